@@ -1,0 +1,82 @@
+/* From the gates' sums to the new c and h. z has the column order drawn in pack.c. */
+
+/* The last group of units may be narrow. Its spare lanes compute garbage that nothing reads. */
+INLINE size_t group_width(size_t units, size_t first) {
+    return units - first < LANES ? units - first : LANES;
+}
+
+/* Sigmoid gates, tanh twice and no other option. Two short loops keep more independent work in the
+ * CPU's window than one long one. */
+static void KERNEL(plain_gates)(const lstmext_gates *gates) {
+    const lstmext_gates job = *gates;
+    for (size_t row = 0; row < job.rows; row++) {
+        real *c = row_of(job.c, row);
+        for (size_t unit = 0; unit < job.units; unit += LANES) {
+            const real *z = row_of(job.z, row) + 4 * unit;
+            size_t width = group_width(job.units, unit);
+            vec input = sigmoid_denominator(vec_load(z));
+            vec forget = sigmoid_denominator(vec_load(z + width));
+            vec candidate = tanh_numerator(vec_load(z + 2 * width));
+            vec_store(c + unit, vec_load(c + unit) / forget + candidate / (input * (candidate + 2)));
+        }
+    }
+    for (size_t row = 0; row < job.rows; row++) {
+        const real *c = row_of(job.c, row);
+        for (size_t unit = 0; unit < job.units; unit += LANES) {
+            const real *z = row_of(job.z, row) + 4 * unit;
+            vec output = sigmoid_denominator(vec_load(z + 3 * group_width(job.units, unit)));
+            vec cell = tanh_numerator(vec_load(c + unit));
+            vec_store(row_of(job.h, row) + unit, cell / (output * (cell + 2)));
+        }
+    }
+}
+
+/* One gate of one row, through its peephole, norm, clip and activation, into its row of scratch. */
+static const real *finish_gate(const lstmext_gates *job, size_t row, size_t gate) {
+    const lstmext_gate_settings *cell = job->settings;
+    const size_t units = job->units, start = gate * cell->padded + job->first_unit;
+    const bool candidate = gate == cell->gates - 2;
+    const real *z = row_of(job->z, row), *c = row_of(job->c, row);
+    const real *peephole = cell->peepholes && !candidate ? (const real *)cell->peepholes + start : 0;
+    real *out = (real *)job->scratch + start;
+
+    for (size_t unit = 0; unit < units; unit += LANES) {
+        vec sum = vec_load(z + cell->gates * unit + gate * group_width(units, unit));
+        if (peephole) sum = vec_fma(vec_load(peephole + unit), vec_load(c + unit), sum);
+        vec_store(out + unit, sum);
+    }
+    if (cell->norm_weights)
+        normalize_row(out, units, (const real *)cell->norm_weights + start,
+                      (const real *)cell->norm_bias + start);
+    const double clip = cell->options.gate_clip;
+    if (!__builtin_isinf(clip)) activate_row(out, units, &(lstmext_activation){LSTMEXT_CLAMP, -clip, clip});
+    activate_row(out, units, candidate ? &cell->options.candidate : &cell->options.gate);
+    return out;
+}
+
+/* Every option. With layer norm, the range must be all of the units. */
+static void KERNEL(general_gates)(const lstmext_gates *job) {
+    const lstmext_cell_options *options = &job->settings->options;
+    const lstmext_coupling coupling = options->coupling;
+    const size_t units = job->units, gates = job->settings->gates;
+    const real clip = (real)options->cell_clip;
+    for (size_t row = 0; row < job->rows; row++) {
+        real *c = row_of(job->c, row), *h = row_of(job->h, row);
+        const real *input = finish_gate(job, row, 0);
+        const real *forget = coupling == LSTMEXT_UNCOUPLED ? finish_gate(job, row, 1) : input;
+        const real *candidate = finish_gate(job, row, gates - 2);
+        for (size_t unit = 0; unit < units; unit += LANES) {
+            vec i = vec_load(input + unit), f = vec_load(forget + unit);
+            if (coupling == LSTMEXT_DERIVE_INPUT) i = 1 - f;
+            if (coupling == LSTMEXT_DERIVE_FORGET) f = 1 - i;
+            vec cell = vec_fma(f, vec_load(c + unit), i * vec_load(candidate + unit));
+            cell = vec_clamp(cell, -clip, clip);
+            vec_store(c + unit, cell);
+            vec_store(h + unit, cell);
+        }
+        activate_row(h, units, &options->output);
+        const real *output = finish_gate(job, row, gates - 1);
+        for (size_t unit = 0; unit < units; unit += LANES)
+            vec_store(h + unit, vec_load(h + unit) * vec_load(output + unit));
+    }
+}

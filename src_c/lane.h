@@ -1,0 +1,66 @@
+/* A lane is what one thread needs to take a block of rows through a pass. */
+#ifndef LSTMEXT_LANE_H
+#define LSTMEXT_LANE_H
+
+#include "plan.h"
+#include "team.h"
+
+typedef struct {
+    size_t length, index; /* index: its place in the caller's batch */
+} lstmext_row;
+
+/* Batch rows that go through the model together, longest first. Those still running at any step are
+ * therefore the first few. */
+typedef struct {
+    const lstmext_row *rows;
+    size_t count;
+} lstmext_block;
+
+/* Consecutive steps of a block, in the order visited. Their live rows are stacked in one matrix. */
+typedef struct {
+    size_t steps, rows;
+    size_t *live; /* (steps) rows at each step */
+} lstmext_run_shape;
+
+typedef struct {
+    const lstmext_model *model;
+    const lstmext_call *call;
+    const lstmext_plan *plan;
+    lstmext_team *team;
+    size_t threads; /* that may share one product */
+    size_t sweeps;  /* its parity is the direction of the next walk over the weights */
+
+    size_t *live;             /* (run_rows) */
+    lstmext_rows stacks[2];   /* (run_rows, widest_row): an operation's input and output */
+    lstmext_rows z;           /* (run_rows, widest_z) */
+    lstmext_rows h, c;        /* (cells * block_rows, widest_h or widest_c) */
+    lstmext_rows unprojected; /* (block_rows, widest_c) */
+    void *gate_scratch;       /* (4, widest_c) */
+} lstmext_lane;
+
+/* A sequence that a pass reads or writes. */
+typedef struct {
+    lstmext_sequence sequence;
+    bool callers; /* rows are in the caller's order, not the block's */
+} lstmext_port;
+
+/* A cell's rows of the lane's h or c. */
+static inline lstmext_rows lstmext_state_of(const lstmext_lane *lane, lstmext_rows state,
+                                            const lstmext_cell *cell) {
+    return lstmext_rows_at(lane->model, state, cell->index * lane->plan->block_rows, 0);
+}
+
+/* product.c */
+void lstmext_multiply(const lstmext_model *model, const lstmext_product *product);
+void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, size_t rows, lstmext_rows in,
+                         lstmext_rows out);
+
+/* cell.c: advances the cell's state in the lane over a run, leaving each step's h in `out`. */
+void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
+                      lstmext_rows in, lstmext_rows out);
+
+/* pass.c: `to` has no data when only the final state is wanted. */
+void lstmext_run_pass(lstmext_lane *lane, const lstmext_phase *phase, const lstmext_pass *pass,
+                      lstmext_block block, lstmext_port from, lstmext_port to);
+
+#endif

@@ -1,0 +1,37 @@
+/* Decisions made once per call: how threads divide the work, and how much is done at a time. */
+#ifndef LSTMEXT_PLAN_H
+#define LSTMEXT_PLAN_H
+
+#include "model.h"
+
+typedef enum {
+    SPLIT_ROWS,       /* each thread takes whole blocks of rows through the model */
+    SPLIT_DIRECTIONS, /* two threads take the two passes of a phase */
+    SPLIT_UNITS       /* threads take columns of every product, and meet after each step */
+} lstmext_split;
+
+typedef struct {
+    lstmext_split split;
+    size_t threads;
+    size_t block_rows; /* the most batch rows that go through the model together */
+    size_t run_rows;   /* the most (step, row) pairs that go through a pass together */
+    size_t row_steps;  /* all the (step, row) pairs of the call */
+} lstmext_plan;
+
+/* How many of the call's threads its work can keep busy. */
+size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *call);
+
+/* The plan may use fewer threads than it is given. */
+lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t threads);
+
+/* Into how many slices, up to `threads`, a product of `rows` by `weights` is worth cutting. */
+size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights);
+
+/* Whether to multiply a whole run's inputs first, rather than each step's along with its h. */
+bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,
+                            size_t row_steps);
+
+/* How many groups of units to sum before finishing their gates. */
+size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows);
+
+#endif

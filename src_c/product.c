@@ -1,0 +1,75 @@
+/* Matrix products, by our kernels or by BLAS. This is all that the two back ends do differently. */
+#include <string.h>
+
+#include "lane.h"
+
+typedef union {
+    int32_t narrow;
+    int64_t wide;
+} blas_integer;
+
+typedef void fortran_gemm(const char *, const char *, const blas_integer *m, const blas_integer *n,
+                          const blas_integer *k, const void *alpha, const void *a, const blas_integer *lda,
+                          const void *b, const blas_integer *ldb, const void *beta, void *c,
+                          const blas_integer *ldc);
+
+/* out += input * matrix. Fortran sees each row-major matrix transposed, so the operands swap. */
+static void add_with_blas(const lstmext_model *model, const lstmext_product *product,
+                          const lstmext_term *term) {
+    static const float one32 = 1;
+    static const double one64 = 1;
+    const void *one = model->kernels->element_size == sizeof one32 ? (const void *)&one32 : &one64;
+    enum { M, N, K, LDA, LDB, LDC, COUNT };
+    const size_t sizes[COUNT] = {product->columns,      product->rows,      term->matrix->depth,
+                                 term->matrix->columns, term->input.stride, product->out.stride};
+    blas_integer is[COUNT];
+    for (size_t at = 0; at < COUNT; at++)
+        is[at] = model->blas.wide_integers ? (blas_integer){.wide = (int64_t)sizes[at]}
+                                           : (blas_integer){.narrow = (int32_t)sizes[at]};
+    const void *weights = lstmext_offset(model, term->matrix->panels, product->first_column);
+    ((fortran_gemm *)model->blas.gemm)("N", "N", &is[M], &is[N], &is[K], one, weights, &is[LDA],
+                                       term->input.data, &is[LDB], one, product->out.data, &is[LDC]);
+}
+
+void lstmext_multiply(const lstmext_model *model, const lstmext_product *product) {
+    if (!model->blas.gemm) {
+        model->kernels->multiply(product);
+        return;
+    }
+    for (size_t row = 0; product->start.data != product->out.data && row < product->rows; row++)
+        memcpy(lstmext_rows_at(model, product->out, row, 0).data,
+               lstmext_rows_at(model, product->start, row, 0).data,
+               product->columns * model->kernels->element_size);
+    for (size_t at = 0; at < product->term_count; at++) add_with_blas(model, product, &product->terms[at]);
+}
+
+typedef struct {
+    const lstmext_model *model;
+    const lstmext_dense *dense;
+    size_t rows;
+    lstmext_rows in, out;
+} dense_job;
+
+static void dense_slice(void *context, size_t slice, size_t slices) {
+    const dense_job *job = context;
+    const lstmext_model *model = job->model;
+    const size_t width = lstmext_panel_width(model), panels = job->dense->matrix.columns / width;
+    const size_t first = panels * slice / slices * width, end = panels * (slice + 1) / slices * width;
+    lstmext_multiply(model, &(lstmext_product){
+                                .rows = job->rows,
+                                .first_column = first,
+                                .columns = end - first,
+                                .start = {lstmext_offset(model, job->dense->bias, first), 0},
+                                .out = lstmext_rows_at(model, job->out, 0, first),
+                                .term_count = 1,
+                                .terms = {{job->in, &job->dense->matrix}},
+                            });
+}
+
+void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, size_t rows, lstmext_rows in,
+                         lstmext_rows out) {
+    const size_t weights = dense->matrix.depth * dense->matrix.columns;
+    dense_job job = {lane->model, dense, rows, in, out};
+    lstmext_share(lane->team, lstmext_slice_count(lane->model, lane->threads, rows, weights), dense_slice,
+                  &job);
+}

@@ -1,0 +1,137 @@
+/* A call: sort the rows, cut them into blocks, and take each block through every phase. */
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "scratch.h"
+
+typedef struct {
+    const lstmext_model *model;
+    const lstmext_call *call;
+    lstmext_plan plan;
+    lstmext_scratch scratch;
+    lstmext_team *team;
+    size_t block_count;
+    atomic_size_t next_block;
+} call_job;
+
+typedef struct {
+    lstmext_worker *worker;
+    const lstmext_phase *phase;
+    lstmext_block block;
+    lstmext_port from, to;
+} phase_job;
+
+static int longest_first(const void *left, const void *right) {
+    const lstmext_row *a = left, *b = right;
+    if (a->length != b->length) return a->length > b->length ? -1 : 1;
+    return a->index < b->index ? -1 : 1;
+}
+
+static void sort_rows(const lstmext_call *call, lstmext_row *rows) {
+    for (size_t row = 0; row < call->batch; row++)
+        rows[row] = (lstmext_row){call->lengths ? (size_t)call->lengths[row] : call->steps, row};
+    if (call->lengths) qsort(rows, call->batch, sizeof *rows, longest_first);
+}
+
+/* Blocks of about equal work, in a number that the workers can share evenly. */
+static void cut_blocks(call_job *job) {
+    const size_t batch = job->call->batch, most_rows = job->plan.block_rows;
+    const lstmext_row *row = job->scratch.rows, *end = row + batch;
+    size_t blocks_left = round_up(divide_up(batch, most_rows), job->scratch.worker_count);
+    size_t work_left = job->plan.row_steps + batch; /* an empty row still has a state to copy */
+    while (row < end) {
+        const size_t share = divide_up(work_left, blocks_left);
+        lstmext_block block = {row, 0};
+        size_t work = 0;
+        for (; row < end && block.count < most_rows && work < share; row++, block.count++)
+            work += row->length + 1;
+        job->scratch.blocks[job->block_count++] = block;
+        work_left -= work;
+        blocks_left -= blocks_left > 1;
+    }
+}
+
+static void run_passes(void *context, size_t index, size_t count) {
+    const phase_job *job = context;
+    for (size_t at = index; at < job->phase->pass_count; at += count)
+        lstmext_run_pass(&job->worker->lanes[index], job->phase, &job->phase->passes[at], job->block,
+                         job->from, job->to);
+}
+
+/* The block as the output sees it. When pooled, rows have one step, or none if there was no last. */
+static lstmext_block output_block(lstmext_worker *worker, lstmext_block block, lstmext_keep keep) {
+    if (keep == LSTMEXT_KEEP_ALL) return block;
+    for (size_t row = 0; row < block.count; row++)
+        worker->pooled_rows[row] =
+            (lstmext_row){keep == LSTMEXT_KEEP_FINAL || block.rows[row].length > 0, block.rows[row].index};
+    return (lstmext_block){worker->pooled_rows, block.count};
+}
+
+static void zero_padding(const call_job *job, lstmext_block block, size_t steps) {
+    const lstmext_sequence y = job->call->y;
+    const size_t size = job->model->kernels->element_size;
+    for (const lstmext_row *row = block.rows; row < block.rows + block.count; row++)
+        for (size_t time = row->length; time < steps; time++) {
+            ptrdiff_t offset = (ptrdiff_t)time * y.step_stride + (ptrdiff_t)row->index * y.row_stride;
+            memset((char *)y.data + offset * (ptrdiff_t)size, 0, job->model->width * size);
+        }
+}
+
+static void run_block(const call_job *job, lstmext_worker *worker, lstmext_block block) {
+    const lstmext_model *model = job->model;
+    const lstmext_call *call = job->call;
+    const lstmext_keep keep = model->phases[model->top_phase].keep;
+    const lstmext_block output = output_block(worker, block, keep);
+    const size_t phases = lstmext_phases_needed(model, call);
+
+    lstmext_port from = {call->x, true};
+    for (size_t at = 0; at < phases; at++) {
+        const bool last = at + 1 == phases;
+        phase_job phase = {worker,
+                           &model->phases[at],
+                           at > model->top_phase ? output : block,
+                           from,
+                           {last ? call->y : worker->between[at % 2], last}};
+        const bool split = job->plan.split == SPLIT_DIRECTIONS;
+        lstmext_share(job->team, split ? phase.phase->pass_count : 1, run_passes, &phase);
+        if (!last && lstmext_should_stop(job->team)) return;
+        from = phase.to;
+    }
+    if (call->y.data) zero_padding(job, output, keep == LSTMEXT_KEEP_ALL ? call->steps : 1);
+}
+
+static void run_blocks(void *context, size_t index, size_t count) {
+    (void)count;
+    call_job *job = context;
+    lstmext_worker *worker = &job->scratch.workers[index];
+    worker->lanes[0].team = worker->lanes[1].team = job->team;
+    for (size_t at; (at = job->next_block++) < job->block_count;) {
+        if (at > 0 && lstmext_should_stop(job->team)) return;
+        run_block(job, worker, job->scratch.blocks[at]);
+    }
+}
+
+static void lead(lstmext_team *team, void *context) {
+    call_job *job = context;
+    job->team = team;
+    lstmext_share(team, job->scratch.worker_count, run_blocks, job);
+}
+
+lstmext_status lstmext_run(const lstmext_model *model, const lstmext_call *call,
+                           lstmext_workspace *workspace) {
+    if (call->batch == 0) return LSTMEXT_OK;
+    const size_t claimed = lstmext_claim_threads(lstmext_useful_threads(model, call));
+    call_job job = {.model = model, .call = call, .plan = lstmext_make_plan(model, call, claimed)};
+    if (job.plan.threads < claimed) lstmext_return_threads(claimed - job.plan.threads);
+
+    lstmext_status status = LSTMEXT_NO_MEMORY;
+    if (lstmext_lay_out(&job.scratch, workspace, model, call, &job.plan)) {
+        sort_rows(call, job.scratch.rows);
+        cut_blocks(&job);
+        status = lstmext_with_team(job.plan.threads, call, lead, &job);
+        workspace->sweeps += call->steps;
+    }
+    lstmext_return_threads(job.plan.threads);
+    return status;
+}

@@ -1,0 +1,30 @@
+/* Lays out a call's scratch memory in a workspace. */
+#ifndef LSTMEXT_SCRATCH_H
+#define LSTMEXT_SCRATCH_H
+
+#include "lane.h"
+
+/* What it takes to carry a block of rows through every phase. */
+typedef struct {
+    lstmext_lane lanes[2];       /* the second only when directions are split */
+    lstmext_sequence between[2]; /* phases write these in turn */
+    lstmext_row *pooled_rows;    /* (block_rows) the block again, one step long, for a pooled head */
+} lstmext_worker;
+
+typedef struct {
+    lstmext_row *rows;     /* (batch) */
+    lstmext_block *blocks; /* (batch) at most */
+    lstmext_worker *workers;
+    size_t worker_count;
+} lstmext_scratch;
+
+/* Grows the workspace if it must; false when out of memory. */
+bool lstmext_lay_out(lstmext_scratch *scratch, lstmext_workspace *workspace, const lstmext_model *model,
+                     const lstmext_call *call, const lstmext_plan *plan);
+
+/* Without y, the call ends with the last recurrent layer. */
+static inline size_t lstmext_phases_needed(const lstmext_model *model, const lstmext_call *call) {
+    return call->y.data ? model->phase_count : model->top_phase + 1;
+}
+
+#endif

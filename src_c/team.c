@@ -1,0 +1,170 @@
+#define _DEFAULT_SOURCE
+#include "team.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <time.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "float_mode.h"
+#include "sizes.h"
+
+enum { MOST_THREADS = 256, SPINS_BEFORE_YIELD = 512 };
+
+/* Asking means taking Python's GIL, which can cost milliseconds when other threads want it. */
+static const double SECONDS_BETWEEN_POLLS = 0.05;
+
+enum { EMPTY, POSTED, TAKEN, DISMISSED };
+
+/* Two lines apart, because CPUs fetch lines in pairs. */
+typedef struct {
+    alignas(2 * CACHE_LINE) atomic_int state;
+    lstmext_task *task;
+    void *context;
+    size_t count;
+} mailbox;
+
+struct lstmext_team {
+    mailbox *mailboxes;
+    const lstmext_call *call;
+    pthread_t leader;
+    lstmext_float_mode callers_mode;
+    double next_poll;
+    atomic_bool stopped;
+};
+
+/* ---- The process's budget ---- */
+
+static atomic_size_t budget = 1, in_use;
+
+bool lstmext_has_openmp(void) {
+#ifdef _OPENMP
+    return true;
+#else
+    return false;
+#endif
+}
+
+void lstmext_set_thread_budget(size_t threads) {
+    budget = lstmext_has_openmp() ? smaller(threads, MOST_THREADS) : 1;
+}
+
+size_t lstmext_claim_threads(size_t wanted) {
+    size_t used = in_use, granted;
+    do {
+        size_t limit = budget;
+        granted = larger(1, smaller(wanted, limit - smaller(used, limit)));
+    } while (!atomic_compare_exchange_weak(&in_use, &used, used + granted));
+    return granted;
+}
+
+void lstmext_return_threads(size_t claimed) { in_use -= claimed; }
+
+/* ---- Interruption ---- */
+
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+bool lstmext_should_stop(lstmext_team *team) {
+    if (team->stopped) return true;
+    if (!team->call->interrupted || !pthread_equal(pthread_self(), team->leader)) return false;
+    const double now = seconds_now();
+    if (now < team->next_poll) return false;
+    if (team->next_poll > 0) {
+        lstmext_restore_float_mode(team->callers_mode);
+        team->stopped = team->call->interrupted(team->call->context);
+        lstmext_enter_float_mode();
+    }
+    team->next_poll = now + SECONDS_BETWEEN_POLLS;
+    return team->stopped;
+}
+
+/* ---- Sharing work ---- */
+
+/* One turn of a waiting loop. A long wait offers the core to whichever thread is being waited for. */
+static void wait_a_moment(lstmext_team *team, size_t *spins) {
+    if (++*spins % SPINS_BEFORE_YIELD == 0) {
+        lstmext_should_stop(team);
+        sched_yield();
+    }
+#if defined(__x86_64__)
+    _mm_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static bool try_task(mailbox *box, size_t index) {
+    int posted = POSTED;
+    if (!atomic_compare_exchange_strong(&box->state, &posted, TAKEN)) return false;
+    box->task(box->context, index, box->count);
+    atomic_store_explicit(&box->state, EMPTY, memory_order_release);
+    return true;
+}
+
+void lstmext_share(lstmext_team *team, size_t count, lstmext_task *task, void *context) {
+    for (size_t index = 1; index < count; index++) {
+        mailbox *box = &team->mailboxes[index];
+        box->task = task;
+        box->context = context;
+        box->count = count;
+        atomic_store_explicit(&box->state, POSTED, memory_order_release);
+    }
+    task(context, 0, count);
+    for (size_t index = 1; index < count; index++)
+        if (team->mailboxes[index].state == POSTED) try_task(&team->mailboxes[index], index);
+    for (size_t index = 1, spins = 0; index < count; index++)
+        while (team->mailboxes[index].state != EMPTY) wait_a_moment(team, &spins);
+}
+
+#ifdef _OPENMP
+static void help(lstmext_team *team, size_t index) {
+    const lstmext_float_mode own_mode = lstmext_enter_float_mode();
+    mailbox *box = &team->mailboxes[index];
+    size_t spins = 0;
+    for (int state; (state = box->state) != DISMISSED;) {
+        if (state == POSTED && try_task(box, index))
+            spins = 0;
+        else
+            wait_a_moment(team, &spins);
+    }
+    lstmext_restore_float_mode(own_mode);
+}
+
+/* OpenMP may start fewer threads than asked; the leader then takes their tasks. */
+static void lead_helpers(lstmext_team *team, size_t size, void (*lead)(lstmext_team *, void *),
+                         void *context) {
+    mailbox mailboxes[MOST_THREADS];
+    for (size_t index = 1; index < size; index++) atomic_init(&mailboxes[index].state, EMPTY);
+    team->mailboxes = mailboxes;
+    /* New threads inherit the mode of the thread that starts them, and outlive this call. */
+    lstmext_restore_float_mode(team->callers_mode);
+#pragma omp parallel num_threads((int)size)
+    if (omp_get_thread_num() > 0) {
+        help(team, (size_t)omp_get_thread_num());
+    } else {
+        lstmext_enter_float_mode();
+        lead(team, context);
+        for (size_t index = 1; index < size; index++) mailboxes[index].state = DISMISSED;
+    }
+}
+#endif
+
+lstmext_status lstmext_with_team(size_t size, const lstmext_call *call,
+                                 void (*lead)(lstmext_team *team, void *context), void *context) {
+    lstmext_team team = {.call = call, .leader = pthread_self(), .callers_mode = lstmext_enter_float_mode()};
+    if (size == 1) lead(&team, context);
+#ifdef _OPENMP
+    else
+        lead_helpers(&team, size, lead, context);
+#endif
+    lstmext_restore_float_mode(team.callers_mode);
+    return team.stopped ? LSTMEXT_INTERRUPTED : LSTMEXT_OK;
+}

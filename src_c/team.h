@@ -1,0 +1,27 @@
+/* The threads of one call. The calling thread leads: it runs the driver as serial code and shares out
+ * tasks, and takes back any that a helper has not started, so it never waits for a thread to wake. */
+#ifndef LSTMEXT_TEAM_H
+#define LSTMEXT_TEAM_H
+
+#include "lstmext.h"
+
+typedef struct lstmext_team lstmext_team;
+
+typedef void lstmext_task(void *context, size_t index, size_t count);
+
+/* Reserves between one and `wanted` threads of the process's budget, the caller's included. */
+size_t lstmext_claim_threads(size_t wanted);
+void lstmext_return_threads(size_t claimed);
+
+/* Calls lead(team, context) with `size` threads in the engine's floating-point mode. */
+lstmext_status lstmext_with_team(size_t size, const lstmext_call *call,
+                                 void (*lead)(lstmext_team *team, void *context), void *context);
+
+/* Runs task(context, index, count) for each index below `count`, which is at most the team's size.
+ * An index goes to the same thread whenever it can, so its weights stay in that core's cache. */
+void lstmext_share(lstmext_team *team, size_t count, lstmext_task *task, void *context);
+
+/* Whether the call has been interrupted. Any thread of the team may ask. */
+bool lstmext_should_stop(lstmext_team *team);
+
+#endif
