@@ -1,0 +1,1 @@
+"""The `lstmext` and `lstm-run` commands."""

@@ -1,0 +1,40 @@
+"""What the commands share: options, and turning a failure into one message."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lstmext import InputError, ModelError
+
+model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
+select_option = click.option(
+    "--select", metavar="PARTS", help="The parts of the file to chain, in order, such as 'embed,lstm,last,fc'."
+)
+
+
+def note(message: object) -> None:
+    click.echo(f"Note: {message}", err=True)
+
+
+class Command(click.Command):
+    """Reports a bad file or argument with exit status 1 and no traceback, and each warning in one line."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.context_settings["help_option_names"] = ["-h", "--help"]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: note(message)
+                return super().invoke(ctx)
+        except (ModelError, InputError, MemoryError) as error:
+            raise click.ClickException(str(error) or "out of memory") from error
+        except BrokenPipeError:
+            raise  # click ends quietly, as other filters do
+        except OSError as error:
+            raise click.ClickException(
+                f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            ) from error

@@ -1,0 +1,29 @@
+"""Turns what users hand over into NumPy arrays of real numbers."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+State = tuple[Array, Array]
+
+
+def real_array(name: str, value: Any, error: type[ValueError]) -> Array:
+    """View an array-like or a CPU tensor as an array, copying only types that NumPy lacks."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
+        raise error(f"{name} has masked entries; fill them first, as with {name}.filled(0)")
+    try:
+        if hasattr(value, "detach"):  # a PyTorch tensor, maybe tracking gradients
+            value = value.detach()
+            if value.is_floating_point() and value.element_size() < 4:
+                value = value.float()
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as cause:
+        raise error(f"{name} can't be read as an array: {cause}") from cause
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    if array.dtype.kind not in "fiub":
+        found = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype.name}"
+        raise error(f"{name} must be an array of real numbers, but is {found}")
+    return array

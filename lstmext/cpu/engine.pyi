@@ -1,0 +1,32 @@
+from typing import Any, final
+
+from lstmext.arrays import Array, State
+from lstmext.cpu.blas import Routines
+from lstmext.signature import Signature
+from lstmext.spec import Spec
+
+def families() -> list[str]: ...
+def has_openmp() -> bool: ...
+def set_threads(default: int, budget: int) -> None: ...
+
+class Workspace:
+    @property
+    def nbytes(self) -> int: ...
+
+@final
+class Engine:
+    def __new__(cls, spec: Spec, signature: Signature, family: str, routines: Routines | None) -> Engine: ...
+    @property
+    def signature(self) -> Signature: ...
+    def run(
+        self,
+        x: Any,
+        state: Any,
+        lengths: Any,
+        batch_first: bool | None,
+        out: Array | None,
+        workspace: Workspace | None,
+        threads: int | None,
+        wants_y: bool,
+    ) -> tuple[Array, State]: ...
+    def step(self, x: Any, state: State, out: Array | None, workspace: Workspace, threads: int | None) -> Array: ...

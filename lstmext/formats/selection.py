@@ -1,0 +1,34 @@
+"""The `select` argument, as every format reads it."""
+
+from collections.abc import Iterable
+
+from lstmext.errors import InputError, ModelError, listed
+from lstmext.spec import Activation, Pooling, Stage
+
+_PLAIN_FUNCTIONS = ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "softmax", "log_softmax")
+BUILT_IN: dict[str, Stage] = {
+    "last": Pooling("last"),
+    "final": Pooling("final"),
+    **{function: Activation(function) for function in _PLAIN_FUNCTIONS},
+    "linear": Activation("identity"),
+    "leaky_relu": Activation("leaky_relu", 0.01),
+    "elu": Activation("elu", 1.0),
+    "relu6": Activation("clamp", 0.0, 6.0),
+}
+
+
+def split(select: str) -> list[str]:
+    names = [name.strip() for name in select.split(",")] if isinstance(select, str) else []
+    if not names or not all(names):
+        raise InputError(f"select must be names separated by commas, such as 'lstm,last,fc', not {select!r}")
+    return names
+
+
+def built_in(name: str, parts: Iterable[str]) -> Stage:
+    """The stage for a name that is not in the file, whose own names are `parts`."""
+    if name not in BUILT_IN:
+        raise ModelError(
+            f"select names {name!r}, but the file's parts are {listed(parts, 40)}. "
+            f"The other choices are {listed(BUILT_IN, 40)}"
+        )
+    return BUILT_IN[name]

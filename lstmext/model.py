@@ -1,0 +1,183 @@
+"""The model that users load and call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from lstmext import cpu, formats
+from lstmext.arrays import Array, State
+from lstmext.checks import check_flag, prepare
+from lstmext.cpu import Workspace
+from lstmext.errors import located
+from lstmext.files import replacing
+from lstmext.formats import bundle, caffe2, named
+from lstmext.signature import Shape
+from lstmext.spec import Spec
+from lstmext.stream import Stream
+
+FilePath = str | os.PathLike[str]
+
+
+class LSTM:
+    """A trained model: immutable, picklable, and safe to call from many threads.
+
+    Make one with `lstmext.load`, `LSTM.from_arrays` or `LSTM.from_flat`.
+    """
+
+    __slots__ = ("__weakref__", "_backend", "_engine", "_requested_backend", "_spec")
+    _backend: str
+    _engine: cpu.Engine
+    _requested_backend: str
+    _spec: Spec
+
+    def __init__(self, *args: object, **options: object) -> None:
+        raise TypeError("make an LSTM with lstmext.load, LSTM.from_arrays or LSTM.from_flat")
+
+    @classmethod
+    def _from_prepared(cls, spec: Spec, backend: str) -> LSTM:
+        model = cls.__new__(cls)
+        model._spec, model._requested_backend = spec, backend
+        model._backend = cpu.choose_backend(backend, spec.dtype)
+        model._engine = cpu.make_engine(spec, model._backend)
+        return model
+
+    @classmethod
+    def from_arrays(
+        cls,
+        mapping: Mapping[str, Any],
+        *,
+        select: str | None = None,
+        batch_first: bool | None = None,
+        backend: str = "auto",
+        dtype: DTypeLike | None = None,
+    ) -> LSTM:
+        """Build a model from named arrays or CPU tensors, such as a PyTorch state dict. Weights are copied."""
+        return cls._from_prepared(prepare(named.read(mapping, select), dtype, batch_first), backend)
+
+    @classmethod
+    def from_flat(
+        cls,
+        params: Sequence[Any],
+        *,
+        num_layers: int = 1,
+        has_biases: bool = True,
+        bidirectional: bool = False,
+        batch_first: bool = False,
+        backend: str = "auto",
+        dtype: DTypeLike | None = None,
+    ) -> LSTM:
+        """Build a model from Caffe2's flat list: `w_ih, w_hh[, b_ih, b_hh]` for each layer and direction."""
+        spec = caffe2.read(params, num_layers, has_biases, bidirectional)
+        return cls._from_prepared(prepare(spec, dtype, batch_first), backend)
+
+    @property
+    def input_size(self) -> int:
+        """The features in one step of x; with an embedding, the width of a token's vector."""
+        return self._engine.signature.input_size
+
+    @property
+    def output_size(self) -> int:
+        """The last axis of y."""
+        return self._engine.signature.output_size
+
+    @property
+    def batch_first(self) -> bool:
+        """Whether x and y are (batch, time, ...) rather than (time, batch, ...)."""
+        return self._engine.signature.batch_first
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the arithmetic and of the results."""
+        return self._engine.signature.dtype
+
+    @property
+    def backend(self) -> str:
+        """The back end that was chosen."""
+        return self._backend
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        state: Sequence[ArrayLike] | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        batch_first: bool | None = None,
+        out: Array | None = None,
+        workspace: Workspace | None = None,
+        threads: int | None = None,
+    ) -> tuple[Array, State]:
+        """Run whole sequences and return `y, (h, c)`, shaped as by torch.nn.LSTM.
+
+        x is (T, B, I), or (B, T, I) when batch-first, or (T, I) for one sequence. `state` is the (h, c) to start
+        from, `lengths` gives each row's steps, and `out` receives y.
+        """
+        return self._engine.run(x, state, lengths, batch_first, out, workspace, threads, True)
+
+    def final_state(
+        self,
+        x: ArrayLike,
+        state: Sequence[ArrayLike] | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        batch_first: bool | None = None,
+        workspace: Workspace | None = None,
+        threads: int | None = None,
+    ) -> State:
+        """Return `(h, c)` alone; y is never stored."""
+        return self._engine.run(x, state, lengths, batch_first, None, workspace, threads, False)[1]
+
+    def output_shapes(self, x_shape: Sequence[int], *, batch_first: bool | None = None) -> tuple[Shape, Shape, Shape]:
+        """Return the shapes of y, h and c for an x of this shape, without running."""
+        layout = check_flag("batch_first", batch_first)
+        return self._engine.signature.output_shapes(x_shape, self.batch_first if layout is None else layout)
+
+    def stream(self, batch: int = 1, state: Sequence[ArrayLike] | None = None, *, threads: int | None = None) -> Stream:
+        """Return a `Stream`, which takes a step or a chunk at a time and carries the state between them."""
+        return Stream._open(self._spec, self._engine, batch, state, threads)
+
+    def save(self, path: FilePath) -> None:
+        """Write a bundle: a plain .npz that `load` opens on any machine."""
+        with replacing(Path(path)) as file:
+            np.savez(file, **bundle.to_arrays(replace(self._spec, batch_first=self.batch_first)))
+
+    def __reduce__(self) -> tuple[Callable[..., LSTM], tuple[object, ...]]:
+        return _unpickle, (bundle.to_arrays(self._spec), self._requested_backend)
+
+    def __repr__(self) -> str:
+        names = ("input_size", "output_size", "batch_first", "dtype", "backend")
+        return f"<lstmext.LSTM {' '.join(f'{name}={getattr(self, name)}' for name in names)}>"
+
+
+def _unpickle(arrays: dict[str, Array], backend: str) -> LSTM:
+    return LSTM.from_arrays(arrays, backend=backend)
+
+
+def load(
+    path: FilePath,
+    *,
+    select: str | None = None,
+    batch_first: bool | None = None,
+    backend: str = "auto",
+    dtype: DTypeLike | None = None,
+) -> LSTM:
+    """Load a model from any supported file.
+
+    `select` names the parts of the file to chain, separated by commas. `batch_first=None` takes the layout that
+    the file records, else time-major. `dtype` overrides the arithmetic, which is float64 for float64 weights and
+    float32 for all others.
+    """
+    return LSTM._from_prepared(read_spec(path, select, dtype, batch_first), backend)
+
+
+def read_spec(
+    path: FilePath, select: str | None, dtype: DTypeLike | None = None, batch_first: bool | None = None
+) -> Spec:
+    with located(path):
+        return prepare(formats.read(path, select), dtype, batch_first)

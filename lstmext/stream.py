@@ -1,0 +1,108 @@
+"""Runs a forward model a step or a chunk at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lstmext.arrays import Array, State, real_array
+from lstmext.cpu import Engine, Workspace
+from lstmext.errors import InputError, ModelError
+from lstmext.signature import integers, whole_number
+from lstmext.spec import Spec
+
+_IN_USE = "this Stream is in use by another thread; give each thread its own"
+
+
+class Stream:
+    """A model and the state of a batch of running sequences. Make one with `LSTM.stream`."""
+
+    __slots__ = ("_batch", "_engine", "_lock", "_state", "_threads", "_workspace")
+    _batch: int
+    _engine: Engine
+    _lock: threading.Lock
+    _state: State
+    _threads: int | None
+    _workspace: Workspace
+
+    def __init__(self, *args: object, **options: object) -> None:
+        raise TypeError("make a Stream with model.stream()")
+
+    @classmethod
+    def _open(
+        cls, spec: Spec, engine: Engine, batch: int, state: Sequence[ArrayLike] | None, threads: int | None
+    ) -> Stream:
+        if not spec.forward:
+            raise ModelError("this model reads time backwards, so it can't stream; call it on whole sequences")
+        stream = cls.__new__(cls)
+        stream._engine, stream._workspace, stream._lock = engine, Workspace(), threading.Lock()
+        stream._batch = whole_number("batch", batch, 0)
+        stream._threads = None if threads is None else whole_number("threads", threads, 1)
+        stream._state = engine.signature.default_state((batch,)) if state is None else stream._adopt(state)
+        return stream
+
+    def _adopt(self, state: Sequence[ArrayLike]) -> State:
+        """Copy a state, which for one row may lack the batch axis, as the state of a single sequence does."""
+        is_pair = isinstance(state, tuple | list) and len(state) == 2
+        single = self._batch == 1 and is_pair and real_array("state h", state[0], InputError).ndim == 2
+        h, c = self._engine.signature.convert_state(state, () if single else (self._batch,))
+        return (h[:, None].copy(), c[:, None].copy()) if single else (h.copy(), c.copy())
+
+    def step(self, x_t: ArrayLike, *, out: Array | None = None) -> Array:
+        """Advance one step and return its y. x_t is (B, I), or (I,) when B is 1."""
+        # `_exclusive`, written out: a context manager would cost more than a small step does.
+        if not self._lock.acquire(False):
+            raise InputError(_IN_USE)
+        try:
+            return self._engine.step(x_t, self._state, out, self._workspace, self._threads)
+        finally:
+            self._lock.release()
+
+    def feed(self, chunk: ArrayLike, *, lengths: ArrayLike | None = None, out: Array | None = None) -> Array:
+        """Advance over a chunk, shaped as for the model's call, and return its y."""
+        signature = self._engine.signature
+        x = signature.convert_x(chunk)
+        rows = signature.output_shapes(x.shape, signature.batch_first)[1][1:-1]
+        if (rows or (1,)) != (self._batch,):
+            raise InputError(f"a chunk of shape {x.shape} has {(*rows, 1)[0]} rows, but this stream has {self._batch}")
+        with self._exclusive():
+            state = self._state if rows else (self._state[0][:, 0], self._state[1][:, 0])
+            y, (h, c) = self._engine.run(x, state, lengths, None, out, self._workspace, self._threads, True)
+            self._state = (h, c) if rows else (h[:, None], c[:, None])
+        return y
+
+    @property
+    def state(self) -> State:
+        """A copy of (h, c), each with a batch axis."""
+        with self._exclusive():
+            return self._state[0].copy(), self._state[1].copy()
+
+    def reset(self, rows: ArrayLike | None = None) -> None:
+        """Return to the model's default state: every row, or those given by index or by a boolean mask."""
+        chosen = slice(None) if rows is None else self._read_rows(rows)
+        default = self._engine.signature.default_state((self._batch,))
+        with self._exclusive():
+            for part, fresh in zip(self._state, default, strict=True):
+                part[:, chosen] = fresh[:, chosen]
+
+    def _read_rows(self, rows: ArrayLike) -> Array:
+        given = real_array("rows", rows, InputError)
+        if given.dtype == np.bool_ and given.shape == (self._batch,):
+            return given
+        indices = integers("rows", given).reshape(-1)
+        if (wrong := indices[(indices < -self._batch) | (indices >= self._batch)]).size:
+            raise InputError(f"rows holds {wrong[0]}, but this stream has rows 0..{self._batch - 1}")
+        return indices
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if not self._lock.acquire(False):
+            raise InputError(_IN_USE)
+        try:
+            yield
+        finally:
+            self._lock.release()

@@ -1,0 +1,49 @@
+"""Builds the C engine and its Cython bridge. Everything else is in pyproject.toml."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+# Contraction would let the compiler round one tile differently from another.
+C_FLAGS = ["-std=gnu11", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads() < 1; }\n"
+
+
+class BuildWithOpenMP(build_ext):  # type: ignore[misc]
+    """Adds OpenMP where the compiler has it, unless LSTMEXT_OPENMP=0."""
+
+    def build_extensions(self) -> None:
+        if os.environ.get("LSTMEXT_OPENMP") != "0" and self.compiler_has_openmp():
+            for extension in self.extensions:
+                extension.extra_compile_args.append("-fopenmp")
+                extension.extra_link_args.append("-fopenmp")
+        self.force = True  # an earlier build may have had other flags
+        super().build_extensions()
+
+    def compiler_has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text(OPENMP_PROBE)
+            try:
+                objects = self.compiler.compile([str(source)], output_dir=folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_executable(objects, "probe", output_dir=folder, extra_postargs=["-fopenmp"])
+            except (CompileError, LinkError):
+                return False
+        return True
+
+
+engine = Extension(
+    "lstmext.cpu.engine",
+    sources=["lstmext/cpu/engine.pyx", *sorted(map(str, Path("src_c").rglob("*.c")))],
+    include_dirs=["src_c", numpy.get_include()],
+    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+    libraries=["m"],
+    extra_compile_args=C_FLAGS,
+)
+setup(ext_modules=cythonize([engine], build_dir="build/cython"), cmdclass={"build_ext": BuildWithOpenMP})
