@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+
+C_SOURCES := $(wildcard src_c/*.c src_c/kernels/*.c)
+C_HEADERS := $(wildcard src_c/*.h src_c/kernels/*.h)
+CYTHON := $(wildcard lstmext/cpu/*.pyx lstmext/cpu/*.pxd lstmext/cpu/*.pxi)
+C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard tests/c/*.c)
+C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
+
+.PHONY: demo test lint format dist clean
+
+demo: $(VENV)/built
+	$(BIN)/lstm-run examples/weights.npz examples/input.npy
+	$(BIN)/python examples/track.py
+
+test: $(VENV)/built $(VENV)/group-test
+	$(BIN)/pytest
+
+lint: $(VENV)/built $(VENV)/group-test $(VENV)/group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/cython-lint $(CYTHON)
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	for file in $(filter %.c,$(C_FILES)); do $(CC) $(C_WARNINGS) $(OPENMP) -Isrc_c -c $$file -o /dev/null || exit 1; done
+
+format: $(VENV)/group-lint
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(C_FILES)
+
+dist: $(BIN)/python
+	$(PIP) build
+	$(BIN)/python -m build
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info lstmext/cpu/*.so
+
+OPENMP = $(shell $(CC) -fopenmp -include omp.h -E -x c /dev/null >/dev/null 2>&1 && echo -fopenmp)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+
+$(VENV)/built: setup.py pyproject.toml $(C_SOURCES) $(C_HEADERS) $(CYTHON) | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/group-%: pyproject.toml | $(BIN)/python
+	$(PIP) --group $*
+	touch $@

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from lstmext import cpu
+from lstmext.cpu import engine, threads
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("LSTMEXT_TEST_EXAMPLES", "60")),
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=cpu.families())
+def family(request, monkeypatch):
+    """Each kernel family that this CPU runs."""
+    monkeypatch.setenv("LSTMEXT_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(params=["simd", "blas"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def many_threads():
+    """Lets a call have up to eight threads, however few cores there are."""
+    engine.set_threads(1, 8)
+    yield
+    engine.set_threads(threads.default_count(), threads.budget())

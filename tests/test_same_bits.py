@@ -1,0 +1,62 @@
+"""With simd, a row's result does not depend on its batch, the chunking, the layout or the thread count."""
+
+import numpy as np
+import pytest
+
+from builders import assert_matches_reference, assert_same_bits, random_call, torch_model
+
+FORWARD = [
+    {"inputs": 1, "hidden": 20},
+    {"inputs": 33, "hidden": 126, "layers": 2},
+    {"inputs": 9, "hidden": 70, "projection": 19},
+]
+MODELS = [*FORWARD, {"inputs": 17, "hidden": 52, "layers": 2, "bidirectional": True}]
+
+
+@pytest.mark.parametrize("sizes", MODELS)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_batch(family, sizes, ragged):
+    model = torch_model("simd", **sizes)
+    x, (h0, c0), lengths = random_call(model, 12, 71, ragged)
+    y, (h, c) = model(x, (h0, c0), lengths=lengths)
+    for size in (1, 2, 3, 4, 5, 6, 7, 13, 30):
+        rows = np.random.default_rng(size).permutation(71)[:size]
+        part = model(x[:, rows], (h0[:, rows], c0[:, rows]), lengths=lengths[rows] if ragged else None)
+        assert_same_bits(part, (y[:, rows], (h[:, rows], c[:, rows])))
+
+
+@pytest.mark.parametrize("sizes", FORWARD)
+@pytest.mark.parametrize("batch", [1, 5, 30])
+def test_chunking(family, sizes, batch):
+    model = torch_model("simd", **sizes)
+    x, state, _ = random_call(model, 150, batch)
+    stream = model.stream(batch, state)
+    pieces = [stream.step(x[0])[None], *map(stream.feed, np.split(x[1:], [1, 1, 4, 140]))]
+    assert_same_bits((np.concatenate(pieces), stream.state), model(x, state))
+
+
+@pytest.mark.parametrize("sizes", MODELS)
+def test_layout(family, sizes):
+    model = torch_model("simd", **sizes)
+    x, state, lengths = random_call(model, 9, 7, ragged=True)
+    y, final = model(x.swapaxes(0, 1).copy(), state, lengths=lengths, batch_first=True)
+    assert_same_bits((y.swapaxes(0, 1), final), model(x, state, lengths=lengths))
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize(
+    ("sizes", "steps", "batch"),
+    [
+        pytest.param({"hidden": 40, "layers": 2}, 40, 70, id="rows"),
+        pytest.param({"hidden": 90, "layers": 2, "bidirectional": True}, 90, 2, id="directions"),
+        pytest.param({"inputs": 50, "hidden": 301}, 40, 1, id="units"),
+        pytest.param({"hidden": 390, "projection": 201, "bidirectional": True}, 20, 5, id="projected-units"),
+    ],
+)
+def test_threads(many_threads, family, sizes, steps, batch, ragged):
+    model = torch_model("simd", **sizes)
+    x, state, lengths = random_call(model, steps, batch, ragged)
+    alone = model(x, state, lengths=lengths, threads=1)
+    for threads in (2, 3, 8):
+        assert_same_bits(model(x, state, lengths=lengths, threads=threads), alone)
+    assert_matches_reference(model, x, state, lengths, threads=2)
