@@ -9,7 +9,7 @@ CYTHON := $(wildcard lstmext/cpu/*.pyx lstmext/cpu/*.pxd lstmext/cpu/*.pxi)
 C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard tests/c/*.c)
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
 
-.PHONY: demo test lint format dist clean
+.PHONY: demo test frameworks lint format dist clean
 
 demo: $(VENV)/built
 	$(BIN)/lstm-run examples/weights.npz examples/input.npy
@@ -17,6 +17,9 @@ demo: $(VENV)/built
 
 test: $(VENV)/built $(VENV)/group-test
 	$(BIN)/pytest
+
+# PyTorch, Keras and LiteRT, for the tests that compare with them. Without these, those tests skip.
+frameworks: $(VENV)/group-frameworks
 
 lint: $(VENV)/built $(VENV)/group-test $(VENV)/group-lint
 	$(BIN)/ruff check .

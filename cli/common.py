@@ -12,6 +12,15 @@ model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(p
 select_option = click.option(
     "--select", metavar="PARTS", help="The parts of the file to chain, in order, such as 'embed,lstm,last,fc'."
 )
+layout_option = click.option(
+    "--batch-first/--time-major", default=None, help="Whether x is (batch, time, ...) or (time, batch, ...)."
+)
+
+
+def refuse_to_replace(output: Path, sources: list[Path | None]) -> None:
+    for source in sources:
+        if source and source.exists() and output.exists() and output.samefile(source):
+            raise InputError(f"the output would replace {source}; choose another name")
 
 
 def note(message: object) -> None:

@@ -1,6 +1,7 @@
 """`lstmext` and its smaller commands."""
 
 import platform
+import shlex
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import click
 import lstmext
 from lstmext import cpu
 from lstmext.cpu import threads
+from lstmext.formats import bundle
+from lstmext.formats.selection import SelectNeeded
 from lstmext.model import read_spec
 from lstmext.summary import describe_spec
 
-from .common import Command, model_argument, select_option
+from .common import Command, layout_option, model_argument, note, refuse_to_replace, select_option
 from .run import run
 
 
@@ -37,7 +40,38 @@ def inspect(model_path: Path, select: str | None) -> None:
     Example:
       lstmext inspect weights.npz
     """
-    click.echo(describe_spec(read_spec(model_path, select)))
+    try:
+        click.echo(describe_spec(read_spec(model_path, select)))
+    except SelectNeeded as error:
+        click.echo(f"{model_path} can't be run whole: {error.reason}.\n\nIt holds:")
+        width = max(map(len, error.parts))
+        for name, kind in error.parts.items():
+            click.echo(f"  {name:{width}}  {kind}")
+        click.echo(f"\nThis runs: --select {shlex.quote(error.suggestion)}")
+        click.echo(
+            "To chain more parts, list them in order with commas; last, final and activations may be among them."
+        )
+
+
+@main.command(cls=Command)
+@model_argument
+@click.argument("output", metavar="OUT.npz", type=click.Path(path_type=Path))
+@select_option
+@layout_option
+def convert(model_path: Path, output: Path, select: str | None, batch_first: bool | None) -> None:
+    """Write a model as a bundle, which needs no extra to run.
+
+    \b
+    Example:
+      lstmext convert model.pt model.npz --select lstm,last,fc --batch-first
+    """
+    if output.suffix.lower() != ".npz":
+        raise click.BadParameter(f"{output} must end in .npz", param_hint="OUT.npz")
+    refuse_to_replace(output, [model_path])
+    spec = read_spec(model_path, select, batch_first=batch_first)
+    bundle.write(spec, output)
+    if spec.batch_first is None:
+        note("the model records no layout, so the bundle is time-major. Pass --batch-first or --time-major to choose.")
 
 
 @main.command(cls=Command)

@@ -11,7 +11,7 @@ from lstmext.arrays import Array, State
 from lstmext.cpu import BACKENDS
 
 from .arrays import STANDARD_STREAM, read_call, write_result
-from .common import Command, model_argument, note, select_option
+from .common import Command, layout_option, model_argument, note, refuse_to_replace, select_option
 
 PATH = click.Path(path_type=Path, allow_dash=True)
 
@@ -21,7 +21,7 @@ PATH = click.Path(path_type=Path, allow_dash=True)
 @click.argument("source", metavar="INPUT", type=PATH)
 @click.option("-o", "--output", type=PATH, help="y.npy gets y, r.npz gets y, h and c, and - is standard output.")
 @select_option
-@click.option("--batch-first/--time-major", default=None, help="Whether x is (batch, time, ...) or (time, batch, ...).")
+@layout_option
 @click.option("--lengths", type=PATH, metavar="F.npy", help="The number of steps in each row.")
 @click.option("--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto", show_default=True, help="Where to compute.")
@@ -82,9 +82,7 @@ def _check_output(output: Path, sources: list[Path | None]) -> None:
         return
     if output.suffix.lower() not in (".npy", ".npz"):
         raise click.BadParameter(f"{output} must end in .npy or .npz, or be - for standard output", param_hint="-o")
-    for source in sources:
-        if source and source.exists() and output.exists() and output.samefile(source):
-            raise lstmext.InputError(f"the output would replace {source}; choose another -o")
+    refuse_to_replace(output, sources)
 
 
 def _print_summary(model: lstmext.LSTM, x: Array, y: Array, state: State, seconds: float) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, get_args
 
@@ -18,6 +17,7 @@ from lstmext.spec import (
     Cell,
     Dense,
     Embedding,
+    Masking,
     Merge,
     Pooling,
     Recurrent,
@@ -64,6 +64,7 @@ def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None
         spec = replace(spec, batch_first=check_flag("batch_first", batch_first))
     _check_chain(spec.stages)
     _check_stored_state(spec)
+    _check_masking(spec)
     with np.errstate(over="ignore"):
         owned: Spec = _own_weights(spec, "", spec.dtype)
     return owned
@@ -72,7 +73,7 @@ def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None
 def _compute_type(dtype: DTypeLike) -> Any:
     try:
         name = np.dtype(dtype).name
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         name = repr(dtype)
     if name not in ("float32", "float64"):
         raise InputError(f"dtype must be float32 or float64, not {name}")
@@ -94,6 +95,11 @@ def _own_weights(part: Any, name: str, dtype: str) -> Any:
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if isinstance(value, np.ndarray) or value not in choices:
         raise ModelError(f"{name} is {value!r}, but must be one of {listed(choices, 20)}")
+
+
+def _is_number(value: object) -> bool:
+    """Finite in either compute type."""
+    return isinstance(value, int | float) and abs(value) <= float(np.finfo(np.float32).max)
 
 
 def _check_chain(stages: tuple[Stage, ...]) -> None:
@@ -137,9 +143,11 @@ def _check_stage(stage: Stage) -> None:
 
 
 def _check_activation(activation: Activation, functions: tuple[str, ...]) -> None:
-    _check_choice("the activation", getattr(activation, "function", activation), functions)
+    if not isinstance(activation, Activation):
+        raise ModelError(f"{activation!r} is not an activation")
+    _check_choice("the activation", activation.function, functions)
     for value in (activation.alpha, activation.beta):
-        if not isinstance(value, int | float) or not math.isfinite(value):
+        if not _is_number(value):
             raise ModelError(f"{activation.function} has the parameter {value!r}, but needs a finite number")
 
 
@@ -178,7 +186,7 @@ def _check_cell(cell: Cell) -> None:
         raise ModelError("a projection's bias or clip needs its weights")
     for name in ("gate_clip", "cell_clip", "projection_clip"):
         clip = getattr(cell, name)
-        if clip is not None and not (isinstance(clip, int | float) and 0 < clip < math.inf):
+        if clip is not None and not (_is_number(clip) and clip > 0):
             raise ModelError(f"{name} is {clip!r}, but must be a positive number")
     for activation in (cell.gate_activation, cell.candidate_activation, cell.output_activation):
         _check_activation(activation, ELEMENTWISE_FUNCTIONS)
@@ -190,3 +198,15 @@ def _check_stored_state(spec: Spec) -> None:
         check_shape("the stored h", spec.initial_h, (len(spec.cells), "batch", h_width))
         assert spec.initial_h is not None
         check_shape("the stored c", spec.initial_c, (*spec.initial_h.shape[:2], c_width))
+
+
+def _check_masking(spec: Spec) -> None:
+    if spec.masking is None:
+        return
+    if not isinstance(spec.masking, Masking) or not _is_number(spec.masking.value):
+        raise ModelError(f"a mask needs a finite value, not {spec.masking!r}")
+    _check_choice("the output of a hidden step", spec.masking.output, ("repeat", "zero"))
+    if Pooling("last") in spec.stages:
+        raise ModelError("with a mask, the last step may be hidden; use 'final' instead of 'last'")
+    if any(layer.reverse_output for layer in spec.layers[:-1]):
+        raise ModelError("a mask can't pass through a layer that leaves its output reversed, as go_backwards does")

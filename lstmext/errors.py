@@ -1,5 +1,7 @@
 """The package's two errors, and help in wording them."""
 
+import inspect
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -20,6 +22,14 @@ def listed(names: Iterable[object], most: int = 12) -> str:
     """Join names for a message, cutting a long list short."""
     words = [str(name) for name in names]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package this is called."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("lstmext."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from lstmext import cpu, formats
 from lstmext.arrays import Array, State
 from lstmext.checks import check_flag, prepare
 from lstmext.cpu import Workspace
-from lstmext.errors import located
-from lstmext.files import replacing
+from lstmext.errors import ModelError, located
 from lstmext.formats import bundle, caffe2, named
+from lstmext.masking import MaskedEngine
 from lstmext.signature import Shape
 from lstmext.spec import Spec
 from lstmext.stream import Stream
@@ -33,7 +33,7 @@ class LSTM:
 
     __slots__ = ("__weakref__", "_backend", "_engine", "_requested_backend", "_spec")
     _backend: str
-    _engine: cpu.Engine
+    _engine: cpu.Engine | MaskedEngine
     _requested_backend: str
     _spec: Spec
 
@@ -45,7 +45,8 @@ class LSTM:
         model = cls.__new__(cls)
         model._spec, model._requested_backend = spec, backend
         model._backend = cpu.choose_backend(backend, spec.dtype)
-        model._engine = cpu.make_engine(spec, model._backend)
+        make_engine = partial(cpu.make_engine, backend=model._backend)
+        model._engine = MaskedEngine(spec, make_engine) if spec.masking else make_engine(spec)
         return model
 
     @classmethod
@@ -140,12 +141,13 @@ class LSTM:
 
     def stream(self, batch: int = 1, state: Sequence[ArrayLike] | None = None, *, threads: int | None = None) -> Stream:
         """Return a `Stream`, which takes a step or a chunk at a time and carries the state between them."""
-        return Stream._open(self._spec, self._engine, batch, state, threads)
+        if not self._spec.forward:
+            raise ModelError("this model reads time backwards, so it can't stream; call it on whole sequences")
+        return Stream._open(self._engine, batch, state, threads)
 
     def save(self, path: FilePath) -> None:
         """Write a bundle: a plain .npz that `load` opens on any machine."""
-        with replacing(Path(path)) as file:
-            np.savez(file, **bundle.to_arrays(replace(self._spec, batch_first=self.batch_first)))
+        bundle.write(self._spec, Path(path))
 
     def __reduce__(self) -> tuple[Callable[..., LSTM], tuple[object, ...]]:
         return _unpickle, (bundle.to_arrays(self._spec), self._requested_backend)
@@ -174,6 +176,17 @@ def load(
     float32 for all others.
     """
     return LSTM._from_prepared(read_spec(path, select, dtype, batch_first), backend)
+
+
+def validate(
+    path_or_mapping: FilePath | Mapping[str, Any], *, select: str | None = None, backend: str = "auto"
+) -> None:
+    """Raise what loading would raise, without packing anything."""
+    if isinstance(path_or_mapping, Mapping):
+        spec = prepare(named.read(path_or_mapping, select))
+    else:
+        spec = read_spec(path_or_mapping, select)
+    cpu.choose_backend(backend, spec.dtype)
 
 
 def read_spec(

@@ -16,6 +16,7 @@ from lstmext.errors import InputError
 from lstmext.spec import Spec
 
 Shape = tuple[int, ...]
+NOT_A_TOKEN = np.iinfo(np.int64).min
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -36,6 +37,14 @@ def integers(name: str, value: Any) -> Array:
     return converted
 
 
+def tokens(value: Any) -> Array:
+    """A private int64 copy. What is not a whole number becomes NOT_A_TOKEN, which is an error unless it is padding."""
+    array = real_array("x", value, InputError)
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(np.int64, order="C")
+    return converted if array.dtype.kind == "i" else np.where(converted == array, converted, NOT_A_TOKEN)
+
+
 class Signature:
     def __init__(self, spec: Spec) -> None:
         self.dtype = np.dtype(spec.dtype)
@@ -48,7 +57,7 @@ class Signature:
         self.stored_state = None if spec.initial_h is None else (spec.initial_h, spec.initial_c)
 
     def output_shapes(self, x_shape: Sequence[int], batch_first: bool) -> tuple[Shape, Shape, Shape]:
-        if not isinstance(x_shape, Sequence | np.ndarray):
+        if not isinstance(x_shape, Sequence) and np.ndim(x_shape) != 1:
             raise InputError(f"x_shape must be a tuple of sizes, not {x_shape!r}")
         shape = tuple(whole_number("each size in x_shape", size, 0) for size in x_shape)
         axes = shape[: len(shape) - len(self.features)]
@@ -61,7 +70,7 @@ class Signature:
     def convert_x(self, value: Any) -> Array:
         """x in the compute type with each vector contiguous, or as tokens. It is copied only if it must be."""
         if self.tokens:
-            return integers("x", value)
+            return tokens(value)
         x = real_array("x", value, InputError)
         if x.dtype == self.dtype and x.flags.aligned and (x.ndim == 0 or x.strides[-1] == x.itemsize):
             return x
@@ -95,13 +104,13 @@ class Signature:
             h[...], c[...] = self.stored_state
         return (h, c) if batch else (h[:, 0], c[:, 0])
 
-    def convert_lengths(self, value: Any, steps: int, batch: Shape) -> Array:
-        lengths = integers("lengths", value)
+    def convert_lengths(self, value: Any, steps: int, batch: Shape, name: str = "lengths") -> Array:
+        lengths = integers(name, value)
         if lengths.shape != batch and (batch or lengths.shape != (1,)):
-            raise InputError(f"lengths has shape {lengths.shape}, but needs one entry for each row: {batch or (1,)}")
+            raise InputError(f"{name} has shape {lengths.shape}, but needs one entry for each row: {batch or (1,)}")
         lengths = lengths.reshape(-1)
         if (wrong := np.flatnonzero((lengths < 0) | (lengths > steps))).size:
-            raise InputError(f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must lie in 0..{steps}, the steps of x")
+            raise InputError(f"{name}[{wrong[0]}] is {lengths[wrong[0]]}, but must lie in 0..{steps}, the steps of x")
         return lengths
 
     def refuse_x(self, shape: Shape, batch_first: bool) -> NoReturn:
@@ -120,10 +129,15 @@ class Signature:
         raise InputError(f"x_t has shape {shape}, but a step of this stream takes {fits}; feed() takes several steps")
 
     def refuse_token(self, token: int) -> NoReturn:
-        raise InputError(f"x holds the token {token}, but the embedding has tokens 0..{self.tokens - 1}")
+        found = "a value that is not a whole number" if token == NOT_A_TOKEN else f"the token {token}"
+        raise InputError(f"x holds {found}, but the embedding has tokens 0..{self.tokens - 1}")
 
-    def refuse_out(self, out: object, shape: Shape) -> NoReturn:
+    def check_out(self, out: object, shape: Shape) -> None:
         found = type(out).__name__
         if isinstance(out, np.ndarray):
-            found = f"{'' if out.flags.writeable else 'read-only '}{out.dtype} of shape {out.shape}"
+            repeats = out.size and any(n > 1 and not stride for n, stride in zip(out.shape, out.strides, strict=True))
+            flaw = "broadcast " if repeats else "" if out.flags.writeable else "read-only "
+            if (flaw, out.dtype, out.shape) == ("", self.dtype, shape):
+                return
+            found = f"{flaw}{out.dtype} of shape {out.shape}"
         raise InputError(f"out must be a writable {self.dtype} array of shape {shape}, but is {found}")

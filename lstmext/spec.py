@@ -92,6 +92,14 @@ class Pooling:
 Stage = Embedding | Dense | Activation | Recurrent | Pooling
 
 
+@dataclass(frozen=True)
+class Masking:
+    """A step of x is hidden if its token, or every one of its features, equals `value`."""
+
+    value: float
+    output: Literal["repeat", "zero"] = "repeat"  # what the last layer gives for a hidden step
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     stages: tuple[Stage, ...]
@@ -99,6 +107,7 @@ class Spec:
     batch_first: bool | None = None  # None: the file does not say
     initial_h: Array | None = None  # (cells, 1 or B, widest P)
     initial_c: Array | None = None  # (cells, 1 or B, widest H)
+    masking: Masking | None = None
 
     @property
     def layers(self) -> list[Recurrent]:

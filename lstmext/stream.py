@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lstmext.arrays import Array, State, real_array
 from lstmext.cpu import Engine, Workspace
-from lstmext.errors import InputError, ModelError
+from lstmext.errors import InputError
+from lstmext.masking import MaskedEngine
 from lstmext.signature import integers, whole_number
-from lstmext.spec import Spec
-
-_IN_USE = "this Stream is in use by another thread; give each thread its own"
 
 
 class Stream:
@@ -23,7 +20,7 @@ class Stream:
 
     __slots__ = ("_batch", "_engine", "_lock", "_state", "_threads", "_workspace")
     _batch: int
-    _engine: Engine
+    _engine: Engine | MaskedEngine
     _lock: threading.Lock
     _state: State
     _threads: int | None
@@ -34,13 +31,12 @@ class Stream:
 
     @classmethod
     def _open(
-        cls, spec: Spec, engine: Engine, batch: int, state: Sequence[ArrayLike] | None, threads: int | None
+        cls, engine: Engine | MaskedEngine, batch: int, state: Sequence[ArrayLike] | None, threads: int | None
     ) -> Stream:
-        if not spec.forward:
-            raise ModelError("this model reads time backwards, so it can't stream; call it on whole sequences")
         stream = cls.__new__(cls)
-        stream._engine, stream._workspace, stream._lock = engine, Workspace(), threading.Lock()
         stream._batch = whole_number("batch", batch, 0)
+        stream._engine = engine.for_stream(batch) if isinstance(engine, MaskedEngine) else engine
+        stream._workspace, stream._lock = Workspace(), threading.Lock()
         stream._threads = None if threads is None else whole_number("threads", threads, 1)
         stream._state = engine.signature.default_state((batch,)) if state is None else stream._adopt(state)
         return stream
@@ -54,13 +50,8 @@ class Stream:
 
     def step(self, x_t: ArrayLike, *, out: Array | None = None) -> Array:
         """Advance one step and return its y. x_t is (B, I), or (I,) when B is 1."""
-        # `_exclusive`, written out: a context manager would cost more than a small step does.
-        if not self._lock.acquire(False):
-            raise InputError(_IN_USE)
-        try:
+        with self._free_lock():
             return self._engine.step(x_t, self._state, out, self._workspace, self._threads)
-        finally:
-            self._lock.release()
 
     def feed(self, chunk: ArrayLike, *, lengths: ArrayLike | None = None, out: Array | None = None) -> Array:
         """Advance over a chunk, shaped as for the model's call, and return its y."""
@@ -69,7 +60,7 @@ class Stream:
         rows = signature.output_shapes(x.shape, signature.batch_first)[1][1:-1]
         if (rows or (1,)) != (self._batch,):
             raise InputError(f"a chunk of shape {x.shape} has {(*rows, 1)[0]} rows, but this stream has {self._batch}")
-        with self._exclusive():
+        with self._free_lock():
             state = self._state if rows else (self._state[0][:, 0], self._state[1][:, 0])
             y, (h, c) = self._engine.run(x, state, lengths, None, out, self._workspace, self._threads, True)
             self._state = (h, c) if rows else (h[:, None], c[:, None])
@@ -78,16 +69,25 @@ class Stream:
     @property
     def state(self) -> State:
         """A copy of (h, c), each with a batch axis."""
-        with self._exclusive():
+        with self._free_lock():
             return self._state[0].copy(), self._state[1].copy()
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Return to the model's default state: every row, or those given by index or by a boolean mask."""
         chosen = slice(None) if rows is None else self._read_rows(rows)
         default = self._engine.signature.default_state((self._batch,))
-        with self._exclusive():
+        with self._free_lock():
             for part, fresh in zip(self._state, default, strict=True):
                 part[:, chosen] = fresh[:, chosen]
+            if isinstance(self._engine, MaskedEngine):
+                self._engine.forget(chosen)
+
+    def __copy__(self) -> Stream:
+        """A branch: it starts from this stream's state, and then goes its own way."""
+        return self._open(self._engine, self._batch, self.state, self._threads)
+
+    def __deepcopy__(self, memo: object) -> Stream:
+        return self.__copy__()
 
     def _read_rows(self, rows: ArrayLike) -> Array:
         given = real_array("rows", rows, InputError)
@@ -98,11 +98,8 @@ class Stream:
             raise InputError(f"rows holds {wrong[0]}, but this stream has rows 0..{self._batch - 1}")
         return indices
 
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        if not self._lock.acquire(False):
-            raise InputError(_IN_USE)
-        try:
-            yield
-        finally:
-            self._lock.release()
+    def _free_lock(self) -> threading.Lock:
+        """For a `with`, which unlike acquire() can't be left holding the lock by Ctrl-C."""
+        if self._lock.locked():
+            raise InputError("this Stream is in use by another thread; give each thread its own")
+        return self._lock

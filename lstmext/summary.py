@@ -25,6 +25,7 @@ def describe_spec(spec: Spec) -> str:
         f"layout  {layout[spec.batch_first]}",
         f"dtype   {spec.dtype}",
         f"state   starts {'at zero' if spec.initial_h is None else 'as the file stores it'}",
+        *([f"mask    hides steps that equal {spec.masking.value:g}"] if spec.masking else []),
         f"stream  {'yes' if spec.forward else 'no: it reads time backwards'}",
         "",
         *(f"{text:{width}}  {count:>11,} parameters" if count else text for text, count in rows),

@@ -76,8 +76,6 @@ static void take_step(lstmext_lane *lane, step_job *step, size_t slices, lstmext
     const lstmext_cell *cell = step->cell;
     const bool projection = cell->projection.matrix.panels;
     step->h = projection ? lane->unprojected : out;
-    /* Starting where the last step ended finds those weights still in the cache. */
-    step->descending = lane->sweeps++ % 2;
     lstmext_share(lane->team, slices, step_slice, step);
     if (cell->settings.norm_weights) finish_units(step, 0, cell->settings.hidden, step->z);
     if (!projection) return;
@@ -121,6 +119,8 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
             step.units_at_once = lstmext_groups_at_once(model, cell, step.rows) * model->kernels->lanes;
             slices = lstmext_slice_count(model, lane->threads, step.rows, depth * cell->recurrent.columns);
         }
+        /* Starting where the last step ended finds those weights still in the cache. */
+        step.descending = (lane->sweeps + at) % 2;
         step.x = lstmext_rows_at(model, in, row, 0);
         if (step.projected) step.z = lstmext_rows_at(model, lane->z, row, 0);
         const lstmext_rows h = lstmext_rows_at(model, out, row, 0);

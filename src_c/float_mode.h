@@ -3,6 +3,7 @@
 #ifndef LSTMEXT_FLOAT_MODE_H
 #define LSTMEXT_FLOAT_MODE_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #if defined(__x86_64__)
@@ -12,10 +13,10 @@ typedef unsigned lstmext_float_mode;
 
 static inline void lstmext_restore_float_mode(lstmext_float_mode mode) { _mm_setcsr(mode); }
 
-static inline lstmext_float_mode lstmext_enter_float_mode(void) {
+static inline lstmext_float_mode lstmext_enter_float_mode(bool flush) {
     enum { MASK_TRAPS = 0x1f80, FLUSH_RESULTS = 0x8000, FLUSH_OPERANDS = 0x0040 };
     lstmext_float_mode callers = _mm_getcsr();
-    _mm_setcsr(MASK_TRAPS | FLUSH_RESULTS | FLUSH_OPERANDS);
+    _mm_setcsr(flush ? MASK_TRAPS | FLUSH_RESULTS | FLUSH_OPERANDS : MASK_TRAPS);
     return callers;
 }
 
@@ -26,11 +27,11 @@ static inline void lstmext_restore_float_mode(lstmext_float_mode mode) {
     __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
 }
 
-static inline lstmext_float_mode lstmext_enter_float_mode(void) {
+static inline lstmext_float_mode lstmext_enter_float_mode(bool flush) {
     enum { FLUSH_TO_ZERO = 1 << 24 };
     lstmext_float_mode callers;
     __asm__ volatile("mrs %0, fpcr" : "=r"(callers));
-    lstmext_restore_float_mode(FLUSH_TO_ZERO);
+    lstmext_restore_float_mode(flush ? FLUSH_TO_ZERO : 0);
     return callers;
 }
 
@@ -41,8 +42,9 @@ typedef fenv_t lstmext_float_mode;
 
 static inline void lstmext_restore_float_mode(lstmext_float_mode mode) { fesetenv(&mode); }
 
-static inline lstmext_float_mode lstmext_enter_float_mode(void) {
+static inline lstmext_float_mode lstmext_enter_float_mode(bool flush) {
     lstmext_float_mode callers;
+    (void)flush;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
     return callers;

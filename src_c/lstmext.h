@@ -91,7 +91,7 @@ lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_b
 void lstmext_model_free(lstmext_model *model);
 
 /* Each of these appends one stage and copies its weights. An embedding, (tokens, input_size), comes
- * first. Pooling comes once, after the last recurrent layer; KEEP_FINAL directly after it. */
+ * first. Pooling comes once, directly after the last recurrent layer. */
 lstmext_status lstmext_add_embedding(lstmext_model *model, const void *table, size_t tokens);
 lstmext_status lstmext_add_dense(lstmext_model *model, const void *weights /* (outputs, inputs) */,
                                  const void *bias, size_t outputs);
@@ -135,6 +135,9 @@ lstmext_status lstmext_run(const lstmext_model *model, const lstmext_call *call,
 /* ---- Threads ---- */
 
 bool lstmext_has_openmp(void);
+
+/* The cores that affinity allows, even once OMP_PROC_BIND has pinned this thread. One without OpenMP. */
+size_t lstmext_core_count(void);
 
 /* Concurrent calls share this many threads, though each call always has its own. Starts at one. */
 void lstmext_set_thread_budget(size_t threads);

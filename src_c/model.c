@@ -65,7 +65,7 @@ void lstmext_add_activation(lstmext_model *model, lstmext_activation activation)
               (lstmext_op){.kind = OP_ACTIVATION, .width = model->width, .activation = activation});
 }
 
-/* Phases after the top one treat each step alone, so pooling moves ahead of them. */
+/* A merge may already follow the top phase. It treats each step alone, so pooling moves ahead of it. */
 void lstmext_add_pooling(lstmext_model *model, lstmext_keep keep) {
     model->phases[model->top_phase].keep = keep;
     if (model->top_phase == model->phase_count - 1) model->phase_open = false;
@@ -115,6 +115,7 @@ lstmext_status lstmext_add_recurrent(lstmext_model *model, const lstmext_cell_sp
         phase->passes[at].backward = cells[at].backward;
         if (!append_cell(model, phase, &cells[at], inputs)) return LSTMEXT_NO_MEMORY;
     }
+    model->widest_body_row = model->widest_row;
     if (count == 2 && merge != LSTMEXT_CONCAT)
         append_op(model, open_phase(model),
                   (lstmext_op){.kind = OP_MERGE, .width = cells[0].output, .merge = merge});

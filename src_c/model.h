@@ -65,6 +65,7 @@ struct lstmext_model {
     size_t input_size, width; /* width: of the last stage so far */
     size_t cell_count, widest_h, widest_c;
     size_t widest_row, widest_z;  /* of any operation's input or output, and of any cell's sums */
+    size_t widest_body_row;       /* the same, up to the last recurrent layer */
     size_t weights, largest_cell; /* all products' weights, and the most in one recurrent matrix */
     bool paired;                  /* some phase has two passes */
 };
@@ -77,6 +78,10 @@ static inline void *lstmext_offset(const lstmext_model *model, const void *data,
 static inline lstmext_rows lstmext_rows_at(const lstmext_model *model, lstmext_rows rows, size_t row,
                                            size_t column) {
     return (lstmext_rows){lstmext_offset(model, rows.data, row * rows.stride + column), rows.stride};
+}
+
+static inline bool lstmext_blas_has_threads(const lstmext_model *model) {
+    return model->blas.gemm && (!model->blas.thread_count || model->blas.thread_count() != 1);
 }
 
 static inline size_t lstmext_panel_width(const lstmext_model *model) {

@@ -144,6 +144,7 @@ void lstmext_run_pass(lstmext_lane *lane, const lstmext_phase *phase, const lstm
         const lstmext_rows result = apply_ops(lane, pass, &run);
         if (to.sequence.data && !keep_final) scatter(&over, visited, &run, result, to);
         visited += run.steps;
+        lane->sweeps += run.steps;
         live = run.live[run.steps - 1];
     }
     for_each_state(&over, store_state);

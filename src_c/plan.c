@@ -31,9 +31,8 @@ static size_t bytes_of(const lstmext_model *model, size_t elements) {
 }
 
 size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *call) {
-    const lstmext_blas *blas = &model->blas;
     /* A threaded BLAS must never be called from several threads at once. */
-    if (blas->gemm && (!blas->thread_count || blas->thread_count() != 1)) return 1;
+    if (lstmext_blas_has_threads(model)) return 1;
     const double work = (double)call->steps * work_of(model, call->batch, model->weights);
     return threads_for(work, WORK_PER_THREAD, call->threads);
 }
@@ -73,7 +72,9 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
     if (threads > 1) choose_split(&plan, model, call->batch);
 
     const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : BLOCK_ROWS;
-    plan.block_rows = smaller(call->batch, most_rows);
+    /* Threads share steps equally, so a block of short rows needs more than its share of rows. */
+    const size_t share = divide_up(call->batch, plan.split == SPLIT_ROWS ? plan.threads : 1);
+    plan.block_rows = smaller(smaller(call->batch, call->lengths ? 2 * share : share), most_rows);
 
     const size_t cached_rows = L2_BYTES / 4 / bytes_of(model, model->widest_z + model->widest_row);
     const size_t run_rows = larger(most_rows, larger(FEWEST_RUN_ROWS, smaller(cached_rows, MOST_RUN_ROWS)));

@@ -1,6 +1,7 @@
 /* Matrix products, by our kernels or by BLAS. This is all that the two back ends do differently. */
 #include <string.h>
 
+#include "float_mode.h"
 #include "lane.h"
 
 typedef union {
@@ -40,7 +41,10 @@ void lstmext_multiply(const lstmext_model *model, const lstmext_product *product
         memcpy(lstmext_rows_at(model, product->out, row, 0).data,
                lstmext_rows_at(model, product->start, row, 0).data,
                product->columns * model->kernels->element_size);
+    /* BLAS may start its threads in any call, and they would keep our mode for the whole process. */
+    const lstmext_float_mode ours = lstmext_enter_float_mode(!lstmext_blas_has_threads(model));
     for (size_t at = 0; at < product->term_count; at++) add_with_blas(model, product, &product->terms[at]);
+    lstmext_restore_float_mode(ours);
 }
 
 typedef struct {

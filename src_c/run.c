@@ -54,9 +54,12 @@ static void cut_blocks(call_job *job) {
 
 static void run_passes(void *context, size_t index, size_t count) {
     const phase_job *job = context;
-    for (size_t at = index; at < job->phase->pass_count; at += count)
-        lstmext_run_pass(&job->worker->lanes[index], job->phase, &job->phase->passes[at], job->block,
-                         job->from, job->to);
+    for (size_t at = index; at < job->phase->pass_count; at += count) {
+        lstmext_pass pass = job->phase->passes[at];
+        /* With nowhere to write, what follows the last cell is not needed. */
+        while (!job->to.sequence.data && pass.ops[pass.op_count - 1].kind != OP_CELL) pass.op_count--;
+        lstmext_run_pass(&job->worker->lanes[index], job->phase, &pass, job->block, job->from, job->to);
+    }
 }
 
 /* The block as the output sees it. When pooled, rows have one step, or none if there was no last. */

@@ -39,8 +39,9 @@ static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *mode
     lane->threads = plan->split == SPLIT_UNITS ? plan->threads : 1;
     lane->sweeps = from->workspace->sweeps;
     lane->live = take(from, plan->run_rows, sizeof *lane->live);
-    lane->stacks[0] = take_rows(from, model, plan->run_rows, model->widest_row);
-    lane->stacks[1] = take_rows(from, model, plan->run_rows, model->widest_row);
+    for (size_t at = 0; at < 2; at++)
+        lane->stacks[at] =
+            take_rows(from, model, plan->run_rows, call->y.data ? model->widest_row : model->widest_body_row);
     lane->z = take_rows(from, model, plan->run_rows, model->widest_z);
     lane->h = take_rows(from, model, state_rows, model->widest_h);
     lane->c = take_rows(from, model, state_rows, model->widest_c);

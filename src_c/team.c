@@ -49,6 +49,14 @@ bool lstmext_has_openmp(void) {
 #endif
 }
 
+size_t lstmext_core_count(void) {
+#ifdef _OPENMP
+    return (size_t)omp_get_num_procs();
+#else
+    return 1;
+#endif
+}
+
 void lstmext_set_thread_budget(size_t threads) {
     budget = lstmext_has_openmp() ? smaller(threads, MOST_THREADS) : 1;
 }
@@ -80,7 +88,7 @@ bool lstmext_should_stop(lstmext_team *team) {
     if (team->next_poll > 0) {
         lstmext_restore_float_mode(team->callers_mode);
         team->stopped = team->call->interrupted(team->call->context);
-        lstmext_enter_float_mode();
+        lstmext_enter_float_mode(true);
     }
     team->next_poll = now + SECONDS_BETWEEN_POLLS;
     return team->stopped;
@@ -126,7 +134,7 @@ void lstmext_share(lstmext_team *team, size_t count, lstmext_task *task, void *c
 
 #ifdef _OPENMP
 static void help(lstmext_team *team, size_t index) {
-    const lstmext_float_mode own_mode = lstmext_enter_float_mode();
+    const lstmext_float_mode own_mode = lstmext_enter_float_mode(true);
     mailbox *box = &team->mailboxes[index];
     size_t spins = 0;
     for (int state; (state = box->state) != DISMISSED;) {
@@ -150,7 +158,7 @@ static void lead_helpers(lstmext_team *team, size_t size, void (*lead)(lstmext_t
     if (omp_get_thread_num() > 0) {
         help(team, (size_t)omp_get_thread_num());
     } else {
-        lstmext_enter_float_mode();
+        lstmext_enter_float_mode(true);
         lead(team, context);
         for (size_t index = 1; index < size; index++) mailboxes[index].state = DISMISSED;
     }
@@ -159,7 +167,8 @@ static void lead_helpers(lstmext_team *team, size_t size, void (*lead)(lstmext_t
 
 lstmext_status lstmext_with_team(size_t size, const lstmext_call *call,
                                  void (*lead)(lstmext_team *team, void *context), void *context) {
-    lstmext_team team = {.call = call, .leader = pthread_self(), .callers_mode = lstmext_enter_float_mode()};
+    lstmext_team team = {
+        .call = call, .leader = pthread_self(), .callers_mode = lstmext_enter_float_mode(true)};
     if (size == 1) lead(&team, context);
 #ifdef _OPENMP
     else

@@ -106,7 +106,7 @@ def test_select_takes_whole_dotted_parts():
 
 def test_nothing_is_dropped_silently():
     weights = torch_weights() | {"mean": np.zeros(5)}
-    with pytest.raises(ModelError, match=r"mean \(5,\).*--select \."):
+    with pytest.raises(ModelError, match=r"mean \(5\).*--select \."):
         LSTM.from_arrays(weights)
     assert_same_bits(LSTM.from_arrays(weights, select=".")(X), LSTM.from_arrays(torch_weights())(X))
     with pytest.raises(ModelError, match=r"lstm\.mean"):
@@ -148,7 +148,7 @@ def test_bad_tensor(change, message):
         (lambda file: np.savez(file, torch_weights()), "pickled"),
         (lambda file: np.save(file, X), r"one array of shape \(4, 2, 5\)"),
         (lambda file: np.savez(file), "there are no tensors"),
-        (lambda file: np.savez(file, X), r"no tensor has an LSTM's name.*arr_0 \(4, 2, 5\)"),
+        (lambda file: np.savez(file, X), r"no tensor has an LSTM's name.*arr_0 \(4 x 2 x 5\)"),
         (lambda file: file.write(b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
     ],
 )

@@ -2,12 +2,12 @@
 
 import os
 
-from lstmext.cpu import threads
 from lstmext.errors import InputError, listed
 from lstmext.signature import Signature
 from lstmext.spec import Spec
 
 try:
+    from lstmext.cpu import threads
     from lstmext.cpu.engine import Engine, Workspace, families, has_openmp, set_threads
 except ModuleNotFoundError as error:
     raise ImportError(

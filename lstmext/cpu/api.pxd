@@ -91,4 +91,5 @@ cdef extern from "lstmext.h" nogil:
     lstmext_status lstmext_run(const lstmext_model *, const lstmext_call *, lstmext_workspace *)
 
     c_bool lstmext_has_openmp()
+    size_t lstmext_core_count()
     void lstmext_set_thread_budget(size_t threads)

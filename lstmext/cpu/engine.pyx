@@ -4,12 +4,15 @@
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from lstmext.cpu.api cimport *
+
+import threading
 
 from lstmext import spec as specs
 from lstmext.checks import check_flag
@@ -21,6 +24,7 @@ cnp.import_array()
 include "building.pxi"
 
 cdef size_t default_threads = 1
+cdef unsigned long main_thread
 cdef size_t LARGEST_SPARE = 64 << 20  # bytes of scratch worth keeping between calls
 cdef list spare_workspaces = []
 
@@ -37,8 +41,14 @@ def has_openmp():
     return lstmext_has_openmp()
 
 
+def core_count():
+    return lstmext_core_count()
+
+
 def set_threads(default, budget):
-    global default_threads
+    """Called at import, and again in a forked child."""
+    global default_threads, main_thread
+    main_thread = threading.main_thread().ident
     default_threads = min(default, budget)
     lstmext_set_thread_budget(budget)
 
@@ -151,7 +161,7 @@ cdef class Engine:
         self.model = lstmext_model_new(kernels, &blas, self.input_size, len(spec.stages))
         if not self.model:
             raise MemoryError("there is not enough memory for the model")
-        for stage in spec.stages:
+        for stage in pooling_first(spec.stages):
             add_stage(self.model, stage)
 
     def __dealloc__(self):
@@ -191,7 +201,8 @@ cdef class Engine:
             call.y = sequence_of(y, time_axis, batch_axis)
 
         cdef list raised = []
-        call.interrupted, call.context = signal_arrived, <void *> raised
+        if <unsigned long> PyThread_get_thread_ident() == main_thread:  # no other runs signal handlers
+            call.interrupted, call.context = signal_arrived, <void *> raised
         self.execute(&call, workspace, threads)
         if raised:
             raise raised.pop()
@@ -255,9 +266,9 @@ cdef class Engine:
         if out is not None:
             if not (
                 isinstance(out, cnp.ndarray) and has_type(out, self.type_number)
-                and has_shape(out, axes + 1, shape) and cnp.PyArray_ISWRITEABLE(out)
+                and has_shape(out, axes + 1, shape) and cnp.PyArray_ISCARRAY(out)
             ):
-                self.signature.refuse_out(out, tuple([shape[axis] for axis in range(axes + 1)]))
+                self.signature.check_out(out, tuple([shape[axis] for axis in range(axes + 1)]))
             is_an_input = may_overlap(out, x) or may_overlap(out, h0) or may_overlap(out, c0)
             if has_contiguous_vectors(out) and not is_an_input:
                 return out

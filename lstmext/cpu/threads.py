@@ -4,6 +4,8 @@ import math
 import os
 from pathlib import Path
 
+from lstmext.cpu.engine import core_count
+
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/PID/stat
 
 
@@ -21,8 +23,7 @@ def budget() -> int:
 
 
 def available_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *cgroup_quotas(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup"))])
+    return min([core_count(), *cgroup_quotas(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup"))])
 
 
 def cgroup_quotas(memberships: str, root: Path) -> list[int]:

@@ -1,20 +1,51 @@
 """One module for each file format. Each returns a spec and knows no back end."""
 
 import os
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from lstmext.errors import InputError, ModelError
-from lstmext.files import check_readable, read_numpy
-from lstmext.formats import named
+from lstmext.files import check_readable
 from lstmext.spec import Spec
 
 
+class Format(NamedTuple):
+    module: str  # has read(path, select); its name is also that of the extra
+    suffixes: tuple[str, ...]
+    libraries: tuple[str, ...] = ()
+
+
+NPZ = Format("npz", (".npz",))
+FORMATS = (
+    NPZ,
+    Format("onnx", (".onnx",), ("onnx",)),
+    Format("safetensors", (".safetensors",), ("safetensors", "ml_dtypes")),
+    Format("torch", (".pt", ".pth", ".ckpt", ".bin", ".tar"), ("torch",)),
+    Format("keras", (".keras", ".h5", ".hdf5"), ("h5py",)),
+    Format("tflite", (".tflite",), ("tflite",)),
+)
+
+
 def read(path: str | os.PathLike[str], select: str | None) -> Spec:
+    """The suffix decides the format. A bundle may have any name, so the default is .npz."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must name a file, not be a {type(path).__name__}; LSTM.from_arrays takes a mapping")
-    check_readable(Path(path), ModelError)
-    with Path(path).open("rb") as file:
-        arrays = read_numpy(file, ModelError)
-    if not isinstance(arrays, dict):
-        raise ModelError(f"the file is one array of shape {arrays.shape}, but a model is an .npz of named weights")
-    return named.read(arrays, select)
+    file = Path(path)
+    check_readable(file, ModelError)
+    chosen = next((entry for entry in FORMATS if file.suffix.lower() in entry.suffixes), NPZ)
+    if missing := [library for library in chosen.libraries if not find_spec(library)]:
+        raise ModelError(
+            f"reading {file.suffix} files needs lstmext's {chosen.module} extra: pip install {' '.join(missing)}"
+        )
+    reader = import_module(f"{__name__}.{chosen.module}")
+    try:
+        spec: Spec = reader.read(file, select)
+    except (ModelError, InputError, Warning):
+        raise
+    except Exception as cause:  # a library can fail in any way on a damaged file, and so can code that trusts it
+        raise ModelError(
+            f"the file is damaged, or is no {file.suffix} model ({type(cause).__name__}: {cause})"
+        ) from cause
+    return spec

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,20 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.checks import weight
 from lstmext.errors import ModelError, listed
-from lstmext.spec import Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec
+from lstmext.files import replacing
+from lstmext.spec import Activation, Cell, Dense, Embedding, Masking, Pooling, Recurrent, Spec
 
 ENTRY = "lstmext.json"
 VERSION = 1
 
-_TYPES = {kind.__name__.lower(): kind for kind in (Spec, Embedding, Dense, Activation, Recurrent, Cell, Pooling)}
+_TYPES = {
+    kind.__name__.lower(): kind for kind in (Spec, Embedding, Dense, Activation, Recurrent, Cell, Pooling, Masking)
+}
+
+
+def write(spec: Spec, path: Path) -> None:
+    with replacing(path) as file:
+        np.savez(file, **to_arrays(replace(spec, batch_first=bool(spec.batch_first))))
 
 
 def to_arrays(spec: Spec) -> dict[str, Any]:

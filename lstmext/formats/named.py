@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lstmext.errors import ModelError, listed
-from lstmext.formats import bundle, pytorch, selection
+from lstmext.formats import arm, bundle, pytorch, selection
+from lstmext.formats.chain import spec_of
 from lstmext.formats.tensors import Tensors
-from lstmext.spec import Dense, Embedding, Spec, Stage
+from lstmext.spec import Dense, Embedding, Recurrent, Spec, Stage
 
 ROOT = "."  # the name of the part whose keys have no prefix
 
@@ -23,9 +24,8 @@ def read(mapping: Mapping[str, Any], select: str | None) -> Spec:
 
     parts = _group(mapping)
     if select is None and (len(parts) != 1 or not _is_lstm(*parts.values())):
-        raise ModelError(_explain(parts))
+        raise _unplaced(parts)
     stages: list[Stage] = []
-    any_float64 = False
     for name in list(parts) if select is None else selection.split(select):
         if (found := _find(name, parts)) is None:
             stages.append(selection.built_in(name, parts))
@@ -33,12 +33,16 @@ def read(mapping: Mapping[str, Any], select: str | None) -> Spec:
         tensors = Tensors(parts[found], "" if found == ROOT else found + "." * ("" not in parts[found]))
         stages += _read_part(tensors, first=not stages)
         tensors.check_all_used()
-        any_float64 |= tensors.any_float64
-    return Spec(tuple(stages), "float64" if any_float64 else "float32")
+    return spec_of(stages, None)
 
 
 def _is_lstm_name(name: str) -> bool:
-    return bool(pytorch.NAME.fullmatch(name))
+    return name in arm.TENSORS or bool(pytorch.NAME.fullmatch(name))
+
+
+def is_parameter(key: str) -> bool:
+    name = key.rpartition(".")[2]
+    return name.startswith(("weight", "bias")) or _is_lstm_name(name)
 
 
 def _is_lstm(part: Part) -> bool:
@@ -49,7 +53,7 @@ def _group(mapping: Mapping[str, Any]) -> dict[str, Part]:
     parts: dict[str, Part] = {}
     for key, value in mapping.items():
         prefix, _, name = str(key).rpartition(".")
-        if not (_is_lstm_name(name) or name in ("weight", "bias")):
+        if not (_is_lstm_name(name) or name in arm.SETTINGS or name in ("weight", "bias")):
             prefix, name = str(key), ""
         parts.setdefault(prefix or ROOT, {})[name] = value
     return parts
@@ -61,7 +65,7 @@ def _find(name: str, parts: dict[str, Part]) -> str | None:
     if len(below) > 1:
         raise ModelError(
             f"select names {name!r}, which holds more than one layer, or tensors that are not understood: "
-            f"{listed(_describe(part, parts[part]) for part in below)}. Name one layer at a time"
+            f"{listed(below)}. Name one layer at a time"
         )
     return below[0] if below else None
 
@@ -69,27 +73,23 @@ def _find(name: str, parts: dict[str, Part]) -> str | None:
 def _read_part(tensors: Tensors, first: bool) -> list[Stage]:
     if any(map(pytorch.NAME.fullmatch, tensors.names)):
         return list(pytorch.read_layers(tensors))
+    if arm.TENSORS.intersection(tensors.names):
+        return [Recurrent((arm.read_cell(tensors),))]
     matrix = tensors.take("" if "" in tensors.names else "weight", ("rows", "columns"))
     bias = tensors.take_optional("bias", (len(matrix),))
     return [Embedding(matrix) if first and bias is None else Dense(matrix, bias)]
 
 
-def _shape(part: Part) -> tuple[int, ...]:
-    return tuple(getattr(part.get("weight", next(iter(part.values()))), "shape", ()))
+def _describe(part: Part) -> str:
+    shape = getattr(part.get("weight", next(iter(part.values()))), "shape", ())
+    return "LSTM" if _is_lstm(part) else " x ".join(map(str, shape)) or "scalar"
 
 
-def _describe(name: str, part: Part) -> str:
-    return f"{name} {'(LSTM)' if _is_lstm(part) else _shape(part)}"
-
-
-def _explain(parts: dict[str, Part]) -> str:
+def _unplaced(parts: dict[str, Part]) -> ModelError:
+    kinds = {name: _describe(part) for name, part in parts.items()}
+    if lstms := [name for name, part in parts.items() if _is_lstm(part)]:
+        return selection.needed("named weights don't say how their parts connect", kinds, lstms[0])
     if not parts:
-        return "there are no tensors"
-    contents = listed((_describe(name, part) for name, part in parts.items()), 40)
-    lstms = [name for name, part in parts.items() if _is_lstm(part)]
-    if not lstms:
-        return f"no tensor has an LSTM's name, such as weight_ih_l0; there are {contents}"
-    return (
-        f"the weights hold {contents}, but not how these connect. Name the parts to run, in order, as in "
-        f"select={lstms[0]!r} (--select {lstms[0]})"
-    )
+        return ModelError("there are no tensors")
+    contents = listed((f"{name} ({kind})" for name, kind in kinds.items()), 30)
+    return ModelError(f"no tensor has an LSTM's name, such as weight_ih_l0 or cell_bias; there are {contents}")

@@ -1,9 +1,11 @@
 """The `select` argument, as every format reads it."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Callable, Iterable, Mapping
 
+from lstmext.checks import prepare
 from lstmext.errors import InputError, ModelError, listed
-from lstmext.spec import Activation, Pooling, Stage
+from lstmext.spec import Activation, Pooling, Spec, Stage
 
 _PLAIN_FUNCTIONS = ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "softmax", "log_softmax")
 BUILT_IN: dict[str, Stage] = {
@@ -22,6 +24,33 @@ def split(select: str) -> list[str]:
     if not names or not all(names):
         raise InputError(f"select must be names separated by commas, such as 'lstm,last,fc', not {select!r}")
     return names
+
+
+class SelectNeeded(ModelError):
+    """A file that can't be run whole, though a part of it can."""
+
+    reason: str
+    parts: Mapping[str, str]  # each name that select may use, and what it is
+    suggestion: str
+
+
+def needed(reason: str, parts: Mapping[str, str], suggestion: str) -> SelectNeeded:
+    contents = listed((f"{name} ({kind})" for name, kind in parts.items()), 30)
+    error = SelectNeeded(
+        f"{reason}. The file holds {contents}. To run part of it, name the parts in order, "
+        f"as in select={suggestion!r} or --select {shlex.quote(suggestion)}"
+    )
+    error.reason, error.parts, error.suggestion = reason, parts, suggestion
+    return error
+
+
+def works(read: Callable[[], Spec]) -> bool:
+    """Whether a select is fit to suggest."""
+    try:
+        prepare(read())
+    except ModelError:
+        return False
+    return True
 
 
 def built_in(name: str, parts: Iterable[str]) -> Stage:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from lstmext.arrays import Array
 from lstmext.checks import Shape, weight
 from lstmext.errors import ModelError, listed
@@ -14,17 +12,19 @@ class Tensors:
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         """`values` goes by short names; messages put `prefix` before them."""
         self.prefix, self.names = prefix, list(values)
-        self.any_float64 = False
         self._unused = dict(values)
 
-    def take_raw(self, name: str) -> Any:
+    def peek(self, name: str, shape: Shape) -> Array:
         if name not in self._unused:
-            raise ModelError(f"{self.prefix}{name} is missing; beside it are {listed(self.names)}")
+            raise ModelError(f"{self.prefix}{name} is missing; there are {listed(self.names)}")
+        return weight(self.prefix + name, self._unused[name], shape)
+
+    def take_raw(self, name: str) -> Any:
         return self._unused.pop(name)
 
     def take(self, name: str, shape: Shape) -> Array:
-        array = weight(self.prefix + name, self.take_raw(name), shape)
-        self.any_float64 |= array.dtype.type is np.float64
+        array = self.peek(name, shape)
+        del self._unused[name]
         return array
 
     def take_optional(self, name: str, shape: Shape) -> Array | None:

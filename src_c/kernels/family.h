@@ -12,7 +12,6 @@ const lstmext_kernels KERNEL(kernels) = {
     .element_size = sizeof(real),
     .lanes = LANES,
     .tile_rows = TILE_ROWS,
-    .tile_panels = TILE_PANELS,
     .multiply = KERNEL(multiply),
     .plain_gates = KERNEL(plain_gates),
     .general_gates = KERNEL(general_gates),

@@ -50,7 +50,7 @@ typedef struct {
 
 struct lstmext_kernels {
     size_t element_size, lanes;
-    size_t tile_rows, tile_panels; /* the tallest tile, and the widest */
+    size_t tile_rows; /* of the tallest tile */
     void (*multiply)(const lstmext_product *product);
     void (*plain_gates)(const lstmext_gates *gates);
     void (*general_gates)(const lstmext_gates *gates);

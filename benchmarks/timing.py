@@ -1,0 +1,22 @@
+"""How every benchmark takes a time."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+
+def median_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
+    call()
+    times: list[float] = []
+    end = time.perf_counter() + budget
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """Each call's best median. They take turns, so that a noisy moment can't favour one."""
+    medians = [{name: median_seconds(call) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: min(row[name] for row in medians) for name in calls}

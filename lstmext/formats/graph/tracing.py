@@ -1,0 +1,168 @@
+"""Follows the data through a graph, under one assumption about the input's layout."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.checks import weight
+from lstmext.errors import ModelError
+from lstmext.formats.chain import Rescale, extended
+from lstmext.formats.graph import resolving, symbolic
+from lstmext.formats.graph.operators import Combine, Compute, Graph, Node, Opaque, Outcome, Recur, Value, fixed
+from lstmext.formats.graph.symbolic import OPEN_BATCH, OPEN_STEPS, Chain, Span, Tensor
+from lstmext.spec import Cell, Dense, Embedding, Pooling, Recurrent, Stage, width_given, width_taken
+
+
+class Trace:
+    """Every tensor's value. What can't be understood becomes Opaque, and matters only if an output needs it."""
+
+    def __init__(
+        self, graph: Graph, data: str | None = None, tokens: bool = False, batch_first: bool = False, width: int = 1
+    ) -> None:
+        """`data` names the input that is x. `width` stands in for its last size where the graph leaves that open."""
+        self.values: dict[str, Value] = {name: symbolic.constant(array) for name, array in graph.constants.items()}
+        self.outcomes: dict[Node, Outcome] = {}
+        self.stored: dict[Cell, tuple[Array, Array]] = {}
+        self.takes_lengths: dict[Cell, bool] = {}
+        self.layout_fits: bool | None = None  # None until the data reaches an LSTM
+        self.batch_first = False
+        self.sizes = {"time": 1, "batch": 1}
+
+        for name in graph.inputs:
+            self.values[name] = Opaque(f"the input {name!r} is not x, an initial state or the lengths", given=True)
+        if data is not None:
+            self.values[data] = self._input(data, graph.inputs[data], tokens, batch_first, width)
+        with np.errstate(all="ignore"):
+            for node in graph.nodes:
+                self.values.update(zip(node.outputs, self._run(node), strict=False))
+
+    def _input(self, name: str, shape: list[int | None] | None, tokens: bool, batch_first: bool, width: int) -> Value:
+        shape = shape or [None] * (2 if tokens else 3)
+        axes = shape if tokens else shape[:-1]
+        if len(axes) not in (1, 2):
+            return Opaque(f"the input {name!r} has {len(shape)} axes, so it is not a batch of sequences")
+        labels = (("batch", "time") if batch_first else ("time", "batch"))[: len(axes)]
+        for label, size in zip(labels, axes, strict=True):
+            self.sizes[label] = size or (OPEN_STEPS if label == "time" else OPEN_BATCH)
+        self.batch_first = batch_first and len(axes) == 2
+        spans = tuple((Span(label, self.sizes[label]),) for label in labels)
+        if tokens:
+            return Tensor(np.zeros((1,) * len(axes), np.int64), spans, (Chain((), 0),))
+        return symbolic.output_of(Chain((), shape[-1] or width), spans)
+
+    def _run(self, node: Node) -> list[Value]:
+        operands = [self.value(name) if name else None for name in node.inputs]
+        opaque = sorted((value for value in operands if isinstance(value, Opaque)), key=lambda value: value.given)
+        try:
+            if opaque and node.kind in ("move", "lookup") and (node.kind == "move" or opaque[0] is operands[0]):
+                return [opaque[0]] * len(node.outputs)
+            outcome = self.outcomes[node] = node.describe(*operands)
+            results = self._carry_out(outcome)
+        except (ValueError, IndexError, ArithmeticError) as error:  # NumPy's, too, for operands that don't fit
+            failure = Opaque(f"{node.op} {node.name!r} can't be run: {error}")
+            self.outcomes.setdefault(node, failure)
+            results = [opaque[0] if opaque and not opaque[0].given else failure] * len(node.outputs)
+        return results
+
+    def value(self, name: str) -> Value:
+        return self.values.get(name) or Opaque(f"nothing makes the tensor {name!r}")
+
+    def _carry_out(self, outcome: Outcome) -> list[Value]:
+        match outcome:
+            case Compute(source=source, stages=stages, axis=axis):
+                x = _data(source)
+                for stage in stages:
+                    x = _apply(x, stage, axis)
+                return [x]
+            case Combine(a=a, b=b, merge=merge):
+                return [_in_place_of(_data(a), resolving.merged(_data(a), _data(b), merge))]
+            case Recur():
+                return list(outcome.shape_outputs(*self._recur(outcome)))
+            case list():
+                return list(outcome)
+        return [outcome]
+
+    def _recur(self, operator: Recur) -> tuple[Tensor, Tensor, Tensor]:
+        x = _data(operator.source)
+        x = symbolic.unsqueeze(x, [0]) if operator.layout == "step" else x
+        labels = ("batch", "time") if operator.layout == "batch-first" else ("time", "batch")
+        spans = [(Span(label, self.sizes[label]),) for label in labels]
+        stages = resolving.stages_of(x)
+        fits = x.ndim == 3 and x.values.shape[:2] == (1, 1) and not x.labels(2)
+        fits = fits and all(x.labels(axis) == [span.label] * (span.size != 1) for axis, (span,) in enumerate(spans))
+        if self.layout_fits is None:
+            fits = self.layout_fits = fits and all(labels[1 - axis] not in x.labels(axis, True) for axis in (0, 1))
+        if any(isinstance(stage, Pooling) for stage in stages):
+            raise ModelError("its input is a single step of an earlier sequence")
+        if not fits:
+            raise ModelError("its input's time, batch and feature axes are not where the sequence has them")
+        _check_width(x, operator.layer)
+
+        cells = tuple(replace(cell, backward=cell.backward != x.reversed) for cell in operator.layer.cells)
+        for cell, state in zip(cells, operator.states, strict=True):
+            self.stored[cell] = stored_state(cell, state)
+            self.takes_lengths[cell] = self._takes_lengths(operator.lengths, x)
+        chain = Chain((*stages, Recurrent(cells)), operator.layer.output_size)
+        y, rows = symbolic.output_of(chain, spans, x.reversed), [(Span("batch", self.sizes["batch"]),)]
+        h = symbolic.output_of(chain._replace(tap="final"), rows)
+        c = symbolic.output_of(Chain(chain.stages, sum(cell.hidden_size for cell in cells), "cell"), rows)
+        return symbolic.squeeze(y, [0]) if operator.layout == "step" else y, h, c
+
+    def _takes_lengths(self, lengths: Value | None, x: Tensor) -> bool:
+        if isinstance(lengths, Opaque) and lengths.given and not x.reversed:
+            return True
+        if lengths is None or (isinstance(lengths, Tensor) and not lengths.chains and self._is_all_steps(lengths)):
+            return False
+        raise ModelError("its sequence_lens are stored or computed in the file; pass lengths= to a selected LSTM")
+
+    def _is_all_steps(self, lengths: Tensor) -> bool:
+        return bool((lengths.values == self.sizes["time"]).all())
+
+
+def stored_state(cell: Cell, state: tuple[Value | None, Value | None]) -> tuple[Array, Array]:
+    """The h and c that the file stores for a cell: zeros for what it takes as an input."""
+    parts = []
+    for name, value, width in zip(("h", "c"), state, (cell.output_size, cell.hidden_size), strict=True):
+        given = value is None or (isinstance(value, Opaque) and value.given)
+        name = f"the initial {name}"
+        parts.append(np.zeros((1, width)) if given else weight(name, fixed(value, name), ("batch", width)))
+    return parts[0], parts[1]
+
+
+def _data(value: Value) -> Tensor:
+    if isinstance(value, Opaque):
+        raise ModelError(value.reason)
+    if not value.chains:
+        raise ModelError("it computes on a constant, not on the input")
+    return value
+
+
+def _check_width(x: Tensor, stage: Stage) -> None:
+    if width_taken(stage) != x.values.size:
+        raise ModelError(f"it takes {width_taken(stage)} features, but is given {x.values.size}")
+
+
+def _in_place_of(x: Tensor, stages: tuple[Stage, ...]) -> Tensor:
+    """The output of `stages`, laid out as x is."""
+    ids = np.arange(x.values.size).reshape(x.values.shape)
+    return replace(x, values=ids, chains=(Chain(stages, ids.size),))
+
+
+def _apply(x: Tensor, stage: Stage | Rescale, axis: int | None) -> Tensor:
+    is_tokens = not x.chains[0].width
+    if is_tokens != isinstance(stage, Embedding) or (is_tokens and x.values.size != 1):
+        raise ModelError("tokens must go straight from the input to an embedding")
+    if isinstance(stage, Embedding):
+        return symbolic.output_of(Chain((stage,), stage.table.shape[1]), x.spans, x.reversed)
+    if axis is not None and (x.labels(axis) or x.values.shape[axis] != x.values.size):
+        raise ModelError("it works along an axis that does not hold a step's features")
+    if isinstance(stage, Dense):
+        _check_width(x, stage)
+        chain = Chain((*resolving.stages_of(x), stage), width_given(stage) or 0)
+        return symbolic.output_of(chain, x.spans[:-1], x.reversed)
+    if isinstance(stage, Rescale) and max(stage.scale.size, stage.shift.size) not in (1, x.values.size):
+        raise ModelError("its constant does not have one value for each feature")
+    return _in_place_of(x, extended(resolving.stages_of(x), stage))

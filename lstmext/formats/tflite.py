@@ -1,0 +1,279 @@
+"""TFLite files. Each operator is a function of its options and its operands."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tflite
+
+from lstmext.arrays import Array
+from lstmext.checks import weight
+from lstmext.errors import ModelError, warn
+from lstmext.formats import arm
+from lstmext.formats.chain import Rescale
+from lstmext.formats.graph import operators, reading, symbolic
+from lstmext.formats.graph.operators import (
+    Compute,
+    Graph,
+    Node,
+    Outcome,
+    Recur,
+    Value,
+    fixed,
+    folded,
+    ints,
+    is_constant,
+)
+from lstmext.formats.graph.symbolic import Tensor
+from lstmext.formats.tensors import Tensors
+from lstmext.spec import Activation, Cell, Dense, Recurrent, Spec
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
+
+
+_OPERATOR_NAMES, _OPTION_NAMES = _names(tflite.BuiltinOperator), _names(tflite.BuiltinOptions)
+_TYPE_NAMES, _ACTIVATION_NAMES = _names(tflite.TensorType), _names(tflite.ActivationFunctionType)
+
+
+def read(path: Path, select: str | None) -> Spec:
+    data = path.read_bytes()
+    if not tflite.Model.ModelBufferHasIdentifier(data, 0):
+        raise ModelError("the file does not start as a TFLite model does")
+    model = tflite.Model.GetRootAs(data, 0)
+    main = model.Subgraphs(0)
+    tensors = [main.Tensors(index) for index in range(main.TensorsLength())]
+    labels = [(tensor.Name() or b"").decode(errors="replace") for tensor in tensors]
+    counts = Counter(labels)
+    names = {index: label if label and counts[label] == 1 else f"{label}#{index}" for index, label in enumerate(labels)}
+
+    def named(table: Any, field: str) -> list[str]:
+        return ["" if index == -1 else names[index] for index in _vector(table, field)]
+
+    graph = Graph(outputs=named(main, "Outputs"))
+    for index in _vector(main, "Inputs"):
+        if _type_of(tensors[index]).itemsize == 1 or _type_of(tensors[index]) == np.int16:
+            raise ModelError("the model computes in integers throughout; convert it again with float activations")
+        shape = _vector(tensors[index], "ShapeSignature") or _vector(tensors[index], "Shape")
+        graph.inputs[names[index]] = [size if size > 0 else None for size in shape]
+    for index, tensor in enumerate(tensors):
+        if (array := _contents(model, tensor)) is not None:
+            graph.constants[names[index]] = array
+    for operator in map(main.Operators, range(main.OperatorsLength())):
+        result_type = _type_of(tensors[operator.Outputs(0)])
+        graph.nodes.append(_node(model, operator, named(operator, "Inputs"), named(operator, "Outputs"), result_type))
+
+    spec = reading.read(graph, select)
+    if any(tensor.Type() == tflite.TensorType.INT8 for tensor in tensors):
+        warn(
+            f"{path} has int8 weights, which were dequantised to run in float32. TFLite also rounds x and h at every "
+            "step, so its results differ by about 0.01"
+        )
+    return spec
+
+
+def _vector(table: Any, field: str) -> list[Any]:
+    return list(getattr(table, f"{field}AsNumpy")().tolist()) if getattr(table, f"{field}Length")() else []
+
+
+def _type_of(tensor: Any) -> np.dtype[Any]:
+    """Types that we don't read come out as raw bytes, which nothing accepts."""
+    name = _TYPE_NAMES.get(tensor.Type(), "").lower()
+    known = name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "bool")
+    return np.dtype(name if known else "V1").newbyteorder("<")
+
+
+def _contents(model: Any, tensor: Any) -> Array | None:
+    shape, buffer = _vector(tensor, "Shape"), model.Buffers(tensor.Buffer())
+    if tensor.IsVariable():  # a state, which TFLite starts at zero
+        symbolic.check_size(shape)
+        return np.broadcast_to(np.float32(0), shape)
+    if not buffer.DataLength() or tensor.Sparsity() or _type_of(tensor).kind == "V":
+        return None
+    array: Array = buffer.DataAsNumpy().view(_type_of(tensor)).reshape(shape)
+    quantization = tensor.Quantization()
+    if array.dtype.kind != "i" or not quantization or not quantization.ScaleLength():
+        return array
+    along = [-1 if axis == quantization.QuantizedDimension() else 1 for axis in range(array.ndim)]
+    scale, zero = (np.reshape(_vector(quantization, field) or [0], along) for field in ("Scale", "ZeroPoint"))
+    return np.asarray((array - zero) * scale, np.float32)
+
+
+def _node(model: Any, operator: Any, inputs: list[str], outputs: list[str], result_type: np.dtype[Any]) -> Node:
+    code = model.OperatorCodes(operator.OpcodeIndex())
+    op = _OPERATOR_NAMES.get(code.BuiltinCode(), f"operator {code.BuiltinCode()}")
+
+    def describe(*operands: Value | None) -> Outcome:
+        if (function := _LSTMS.get(op) or _MOVES.get(op) or _OTHERS.get(op)) is None:
+            raise ModelError("this operator is not supported")
+        options: Any = result_type if op == "CAST" else None  # its options may be left out
+        if op != "CAST" and (table := operator.BuiltinOptions()):
+            options = getattr(tflite, _OPTION_NAMES[operator.BuiltinOptionsType()])()
+            options.Init(table.Bytes, table.Pos)
+        return function(options, *operands)
+
+    if op == "EMBEDDING_LOOKUP":
+        inputs = inputs[::-1]  # as for GATHER
+    kinds: dict[str, Any] = dict.fromkeys(_LSTMS, "lstm") | dict.fromkeys(_MOVES, "move")
+    kinds |= {"GATHER": "lookup", "EMBEDDING_LOOKUP": "lookup", "SHAPE": "shape"}
+    return Node(outputs[0] if outputs else op, op, inputs, outputs, describe, kinds.get(op, "other"))
+
+
+def _activation_name(options: Any) -> str:
+    code = options.FusedActivationFunction() if options else 0
+    return _ACTIVATION_NAMES.get(code, f"code {code}").lower()
+
+
+def _fused(options: Any, outcome: Outcome) -> Outcome:
+    if (name := _activation_name(options)) == "none":
+        return outcome
+    if name not in arm.ACTIVATIONS or not isinstance(outcome, Compute):
+        raise ModelError(f"its fused activation {name} is not supported")
+    return replace(outcome, stages=[*outcome.stages, arm.ACTIVATIONS[name]])
+
+
+def _cell(options: Any, weights: Sequence[Value | None], norm_weights: Sequence[Value | None] = ()) -> Cell:
+    operands = [*zip(arm.WEIGHTS, weights, strict=True), *zip(arm.NORM_WEIGHTS, norm_weights, strict=False)]
+    values: dict[str, Any] = {name: fixed(value, name) for name, value in operands if value}
+    values |= {
+        "activation": _activation_name(options),
+        "cell_clip": options.CellClip(),
+        "projection_clip": options.ProjClip(),
+    }
+    return arm.read_cell(Tensors(values))
+
+
+def _lstm(step: bool, options: Any, x: Value, *operands: Value | None) -> Recur:
+    if len(operands) not in (19, 23) or (not step and options.DiagonalRecurrentTensors()):
+        raise ModelError("only the full kernel, with 20 or 24 operands and whole recurrent matrices, is supported")
+    layer = Recurrent((_cell(options, operands[:17], operands[19:]),))
+    layout: Any = "step" if step else "time-major" if options.TimeMajor() else "batch-first"
+    return Recur(x, layer, layout, lambda y, h, c: [y], [(operands[17], operands[18])])
+
+
+def _bidirectional_lstm(options: Any, x: Value, *operands: Value | None) -> Recur:
+    if any(operands[38:]):
+        raise ModelError("its auxiliary input is not supported")
+    forward, backward = _cell(options, operands[:17]), replace(_cell(options, operands[17:34]), backward=True)
+    halves = (slice(None, forward.output_size), slice(forward.output_size, None))
+
+    def outputs(y: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        return [y] if options.MergeOutputs() else [symbolic.cut(y, -1, half) for half in halves]
+
+    states = [(operands[34], operands[35]), (operands[36], operands[37])]
+    return Recur(
+        x, Recurrent((forward, backward)), "time-major" if options.TimeMajor() else "batch-first", outputs, states
+    )
+
+
+def _fully_connected(options: Any, x: Value, matrix: Value, bias: Value | None = None) -> Outcome:
+    if options and options.WeightsFormat():
+        raise ModelError("its weights are shuffled")
+    weights = weight("its weights", fixed(matrix, "its weights"), ("outputs", "inputs"))
+    if isinstance(x, Tensor) and not (options and options.KeepNumDims()):
+        x = symbolic.reshape(x, [-1, weights.shape[1]])
+    return _fused(options, Compute(x, [Dense(weights, fixed(bias, "its bias") if bias else None)], -1))
+
+
+def _strided_slice(options: Any, x: Tensor, begins: Value, ends: Value, strides: Value) -> Tensor:
+    if options.EllipsisMask() or options.NewAxisMask() or options.Offset():
+        raise ModelError("its ellipsis, new axis or offset is not supported")
+    for axis, (begin, end, stride) in reversed([*enumerate(zip(ints(begins), ints(ends), ints(strides), strict=True))]):
+        start, stop = (
+            None if mask >> axis & 1 else at for mask, at in ((options.BeginMask(), begin), (options.EndMask(), end))
+        )
+        if options.ShrinkAxisMask() >> axis & 1:
+            x = symbolic.gather(x, axis, np.array(start or 0))
+        else:
+            x = symbolic.cut(x, axis, slice(start, stop, stride))
+    return x
+
+
+def _slice(options: Any, x: Tensor, begins: Value, sizes: Value) -> Tensor:
+    for axis, (begin, size) in enumerate(zip(ints(begins), ints(sizes), strict=True)):
+        x = symbolic.cut(x, axis, slice(begin, None if size == -1 else begin + size))
+    return x
+
+
+def _reverse(options: Any, x: Tensor, axes: Value) -> Tensor:
+    for axis in ints(axes):
+        x = symbolic.cut(x, axis, slice(None, None, -1))
+    return x
+
+
+def _gather(options: Any, x: Tensor, indices: Value) -> Outcome:
+    if options and options.BatchDims():
+        raise ModelError("its batch_dims is not supported")
+    return operators.gather(x, indices, options.Axis() if options else 0)
+
+
+def _concatenation(options: Any, *parts: Tensor) -> Outcome:
+    return _fused(options, symbolic.concatenate(parts, options.Axis()))
+
+
+def _arithmetic(operation: str, options: Any, a: Value, b: Value) -> Outcome:
+    return _fused(options, operators.arithmetic(operation, a, b))
+
+
+def _activation(activation: Activation, options: Any, x: Value) -> Compute:
+    return Compute(x, [activation], -1 if activation.function == "log_softmax" else None)
+
+
+def _softmax(options: Any, x: Value) -> Compute:
+    scaling = [Rescale(np.array([options.Beta()]), np.zeros(1))] if options.Beta() != 1 else []
+    return Compute(x, [*scaling, Activation("softmax")], -1)
+
+
+def _reduce_prod(options: Any, x: Value, axes: Value) -> Tensor:
+    return folded(lambda values: values.prod(tuple(ints(axes)), keepdims=options.KeepDims()), x)
+
+
+def _dequantize(options: Any, x: Tensor) -> Tensor:
+    if not is_constant(x):
+        raise ModelError("it works on quantised activations")
+    return x
+
+
+_LSTMS: dict[str, Callable[..., Outcome]] = {
+    "LSTM": partial(_lstm, True),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": partial(_lstm, False),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": _bidirectional_lstm,
+}
+_MOVES: dict[str, Callable[..., Outcome]] = {
+    "CAST": lambda dtype, x: operators.cast(x, dtype),
+    "CONCATENATION": _concatenation,
+    "DEQUANTIZE": _dequantize,
+    "EMBEDDING_LOOKUP": _gather,
+    "EXPAND_DIMS": lambda _, x, axis: symbolic.unsqueeze(x, ints(axis)),
+    "GATHER": _gather,
+    "PACK": lambda o, *parts: symbolic.concatenate([symbolic.unsqueeze(x, [o.Axis()]) for x in parts], o.Axis()),
+    "RESHAPE": lambda o, x, shape=None: symbolic.reshape(x, ints(shape) if shape else _vector(o, "NewShape")),
+    "REVERSE_V2": _reverse,
+    "SLICE": _slice,
+    "SQUEEZE": lambda o, x: symbolic.squeeze(x, _vector(o, "SqueezeDims") or None),
+    "STRIDED_SLICE": _strided_slice,
+    "TRANSPOSE": lambda _, x, order: symbolic.transpose(x, ints(order)),
+}
+_OTHERS: dict[str, Callable[..., Outcome]] = {
+    **{name.upper(): partial(_activation, activation) for name, activation in arm.ACTIVATIONS.items()},
+    "ADD": partial(_arithmetic, "add"),
+    "DIV": partial(_arithmetic, "divide"),
+    "ELU": partial(_activation, Activation("elu", 1.0)),
+    "FILL": lambda _, shape, value: operators.broadcast(value, ints(shape)),
+    "FULLY_CONNECTED": _fully_connected,
+    "LEAKY_RELU": lambda o, x: Compute(x, [Activation("leaky_relu", o.Alpha())]),
+    "LOGISTIC": partial(_activation, Activation("sigmoid")),
+    "LOG_SOFTMAX": partial(_activation, Activation("log_softmax")),
+    "MUL": partial(_arithmetic, "multiply"),
+    "REDUCE_PROD": _reduce_prod,
+    "SHAPE": lambda _, x: operators.shape_of(x),
+    "SOFTMAX": _softmax,
+    "SUB": partial(_arithmetic, "subtract"),
+}

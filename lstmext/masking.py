@@ -1,0 +1,125 @@
+"""Keras's masks, kept out of the kernels: the visible steps are packed together and run with lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from lstmext.arrays import Array, State
+from lstmext.checks import check_flag, prepare
+from lstmext.cpu import Engine, Workspace
+from lstmext.spec import Cell, Recurrent, Spec
+
+
+class MaskedEngine:
+    """An engine whose hidden steps keep the state, and repeat the last output or give that of a zero h."""
+
+    def __init__(self, spec: Spec, make_engine: Callable[[Spec], Engine]) -> None:
+        assert spec.masking
+        self._engine, self._masking = make_engine(spec), spec.masking
+        self.signature = self._engine.signature
+        self._reversed = spec.layers[-1].reverse_output
+        head = make_engine(_head_on_zeros(spec))
+        self._blank = head.run(np.zeros((1, 1)), None, None, None, None, None, 1, True)[0].ravel()
+        self._held: Array | None = None
+
+    def for_stream(self, batch: int) -> MaskedEngine:
+        """A copy that remembers each row's last output, for a chunk that starts with hidden steps."""
+        engine = copy(self)
+        engine._held = np.tile(self._blank, (batch, 1)) if self._held is None else self._held.copy()
+        return engine
+
+    def forget(self, rows: Array | slice) -> None:
+        assert self._held is not None
+        self._held[rows] = self._blank
+
+    def run(
+        self,
+        x: Any,
+        state: Any,
+        lengths: Any,
+        batch_first: bool | None,
+        out: Array | None,
+        workspace: Workspace | None,
+        threads: int | None,
+        wants_y: bool,
+    ) -> tuple[Array, State]:
+        signature = self.signature
+        rows_first = signature.batch_first if batch_first is None else bool(check_flag("batch_first", batch_first))
+        x = signature.convert_x(x)
+        y_shape, h_shape, _ = signature.output_shapes(x.shape, rows_first)
+        if out is not None:
+            signature.check_out(out, y_shape)
+        batch = h_shape[1:-1]
+
+        def by_row(array: Array) -> Array:
+            """A view of the caller's array as (B, T, ...)."""
+            return array[None] if not batch else array if rows_first else array.swapaxes(0, 1)
+
+        rows = by_row(x)
+        times = np.arange(rows.shape[1])
+        ends = (
+            np.full(len(rows), len(times)) if lengths is None else signature.convert_lengths(lengths, len(times), batch)
+        )
+        inside = times < ends[:, None]
+        differs = rows != (self._masking.value if signature.tokens else signature.dtype.type(self._masking.value))
+        visible = inside & (differs if signature.tokens else differs.any(axis=-1))
+        counts = visible.sum(axis=1)
+
+        packed = np.zeros((len(rows), counts.max(initial=0), *signature.features), x.dtype)
+        packed[times[: packed.shape[1]] < counts[:, None]] = rows[visible]
+        y, final = self._engine.run(
+            packed if batch else packed[0], state, counts, True, None, workspace, threads, wants_y
+        )
+        if not wants_y:
+            return y, final
+        out = np.empty(y_shape, signature.dtype) if out is None else out
+        if signature.pooled:
+            out[...] = y
+            return out, final
+        if self._reversed:
+            visible = inside & np.take_along_axis(visible, np.maximum(ends[:, None] - 1 - times, 0), axis=1)
+        by_row(out)[...] = self._spread(y if batch else y[None], visible, inside)
+        return out, final
+
+    def _spread(self, y: Array, visible: Array, inside: Array) -> Array:
+        """Put the packed outputs back at their steps, and fill in between."""
+        rows = np.arange(len(y))
+        earlier = np.tile(self._blank, (len(y), 1)) if self._held is None else self._held
+        choices = np.concatenate([earlier[:, None], y], axis=1)
+        chosen = visible.cumsum(axis=1)
+        if self._masking.output == "zero":
+            chosen *= visible
+        elif self._held is not None:
+            self._held = choices[rows, visible.sum(axis=1)]
+        return np.where(inside[..., None], choices[rows[:, None], chosen], 0)
+
+    def step(self, x: Any, state: State, out: Array | None, workspace: Workspace, threads: int | None) -> Array:
+        signature, batch = self.signature, state[0].shape[1]
+        x = signature.convert_x(x)
+        rows = x.shape[: x.ndim - len(signature.features)]
+        if x.shape != (batch, *signature.features) and (batch, x.shape) != (1, signature.features):
+            signature.refuse_step(x.shape, batch)
+        if out is not None:
+            signature.check_out(out, (*rows, signature.output_size))
+        y, final = self.run(
+            x.reshape(1, batch, *signature.features), state, None, False, None, workspace, threads, True
+        )
+        state[0][...], state[1][...] = final
+        if out is None:
+            return y.reshape(*rows, signature.output_size)
+        out[...] = y.reshape(out.shape)
+        return out
+
+
+def _head_on_zeros(spec: Spec) -> Spec:
+    """The stages after the last layer, behind a cell that always gives zeros."""
+    top = spec.layers[-1]
+    silent = Cell(
+        np.zeros((4, 1)), np.zeros((4, top.output_size)), np.zeros(4), projection=np.zeros((top.output_size, 1))
+    )
+    head = spec.stages[len(spec.stages) - spec.stages[::-1].index(top) :]
+    return prepare(Spec((Recurrent((silent,)), *head), spec.dtype))

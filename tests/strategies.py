@@ -1,0 +1,84 @@
+"""Hypothesis strategies for specs with every option."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from lstmext.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec
+
+# Not thresholded_relu: at its jump, rounding decides the result. test_cells.py covers it at exact values.
+ACTIVATIONS = st.sampled_from(
+    [
+        *map(Activation, ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus")),
+        *(Activation("leaky_relu", 0.1), Activation("elu", 0.7), Activation("hard_sigmoid", 0.2, 0.5)),
+        *(Activation("affine", 0.4, 0.1), Activation("scaled_tanh", 1.2, 0.6), Activation("clamp", -0.2, 0.6)),
+    ]
+)
+WIDTHS = st.sampled_from([1, 3, 4, 7, 8, 9, 16, 17, 20, 33, 50])
+CLIPS = st.sampled_from([None, None, 0.3, 1.0])
+
+
+@st.composite
+def weights(draw, *shape, optional=False):
+    if optional and draw(st.booleans()):
+        return None
+    return np.random.default_rng(draw(st.integers(0, 999))).uniform(-1, 1, shape) / shape[-1] ** 0.5
+
+
+@st.composite
+def cells(draw, inputs, backward, outputs=None):
+    hidden = draw(WIDTHS)
+    outputs = outputs or draw(st.just(hidden) | WIDTHS)
+    derived = draw(st.sampled_from([None, "input", "forget"]))
+    rows, projected = hidden * (3 if derived else 4), outputs != hidden or draw(st.booleans())
+    return Cell(
+        input_weights=draw(weights(rows, inputs)),
+        recurrent_weights=draw(weights(rows, outputs)),
+        bias=draw(weights(rows)),
+        backward=backward,
+        peepholes=draw(weights(rows - hidden, optional=True)),
+        norm_weights=draw(weights(rows, optional=True)),
+        projection=draw(weights(outputs, hidden)) if projected else None,
+        projection_bias=draw(weights(outputs, optional=True)) if projected else None,
+        derived_gate=derived,
+        gate_clip=draw(CLIPS),
+        cell_clip=draw(CLIPS),
+        projection_clip=draw(CLIPS) if projected else None,
+        gate_activation=draw(st.just(SIGMOID) | ACTIVATIONS),
+        candidate_activation=draw(st.just(TANH) | ACTIVATIONS),
+        output_activation=draw(st.just(TANH) | ACTIVATIONS),
+    )
+
+
+@st.composite
+def layers(draw, inputs, forward):
+    directions = [False] if forward else draw(st.sampled_from([[False], [True], [False, True], [True, False]]))
+    merge = draw(st.sampled_from(["concat", "sum", "multiply", "average"])) if len(directions) == 2 else "concat"
+    outputs = None if merge == "concat" else draw(WIDTHS)
+    chosen = tuple(draw(cells(inputs, backward, outputs)) for backward in directions)
+    return Recurrent(chosen, merge, not forward and draw(st.booleans()))
+
+
+@st.composite
+def specs(draw, forward=False):
+    width = draw(WIDTHS)
+    stages = [Embedding(draw(weights(11, width)))] if draw(st.booleans()) else []
+
+    def add_stepwise_stages():
+        nonlocal width
+        for dense in draw(st.lists(st.booleans(), max_size=2)):
+            if dense:
+                inputs, width = width, draw(WIDTHS)
+                stages.append(Dense(draw(weights(width, inputs)), draw(weights(width, optional=True))))
+            else:
+                stages.append(draw(ACTIVATIONS | st.sampled_from([Activation("softmax"), Activation("log_softmax")])))
+
+    for _ in range(draw(st.integers(1, 3))):
+        add_stepwise_stages()
+        stages.append(draw(layers(width, forward)))
+        width = stages[-1].output_size
+    keep = draw(st.sampled_from([None, "last", "final"]))
+    if keep == "last":
+        add_stepwise_stages()
+    stages += [Pooling(keep)] if keep else []
+    add_stepwise_stages()
+    return Spec(tuple(stages))

@@ -1,0 +1,151 @@
+"""Fresh Keras 3 models, run on PyTorch."""
+
+import os
+
+import numpy as np
+import pytest
+
+import lstmext
+from lstmext import ModelError
+
+from builders import assert_close, normal
+
+REASON = "these export fresh models from Keras; make frameworks installs it"
+os.environ["KERAS_BACKEND"] = "torch"
+torch = pytest.importorskip("torch", reason=REASON)
+keras = pytest.importorskip("keras", reason=REASON)
+L = keras.layers
+pytestmark = pytest.mark.filterwarnings("ignore:::keras", "ignore::DeprecationWarning")
+
+HIDDEN_STEPS = np.array([[1, 0, 0, 1, 0, 0], [0, 0, 0, 0, 1, 1], [0] * 6], bool)
+X = np.where(HIDDEN_STEPS[..., None], np.float32(0), normal(3, 6, 4))
+TOKENS = np.where(HIDDEN_STEPS, 0, np.arange(18).reshape(3, 6) % 8 + 1)
+
+
+def lstm(units=4, **options):
+    return L.LSTM(units, return_sequences=True, **options)
+
+
+def build(layers, functional):
+    source = keras.Input((None,), dtype="int32") if isinstance(layers[0], L.Embedding) else keras.Input((6, 4))
+    if not functional:
+        return randomised(keras.Sequential([source, *layers]))
+    y = source
+    for layer in layers:
+        y = layer(y)
+    return randomised(keras.Model(source, y))
+
+
+def randomised(model):
+    rng = np.random.default_rng(0)
+    model.set_weights([rng.uniform(-0.6, 0.6, weight.shape) for weight in model.get_weights()])
+    return model
+
+
+def predict(model, x):
+    return keras.tree.map_structure(lambda tensor: tensor.detach().numpy(), model(x))
+
+
+UNDERSTOOD = {
+    "head": lambda: [L.Dense(5, "elu"), lstm(), L.Dropout(0.5), L.LSTM(9), L.Dense(3, use_bias=False), L.Softmax()],
+    "eleven layers": lambda: [lstm(name=f"layer{20 - n}") for n in range(11)],
+    "activations": lambda: [
+        lstm(activation="softsign", recurrent_activation="hard_sigmoid", use_bias=False),
+        L.TimeDistributed(L.Dense(3, "leaky_relu")),
+        L.LeakyReLU(0.4),
+        L.ELU(0.5),
+        L.Activation("softplus"),
+        L.ReLU(0.7),
+    ],
+    "merges": lambda: [*(L.Bidirectional(lstm(), mode) for mode in ("sum", "ave")), L.Bidirectional(L.LSTM(3), "mul")],
+    "unequal halves": lambda: [L.Bidirectional(lstm(), backward_layer=lstm(3, go_backwards=True, use_bias=False))],
+    "swapped halves": lambda: [L.Bidirectional(lstm(go_backwards=True), backward_layer=lstm())],
+    "backwards": lambda: [lstm(go_backwards=True), lstm(3), L.LSTM(2, go_backwards=True)],
+    "mask": lambda: [L.Masking(), L.Dense(3), lstm(), L.Dense(2, "sigmoid")],
+    "mask, both ways": lambda: [L.Masking(), L.Bidirectional(lstm()), L.TimeDistributed(L.Dense(2))],
+    "mask, backwards": lambda: [L.Masking(), lstm(go_backwards=True)],
+    "mask_zero": lambda: [L.Embedding(9, 4, mask_zero=True), L.Bidirectional(L.LSTM(3)), L.Dense(1, "sigmoid")],
+}
+
+
+@pytest.mark.parametrize(("functional", "suffix"), [(False, ".keras"), (True, ".keras"), (False, ".h5")])
+@pytest.mark.parametrize("name", UNDERSTOOD)
+def test_matches_keras(tmp_path, name, functional, suffix):
+    model, x = build(UNDERSTOOD[name](), functional), TOKENS if name == "mask_zero" else X
+    model.save(path := tmp_path / f"model{suffix}")
+    np.testing.assert_allclose(lstmext.load(path)(x)[0], predict(model, x), atol=2e-6, strict=True)
+
+
+def test_a_mask_through_two_layers_is_right_or_refused(tmp_path):
+    model = build([L.Masking(name="mask"), lstm(name="low"), L.Bidirectional(lstm(), name="high")], False)
+    model.save(path := tmp_path / "model.keras")
+    if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
+        y = lstmext.load(path)(X)[0]
+    else:
+        with pytest.raises(ModelError, match="loses the mask between 'low' and 'high'"):
+            lstmext.load(path)
+        with pytest.warns(UserWarning, match="the mask reaches every selected layer"):
+            y = lstmext.load(path, select="mask,low,high")(X)[0]
+        model.get_layer("low").supports_masking = True
+    np.testing.assert_allclose(y, predict(model, X), atol=1e-6)
+
+
+def test_state_inputs_and_outputs(tmp_path):
+    inputs = [keras.Input((None, 4)), keras.Input((3,)), keras.Input((3,))]
+    y, h, c = lstm(3, return_state=True)(inputs[0], initial_state=inputs[1:])
+    model = randomised(keras.Model(inputs, [L.Dense(2)(y), h, c]))
+    model.save(tmp_path / "model.keras")
+    h0, c0 = normal(2, 1, 3, 3)
+    y, h, c = predict(model, [X, h0[0], c0[0]])
+    assert_close(lstmext.load(tmp_path / "model.keras")(X, (h0, c0)), (y, (h[None], c[None])), 1e-6)
+
+
+def test_weights_alone_need_select_and_give_a_warning(tmp_path):
+    layers = [L.Embedding(9, 4, name="words"), L.Bidirectional(lstm(), name="both"), L.LSTM(3, name="top")]
+    model, path = build([*layers, L.Dense(2, "softmax", name="out")], False), tmp_path / "model.weights.h5"
+    model.save_weights(path)
+    with pytest.raises(ModelError, match=r"does not record how its layers connect.*dense \(3 x 2, 2\)"):
+        lstmext.load(path)
+    for select in ("embedding,bidirectional,lstm,final,dense,softmax", "words,both,top,final,out,softmax"):
+        with pytest.warns(UserWarning, match=r"defaults are assumed.*full \.keras file"):
+            np.testing.assert_allclose(lstmext.load(path, select=select)(TOKENS)[0], predict(model, TOKENS), atol=1e-6)
+
+
+def test_a_name_that_is_another_layers_group_is_ambiguous(tmp_path):
+    build([lstm(name="lstm_1"), lstm(name="lstm_2")], False).save_weights(tmp_path / "model.weights.h5")
+    with pytest.raises(ModelError, match="ambiguous"):
+        lstmext.load(tmp_path / "model.weights.h5", select="lstm_1")
+
+
+class Dense(L.Dense):
+    def call(self, x):
+        return 2 * super().call(x)
+
+
+REFUSED = {
+    "residual": (lambda x, y: L.Add()([x, y]), r"\(Add\) reads"),
+    "custom layer": (lambda x, y: Dense(4)(y), r"test_keras\.Dense is not supported"),
+    "operation": (lambda x, y: y * 2, "Multiply"),
+    "other layer": (lambda x, y: L.LayerNormalization()(y), "LayerNormalization is not supported"),
+    "gru": (lambda x, y: L.Bidirectional(L.GRU(2))(y), r"Bidirectional\(GRU\)"),
+    "activation": (lambda x, y: L.Dense(4, "gelu")(y), "'gelu' is not supported"),
+    "setting": (lambda x, y: L.ReLU(threshold=0.5)(y), "threshold=0.5"),
+    "softmax over time": (lambda x, y: L.Softmax(axis=1)(y), "axis=1"),
+    "dropout at inference": (lambda x, y: L.Dropout(0.5)(y, training=True), "called with training"),
+    "late mask": (lambda x, y: lstm()(L.Masking()(y)), "only where it reads the model's input"),
+    "own mask": (lambda x, y: lstm()(y, mask=x[..., 0] > 0), "neither Masking nor mask_zero"),
+    "two heads": (lambda x, y: [L.Dense(1)(y), L.Dense(2)(y)], "only one y"),
+    "decoder": (lambda x, y: lstm()(x, initial_state=L.LSTM(4, return_state=True)(y)[1:]), "one chain"),
+    "unmerged": (lambda x, y: L.Bidirectional(lstm(), None)(y), "merge_mode=None"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_near_miss_is_refused_and_select_lifts_the_lstm_out(tmp_path, name):
+    (connect, message), x = REFUSED[name], keras.Input((6, 4))
+    y = lstm(name="core")(x)
+    randomised(keras.Model(x, connect(x, y))).save(tmp_path / "model.keras")
+    with pytest.raises(ModelError, match=f"{message}.*--select core"):
+        lstmext.load(tmp_path / "model.keras")
+    got = lstmext.load(tmp_path / "model.keras", select="core")(X)[0]
+    np.testing.assert_allclose(got, predict(keras.Model(x, y), X), atol=1e-6)

@@ -1,0 +1,103 @@
+"""ONNX graphs that no exporter at hand writes."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper, parser
+
+import lstmext
+from lstmext import ModelError
+
+from builders import normal
+from peer_models import onnxruntime_session
+
+X = normal(5, 3, 4)
+CONSTANTS = {"W": normal(1, 16, 4), "R": normal(1, 16, 4, seed=2), "M": normal(4, 4, seed=3), "b": normal(4, seed=4)}
+CONSTANTS |= {"zero": np.array([0]), "one": np.array([1]), "minus": np.array([-1]), "many": np.array([5000])}
+CONSTANTS |= {"rows": normal(3, 4), "short": np.array([2, 3, 1], np.int32)}
+LSTM = "full, h = LSTM<hidden_size=4>(x, W, R) s = Squeeze(full, one)"
+
+
+def graph(body, inputs="float[T,B,4] x", opset=17):
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g ({inputs}) => (float[] y) {{ {body} }}')
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in CONSTANTS.items())
+    return model
+
+
+def load(tmp_path, model, **options):
+    onnx.save(model, tmp_path / "m.onnx")
+    return lstmext.load(tmp_path / "m.onnx", **options)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{LSTM} f = Squeeze(h, zero) y = Gemm<alpha=0.5, beta=2.0>(f, M, b)",
+        f"{LSTM} e = Elu<alpha=0.3>(s) k = ThresholdedRelu<alpha=0.1>(e) y = HardSigmoid(k)",
+        f"{LSTM} t = Transpose(s) r = Softplus(t) m = Softmax<axis=0>(r) y = Transpose(m)",
+        f"{LSTM} unused = Cos(s) d = Dropout(s) m = Mul(d, b) y = Sub(m, b)",
+        f"{LSTM} p, q = Split<axis=-1>(s) y = Concat<axis=2>(q, p)",
+    ],
+)
+def test_matches_onnxruntime(tmp_path, body):
+    (want,) = onnxruntime_session(graph(body).SerializeToString()).run(None, {"x": X})
+    np.testing.assert_allclose(load(tmp_path, graph(body))(X)[0], want, atol=2e-6, strict=True)
+
+
+def test_an_input_without_a_shape(tmp_path):
+    body = f"{LSTM} y = Identity(s)"
+    np.testing.assert_array_equal(load(tmp_path, graph(body, "float[] x"))(X)[0], load(tmp_path, graph(body))(X)[0])
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (graph(f"{LSTM} y = Slice(s, zero, many, zero)"), "part of the time axis"),
+        (graph(f"{LSTM} y = Add(s, rows)"), "not the same for every step and row"),
+        (graph(f"{LSTM} y = Mul(s, s)"), "one chain"),
+        (graph(f"{LSTM} y = Cast<to=6>(s)"), "rounds the data to int32"),
+        (graph(f"{LSTM} y = Relu<slope=2.0>(s)"), "Relu.*slope"),
+        (graph(f"{LSTM} y = Transpose<order=1>(s)"), "Transpose.*order"),
+        (graph(f"{LSTM} y = custom.Relu(s)"), r"custom\.Relu"),
+        (graph(f"{LSTM} y = MatMul(rows, s)"), "MatMul.*must be stored"),
+        (graph("full = LSTM(x, W, R) y = Softmax(full)", opset=11), "across steps or rows"),
+        (graph(f"{LSTM} y = Add(s, z)", "float[T,B,4] x, float[4] z"), "the input 'z' is not x"),
+        (graph("y = LSTM(x, V, R)", "float[T,B,4] x, float[1,16,4] V"), "W must be stored"),
+        (graph('y = LSTM(x, W, R, "", short)'), "sequence_lens are stored"),
+        (graph('t = Tanh(z) y = LSTM(x, W, R, "", "", t)', "float[T,B,4] x, float[1,B,4] z"), "Tanh.*the input 'z'"),
+        (graph('f = LSTM(x, W, R, "", n) y = Gather(f, minus)', "float[T,B,4] x, int32[B] n"), "reads the padding"),
+    ],
+)
+def test_refused(tmp_path, model, message):
+    with pytest.raises(ModelError, match=message):
+        load(tmp_path, model)
+
+
+def test_select_chains_nodes_by_their_outputs(tmp_path):
+    model = graph(f"{LSTM} p = MatMul(s, M) q = Add(b, p) y = Cos(q)")
+    y = load(tmp_path, model, select="full")(X)[0]
+    np.testing.assert_allclose(
+        load(tmp_path, model, select="h,last,p,q,tanh")(X)[0],
+        np.tanh(y[-1] @ CONSTANTS["M"] + CONSTANTS["b"]),
+        atol=1e-6,
+    )
+    with pytest.raises(ModelError, match=r"Cos 'y' can't be run"):
+        load(tmp_path, model, select="full,y")
+
+
+@pytest.mark.parametrize("way", ["parent", "absolute", "link"])
+def test_external_data_comes_only_from_the_models_folder(tmp_path, way):
+    folder, model = tmp_path / "model", graph(f"{LSTM} y = Identity(s)")
+    folder.mkdir()
+    want = load(tmp_path, model)(X)[0]
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="data", size_threshold=200)
+    np.testing.assert_array_equal(lstmext.load(folder / "m.onnx")(X)[0], want)
+
+    (folder / "data").rename(tmp_path / "data")
+    (folder / "link").symlink_to(tmp_path / "data")
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = {"parent": "../data", "absolute": str(tmp_path / "data"), "link": "link"}[way]
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match="in the model's own folder"):
+        lstmext.load(folder / "m.onnx")
