@@ -6,10 +6,10 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 C_SOURCES := $(wildcard src_c/*.c src_c/kernels/*.c)
 C_HEADERS := $(wildcard src_c/*.h src_c/kernels/*.h)
 CYTHON := $(wildcard lstmext/cpu/*.pyx lstmext/cpu/*.pxd lstmext/cpu/*.pxi)
-C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard tests/c/*.c)
+C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard tests/c/*.c benchmarks/*.c)
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
 
-.PHONY: demo test frameworks lint format dist clean
+.PHONY: demo test test-builds frameworks lint format dist clean
 
 demo: $(VENV)/built
 	$(BIN)/lstm-run examples/weights.npz examples/input.npy
@@ -17,6 +17,9 @@ demo: $(VENV)/built
 
 test: $(VENV)/built $(VENV)/group-test
 	$(BIN)/pytest
+
+test-builds: $(VENV)/built $(VENV)/group-test
+	$(BIN)/pytest -m builds
 
 # PyTorch, Keras and LiteRT, for the tests that compare with them. Without these, those tests skip.
 frameworks: $(VENV)/group-frameworks

@@ -1,8 +1,13 @@
 """How every benchmark takes a time."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 def median_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
@@ -20,3 +25,9 @@ def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict
     """Each call's best median. They take turns, so that a noisy moment can't favour one."""
     medians = [{name: median_seconds(call) for name, call in calls.items()} for _ in range(rounds)]
     return {name: min(row[name] for row in medians) for name in calls}
+
+
+def in_fresh_process(function: Callable[..., Result], *arguments: object) -> Result:
+    """So that one engine's idle threads and memory can't disturb another."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

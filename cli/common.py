@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from lstmext import InputError, ModelError
+from lstmext.cpu import BACKENDS
 
 model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
 select_option = click.option(
@@ -15,6 +16,10 @@ select_option = click.option(
 layout_option = click.option(
     "--batch-first/--time-major", default=None, help="Whether x is (batch, time, ...) or (time, batch, ...)."
 )
+backend_option = click.option(
+    "--backend", type=click.Choice(BACKENDS), default="auto", show_default=True, help="Where to compute."
+)
+threads_option = click.option("--threads", type=click.IntRange(min=1), metavar="N", help="The most threads to use.")
 
 
 def refuse_to_replace(output: Path, sources: list[Path | None]) -> None:

@@ -15,11 +15,12 @@ from lstmext.formats.selection import SelectNeeded
 from lstmext.model import read_spec
 from lstmext.summary import describe_spec
 
+from .bench import bench
 from .common import Command, layout_option, model_argument, note, refuse_to_replace, select_option
 from .run import run
 
 
-@click.group(commands=[run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[run, bench], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(lstmext.__version__, message="lstmext %(version)s")
 def main() -> None:
     """Run trained LSTMs without the framework that made them.

@@ -8,10 +8,18 @@ import numpy as np
 
 import lstmext
 from lstmext.arrays import Array, State
-from lstmext.cpu import BACKENDS
 
 from .arrays import STANDARD_STREAM, read_call, write_result
-from .common import Command, layout_option, model_argument, note, refuse_to_replace, select_option
+from .common import (
+    Command,
+    backend_option,
+    layout_option,
+    model_argument,
+    note,
+    refuse_to_replace,
+    select_option,
+    threads_option,
+)
 
 PATH = click.Path(path_type=Path, allow_dash=True)
 
@@ -24,8 +32,8 @@ PATH = click.Path(path_type=Path, allow_dash=True)
 @layout_option
 @click.option("--lengths", type=PATH, metavar="F.npy", help="The number of steps in each row.")
 @click.option("--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz.")
-@click.option("--backend", type=click.Choice(BACKENDS), default="auto", show_default=True, help="Where to compute.")
-@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="The most threads to use.")
+@backend_option
+@threads_option
 @click.version_option(lstmext.__version__, message="lstmext %(version)s")
 def run(
     model_path: Path,

@@ -4,6 +4,7 @@ from dataclasses import fields
 
 import numpy as np
 
+from lstmext.arrays import Array
 from lstmext.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec, Stage
 
 
@@ -12,6 +13,19 @@ def parameter_count(stage: Stage | Cell) -> int:
         return sum(map(parameter_count, stage.cells))
     values = (getattr(stage, field.name) for field in fields(stage))
     return sum(value.size for value in values if isinstance(value, np.ndarray))
+
+
+def flops_per_row(spec: Spec, steps: int) -> int:
+    """Of the matrix products. A pooled model's head runs once."""
+    top = spec.stages.index(spec.layers[-1])
+    total = 0
+    for index, stage in enumerate(spec.stages):
+        matrices: list[Array | None] = [stage.weights] if isinstance(stage, Dense) else []
+        for cell in stage.cells if isinstance(stage, Recurrent) else ():
+            matrices += [cell.input_weights, cell.recurrent_weights, cell.projection]
+        runs = 1 if spec.pooled and index > top else steps
+        total += 2 * runs * sum(matrix.size for matrix in matrices if matrix is not None)
+    return total
 
 
 def describe_spec(spec: Spec) -> str:

@@ -16,11 +16,26 @@ extern const lstmext_kernels lstmext_kernels_f32_avx2, lstmext_kernels_f64_avx2;
 
 /* The builtin also checks that the operating system saves the wide registers. */
 static bool has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+extern const lstmext_kernels lstmext_kernels_f32_avx512, lstmext_kernels_f64_avx512;
+
+static bool has_avx512(void) {
+#ifdef LSTMEXT_EMULATE_AVX512
+    return true;
+#else
+    return has_avx2() && __builtin_cpu_supports("avx512f");
+#endif
+}
+#elif defined(__aarch64__)
+extern const lstmext_kernels lstmext_kernels_f32_neon, lstmext_kernels_f64_neon;
 #endif
 
 static const family families[] = {
 #if defined(__x86_64__)
+    {"avx512", has_avx512, &lstmext_kernels_f32_avx512, &lstmext_kernels_f64_avx512},
     {"avx2", has_avx2, &lstmext_kernels_f32_avx2, &lstmext_kernels_f64_avx2},
+#elif defined(__aarch64__)
+    {"neon", always, &lstmext_kernels_f32_neon, &lstmext_kernels_f64_neon},
 #endif
     {"generic", always, &lstmext_kernels_f32_generic, &lstmext_kernels_f64_generic},
 };

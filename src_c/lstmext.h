@@ -91,7 +91,7 @@ lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_b
 void lstmext_model_free(lstmext_model *model);
 
 /* Each of these appends one stage and copies its weights. An embedding, (tokens, input_size), comes
- * first. Pooling comes once, directly after the last recurrent layer. */
+ * first. Pooling comes once, after the last recurrent layer; KEEP_FINAL directly after it. */
 lstmext_status lstmext_add_embedding(lstmext_model *model, const void *table, size_t tokens);
 lstmext_status lstmext_add_dense(lstmext_model *model, const void *weights /* (outputs, inputs) */,
                                  const void *bias, size_t outputs);

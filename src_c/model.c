@@ -65,7 +65,7 @@ void lstmext_add_activation(lstmext_model *model, lstmext_activation activation)
               (lstmext_op){.kind = OP_ACTIVATION, .width = model->width, .activation = activation});
 }
 
-/* A merge may already follow the top phase. It treats each step alone, so pooling moves ahead of it. */
+/* Phases after the top one treat each step alone, so pooling moves ahead of them. */
 void lstmext_add_pooling(lstmext_model *model, lstmext_keep keep) {
     model->phases[model->top_phase].keep = keep;
     if (model->top_phase == model->phase_count - 1) model->phase_open = false;

@@ -5,6 +5,9 @@ from hypothesis import strategies as st
 
 from lstmext.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec
 
+# Up to three layers of unbounded activations and layer norms each magnify the rounding before them.
+SLACK = 10
+
 # Not thresholded_relu: at its jump, rounding decides the result. test_cells.py covers it at exact values.
 ACTIVATIONS = st.sampled_from(
     [

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import lstmext
 from lstmext.cli.main import main
+from lstmext.summary import flops_per_row
 
 from builders import normal, random_call, torch_model, torch_weights
 
@@ -113,6 +114,16 @@ def test_inspect():
     text = " ".join(lstmext_command("inspect deep.npz").stdout.split())
     assert "lstm 5 -> 6: 7 cells, projected to 3, bidirectional 546 parameters" in text
     assert "total 1,148 parameters" in text
+
+
+def test_bench_times_the_call_and_for_a_forward_model_the_step():
+    lines = lstmext_command("bench w.npz --steps 9 --batch 2 --seconds 0 --backend blas").stdout.splitlines()
+    assert lines[0] == "9 steps of a batch of 2, on blas in float32"
+    assert [line.split(":")[0] for line in lines[1:]] == ["call", "step"] and "median of 5" in lines[1]
+    np.savez("both.npz", **torch_weights(bidirectional=True), embed=normal(9, 5), fc=normal(2, 14))
+    assert "step:" not in lstmext_command("bench both.npz --select embed,.,last,fc --seconds 0").stdout
+    spec = lstmext.load("both.npz", select="embed,.,last,fc")._spec
+    assert flops_per_row(spec, 10) == 2 * (10 * 2 * 28 * (5 + 7) + 2 * 14)
 
 
 def test_info_version_and_help(family):

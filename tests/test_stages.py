@@ -17,10 +17,7 @@ from builders import (
     random_call,
     torch_weights,
 )
-from strategies import specs
-
-# Up to three layers of unbounded activations and layer norms each magnify the rounding before them.
-SLACK = 10
+from strategies import SLACK, specs
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

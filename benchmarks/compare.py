@@ -1,0 +1,123 @@
+"""Times lstmext beside ONNX Runtime, PyTorch and OpenVINO, and prints the tables of docs/performance.md.
+
+The engines take turns for several rounds, each in a process of its own. A time is the best round's median call, and
+every result is checked against float64. A peer gets its best thread count up to the one given; lstmext gets that one.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import tempfile
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from engines import ENGINES, PEERS, with_lstmext
+from peer_models import Array
+from timing import in_fresh_process, median_seconds
+from workloads import SUITES, Problem, Workload
+
+HERE = Path(__file__).parent
+Rounds = dict[tuple[str, int, str], list[float]]  # seconds, by engine, threads and workload
+
+
+def time_engine(engine: str, threads: int, expected: dict[Workload, Array]) -> dict[str, float]:
+    seconds = {}
+    for shape, want in expected.items():
+        call = ENGINES[engine](Problem(shape), threads)
+        np.testing.assert_allclose(call(), want, atol=5e-5 if engine in PEERS else 5e-6, rtol=0, err_msg=engine)
+        seconds[shape.name] = median_seconds(call)
+    return seconds
+
+
+def exact_result(shape: Workload) -> Array:
+    return with_lstmext(Problem(shape), 1, "simd", "float64")()
+
+
+def measure(shapes: list[Workload], thread_counts: list[int], rounds: int) -> Rounds:
+    expected = {shape: exact_result(shape) for shape in shapes}
+    times: Rounds = defaultdict(list)
+    for engine in [*ENGINES] * rounds:
+        for threads in thread_counts:
+            os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
+            for name, seconds in in_fresh_process(time_engine, engine, threads, expected).items():
+                times[engine, threads, name].append(seconds)
+    return times
+
+
+def peak_gflops(family: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O2", f"-I{HERE.parent / 'src_c'}", f'-DISA_HEADER="kernels/isa_{family}.h"']
+        subprocess.run(["cc", *flags, HERE / "peak.c", "-o", f"{folder}/peak"], check=True)
+        return float(subprocess.check_output(f"{folder}/peak"))
+
+
+def report(shapes: list[Workload], times: Rounds, threads: int, peak: float) -> list[float]:
+    """Prints a table, and returns simd's speed over the fastest peer's for each workload."""
+    columns = [
+        "Workload",
+        "L, I, H, T, B",
+        *ENGINES,
+        "Speed-up",
+        "Share of peak",
+        *["Scaling"] * (threads > 1),
+        "Spread",
+    ]
+    print(f"\nThreads: {threads}\n\n| {' | '.join(columns)} |\n|---|---|{'--:|' * (len(columns) - 2)}")
+    ratios = []
+    for shape in shapes:
+        best = {engine: min(times[engine, threads, shape.name]) for engine in ENGINES}
+        best |= {peer: min(best[peer], *times[peer, 1, shape.name]) for peer in PEERS}
+        ours = best["simd"]
+        ratios.append(min(best[peer] for peer in PEERS) / ours)
+        cells = [shape.name, shape.describe(), *(f"{seconds * 1e3:#.3g}".rstrip(".") for seconds in best.values())]
+        cells += [f"**{ratios[-1]:.2f}**", f"{Problem(shape).flops() / ours / 1e9 / (peak * threads):.0%}"]
+        cells += [f"{min(times['simd', 1, shape.name]) / ours:.2f}"] * (threads > 1)
+        print(f"| {' | '.join(cells)} | {max(times['simd', threads, shape.name]) / ours - 1:.0%} |")
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}.")
+    return ratios
+
+
+def draw(shapes: list[Workload], ratios: dict[int, list[float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4.2), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(ratios)
+    for index, (threads, row) in enumerate(ratios.items()):
+        places = np.arange(len(row)) - 0.4 + (index + 0.5) * height
+        bars = axes.barh(places, row, height, label=f"{threads} thread{'s' * (threads > 1)}")
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(shapes)), [shape.name for shape in shapes])
+    axes.set_xlabel("Speed over the fastest of ONNX Runtime, PyTorch and OpenVINO")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    from lstmext.cpu import family
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=SUITES, default="real")
+    parser.add_argument("--threads", type=int, default=2, help="timed as well as one thread")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="also draw the speed-ups in this file")
+    arguments = parser.parse_args()
+    shapes, counts, peak = SUITES[arguments.suite], sorted({1, arguments.threads}), peak_gflops(family())
+    print(
+        f"{family()}, {peak} GFLOP/s a core;",
+        *(f"{x} {version(x)}" for x in ("onnxruntime", "torch", "openvino", "scipy")),
+    )
+    times = measure(shapes, counts, arguments.rounds)
+    ratios = {threads: report(shapes, times, threads, peak) for threads in counts}
+    if arguments.chart:
+        draw(shapes, ratios, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

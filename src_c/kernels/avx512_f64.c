@@ -1,0 +1,9 @@
+#include "table.h"
+
+#if defined(__x86_64__)
+#define REAL_BITS 64
+#define KERNEL(name) lstmext_##name##_f64_avx512
+#include "isa_avx512.h"
+
+#include "family.h"
+#endif
