@@ -82,9 +82,7 @@ def busy_cores() -> None:
                     call()
                     count += 1
                 rates[threads] += count / elapsed
-            print(
-                f"{shape.name} on busy cores, {cores} threads: {rates[cores] / rates[1]:.2f} times the speed of one"
-            )
+            print(f"{shape.name} on busy cores, {cores} threads: {rates[cores] / rates[1]:.2f} times the speed of one")
     finally:
         for rival in rivals:
             rival.kill()

@@ -16,7 +16,7 @@ from lstmext.model import read_spec
 from lstmext.summary import describe_spec
 
 from .bench import bench
-from .common import Command, layout_option, model_argument, note, refuse_to_replace, select_option
+from .common import Command, layout_option, model_argument, refuse_to_replace, select_option
 from .run import run
 
 
@@ -69,10 +69,7 @@ def convert(model_path: Path, output: Path, select: str | None, batch_first: boo
     if output.suffix.lower() != ".npz":
         raise click.BadParameter(f"{output} must end in .npz", param_hint="OUT.npz")
     refuse_to_replace(output, [model_path])
-    spec = read_spec(model_path, select, batch_first=batch_first)
-    bundle.write(spec, output)
-    if spec.batch_first is None:
-        note("the model records no layout, so the bundle is time-major. Pass --batch-first or --time-major to choose.")
+    bundle.write(read_spec(model_path, select, batch_first=batch_first), output)
 
 
 @main.command(cls=Command)

@@ -76,7 +76,7 @@ def _compute_type(dtype: DTypeLike) -> Any:
     except (TypeError, ValueError, SyntaxError):
         name = repr(dtype)
     if name not in ("float32", "float64"):
-        raise InputError(f"dtype must be float32 or float64, not {name}")
+        raise InputError(f"dtype must be 'float32' or 'float64', or NumPy's types for them, not {name}")
     return name
 
 

@@ -34,8 +34,8 @@ def read_numpy(source: BinaryIO, error: type[ValueError]) -> Array | dict[str, A
     except Exception as cause:  # zipfile, zlib and NumPy's header parser each have errors of their own
         if "allow_pickle" in str(cause):
             raise error(
-                "the file holds pickled objects or is not a NumPy file. Pickles can run code, so they are never "
-                "loaded; save plain arrays, as with numpy.savez(path, **arrays)"
+                "the file is not a .npy or .npz, or it holds pickled objects, which are never loaded. "
+                "Save plain arrays, with numpy.save(path, array) or numpy.savez(path, **arrays)"
             ) from cause
         raise error(f"the file is truncated or damaged ({cause})") from cause
 

@@ -25,7 +25,7 @@ def open_case(name):
     return path, meta
 
 
-@pytest.mark.filterwarnings("ignore:.*int8")
+@pytest.mark.filterwarnings("ignore:.*int8", "ignore:.*one step of a batch")
 @pytest.mark.parametrize("name", sorted(case.name for case in CASES.iterdir() if "while" not in case.name))
 def test_case_and_its_bundle(tmp_path, backend, name):
     path, meta = open_case(name)
@@ -106,7 +106,9 @@ def test_a_file_that_makes_hdf5_spin_is_refused(tmp_path):
 def test_inspect_suggests_a_select_that_works():
     path = str(open_case("torch_chain_last")[0])
     result = CliRunner().invoke(main, ["inspect", path])
-    assert result.exit_code == 0 and "embed 11 x 5 rnn LSTM fc 4 x 18" in " ".join(result.stdout.split())
+    assert result.exit_code == 0 and "embed 11 x 5 rnn bidirectional LSTM 5 -> 18 fc 4 x 18" in " ".join(
+        result.stdout.split()
+    )
     suggestion = shlex.split(result.stdout.split("This runs:")[1].splitlines()[0])
     assert "lstm 18 -> 18: 9 cells, bidirectional" in CliRunner().invoke(main, ["inspect", path, *suggestion]).stdout
 

@@ -100,6 +100,27 @@ def test_state_inputs_and_outputs(tmp_path):
     assert_close(lstmext.load(tmp_path / "model.keras")(X, (h0, c0)), (y, (h[None], c[None])), 1e-6)
 
 
+@pytest.mark.parametrize("head", [False, True])
+def test_the_final_h_may_go_on(tmp_path, head):
+    x = keras.Input((6, 4))
+    h = lstm(return_state=True)(x)[1]
+    model = randomised(keras.Model(x, L.Dense(2)(h) if head else h))
+    model.save(tmp_path / "model.keras")
+    np.testing.assert_allclose(lstmext.load(tmp_path / "model.keras")(X)[0], predict(model, X), atol=1e-6, strict=True)
+
+
+def test_masking_does_not_pass_an_embedding(tmp_path):
+    keras.Sequential([keras.Input((6,)), L.Masking(), L.Embedding(9, 4), lstm()]).save(tmp_path / "model.keras")
+    with pytest.raises(ModelError, match="use mask_zero"):
+        lstmext.load(tmp_path / "model.keras")
+
+
+def test_select_does_not_apply_a_layers_activation_twice(tmp_path):
+    build([L.LSTM(3, name="core"), L.Dense(1, "sigmoid", name="out")], False).save(tmp_path / "model.keras")
+    with pytest.raises(ModelError, match="'sigmoid', but the layer before it applies that itself"):
+        lstmext.load(tmp_path / "model.keras", select="core,final,out,sigmoid")
+
+
 def test_weights_alone_need_select_and_give_a_warning(tmp_path):
     layers = [L.Embedding(9, 4, name="words"), L.Bidirectional(lstm(), name="both"), L.LSTM(3, name="top")]
     model, path = build([*layers, L.Dense(2, "softmax", name="out")], False), tmp_path / "model.weights.h5"
@@ -136,6 +157,7 @@ REFUSED = {
     "own mask": (lambda x, y: lstm()(y, mask=x[..., 0] > 0), "neither Masking nor mask_zero"),
     "two heads": (lambda x, y: [L.Dense(1)(y), L.Dense(2)(y)], "only one y"),
     "decoder": (lambda x, y: lstm()(x, initial_state=L.LSTM(4, return_state=True)(y)[1:]), "one chain"),
+    "cell state": (lambda x, y: L.LSTM(4, return_state=True)(y)[2], "can only be returned"),
     "unmerged": (lambda x, y: L.Bidirectional(lstm(), None)(y), "merge_mode=None"),
 }
 

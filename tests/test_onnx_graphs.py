@@ -15,6 +15,7 @@ X = normal(5, 3, 4)
 CONSTANTS = {"W": normal(1, 16, 4), "R": normal(1, 16, 4, seed=2), "M": normal(4, 4, seed=3), "b": normal(4, seed=4)}
 CONSTANTS |= {"zero": np.array([0]), "one": np.array([1]), "minus": np.array([-1]), "many": np.array([5000])}
 CONSTANTS |= {"rows": normal(3, 4), "short": np.array([2, 3, 1], np.int32)}
+CONSTANTS |= {"far": normal(4) + np.float32(1e5), "start": np.array([-(2**62)])}
 LSTM = "full, h = LSTM<hidden_size=4>(x, W, R) s = Squeeze(full, one)"
 
 
@@ -44,6 +45,32 @@ def test_matches_onnxruntime(tmp_path, body):
     np.testing.assert_allclose(load(tmp_path, graph(body))(X)[0], want, atol=2e-6, strict=True)
 
 
+def test_an_input_far_from_zero_is_normalised_exactly(tmp_path):
+    model = graph("d = Sub(x, far) n = Div(d, b) full = LSTM<hidden_size=4>(n, W, R) y = Squeeze(full, one)")
+    x = X + CONSTANTS["far"]
+    (want,) = onnxruntime_session(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(load(tmp_path, model)(x)[0], want, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("model", "select", "message"),
+    [
+        (graph(f"{LSTM} y = Transpose<perm=[1,0,2]>(h)"), None, "returns only states"),
+        (graph("t = Unsqueeze(x, zero) y = LSTM(t, W, R)", "float[B,4] x"), None, "takes one step of a batch"),
+        (graph(f'{LSTM} y = LSTM(x, W, R, "", "", h)'), "y", "computes the initial state of 'y'"),
+        (graph("r = Slice(x, minus, start, zero, minus) y = LSTM(r, W, R)"), "y", "reverses time before 'y'"),
+    ],
+)
+def test_what_differs_from_the_file_is_announced(tmp_path, model, select, message):
+    with pytest.warns(UserWarning, match=message):
+        load(tmp_path, model, select=select)
+
+
+def test_select_does_not_move_a_softmax(tmp_path):
+    with pytest.raises(ModelError, match="does not hold a step's features"):
+        load(tmp_path, graph(f"{LSTM} y = Softmax<axis=0>(s)"), select="full,y")
+
+
 def test_an_input_without_a_shape(tmp_path):
     body = f"{LSTM} y = Identity(s)"
     np.testing.assert_array_equal(load(tmp_path, graph(body, "float[] x"))(X)[0], load(tmp_path, graph(body))(X)[0])
@@ -62,6 +89,9 @@ def test_an_input_without_a_shape(tmp_path):
         (graph(f"{LSTM} y = MatMul(rows, s)"), "MatMul.*must be stored"),
         (graph("full = LSTM(x, W, R) y = Softmax(full)", opset=11), "across steps or rows"),
         (graph(f"{LSTM} y = Add(s, z)", "float[T,B,4] x, float[4] z"), "the input 'z' is not x"),
+        (graph(f"{LSTM} y = Concat<axis=2>(s, z)", "float[T,B,4] x, float[T,B,1] z"), "joins data or a constant"),
+        (graph(f"{LSTM} y = ReverseSequence(s, n)", "float[T,B,4] x, int64[B] n"), "ReverseSequence"),
+        (graph(f"{LSTM} t = Transpose<perm=[0,2,1]>(s) y = Unsqueeze(t, minus)"), "is transposed"),
         (graph("y = LSTM(x, V, R)", "float[T,B,4] x, float[1,16,4] V"), "W must be stored"),
         (graph('y = LSTM(x, W, R, "", short)'), "sequence_lens are stored"),
         (graph('t = Tanh(z) y = LSTM(x, W, R, "", "", t)', "float[T,B,4] x, float[1,B,4] z"), "Tanh.*the input 'z'"),

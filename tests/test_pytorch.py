@@ -180,6 +180,35 @@ def test_a_near_miss_is_refused_with_a_select_that_works(tmp_path, name, dynamo)
     np.testing.assert_allclose(model(x)[0], net.lstm(x)[0], atol=1e-6)
 
 
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.filterwarnings("error:the graph computes")
+def test_select_keeps_the_state_of_an_lstm_behind_an_unknown_operator(tmp_path, learned):
+    core, x = UNDERSTOOD["learned state" if learned else "deep"][0], torch.from_numpy(normal(6, 5, 4))
+    net = Net(lambda n, x: core(n, x.cos()))
+    model = lstmext.load(export(tmp_path / "m.onnx", net, x[:2], dynamo=False, dynamic=True), select="/lstm/LSTM")
+    np.testing.assert_allclose(model(x)[0], core(net, x), atol=1e-6)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_input_of_one_number_a_step_keeps_its_layout(tmp_path, dynamic):
+    net, x = Net(lambda n, x: n.fc(n.lstm(x.unsqueeze(-1))[0][:, -1])), torch.from_numpy(normal(5, 5))
+    net.lstm = nn.LSTM(1, 4, batch_first=True).requires_grad_(False)
+    model = lstmext.load(export(tmp_path / "m.onnx", net, x[:2], dynamo=False, dynamic=dynamic))
+    np.testing.assert_allclose(model(x[..., None])[0], net(x), atol=1e-6)
+
+
+def test_tied_weights_in_safetensors(tmp_path):
+    from safetensors.torch import save_model
+
+    net, x = Net(lambda n, x: n.fc(n.lstm(n.embed(x))[0])), torch.arange(6)
+    net.fc = nn.Linear(4, 9).requires_grad_(False)
+    net.fc.weight = net.embed.weight
+    save_model(net, tmp_path / "m.safetensors")
+    np.testing.assert_allclose(
+        lstmext.load(tmp_path / "m.safetensors", select="embed,lstm,fc")(x)[0], net(x), atol=1e-6
+    )
+
+
 def test_a_size_is_not_a_constant(tmp_path):
     net = Net(lambda n, x: n.lstm(x)[0] / x.shape[0])
     with pytest.raises(ModelError, match=r"Div.*must be stored in the file"):

@@ -22,7 +22,7 @@ FORMATS = (
     NPZ,
     Format("onnx", (".onnx",), ("onnx",)),
     Format("safetensors", (".safetensors",), ("safetensors", "ml_dtypes")),
-    Format("torch", (".pt", ".pth", ".ckpt", ".bin", ".tar"), ("torch",)),
+    Format("torch", (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar"), ("torch",)),
     Format("keras", (".keras", ".h5", ".hdf5"), ("h5py",)),
     Format("tflite", (".tflite",), ("tflite",)),
 )

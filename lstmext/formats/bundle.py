@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ _TYPES = {
 
 def write(spec: Spec, path: Path) -> None:
     with replacing(path) as file:
-        np.savez(file, **to_arrays(replace(spec, batch_first=bool(spec.batch_first))))
+        np.savez(file, **to_arrays(spec))
 
 
 def to_arrays(spec: Spec) -> dict[str, Any]:

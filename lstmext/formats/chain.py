@@ -24,17 +24,18 @@ def extended(stages: tuple[Stage, ...], stage: Stage | Rescale) -> tuple[Stage, 
     if not isinstance(stage, Rescale):
         return stages if stage == Activation("identity") else (*stages, stage)
     size = max(stage.scale.size, stage.shift.size)
-    if size == 1 and not (stages and isinstance(stages[-1], Dense)):
+    dense = stages[-1] if stages and isinstance(stages[-1], Dense) else None
+    # Raw inputs may lie far from zero, where (x - mean) * scale is exact enough but x * scale + bias is not.
+    if dense and dense.bias is not None and (stage.scale != 1).any() and not Spec(stages).layers:
+        dense = None
+    if size == 1 and not dense:
         return (*stages, Activation("affine", float(stage.scale.item()), float(stage.shift.item())))
     width = next((width for earlier in reversed(stages) if (width := width_given(earlier))), size)
     if size not in (1, width):
         raise ModelError(f"its constant has {size} values, but there are {width} features")
-    if not (stages and isinstance(stages[-1], Dense)):
-        stages = (*stages, Dense(np.eye(width, dtype=np.float32)))
-    dense = stages[-1]
-    assert isinstance(dense, Dense)
+    before, dense = (stages[:-1], dense) if dense else (stages, Dense(np.eye(width, dtype=np.float32)))
     bias = np.zeros(width) if dense.bias is None else dense.bias.astype(np.float64)
-    return (*stages[:-1], Dense(dense.weights * stage.scale.reshape(-1, 1), bias * stage.scale + stage.shift))
+    return (*before, Dense(dense.weights * stage.scale.reshape(-1, 1), bias * stage.scale + stage.shift))
 
 
 def spec_of(stages: Iterable[Stage | Rescale], batch_first: bool | None, stored: StoredStates | None = None) -> Spec:

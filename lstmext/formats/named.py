@@ -81,8 +81,13 @@ def _read_part(tensors: Tensors, first: bool) -> list[Stage]:
 
 
 def _describe(part: Part) -> str:
-    shape = getattr(part.get("weight", next(iter(part.values()))), "shape", ())
-    return "LSTM" if _is_lstm(part) else " x ".join(map(str, shape)) or "scalar"
+    if not _is_lstm(part):
+        return " x ".join(map(str, getattr(part.get("weight", next(iter(part.values()))), "shape", ()))) or "scalar"
+    try:
+        spec = Spec(tuple(_read_part(Tensors(part), first=False)))
+    except ModelError:
+        return "LSTM"
+    return f"{'' if spec.forward else 'bidirectional '}LSTM {spec.input_size} -> {spec.output_size}"
 
 
 def _unplaced(parts: dict[str, Part]) -> ModelError:

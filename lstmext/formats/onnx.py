@@ -22,6 +22,7 @@ from lstmext.formats.graph.operators import (
     Compute,
     Graph,
     Node,
+    Opaque,
     Outcome,
     Recur,
     Value,
@@ -87,7 +88,7 @@ def _node(proto: onnx.NodeProto, opset: int, shapes: Mapping[str, Sequence[int |
             raise ModelError(f"its operands or attributes are not understood ({error})") from None
         return function(*operands, **attributes)
 
-    kinds: dict[str, Any] = {"LSTM": "lstm", "Gather": "lookup", "Shape": "shape"}
+    kinds: dict[str, Any] = {"LSTM": "lstm", "Gather": "lookup", "Concat": "join", "Shape": "shape"}
     name = proto.name or next((output for output in proto.output if output), op)
     return Node(
         name, op, list(proto.input), list(proto.output), describe, kinds.get(op, "move" if op in _MOVES else "other")
@@ -204,7 +205,9 @@ def _constant(**attributes: Any) -> Tensor:
     return symbolic.constant(numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value)
 
 
-def _tile(x: Value, repeats: Value, /) -> Tensor:
+def _tile(x: Value, repeats: Value, /) -> Value:
+    if isinstance(repeats, Opaque):
+        return operators.broadcast(x, repeats)
     symbolic.check_size([*getattr(x, "shape", ()), *ints(repeats)])
     return folded(lambda values: np.tile(values, ints(repeats)), x)
 
@@ -230,17 +233,18 @@ _OTHERS: dict[str, Callable[..., Outcome]] = {
     "Clip": _clip,
     "Constant": _constant,
     "ConstantOfShape": lambda shape, /, value=None: operators.broadcast(
-        symbolic.constant(np.float32(0) if value is None else numpy_helper.to_array(value).reshape(())), ints(shape)
+        symbolic.constant(np.float32(0) if value is None else numpy_helper.to_array(value).reshape(())), shape
     ),
     "Div": lambda a, b, /: operators.arithmetic("divide", a, b),
     "Equal": lambda a, b, /: folded(np.equal, a, b),
-    "Expand": lambda x, shape, /: operators.broadcast(x, ints(shape)),
+    "Expand": lambda x, shape, /: operators.broadcast(x, shape),
     "Gemm": _gemm,
     "LSTM": _lstm,
     "Less": lambda a, b, /: folded(np.less, a, b),
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "MatMul": lambda a, b, /: _gemm(a, b),
     "Mul": lambda a, b, /: operators.arithmetic("multiply", a, b),
+    "Neg": lambda a, /: operators.arithmetic("multiply", a, symbolic.constant(-1)),
     "Not": lambda a, /: folded(np.logical_not, a),
     "Shape": lambda x, /, start=0, end=None: symbolic.cut(operators.shape_of(x), 0, slice(start, end)),
     "Softmax": partial(_softmax, "softmax"),

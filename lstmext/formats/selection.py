@@ -1,6 +1,7 @@
 """The `select` argument, as every format reads it."""
 
 import shlex
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 
 from lstmext.checks import prepare
@@ -47,7 +48,9 @@ def needed(reason: str, parts: Mapping[str, str], suggestion: str) -> SelectNeed
 def works(read: Callable[[], Spec]) -> bool:
     """Whether a select is fit to suggest."""
     try:
-        prepare(read())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            prepare(read())
     except ModelError:
         return False
     return True

@@ -122,7 +122,13 @@ def _node(model: Any, operator: Any, inputs: list[str], outputs: list[str], resu
     if op == "EMBEDDING_LOOKUP":
         inputs = inputs[::-1]  # as for GATHER
     kinds: dict[str, Any] = dict.fromkeys(_LSTMS, "lstm") | dict.fromkeys(_MOVES, "move")
-    kinds |= {"GATHER": "lookup", "EMBEDDING_LOOKUP": "lookup", "SHAPE": "shape"}
+    kinds |= {
+        "GATHER": "lookup",
+        "EMBEDDING_LOOKUP": "lookup",
+        "SHAPE": "shape",
+        "CONCATENATION": "join",
+        "PACK": "join",
+    }
     return Node(outputs[0] if outputs else op, op, inputs, outputs, describe, kinds.get(op, "other"))
 
 
@@ -266,7 +272,7 @@ _OTHERS: dict[str, Callable[..., Outcome]] = {
     "ADD": partial(_arithmetic, "add"),
     "DIV": partial(_arithmetic, "divide"),
     "ELU": partial(_activation, Activation("elu", 1.0)),
-    "FILL": lambda _, shape, value: operators.broadcast(value, ints(shape)),
+    "FILL": lambda _, shape, value: operators.broadcast(value, shape),
     "FULLY_CONNECTED": _fully_connected,
     "LEAKY_RELU": lambda o, x: Compute(x, [Activation("leaky_relu", o.Alpha())]),
     "LOGISTIC": partial(_activation, Activation("sigmoid")),

@@ -1,6 +1,7 @@
 """Files from torch.save: a state dict, or a checkpoint that holds one."""
 
 import pickle
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,17 +22,16 @@ def read(path: Path, select: str | None) -> Spec:
         if "weights_only" not in str(error):
             raise
         # PyTorch's own message advises turning the protection off.
-        raise ModelError(
-            "the file is damaged, or holds code or objects other than tensors, as a whole module or TorchScript does. "
-            f"Loading those could run code; {_WAY_OUT}"
-        ) from error
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        contents = f"holds a {found[1]}" if found else "is damaged, or holds TorchScript or objects other than tensors"
+        raise ModelError(f"the file {contents}, and loading that could run code; {_WAY_OUT}") from error
     if not isinstance(saved, Mapping):
         raise ModelError(f"the file holds a {type(saved).__name__}, not a state dict; {_WAY_OUT}")
-    found = dict(_state_dicts(saved, ""))
-    if len(found) <= 1:
-        return named.read(next(iter(found.values()), saved), select)
+    parts = dict(_state_dicts(saved, ""))
+    if len(parts) <= 1:
+        return named.read(next(iter(parts.values()), saved), select)
     return named.read(
-        {f"{prefix}{key}": value for prefix, part in found.items() for key, value in part.items()}, select
+        {f"{prefix}{key}": value for prefix, part in parts.items() for key, value in part.items()}, select
     )
 
 

@@ -22,7 +22,7 @@ class Opaque:
     """A tensor that can't be followed: a further input of the graph, or what a refused operator gives."""
 
     reason: str
-    given: bool = False  # it is an input, at most moved about, so it may be a state or the lengths
+    given: bool = False  # it is an input or zeros, at most moved about, so it may be a state or the lengths
 
 
 Value = Tensor | Opaque
@@ -68,7 +68,7 @@ class Node:
     inputs: Sequence[str]  # "" is an absent operand
     outputs: Sequence[str]
     describe: Callable[..., Outcome]  # takes the operands' values, with None for an absent one
-    kind: Literal["lstm", "lookup", "move", "shape", "other"]  # a lookup is a move whose second operand may be tokens
+    kind: Literal["lstm", "lookup", "move", "join", "shape", "other"]  # a lookup's second operand may be tokens
 
 
 @dataclass
@@ -107,9 +107,16 @@ def folded(function: Callable[..., object], *operands: Value) -> Tensor:
     return constant(function(*(tensor.values for tensor in tensors)), any(tensor.from_sizes for tensor in tensors))
 
 
-def broadcast(x: Value, shape: Sequence[int]) -> Tensor:
+def broadcast(x: Value, shape: Value) -> Value:
+    """This is how a state gets its batch size, so it need not be known."""
+    if isinstance(shape, Opaque) and isinstance(x, Tensor) and not x.chains:
+        if not x.values.any():
+            return replace(shape, given=True)
+        if x.ndim == 3:
+            return x
+
     def spread(values: Array) -> Array:
-        check_size(full := np.broadcast_shapes(values.shape, tuple(shape)))
+        check_size(full := np.broadcast_shapes(values.shape, tuple(ints(shape))))
         return np.broadcast_to(values, full)
 
     return folded(spread, x)

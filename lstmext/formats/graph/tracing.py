@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,49 +17,54 @@ from lstmext.formats.graph.symbolic import OPEN_BATCH, OPEN_STEPS, Chain, Span, 
 from lstmext.spec import Cell, Dense, Embedding, Pooling, Recurrent, Stage, width_given, width_taken
 
 
+class Input(NamedTuple):
+    """An assumption about the graph's input that is x."""
+
+    name: str
+    shape: list[int | None]
+    labels: tuple[str, ...]  # of its leading axes; an axis after them holds the features
+    width: int  # the features in a step, or 0 for tokens
+
+
 class Trace:
     """Every tensor's value. What can't be understood becomes Opaque, and matters only if an output needs it."""
 
-    def __init__(
-        self, graph: Graph, data: str | None = None, tokens: bool = False, batch_first: bool = False, width: int = 1
-    ) -> None:
-        """`data` names the input that is x. `width` stands in for its last size where the graph leaves that open."""
+    def __init__(self, graph: Graph, x: Input | None = None) -> None:
         self.values: dict[str, Value] = {name: symbolic.constant(array) for name, array in graph.constants.items()}
         self.outcomes: dict[Node, Outcome] = {}
         self.stored: dict[Cell, tuple[Array, Array]] = {}
         self.takes_lengths: dict[Cell, bool] = {}
         self.layout_fits: bool | None = None  # None until the data reaches an LSTM
-        self.batch_first = False
+        self.labels = x.labels if x else ()
+        self.batch_first = self.labels == ("batch", "time")
         self.sizes = {"time": 1, "batch": 1}
 
         for name in graph.inputs:
             self.values[name] = Opaque(f"the input {name!r} is not x, an initial state or the lengths", given=True)
-        if data is not None:
-            self.values[data] = self._input(data, graph.inputs[data], tokens, batch_first, width)
+        if x:
+            self.values[x.name] = self._input(x)
         with np.errstate(all="ignore"):
             for node in graph.nodes:
                 self.values.update(zip(node.outputs, self._run(node), strict=False))
 
-    def _input(self, name: str, shape: list[int | None] | None, tokens: bool, batch_first: bool, width: int) -> Value:
-        shape = shape or [None] * (2 if tokens else 3)
-        axes = shape if tokens else shape[:-1]
-        if len(axes) not in (1, 2):
-            return Opaque(f"the input {name!r} has {len(shape)} axes, so it is not a batch of sequences")
-        labels = (("batch", "time") if batch_first else ("time", "batch"))[: len(axes)]
-        for label, size in zip(labels, axes, strict=True):
+    def _input(self, x: Input) -> Tensor:
+        for label, size in zip(x.labels, x.shape, strict=False):
             self.sizes[label] = size or (OPEN_STEPS if label == "time" else OPEN_BATCH)
-        self.batch_first = batch_first and len(axes) == 2
-        spans = tuple((Span(label, self.sizes[label]),) for label in labels)
-        if tokens:
-            return Tensor(np.zeros((1,) * len(axes), np.int64), spans, (Chain((), 0),))
-        return symbolic.output_of(Chain((), shape[-1] or width), spans)
+        spans = tuple((Span(label, self.sizes[label]),) for label in x.labels)
+        if len(x.labels) == len(x.shape):
+            return Tensor(np.zeros((1,) * len(spans), np.int64), spans, (Chain((), x.width),))
+        return symbolic.output_of(Chain((), x.width), spans)
 
     def _run(self, node: Node) -> list[Value]:
         operands = [self.value(name) if name else None for name in node.inputs]
         opaque = sorted((value for value in operands if isinstance(value, Opaque)), key=lambda value: value.given)
         try:
-            if opaque and node.kind in ("move", "lookup") and (node.kind == "move" or opaque[0] is operands[0]):
-                return [opaque[0]] * len(node.outputs)
+            if opaque and node.kind in ("move", "lookup") and isinstance(operands[0], Opaque):
+                return [operands[0]] * len(node.outputs)
+            if opaque and node.kind == "join":
+                if not all(map(_is_blank, operands)):
+                    raise ModelError(f"it joins data or a constant with something else: {opaque[0].reason}")
+                return [opaque[0]]
             outcome = self.outcomes[node] = node.describe(*operands)
             results = self._carry_out(outcome)
         except (ValueError, IndexError, ArithmeticError) as error:  # NumPy's, too, for operands that don't fit
@@ -91,7 +97,7 @@ class Trace:
         labels = ("batch", "time") if operator.layout == "batch-first" else ("time", "batch")
         spans = [(Span(label, self.sizes[label]),) for label in labels]
         stages = resolving.stages_of(x)
-        fits = x.ndim == 3 and x.values.shape[:2] == (1, 1) and not x.labels(2)
+        fits = x.ndim == 3 and x.values.shape == (1, 1, width_taken(operator.layer)) and not x.labels(2)
         fits = fits and all(x.labels(axis) == [span.label] * (span.size != 1) for axis, (span,) in enumerate(spans))
         if self.layout_fits is None:
             fits = self.layout_fits = fits and all(labels[1 - axis] not in x.labels(axis, True) for axis in (0, 1))
@@ -99,7 +105,6 @@ class Trace:
             raise ModelError("its input is a single step of an earlier sequence")
         if not fits:
             raise ModelError("its input's time, batch and feature axes are not where the sequence has them")
-        _check_width(x, operator.layer)
 
         cells = tuple(replace(cell, backward=cell.backward != x.reversed) for cell in operator.layer.cells)
         for cell, state in zip(cells, operator.states, strict=True):
@@ -112,7 +117,7 @@ class Trace:
         return symbolic.squeeze(y, [0]) if operator.layout == "step" else y, h, c
 
     def _takes_lengths(self, lengths: Value | None, x: Tensor) -> bool:
-        if isinstance(lengths, Opaque) and lengths.given and not x.reversed:
+        if is_given(lengths) and not x.reversed:
             return True
         if lengths is None or (isinstance(lengths, Tensor) and not lengths.chains and self._is_all_steps(lengths)):
             return False
@@ -126,10 +131,26 @@ def stored_state(cell: Cell, state: tuple[Value | None, Value | None]) -> tuple[
     """The h and c that the file stores for a cell: zeros for what it takes as an input."""
     parts = []
     for name, value, width in zip(("h", "c"), state, (cell.output_size, cell.hidden_size), strict=True):
-        given = value is None or (isinstance(value, Opaque) and value.given)
         name = f"the initial {name}"
-        parts.append(np.zeros((1, width)) if given else weight(name, fixed(value, name), ("batch", width)))
+        parts.append(
+            np.zeros((1, width))
+            if value is None or is_given(value)
+            else weight(name, fixed(value, name), ("batch", width))
+        )
     return parts[0], parts[1]
+
+
+def is_given(value: Value | None) -> bool:
+    return isinstance(value, Opaque) and value.given
+
+
+def _is_blank(value: Value | None) -> bool:
+    return is_given(value) or (isinstance(value, Tensor) and not value.chains and not value.values.any())
+
+
+def check_axis(x: Tensor, axis: int | None) -> None:
+    if axis is not None and (x.labels(axis) or x.values.shape[axis] != x.values.size):
+        raise ModelError("it works along an axis that does not hold a step's features")
 
 
 def _data(value: Value) -> Tensor:
@@ -138,11 +159,6 @@ def _data(value: Value) -> Tensor:
     if not value.chains:
         raise ModelError("it computes on a constant, not on the input")
     return value
-
-
-def _check_width(x: Tensor, stage: Stage) -> None:
-    if width_taken(stage) != x.values.size:
-        raise ModelError(f"it takes {width_taken(stage)} features, but is given {x.values.size}")
 
 
 def _in_place_of(x: Tensor, stages: tuple[Stage, ...]) -> Tensor:
@@ -157,10 +173,10 @@ def _apply(x: Tensor, stage: Stage | Rescale, axis: int | None) -> Tensor:
         raise ModelError("tokens must go straight from the input to an embedding")
     if isinstance(stage, Embedding):
         return symbolic.output_of(Chain((stage,), stage.table.shape[1]), x.spans, x.reversed)
-    if axis is not None and (x.labels(axis) or x.values.shape[axis] != x.values.size):
-        raise ModelError("it works along an axis that does not hold a step's features")
+    check_axis(x, axis)
     if isinstance(stage, Dense):
-        _check_width(x, stage)
+        if width_taken(stage) != x.values.size:
+            raise ModelError(f"it takes {width_taken(stage)} features, but is given {x.values.size}")
         chain = Chain((*resolving.stages_of(x), stage), width_given(stage) or 0)
         return symbolic.output_of(chain, x.spans[:-1], x.reversed)
     if isinstance(stage, Rescale) and max(stage.scale.size, stage.shift.size) not in (1, x.values.size):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,32 +24,38 @@ def read(path: Path, select: str | None) -> Spec:
         if spec.masking and (doubt := topology.lost_mask(saved, names)):
             warn(f"{doubt}; here the mask reaches every selected layer")
         return spec
+    parts = {name: layer.kind for name, layer in saved.layers.items() if layer.kind != "InputLayer"}
     try:
-        spec = _read_layers(saved, (chain := topology.chain_of(saved)))
+        chain, final_of = topology.chain_of(saved)
+        spec = _read_layers(saved, chain, final_of)
         topology.check_masks(saved, chain, spec.masking)
-        if spec.masking and (doubt := topology.lost_mask(saved, chain)):
-            raise ModelError(f"{doubt}; to mask every layer, as earlier releases do, select them all")
     except ModelError as error:
-        parts = {name: layer.kind for name, layer in saved.layers.items() if layer.kind != "InputLayer"}
         for name in parts:
             if selection.works(partial(_read_layers, saved, [name])):
                 raise selection.needed(str(error), parts, name) from None
         raise
+    if spec.masking and (doubt := topology.lost_mask(saved, chain)):
+        reason = f"{doubt}. Selecting every layer masks them all, as earlier releases do, and unlike Keras 3.16"
+        raise selection.needed(reason, parts, ",".join(name for name in chain if name in parts))
     return spec
 
 
-def _read_layers(saved: Saved, names: list[str]) -> Spec:
+def _read_layers(saved: Saved, names: list[str], final_of: Collection[str] = ()) -> Spec:
     assert saved.layers is not None
     stages: list[Stage] = []
     masking = None
     for name in names:
         if name not in saved.layers:
             stage = selection.built_in(name, saved.layers)
-            # A layer without return_sequences has already kept its final h.
-            stages += [] if stage == Pooling("final") and stages[-1:] == [stage] else [stage]
+            if stages[-1:] != [stage]:
+                stages.append(stage)
+            elif stage != Pooling("final"):  # which a layer without return_sequences has kept already
+                raise ModelError(f"select names {name!r}, but the layer before it applies that itself")
             continue
         layer = saved.layers[name]
         with located(f"the layer {name!r} ({layer.kind})"):
+            if masking and layer.kind == "Embedding":
+                raise ModelError("Keras drops a Masking layer's mask here; use mask_zero, or select without Masking")
             if (mask_value := layers.mask_value(layer)) is not None:
                 if stages or masking:
                     raise ModelError("a mask is supported only where it reads the model's input")
@@ -56,6 +63,7 @@ def _read_layers(saved: Saved, names: list[str]) -> Spec:
             if masking and not any(isinstance(stage, Pooling) for stage in stages):
                 masking = layers.masking_after(layer, masking)
             stages += layers.stages_of(layer, saved.weights.get(name, []), saved.version)
+            stages += [Pooling("final")] * (name in final_of and stages[-1] != Pooling("final"))
     spec = replace(spec_of(stages, True), masking=masking)
     if not spec.layers:
         raise ModelError("there is no LSTM layer")

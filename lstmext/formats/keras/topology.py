@@ -15,17 +15,27 @@ class Output(NamedTuple):
     position: int  # after 0 come an LSTM's states
 
 
-def chain_of(saved: Saved) -> list[str]:
-    """The names of the layers from the input to the output."""
+def chain_of(saved: Saved) -> tuple[list[str], set[str]]:
+    """The names of the layers from the input to the output, and of those whose final h is what goes on."""
     layers = saved.layers or {}
     if saved.outputs is None:
-        return list(layers)
+        return list(layers), set()
     outputs = _outputs_in(saved.outputs)
-    ends = dict.fromkeys(output.layer for output in outputs if output.position == 0) or [outputs[-1].layer]
+    ends = [*dict.fromkeys(output for output in outputs if output.position == 0)]
     if len(ends) > 1:
-        raise ModelError(f"the model has the outputs {listed(ends)}, but can have only one y")
+        raise ModelError(f"the model has the outputs {listed(end.layer for end in ends)}, but can have only one y")
+    chain: list[str] = []
+    final_of: set[str] = set()
 
-    chain = [*ends]
+    def follow(source: Output) -> None:
+        if source.position and (source.position, layers[source.layer].kind) != (1, "LSTM"):
+            raise ModelError(f"the data path goes through a state of {source.layer!r} that can only be returned")
+        if source.layer in chain:
+            raise ModelError(f"the layer {source.layer!r} is part of a loop")
+        chain.insert(0, source.layer)
+        final_of.update([source.layer] * source.position)
+
+    follow(ends[0] if ends else min(reversed(outputs), key=lambda output: output.position))
     while layers[chain[0]].kind != "InputLayer":
         name, layer = chain[0], layers[chain[0]]
         if len(layer.calls) != 1:
@@ -33,17 +43,15 @@ def chain_of(saved: Saved) -> list[str]:
         inputs, options = _arguments(layer)
         source, *states = inputs + _outputs_in(options.pop("initial_state", None))
         takes_state = layer.kind in ("LSTM", "Bidirectional")
-        if source.position or not all(takes_state and layers[state.layer].kind == "InputLayer" for state in states):
+        if not all(takes_state and layers[state.layer].kind == "InputLayer" for state in states):
             sources = listed(output.layer for output in (source, *states))
             raise ModelError(f"the layer {name!r} ({layer.kind}) reads {sources}, but a model must be one chain")
         if unknown := [key for key, value in options.items() if value and key != "mask"]:
             raise ModelError(f"the layer {name!r} is called with {listed(unknown)}, which is not supported")
-        if source.layer in chain:
-            raise ModelError(f"the layer {name!r} is part of a loop")
-        chain.insert(0, source.layer)
+        follow(source)
     if apart := [output.layer for output in outputs if output.layer not in chain]:
         raise ModelError(f"the output of {listed(apart)} is not on the way to y")
-    return chain
+    return chain, final_of
 
 
 def check_masks(saved: Saved, chain: list[str], masking: Masking | None) -> None:
