@@ -61,7 +61,7 @@ static void step_slice(void *context, size_t slice, size_t slices) {
     }
     /* Layer norm needs all of a row's sums at once; otherwise each piece may overwrite the last. */
     const bool keep_sums = step->projected || settings->norm_weights;
-    const size_t size = step->units_at_once, pieces = divide_up(end - begin, size);
+    const size_t size = step->units_at_once, pieces = end - begin <= size ? 1 : divide_up(end - begin, size);
     for (size_t piece = 0; piece < pieces; piece++) {
         const size_t first = begin + size * (step->descending ? pieces - 1 - piece : piece);
         const size_t last = smaller(first + size, end);

@@ -82,8 +82,8 @@ static bool has_plain_gates(const lstmext_cell_spec *spec) {
 static bool append_cell(lstmext_model *model, lstmext_phase *phase, const lstmext_cell_spec *spec,
                         size_t inputs) {
     lstmext_cell cell = {.index = model->cell_count++};
-    if (!lstmext_pack_cell(model, &cell, spec, inputs)) return false;
     cell.gates = has_plain_gates(spec) ? model->kernels->plain_gates : model->kernels->general_gates;
+    if (!lstmext_pack_cell(model, &cell, spec, inputs)) return false;
     append_op(model, phase, (lstmext_op){.kind = OP_CELL, .width = spec->output, .cell = cell});
 
     const size_t columns = cell.recurrent.columns;

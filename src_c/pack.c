@@ -10,12 +10,10 @@
  * contiguous (depth, panel width) matrix, which a product reads front to back. For BLAS there is a
  * single panel, which makes an ordinary row-major matrix.
  */
-#define _DEFAULT_SOURCE
 #include "pack.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 /* Hands out pieces of one block. With no block yet it only measures. */
 typedef struct {
@@ -32,15 +30,8 @@ static void *take(packer *from, size_t elements) {
 
 /* Allocates, zeroed, what `measured` has counted, and rewinds it. */
 static bool allocate(lstmext_model *model, packer *measured) {
-    enum { HUGE_PAGE = 2 << 20 };
-    /* On small pages, which fall anywhere in memory, weights that would fit the L2 cache collide. */
-    const size_t alignment = measured->bytes >= HUGE_PAGE / 8 ? HUGE_PAGE : CACHE_LINE;
-    const size_t bytes = round_up(measured->bytes, alignment);
-    char *block = aligned_alloc(alignment, bytes);
+    char *block = aligned_alloc(CACHE_LINE, measured->bytes);
     if (!block) return false;
-#ifdef MADV_HUGEPAGE
-    if (alignment == HUGE_PAGE) madvise(block, bytes, MADV_HUGEPAGE);
-#endif
     memset(block, 0, measured->bytes);
     model->blocks[model->block_count++] = block;
     *measured = (packer){model, block, 0};
@@ -50,6 +41,7 @@ static bool allocate(lstmext_model *model, packer *measured) {
 /* The rows of the weights as they come: `gates` blocks of `units`. */
 typedef struct {
     size_t gates, units;
+    bool plain; /* they are for the plain gate kernel, which wants its sigmoids' sums times -1/2 */
 } row_order;
 
 static size_t column_of(size_t row, row_order order, size_t lanes) {
@@ -57,12 +49,13 @@ static size_t column_of(size_t row, row_order order, size_t lanes) {
     return first * order.gates + gate * smaller(lanes, order.units - first) + unit - first;
 }
 
-static void copy_spread(char *to, size_t to_stride, const char *from, size_t count, size_t size) {
-    for (size_t at = 0; at < count; at++, to += to_stride * size, from += size) {
+static void copy_spread(void *to, size_t to_stride, const void *from, size_t count, size_t size,
+                        float scale) {
+    for (size_t at = 0; at < count; at++) {
         if (size == sizeof(float))
-            memcpy(to, from, sizeof(float));
+            ((float *)to)[at * to_stride] = scale * ((const float *)from)[at];
         else
-            memcpy(to, from, sizeof(double));
+            ((double *)to)[at * to_stride] = scale * ((const double *)from)[at];
     }
 }
 
@@ -77,7 +70,8 @@ static lstmext_matrix pack_matrix(packer *into, const void *weights, row_order o
     for (size_t row = 0; panels && weights && row < rows; row++) {
         size_t column = column_of(row, order, model->kernels->lanes);
         copy_spread(lstmext_offset(model, panels, column / width * panel_stride + column % width), width,
-                    lstmext_offset(model, weights, row * depth), depth, model->kernels->element_size);
+                    lstmext_offset(model, weights, row * depth), depth, model->kernels->element_size,
+                    order.plain && row / order.units != 2 ? -0.5f : 1);
     }
     return (lstmext_matrix){panels, depth, columns, panel_stride};
 }
@@ -102,13 +96,14 @@ static const void *pack_gate_vectors(packer *into, const void *values, const lst
 }
 
 static void pack_cell(packer *into, lstmext_cell *cell, const lstmext_cell_spec *spec, size_t inputs) {
-    const row_order order = {spec->options.coupling == LSTMEXT_UNCOUPLED ? 4 : 3, spec->hidden};
+    const row_order order = {spec->options.coupling == LSTMEXT_UNCOUPLED ? 4 : 3, spec->hidden,
+                             cell->gates == into->model->kernels->plain_gates};
     const void *norm_bias = spec->norm_weights ? spec->bias : NULL;
     cell->input = pack_dense(into, spec->input_weights, norm_bias ? NULL : spec->bias, order, inputs);
     cell->recurrent = pack_matrix(into, spec->recurrent_weights, order, spec->output);
     if (spec->projection)
         cell->projection = pack_dense(into, spec->projection, spec->projection_bias,
-                                      (row_order){1, spec->output}, spec->hidden);
+                                      (row_order){1, spec->output, false}, spec->hidden);
 
     lstmext_gate_settings *settings = &cell->settings;
     *settings = (lstmext_gate_settings){.hidden = spec->hidden,
@@ -132,9 +127,9 @@ bool lstmext_pack_cell(lstmext_model *model, lstmext_cell *cell, const lstmext_c
 bool lstmext_pack_dense(lstmext_model *model, lstmext_dense *dense, const void *weights, const void *bias,
                         size_t inputs, size_t outputs) {
     packer into = {model, NULL, 0};
-    pack_dense(&into, weights, bias, (row_order){1, outputs}, inputs);
+    pack_dense(&into, weights, bias, (row_order){1, outputs, false}, inputs);
     if (!allocate(model, &into)) return false;
-    *dense = pack_dense(&into, weights, bias, (row_order){1, outputs}, inputs);
+    *dense = pack_dense(&into, weights, bias, (row_order){1, outputs, false}, inputs);
     return true;
 }
 

@@ -11,17 +11,34 @@ typedef struct {
     lstmext_block block;
     size_t steps; /* of the longest row */
     size_t element_size;
+    bool backward;
 } sweep;
 
 static size_t time_of(const sweep *over, size_t visited) {
-    return over->pass->backward ? over->steps - 1 - visited : visited;
+    return over->backward ? over->steps - 1 - visited : visited;
 }
 
-static char *vector_at(const sweep *over, lstmext_port port, size_t time, size_t row, size_t size) {
-    const size_t index = port.callers ? over->block.rows[row].index : row;
-    const ptrdiff_t offset =
-        (ptrdiff_t)time * port.sequence.step_stride + (ptrdiff_t)index * port.sequence.row_stride;
-    return (char *)port.sequence.data + offset * (ptrdiff_t)size;
+static char *step_at(lstmext_port port, size_t time, size_t size) {
+    return (char *)port.sequence.data + (ptrdiff_t)time * port.sequence.step_stride * (ptrdiff_t)size;
+}
+
+static ptrdiff_t row_offset(lstmext_port port, lstmext_block block, size_t row, size_t size) {
+    return (ptrdiff_t)(port.callers ? block.rows[row].index : row) * port.sequence.row_stride *
+           (ptrdiff_t)size;
+}
+
+/* For the short vectors of a small model, calling memcpy would cost more than the copy. */
+static inline void copy_vector(char *to, const char *from, size_t bytes) {
+    enum { WORD = sizeof(float), PIECE = 16, LONG = 256 };
+    if (bytes >= LONG) {
+        memcpy(to, from, bytes);
+    } else if (bytes >= PIECE) {
+        for (size_t at = 0; at + PIECE < bytes; at += PIECE) memcpy(to + at, from + at, PIECE);
+        memcpy(to + bytes - PIECE, from + bytes - PIECE, PIECE);
+    } else {
+        for (size_t at = 0; at < PIECE - WORD; at += WORD)
+            if (at < bytes) memcpy(to + at, from + at, WORD);
+    }
 }
 
 /* As many steps as the lane has room for. `live` is the count at any earlier step. */
@@ -39,37 +56,37 @@ static lstmext_run_shape next_run(const sweep *over, size_t visited, size_t live
     return run;
 }
 
-static void gather(const sweep *over, size_t visited, const lstmext_run_shape *run, lstmext_port from,
-                   lstmext_rows stack) {
-    const lstmext_model *model = over->lane->model;
-    const char *table = from.callers ? model->embedding : NULL;
-    const size_t size = over->element_size, bytes = over->phase->input_width * size;
+static void gather(sweep over, size_t visited, lstmext_run_shape run, lstmext_port from, lstmext_rows stack) {
+    const char *table = from.callers ? over.lane->model->embedding : NULL;
+    const size_t bytes = over.phase->input_width * over.element_size;
+    const size_t size = table ? sizeof(int64_t) : over.element_size;
     char *to = stack.data;
-    for (size_t step = 0; step < run->steps; step++)
-        for (size_t row = 0; row < run->live[step]; row++, to += stack.stride * size) {
-            const size_t time = time_of(over, visited + step);
-            const void *vector = vector_at(over, from, time, row, table ? sizeof(int64_t) : size);
-            memcpy(to, table ? table + (size_t)*(const int64_t *)vector * bytes : vector, bytes);
+    for (size_t step = 0; step < run.steps; step++) {
+        const char *vectors = step_at(from, time_of(&over, visited + step), size);
+        for (size_t row = 0, live = run.live[step]; row < live;
+             row++, to += stack.stride * over.element_size) {
+            const void *vector = vectors + row_offset(from, over.block, row, size);
+            copy_vector(to, table ? table + (size_t)*(const int64_t *)vector * bytes : vector, bytes);
         }
+    }
 }
 
-static void write_vector(const sweep *over, lstmext_port to, size_t time, size_t row, const void *vector) {
-    const size_t size = over->element_size, width = over->pass->ops[over->pass->op_count - 1].width;
-    memcpy(vector_at(over, to, time, row, size) + over->pass->column * size, vector, width * size);
-}
-
-static void scatter(const sweep *over, size_t visited, const lstmext_run_shape *run, lstmext_rows stack,
-                    lstmext_port to) {
+/* A pooled sequence has the one step 0. */
+static void scatter(sweep over, size_t visited, lstmext_run_shape run, lstmext_rows stack, lstmext_port to) {
+    const size_t size = over.element_size, bytes = over.pass->ops[over.pass->op_count - 1].width * size;
+    const lstmext_keep keep = over.phase->keep;
+    const bool reverse = over.phase->reverse_output;
     const char *from = stack.data;
-    for (size_t step = 0; step < run->steps; step++)
-        for (size_t row = 0; row < run->live[step]; row++, from += stack.stride * over->element_size) {
-            const size_t last = over->block.rows[row].length - 1, read_at = time_of(over, visited + step);
-            const size_t time = over->phase->reverse_output ? last - read_at : read_at;
-            if (over->phase->keep == LSTMEXT_KEEP_ALL)
-                write_vector(over, to, time, row, from);
-            else if (time == last)
-                write_vector(over, to, 0, row, from);
+    to.sequence.data = (char *)to.sequence.data + over.pass->column * size;
+    for (size_t step = 0; step < run.steps; step++) {
+        const size_t read_at = time_of(&over, visited + step);
+        for (size_t row = 0, live = run.live[step]; row < live; row++, from += stack.stride * size) {
+            const size_t last = over.block.rows[row].length - 1, time = reverse ? last - read_at : read_at;
+            if (keep == LSTMEXT_KEEP_LAST && time != last) continue;
+            char *vectors = step_at(to, keep == LSTMEXT_KEEP_ALL ? time : 0, size);
+            copy_vector(vectors + row_offset(to, over.block, row, size), from, bytes);
         }
+    }
 }
 
 /* Returns the stack that holds the result. */
@@ -134,15 +151,16 @@ static void for_each_state(const sweep *over, void (*move)(const sweep *, const 
 
 void lstmext_run_pass(lstmext_lane *lane, const lstmext_phase *phase, const lstmext_pass *pass,
                       lstmext_block block, lstmext_port from, lstmext_port to) {
-    const sweep over = {lane, phase, pass, block, block.rows[0].length, lane->model->kernels->element_size};
+    const sweep over = {
+        lane, phase, pass, block, block.rows[0].length, lane->model->kernels->element_size, pass->backward};
     const bool keep_final = phase->keep == LSTMEXT_KEEP_FINAL;
     for_each_state(&over, load_state);
     for (size_t visited = 0, live = 1; visited < over.steps;) {
         if (visited > 0 && lstmext_should_stop(lane->team)) return;
         const lstmext_run_shape run = next_run(&over, visited, live);
-        gather(&over, visited, &run, from, lane->stacks[0]);
+        gather(over, visited, run, from, lane->stacks[0]);
         const lstmext_rows result = apply_ops(lane, pass, &run);
-        if (to.sequence.data && !keep_final) scatter(&over, visited, &run, result, to);
+        if (to.sequence.data && !keep_final) scatter(over, visited, run, result, to);
         visited += run.steps;
         lane->sweeps += run.steps;
         live = run.live[run.steps - 1];
@@ -151,6 +169,5 @@ void lstmext_run_pass(lstmext_lane *lane, const lstmext_phase *phase, const lstm
 
     if (!to.sequence.data || !keep_final) return;
     const lstmext_rows h = lstmext_state_of(lane, lane->h, &pass->ops[pass->op_count - 1].cell);
-    for (size_t row = 0; row < block.count; row++)
-        write_vector(&over, to, 0, row, lstmext_rows_at(lane->model, h, row, 0).data);
+    scatter(over, 0, (lstmext_run_shape){.steps = 1, .live = &block.count}, h, to);
 }

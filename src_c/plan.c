@@ -88,7 +88,10 @@ bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell
     if (model->blas.gemm) return true;
     /* So few inputs cost less than storing and fetching the sums. */
     const size_t few_inputs = 4;
-    return cell->input.matrix.depth > few_inputs && row_steps < steps * REUSING_ROWS;
+    const size_t depth = cell->input.matrix.depth;
+    const bool cached =
+        bytes_of(model, (depth + cell->recurrent.depth) * cell->recurrent.columns) <= L2_BYTES / 2;
+    return depth > few_inputs && row_steps < steps * (cached ? model->kernels->tile_rows : REUSING_ROWS);
 }
 
 size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows) {

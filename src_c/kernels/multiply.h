@@ -3,10 +3,9 @@
 enum {
     TILE_ROWS = 6,
     TILE_PANELS = 6,
-    PANEL_VECTORS = LSTMEXT_PANEL_VECTORS,
+    PREFETCHING_ROWS = 4,         /* shorter tiles have no load slot to spare */
+    AHEAD = 16384 / sizeof(real), /* far enough for weights that come from main memory */
 };
-
-#define UNROLL(index, count) _Pragma("GCC unroll 12") for (size_t index = 0; index < (count); index++)
 
 /* `rows` and `panels` are constants wherever this is inlined, so `sums` never touches memory. */
 INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t first_panel, const size_t rows,
@@ -24,14 +23,16 @@ INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t f
         const real *input = row_of(term->input, first_row), *end = input + term->matrix->depth;
         const real *weights = term->matrix->panels;
         weights += (job->first_column / PANEL + first_panel) * panel_stride;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (; input < end; input++, weights += PANEL) {
-            UNROLL (r, rows) {
-                vec value = vec_splat(input[r * stride]);
-                UNROLL (v, vectors) {
-                    const real *at = weights + v / PANEL_VECTORS * panel_stride;
-                    sums[r][v] = vec_fma(value, vec_load(at + v % PANEL_VECTORS * LANES), sums[r][v]);
-                }
+            if (rows >= PREFETCHING_ROWS)
+                UNROLL (panel, panels) __builtin_prefetch(weights + panel * panel_stride + AHEAD, 0, 2);
+            /* Whichever are fewer, the inputs or the weights, stay in registers while the others go by. */
+            const bool by_row = rows > vectors;
+            UNROLL (at, rows * vectors) {
+                const size_t r = by_row ? at / vectors : at % rows, v = by_row ? at % vectors : at / rows;
+                const real *from = weights + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES;
+                sums[r][v] = vec_fma(vec_splat(input[r * stride]), vec_load(from), sums[r][v]);
             }
         }
     }
@@ -42,22 +43,28 @@ INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t f
         UNROLL (v, vectors) vec_store(out + r * out_stride + v * LANES, sums[r][v]);
 }
 
-INLINE size_t widest_tile(size_t rows) {
-    size_t fits = ACCUMULATORS / (rows * PANEL_VECTORS);
-    return fits < TILE_PANELS ? fits : TILE_PANELS;
-}
+#define WIDEST_TILE(rows)                                                                                    \
+    (ACCUMULATORS / PANEL_VECTORS / (rows) < TILE_PANELS ? ACCUMULATORS / PANEL_VECTORS / (rows)             \
+                                                         : TILE_PANELS)
+static const size_t widest_tiles[TILE_ROWS + 1] = {
+    0, WIDEST_TILE(1), WIDEST_TILE(2), WIDEST_TILE(3), WIDEST_TILE(4), WIDEST_TILE(5), WIDEST_TILE(6)};
 
 INLINE void multiply_tile_of_height(const lstmext_product *job, size_t row, size_t panel, const size_t rows,
                                     size_t panels) {
     UNROLL (extra, TILE_PANELS)
-        if (extra < widest_tile(rows) && panels == extra + 1) multiply_tile(job, row, panel, rows, extra + 1);
+        if (extra < widest_tiles[rows] && panels == extra + 1)
+            multiply_tile(job, row, panel, rows, extra + 1);
 }
 
 static void KERNEL(multiply)(const lstmext_product *job) {
     /* Tiles of nearly equal size: a small last one would have too few sums to hide their latency. */
-    const size_t row_tiles = (job->rows + TILE_ROWS - 1) / TILE_ROWS;
-    const size_t height = job->rows / row_tiles, taller_tiles = job->rows % row_tiles;
-    const size_t widest = widest_tile(height + (taller_tiles > 0)), all_panels = job->columns / PANEL;
+    size_t row_tiles = 1, height = job->rows, taller_tiles = 0;
+    if (height > TILE_ROWS) {
+        row_tiles = (job->rows + TILE_ROWS - 1) / TILE_ROWS;
+        height = job->rows / row_tiles;
+        taller_tiles = job->rows % row_tiles;
+    }
+    const size_t widest = widest_tiles[height + (taller_tiles > 0)], all_panels = job->columns / PANEL;
 
     for (size_t panel = 0, panels; panel < all_panels; panel += panels) {
         size_t left = all_panels - panel;

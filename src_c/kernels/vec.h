@@ -18,7 +18,13 @@ typedef uint64_t real_bits;
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum { LANES = VEC_BYTES / sizeof(real), PANEL = LSTMEXT_PANEL_VECTORS * LANES };
+#define UNROLL(index, count) _Pragma("GCC unroll 16") for (size_t index = 0; index < (count); index++)
+
+enum {
+    LANES = VEC_BYTES / sizeof(real),
+    PANEL_VECTORS = LSTMEXT_PANEL_VECTORS,
+    PANEL = PANEL_VECTORS * LANES
+};
 
 typedef real vec __attribute__((vector_size(VEC_BYTES)));
 typedef real_bits vec_bits __attribute__((vector_size(VEC_BYTES)));
