@@ -120,7 +120,7 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
             slices = lstmext_slice_count(model, lane->threads, step.rows, depth * cell->recurrent.columns);
         }
         /* Starting where the last step ended finds those weights still in the cache. */
-        step.descending = (lane->sweeps + at) % 2;
+        step.descending = (lane->steps_taken + at) % 2;
         step.x = lstmext_rows_at(model, in, row, 0);
         if (step.projected) step.z = lstmext_rows_at(model, lane->z, row, 0);
         const lstmext_rows h = lstmext_rows_at(model, out, row, 0);

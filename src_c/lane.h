@@ -27,8 +27,8 @@ typedef struct {
     const lstmext_call *call;
     const lstmext_plan *plan;
     lstmext_team *team;
-    size_t threads; /* that may share one product */
-    size_t sweeps;  /* its parity is the direction of the next walk over the weights */
+    size_t threads;     /* that may share one product */
+    size_t steps_taken; /* its parity is the direction of the next walk over the weights */
 
     size_t *live;             /* (run_rows) */
     lstmext_rows stacks[2];   /* (run_rows, widest_row): an operation's input and output */
@@ -36,13 +36,8 @@ typedef struct {
     lstmext_rows h, c;        /* (cells * block_rows, widest_h or widest_c) */
     lstmext_rows unprojected; /* (block_rows, widest_c) */
     void *gate_scratch;       /* (4, widest_c) */
+    lstmext_sequence ring; /* (ring_steps, block_rows, widest_body_row): for the next stage of a pipeline */
 } lstmext_lane;
-
-/* A sequence that a pass reads or writes. */
-typedef struct {
-    lstmext_sequence sequence;
-    bool callers; /* rows are in the caller's order, not the block's */
-} lstmext_port;
 
 /* A cell's rows of the lane's h or c. */
 static inline lstmext_rows lstmext_state_of(const lstmext_lane *lane, lstmext_rows state,
@@ -58,9 +53,5 @@ void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, s
 /* cell.c: advances the cell's state in the lane over a run, leaving each step's h in `out`. */
 void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
                       lstmext_rows in, lstmext_rows out);
-
-/* pass.c: `to` has no data when only the final state is wanted. */
-void lstmext_run_pass(lstmext_lane *lane, const lstmext_phase *phase, const lstmext_pass *pass,
-                      lstmext_block block, lstmext_port from, lstmext_port to);
 
 #endif

@@ -106,7 +106,7 @@ void lstmext_add_pooling(lstmext_model *model, lstmext_keep keep);
 typedef struct {
     void *memory;
     size_t bytes;
-    size_t sweeps; /* steps taken so far, so that the walk over the weights alternates across calls */
+    size_t steps_taken; /* so that the walk over the weights alternates across calls */
 } lstmext_workspace;
 
 void lstmext_workspace_release(lstmext_workspace *workspace);

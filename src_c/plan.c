@@ -4,8 +4,9 @@
 /* Work is counted in vector multiply-adds, of which a core does about 5000 a microsecond. */
 enum {
     WORK_PER_THREAD = 200000, /* repays waking a thread */
-    WORK_PER_SLICE = 6000,    /* repays a meeting of threads */
-    STREAMING_ROWS = 2,       /* with fewer rows, reading the weights costs more than using them */
+    MEETING = 5000,           /* of threads, on cores that share no cache */
+    WORK_PER_SLICE = 3 * MEETING,
+    STREAMING_ROWS = 2, /* with fewer rows, reading the weights costs more than using them */
 };
 
 enum {
@@ -16,6 +17,8 @@ enum {
     BLAS_BLOCK_ROWS = 512, /* BLAS packs the weights at every call, so it wants many rows */
     FEWEST_RUN_ROWS = 132,
     MOST_RUN_ROWS = 528,
+    RUNS_PER_STAGE = 8, /* so that a pipeline is full most of the time */
+    FEWEST_STAGED_ROWS = 12,
 };
 
 static double work_of(const lstmext_model *model, size_t rows, size_t weights) {
@@ -41,44 +44,84 @@ size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t ro
     return threads == 1 ? 1 : threads_for(work_of(model, rows, weights), WORK_PER_SLICE, threads);
 }
 
-/* Rows and directions need no meetings, so they come first, unless rows would leave each thread
- * reading all of the weights for too few of them. */
-static void choose_split(lstmext_plan *plan, const lstmext_model *model, size_t batch) {
-    const size_t threads = plan->threads;
-    const size_t slices = lstmext_slice_count(model, threads, batch, model->largest_cell);
-    const bool cached = bytes_of(model, model->largest_cell) <= L2_BYTES / 2;
-    const size_t rows_each = cached ? 4 : REUSING_ROWS;
+typedef struct {
+    lstmext_split split;
+    size_t threads;
+    double gain; /* the expected speed over one thread's */
+} option;
 
-    plan->split = SPLIT_ROWS;
-    if (model->blas.gemm || batch >= threads * rows_each) {
-        plan->threads = smaller(threads, batch);
-    } else if (model->paired && (threads == 2 || (slices <= 2 && batch <= 2))) {
-        plan->split = SPLIT_DIRECTIONS;
-        plan->threads = 2;
-    } else if (slices > 1) {
-        plan->split = SPLIT_UNITS;
-        plan->threads = slices;
-    } else {
-        plan->threads = smaller(threads, batch);
-    }
+/* Each thread reads all of the weights, which costs as much as a few more rows unless they are cached. */
+static option split_rows(const lstmext_model *model, size_t batch, size_t threads) {
+    const double reading = bytes_of(model, model->largest_cell) <= L2_BYTES / 2 ? 0.5 : 3;
+    const size_t rows_each = divide_up(batch, threads);
+    const double gain = ((double)larger(batch, STREAMING_ROWS) + reading) /
+                        ((double)larger(rows_each, STREAMING_ROWS) + reading);
+    return (option){SPLIT_ROWS, divide_up(batch, rows_each), gain};
+}
+
+static option split_units(const lstmext_model *model, size_t batch, size_t threads) {
+    const size_t slices = lstmext_slice_count(model, threads, batch, model->largest_cell);
+    const double recurrent = work_of(model, batch, model->largest_cell);
+    const double all = work_of(model, batch, larger(model->weights / model->cell_count, model->largest_cell));
+    const size_t useful = threads_for(all, WORK_PER_SLICE, threads);
+    const double shared =
+        (all - recurrent) / (double)useful + recurrent / (double)slices + (slices > 1) * MEETING;
+    return (option){SPLIT_UNITS, useful, 0.9 * all / shared}; /* every meeting waits for the slowest */
+}
+
+static size_t staged_run_rows(size_t row_steps, size_t batch, size_t stages) {
+    return larger(row_steps / (RUNS_PER_STAGE * stages), larger(FEWEST_STAGED_ROWS, batch));
+}
+
+static option split_layers(const lstmext_model *model, size_t batch, size_t row_steps, size_t threads) {
+    const size_t layers_each = divide_up(model->cell_count, smaller(threads, MOST_STAGES));
+    const size_t stages = divide_up(model->cell_count, layers_each);
+    const size_t runs = divide_up(row_steps, staged_run_rows(row_steps, batch, stages));
+    const bool one_pass = model->top_phase == 0 && !model->paired && batch <= BLOCK_ROWS;
+    const double gain =
+        (double)(model->cell_count * runs) / (double)(layers_each * larger(runs + stages - 1, 1));
+    return (option){SPLIT_LAYERS, stages, one_pass ? 0.85 * gain : 0}; /* layers differ in cost */
+}
+
+static option best_split(const lstmext_model *model, size_t batch, size_t row_steps, size_t threads) {
+    if (model->blas.gemm) return split_rows(model, batch, threads);
+    const option options[] = {
+        split_rows(model, batch, threads),
+        {SPLIT_DIRECTIONS, 2, model->paired ? 1.95 : 0},
+        split_layers(model, batch, row_steps, threads),
+        split_units(model, batch, threads),
+    };
+    option best = {SPLIT_ROWS, 1, 1.1};
+    for (size_t at = 0; at < sizeof options / sizeof *options; at++)
+        if (options[at].gain > best.gain) best = options[at];
+    return best;
 }
 
 lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t threads) {
-    lstmext_plan plan = {.threads = threads, .row_steps = call->steps * call->batch};
-    if (call->lengths) {
-        plan.row_steps = 0;
-        for (size_t row = 0; row < call->batch; row++) plan.row_steps += (size_t)call->lengths[row];
+    size_t row_steps = call->lengths ? 0 : call->steps * call->batch;
+    for (size_t row = 0; call->lengths && row < call->batch; row++) row_steps += (size_t)call->lengths[row];
+    lstmext_plan plan = {
+        .split = SPLIT_ROWS, .threads = 1, .lanes = 1, .block_rows = call->batch, .row_steps = row_steps};
+    if (threads > 1) {
+        const option best = best_split(model, call->batch, row_steps, threads);
+        plan.split = best.split;
+        plan.threads = best.threads;
+        if (best.split == SPLIT_DIRECTIONS || best.split == SPLIT_LAYERS) plan.lanes = best.threads;
+        /* Threads share steps equally, so a block of short rows needs more than its share of rows. */
+        if (best.split == SPLIT_ROWS)
+            plan.block_rows =
+                smaller(call->batch, divide_up(call->batch, best.threads) * (call->lengths ? 2 : 1));
     }
-    if (threads > 1) choose_split(&plan, model, call->batch);
-
     const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : BLOCK_ROWS;
-    /* Threads share steps equally, so a block of short rows needs more than its share of rows. */
-    const size_t share = divide_up(call->batch, plan.split == SPLIT_ROWS ? plan.threads : 1);
-    plan.block_rows = smaller(smaller(call->batch, call->lengths ? 2 * share : share), most_rows);
+    plan.block_rows = smaller(plan.block_rows, most_rows);
 
     const size_t cached_rows = L2_BYTES / 4 / bytes_of(model, model->widest_z + model->widest_row);
     const size_t run_rows = larger(most_rows, larger(FEWEST_RUN_ROWS, smaller(cached_rows, MOST_RUN_ROWS)));
     plan.run_rows = smaller(run_rows, plan.block_rows * larger(call->steps, 1));
+    if (plan.split == SPLIT_LAYERS) {
+        plan.run_rows = smaller(plan.run_rows, staged_run_rows(row_steps, call->batch, plan.threads));
+        for (plan.ring_steps = 1; plan.ring_steps < 2 * plan.run_rows;) plan.ring_steps *= 2;
+    }
     return plan;
 }
 

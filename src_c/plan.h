@@ -4,17 +4,22 @@
 
 #include "model.h"
 
+enum { MOST_STAGES = 8 }; /* of a pipeline of layers */
+
 typedef enum {
     SPLIT_ROWS,       /* each thread takes whole blocks of rows through the model */
     SPLIT_DIRECTIONS, /* two threads take the two passes of a phase */
+    SPLIT_LAYERS,     /* threads take the layers of a forward model, a run apart */
     SPLIT_UNITS       /* threads take columns of every product, and meet after each step */
 } lstmext_split;
 
 typedef struct {
     lstmext_split split;
     size_t threads;
+    size_t lanes;      /* that work on one block */
     size_t block_rows; /* the most batch rows that go through the model together */
     size_t run_rows;   /* the most (step, row) pairs that go through a pass together */
+    size_t ring_steps; /* a power of two that holds two runs; zero unless layers are split */
     size_t row_steps;  /* all the (step, row) pairs of the call */
 } lstmext_plan;
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "scratch.h"
+#include "sweep.h"
 
 typedef struct {
     const lstmext_model *model;
@@ -14,13 +15,6 @@ typedef struct {
     size_t block_count;
     atomic_size_t next_block;
 } call_job;
-
-typedef struct {
-    lstmext_worker *worker;
-    const lstmext_phase *phase;
-    lstmext_block block;
-    lstmext_port from, to;
-} phase_job;
 
 static int longest_first(const void *left, const void *right) {
     const lstmext_row *a = left, *b = right;
@@ -52,14 +46,36 @@ static void cut_blocks(call_job *job) {
     }
 }
 
-static void run_passes(void *context, size_t index, size_t count) {
-    const phase_job *job = context;
-    for (size_t at = index; at < job->phase->pass_count; at += count) {
-        lstmext_pass pass = job->phase->passes[at];
+static void run_sweeps(void *context, size_t index, size_t count) {
+    (void)count;
+    lstmext_sweep_to_end(((const lstmext_sweep *)context)[index]);
+}
+
+static void run_phase(lstmext_worker *worker, const lstmext_phase *phase, lstmext_block block,
+                      lstmext_port from, lstmext_port to) {
+    const lstmext_plan *plan = worker->lanes[0].plan;
+    const bool together = plan->split == SPLIT_DIRECTIONS;
+    lstmext_sweep sweeps[2];
+    for (size_t at = 0; at < phase->pass_count; at++) {
+        lstmext_pass pass = phase->passes[at];
         /* With nowhere to write, what follows the last cell is not needed. */
-        while (!job->to.sequence.data && pass.ops[pass.op_count - 1].kind != OP_CELL) pass.op_count--;
-        lstmext_run_pass(&job->worker->lanes[index], job->phase, &pass, job->block, job->from, job->to);
+        while (!to.sequence.data && pass.ops[pass.op_count - 1].kind != OP_CELL) pass.op_count--;
+        sweeps[at] = (lstmext_sweep){&worker->lanes[together ? at : 0],
+                                     pass,
+                                     block,
+                                     from,
+                                     to,
+                                     phase->input_width,
+                                     phase->keep,
+                                     phase->reverse_output,
+                                     0};
     }
+    if (together)
+        lstmext_share(worker->lanes[0].team, phase->pass_count, run_sweeps, sweeps);
+    else if (plan->split == SPLIT_LAYERS && phase == worker->lanes[0].model->phases)
+        lstmext_sweep_in_stages(sweeps[0], plan->threads);
+    else
+        for (size_t at = 0; at < phase->pass_count; at++) lstmext_sweep_to_end(sweeps[at]);
 }
 
 /* The block as the output sees it. When pooled, rows have one step, or none if there was no last. */
@@ -88,18 +104,13 @@ static void run_block(const call_job *job, lstmext_worker *worker, lstmext_block
     const lstmext_block output = output_block(worker, block, keep);
     const size_t phases = lstmext_phases_needed(model, call);
 
-    lstmext_port from = {call->x, true};
+    lstmext_port from = {call->x, true, SIZE_MAX};
     for (size_t at = 0; at < phases; at++) {
         const bool last = at + 1 == phases;
-        phase_job phase = {worker,
-                           &model->phases[at],
-                           at > model->top_phase ? output : block,
-                           from,
-                           {last ? call->y : worker->between[at % 2], last}};
-        const bool split = job->plan.split == SPLIT_DIRECTIONS;
-        lstmext_share(job->team, split ? phase.phase->pass_count : 1, run_passes, &phase);
+        const lstmext_port to = {last ? call->y : worker->between[at % 2], last, SIZE_MAX};
+        run_phase(worker, &model->phases[at], at > model->top_phase ? output : block, from, to);
         if (!last && lstmext_should_stop(job->team)) return;
-        from = phase.to;
+        from = to;
     }
     if (call->y.data) zero_padding(job, output, keep == LSTMEXT_KEEP_ALL ? call->steps : 1);
 }
@@ -108,7 +119,7 @@ static void run_blocks(void *context, size_t index, size_t count) {
     (void)count;
     call_job *job = context;
     lstmext_worker *worker = &job->scratch.workers[index];
-    worker->lanes[0].team = worker->lanes[1].team = job->team;
+    for (size_t at = 0; at < job->plan.lanes; at++) worker->lanes[at].team = job->team;
     for (size_t at; (at = job->next_block++) < job->block_count;) {
         if (at > 0 && lstmext_should_stop(job->team)) return;
         run_block(job, worker, job->scratch.blocks[at]);
@@ -133,7 +144,7 @@ lstmext_status lstmext_run(const lstmext_model *model, const lstmext_call *call,
         sort_rows(call, job.scratch.rows);
         cut_blocks(&job);
         status = lstmext_with_team(job.plan.threads, call, lead, &job);
-        workspace->sweeps += call->steps;
+        workspace->steps_taken += call->steps;
     }
     lstmext_return_threads(job.plan.threads);
     return status;

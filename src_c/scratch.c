@@ -30,6 +30,12 @@ static lstmext_rows take_rows(arena *from, const lstmext_model *model, size_t ro
     return (lstmext_rows){data, size == sizeof(float) ? stride / sizeof(float) : stride / sizeof(double)};
 }
 
+static lstmext_sequence take_sequence(arena *from, const lstmext_model *model, size_t steps, size_t rows,
+                                      size_t width) {
+    void *data = take(from, steps, rows * width * model->kernels->element_size);
+    return (lstmext_sequence){data, (ptrdiff_t)(rows * width), (ptrdiff_t)width};
+}
+
 static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *model, const lstmext_call *call,
                       const lstmext_plan *plan) {
     const size_t state_rows = model->cell_count * plan->block_rows;
@@ -37,7 +43,7 @@ static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *mode
     lane->call = call;
     lane->plan = plan;
     lane->threads = plan->split == SPLIT_UNITS ? plan->threads : 1;
-    lane->sweeps = from->workspace->sweeps;
+    lane->steps_taken = from->workspace->steps_taken;
     lane->live = take(from, plan->run_rows, sizeof *lane->live);
     for (size_t at = 0; at < 2; at++)
         lane->stacks[at] =
@@ -47,6 +53,7 @@ static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *mode
     lane->c = take_rows(from, model, state_rows, model->widest_c);
     lane->unprojected = take_rows(from, model, plan->block_rows, model->widest_c);
     lane->gate_scratch = take_rows(from, model, 4, model->widest_c).data;
+    lane->ring = take_sequence(from, model, plan->ring_steps, plan->block_rows, model->widest_body_row);
 }
 
 /* The sequence that phases `first`, `first + 2` and so on hand to their successors. */
@@ -57,9 +64,7 @@ static lstmext_sequence take_between(arena *from, const lstmext_model *model, co
         width = larger(width, model->phases[at].width);
         if (model->phases[at].keep == LSTMEXT_KEEP_ALL) steps = larger(steps, call->steps);
     }
-    const size_t step_stride = plan->block_rows * width;
-    void *data = take(from, steps, step_stride * model->kernels->element_size);
-    return (lstmext_sequence){data, (ptrdiff_t)step_stride, (ptrdiff_t)width};
+    return take_sequence(from, model, steps, plan->block_rows, width);
 }
 
 /* Returns the bytes needed; the pointers are good only if the workspace has that many. */
@@ -73,8 +78,7 @@ static size_t carve(lstmext_scratch *scratch, const lstmext_workspace *workspace
     for (size_t index = 0; index < scratch->worker_count; index++) {
         lstmext_worker only_measured;
         lstmext_worker *worker = scratch->workers ? &scratch->workers[index] : &only_measured;
-        take_lane(&worker->lanes[0], &from, model, call, plan);
-        if (plan->split == SPLIT_DIRECTIONS) take_lane(&worker->lanes[1], &from, model, call, plan);
+        for (size_t at = 0; at < plan->lanes; at++) take_lane(&worker->lanes[at], &from, model, call, plan);
         worker->between[0] = take_between(&from, model, call, plan, 0);
         worker->between[1] = take_between(&from, model, call, plan, 1);
         worker->pooled_rows = take(&from, plan->block_rows, sizeof *worker->pooled_rows);

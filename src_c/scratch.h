@@ -6,9 +6,9 @@
 
 /* What it takes to carry a block of rows through every phase. */
 typedef struct {
-    lstmext_lane lanes[2];       /* the second only when directions are split */
-    lstmext_sequence between[2]; /* phases write these in turn */
-    lstmext_row *pooled_rows;    /* (block_rows) the block again, one step long, for a pooled head */
+    lstmext_lane lanes[MOST_STAGES]; /* the plan says how many */
+    lstmext_sequence between[2];     /* phases write these in turn */
+    lstmext_row *pooled_rows;        /* (block_rows) the block again, one step long, for a pooled head */
 } lstmext_worker;
 
 typedef struct {

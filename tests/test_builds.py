@@ -87,6 +87,7 @@ def cases():
     found += [
         (torch_model(hidden=60, layers=2), 30, 70),
         (torch_model(hidden=130, layers=2, bidirectional=True), 70, 2),
+        (torch_model(hidden=70, layers=3), 200, 1),
         (torch_model(inputs=40, hidden=401, projection=300), 30, 1),
     ]
     stream, expectations = [], []

@@ -49,6 +49,8 @@ def test_layout(family, sizes):
     [
         pytest.param({"hidden": 40, "layers": 2}, 40, 70, id="rows"),
         pytest.param({"hidden": 90, "layers": 2, "bidirectional": True}, 90, 2, id="directions"),
+        pytest.param({"hidden": 61, "layers": 3}, 500, 1, id="layers"),
+        pytest.param({"hidden": 61, "layers": 9, "projection": 40}, 200, 2, id="many-layers"),
         pytest.param({"inputs": 50, "hidden": 301}, 40, 1, id="units"),
         pytest.param({"hidden": 390, "projection": 201, "bidirectional": True}, 20, 5, id="projected-units"),
     ],

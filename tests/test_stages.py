@@ -50,6 +50,13 @@ def test_streams(backend, spec):
     )
 
 
+@given(specs(forward=True), st.integers(1, 3))
+def test_threads_keep_the_bits_of_any_chain(many_threads, spec, batch):
+    model = model_of(spec, "simd")
+    x, state, lengths = random_call(model, 3000, batch, ragged=batch > 1)
+    assert_same_bits(model(x, state, lengths=lengths, threads=3), model(x, state, lengths=lengths, threads=1))
+
+
 def classifier(**sizes):
     weights = {f"rnn.{name}": value for name, value in torch_weights(**sizes).items()}
     outputs = 7 * (1 + sizes.get("bidirectional", 0))
