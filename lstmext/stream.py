@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lstmext.arrays import Array, State, real_array
-from lstmext.cpu import Engine, Workspace
+from lstmext.cpu.engine import Engine, Stepper
 from lstmext.errors import InputError
 from lstmext.masking import MaskedEngine
 from lstmext.signature import integers, whole_number
 
 
-class Stream:
+class Stream(Stepper):
     """A model and the state of a batch of running sequences. Make one with `LSTM.stream`."""
 
-    __slots__ = ("_batch", "_engine", "_lock", "_state", "_threads", "_workspace")
+    __slots__ = ("_batch",)
     _batch: int
     _engine: Engine | MaskedEngine
-    _lock: threading.Lock
-    _state: State
-    _threads: int | None
-    _workspace: Workspace
 
     def __init__(self, *args: object, **options: object) -> None:
         raise TypeError("make a Stream with model.stream()")
@@ -36,7 +31,6 @@ class Stream:
         stream = cls.__new__(cls)
         stream._batch = whole_number("batch", batch, 0)
         stream._engine = engine.for_stream(batch) if isinstance(engine, MaskedEngine) else engine
-        stream._workspace, stream._lock = Workspace(), threading.Lock()
         stream._threads = None if threads is None else whole_number("threads", threads, 1)
         stream._state = engine.signature.default_state((batch,)) if state is None else stream._adopt(state)
         return stream
@@ -48,11 +42,6 @@ class Stream:
         h, c = self._engine.signature.convert_state(state, () if single else (self._batch,))
         return (h[:, None].copy(), c[:, None].copy()) if single else (h.copy(), c.copy())
 
-    def step(self, x_t: ArrayLike, *, out: Array | None = None) -> Array:
-        """Advance one step and return its y. x_t is (B, I), or (I,) when B is 1."""
-        with self._free_lock():
-            return self._engine.step(x_t, self._state, out, self._workspace, self._threads)
-
     def feed(self, chunk: ArrayLike, *, lengths: ArrayLike | None = None, out: Array | None = None) -> Array:
         """Advance over a chunk, shaped as for the model's call, and return its y."""
         signature = self._engine.signature
@@ -60,7 +49,7 @@ class Stream:
         rows = signature.output_shapes(x.shape, signature.batch_first)[1][1:-1]
         if (rows or (1,)) != (self._batch,):
             raise InputError(f"a chunk of shape {x.shape} has {(*rows, 1)[0]} rows, but this stream has {self._batch}")
-        with self._free_lock():
+        with self._guard:
             state = self._state if rows else (self._state[0][:, 0], self._state[1][:, 0])
             y, (h, c) = self._engine.run(x, state, lengths, None, out, self._workspace, self._threads, True)
             self._state = (h, c) if rows else (h[:, None], c[:, None])
@@ -69,14 +58,14 @@ class Stream:
     @property
     def state(self) -> State:
         """A copy of (h, c), each with a batch axis."""
-        with self._free_lock():
+        with self._guard:
             return self._state[0].copy(), self._state[1].copy()
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Return to the model's default state: every row, or those given by index or by a boolean mask."""
         chosen = slice(None) if rows is None else self._read_rows(rows)
         default = self._engine.signature.default_state((self._batch,))
-        with self._free_lock():
+        with self._guard:
             for part, fresh in zip(self._state, default, strict=True):
                 part[:, chosen] = fresh[:, chosen]
             if isinstance(self._engine, MaskedEngine):
@@ -97,9 +86,3 @@ class Stream:
         if (wrong := indices[(indices < -self._batch) | (indices >= self._batch)]).size:
             raise InputError(f"rows holds {wrong[0]}, but this stream has rows 0..{self._batch - 1}")
         return indices
-
-    def _free_lock(self) -> threading.Lock:
-        """For a `with`, which unlike acquire() can't be left holding the lock by Ctrl-C."""
-        if self._lock.locked():
-            raise InputError("this Stream is in use by another thread; give each thread its own")
-        return self._lock

@@ -1,10 +1,13 @@
 /* Every tuning choice is here. None of them changes a result. */
 #include "plan.h"
 
+#include "budget.h"
+
 /* Work is counted in vector multiply-adds, of which a core does about 5000 a microsecond. */
 enum {
-    WORK_PER_THREAD = 200000, /* repays waking a thread */
-    MEETING = 5000,           /* of threads, on cores that share no cache */
+    WORK_PER_THREAD = 200000,           /* repays waking a thread */
+    WORK_PER_CROWDED_THREAD = 50000000, /* repays waiting out another program's time slice */
+    MEETING = 5000,                     /* of threads, on cores that share no cache */
     WORK_PER_SLICE = 3 * MEETING,
     STREAMING_ROWS = 2, /* with fewer rows, reading the weights costs more than using them */
 };
@@ -37,7 +40,9 @@ size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *ca
     /* A threaded BLAS must never be called from several threads at once. */
     if (lstmext_blas_has_threads(model)) return 1;
     const double work = (double)call->steps * work_of(model, call->batch, model->weights);
-    return threads_for(work, WORK_PER_THREAD, call->threads);
+    const size_t threads = threads_for(work, WORK_PER_THREAD, call->threads);
+    return threads > 1 && lstmext_cores_are_crowded() ? threads_for(work, WORK_PER_CROWDED_THREAD, threads)
+                                                      : threads;
 }
 
 size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights) {
@@ -92,7 +97,9 @@ static option best_split(const lstmext_model *model, size_t batch, size_t row_st
         split_units(model, batch, threads),
     };
     option best = {SPLIT_ROWS, 1, 1.1};
-    for (size_t at = 0; at < sizeof options / sizeof *options; at++)
+    /* On crowded cores every meeting may cost a time slice, which rules out the last two. */
+    const size_t count = lstmext_cores_are_crowded() ? 2 : sizeof options / sizeof *options;
+    for (size_t at = 0; at < count; at++)
         if (options[at].gain > best.gain) best = options[at];
     return best;
 }

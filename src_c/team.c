@@ -5,15 +5,15 @@
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <time.h>
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
+#include "budget.h"
 #include "float_mode.h"
 #include "sizes.h"
 
-enum { MOST_THREADS = 256, SPINS_BEFORE_YIELD = 512 };
+enum { SPINS_BEFORE_YIELD = 512 };
 
 /* Asking means taking Python's GIL, which can cost milliseconds when other threads want it. */
 static const double SECONDS_BETWEEN_POLLS = 0.05;
@@ -37,53 +37,12 @@ struct lstmext_team {
     atomic_bool stopped;
 };
 
-/* ---- The process's budget ---- */
-
-static atomic_size_t budget = 1, in_use;
-
-bool lstmext_has_openmp(void) {
-#ifdef _OPENMP
-    return true;
-#else
-    return false;
-#endif
-}
-
-size_t lstmext_core_count(void) {
-#ifdef _OPENMP
-    return (size_t)omp_get_num_procs();
-#else
-    return 1;
-#endif
-}
-
-void lstmext_set_thread_budget(size_t threads) {
-    budget = lstmext_has_openmp() ? smaller(threads, MOST_THREADS) : 1;
-}
-
-size_t lstmext_claim_threads(size_t wanted) {
-    size_t used = in_use, granted;
-    do {
-        size_t limit = budget;
-        granted = larger(1, smaller(wanted, limit - smaller(used, limit)));
-    } while (!atomic_compare_exchange_weak(&in_use, &used, used + granted));
-    return granted;
-}
-
-void lstmext_return_threads(size_t claimed) { in_use -= claimed; }
-
 /* ---- Interruption ---- */
-
-static double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 bool lstmext_should_stop(lstmext_team *team) {
     if (team->stopped) return true;
     if (!team->call->interrupted || !pthread_equal(pthread_self(), team->leader)) return false;
-    const double now = seconds_now();
+    const double now = lstmext_wall_seconds();
     if (now < team->next_poll) return false;
     if (team->next_poll > 0) {
         lstmext_restore_float_mode(team->callers_mode);
@@ -154,13 +113,18 @@ static void lead_helpers(lstmext_team *team, size_t size, void (*lead)(lstmext_t
     team->mailboxes = mailboxes;
     /* New threads inherit the mode of the thread that starts them, and outlive this call. */
     lstmext_restore_float_mode(team->callers_mode);
+    const double start = lstmext_wall_seconds();
 #pragma omp parallel num_threads((int)size)
-    if (omp_get_thread_num() > 0) {
-        help(team, (size_t)omp_get_thread_num());
-    } else {
-        lstmext_enter_float_mode(true);
-        lead(team, context);
-        for (size_t index = 1; index < size; index++) mailboxes[index].state = DISMISSED;
+    {
+        const double running_before = lstmext_thread_seconds();
+        if (omp_get_thread_num() > 0) {
+            help(team, (size_t)omp_get_thread_num());
+        } else {
+            lstmext_enter_float_mode(true);
+            lead(team, context);
+            for (size_t index = 1; index < size; index++) mailboxes[index].state = DISMISSED;
+        }
+        lstmext_report_running(lstmext_wall_seconds() - start, lstmext_thread_seconds() - running_before);
     }
 }
 #endif

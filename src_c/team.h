@@ -9,10 +9,6 @@ typedef struct lstmext_team lstmext_team;
 
 typedef void lstmext_task(void *context, size_t index, size_t count);
 
-/* Reserves between one and `wanted` threads of the process's budget, the caller's included. */
-size_t lstmext_claim_threads(size_t wanted);
-void lstmext_return_threads(size_t claimed);
-
 /* Calls lead(team, context) with `size` threads in the engine's floating-point mode. */
 lstmext_status lstmext_with_team(size_t size, const lstmext_call *call,
                                  void (*lead)(lstmext_team *team, void *context), void *context);

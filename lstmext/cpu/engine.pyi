@@ -1,5 +1,7 @@
 from typing import Any, final
 
+from numpy.typing import ArrayLike
+
 from lstmext.arrays import Array, State
 from lstmext.cpu.blas import Routines
 from lstmext.signature import Signature
@@ -31,3 +33,17 @@ class Engine:
         wants_y: bool,
     ) -> tuple[Array, State]: ...
     def step(self, x: Any, state: State, out: Array | None, workspace: Workspace, threads: int | None) -> Array: ...
+
+@final
+class Guard:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *error: object) -> None: ...
+
+class Stepper:
+    _state: State
+    _threads: int | None
+    @property
+    def _workspace(self) -> Workspace: ...
+    @property
+    def _guard(self) -> Guard: ...
+    def step(self, x_t: ArrayLike, *, out: Array | None = None) -> Array: ...

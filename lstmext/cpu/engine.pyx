@@ -1,6 +1,7 @@
 # cython: language_level=3, cdivision=True, auto_pickle=False
 """The bridge to the C engine. Arrays that already fit go straight through; `Signature` deals with the rest."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
@@ -136,6 +137,7 @@ cdef int state_shape(cnp.npy_intp *shape, cnp.npy_intp cells, cnp.npy_intp batch
     return ndim
 
 
+@cython.final
 cdef class Engine:
     """A packed model. Immutable, so any number of threads may run it."""
 
@@ -208,7 +210,7 @@ cdef class Engine:
             raise raised.pop()
         return deliver(y, out), (h, c)
 
-    def step(self, x, tuple state, out, workspace, threads):
+    cpdef step(self, x, tuple state, out, workspace, threads):
         """Runs one step and returns y. `state` is the stream's own contiguous (h, c), updated in place."""
         cdef cnp.ndarray inputs = self.read_x(x), h = state[0], c = state[1]
         cdef int axes = self.leading_axes(inputs)
@@ -322,3 +324,6 @@ cdef deliver(y, out):
         return y
     out[...] = y
     return out
+
+
+include "stepping.pxi"
