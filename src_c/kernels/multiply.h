@@ -56,28 +56,30 @@ INLINE void multiply_tile_of_height(const lstmext_product *job, size_t row, size
             multiply_tile(job, row, panel, rows, extra + 1);
 }
 
+/* How many of the panels that are left to take. A narrow last tile would have too few sums to hide their
+ * latency. */
+INLINE size_t next_width(size_t left, size_t widest) {
+    return left <= widest ? left : left < 2 * widest ? (left + 1) / 2 : widest;
+}
+
 static void KERNEL(multiply)(const lstmext_product *job) {
-    /* Tiles of nearly equal size: a small last one would have too few sums to hide their latency. */
-    size_t row_tiles = 1, height = job->rows, taller_tiles = 0;
+    size_t row_tiles = 1, height = job->rows,
+           taller_tiles = 0; /* of nearly equal height, for the same reason */
     if (height > TILE_ROWS) {
         row_tiles = (job->rows + TILE_ROWS - 1) / TILE_ROWS;
         height = job->rows / row_tiles;
         taller_tiles = job->rows % row_tiles;
     }
-    const size_t widest = widest_tiles[height + (taller_tiles > 0)], all_panels = job->columns / PANEL;
-
-    for (size_t panel = 0, panels; panel < all_panels; panel += panels) {
-        size_t left = all_panels - panel;
-        panels = left <= widest ? left : left < 2 * widest ? (left + 1) / 2 : widest;
+    /* Every row takes a strip of panels while it is in L1. */
+    for (size_t strip = 0, all = job->columns / PANEL, end; strip < all; strip = end) {
+        end = strip + next_width(all - strip, widest_tiles[height]);
         for (size_t tile = 0, row = 0, rows; tile < row_tiles; tile++, row += rows) {
             rows = height + (tile < taller_tiles);
-            switch (rows) {
-            case 1: multiply_tile_of_height(job, row, panel, 1, panels); break;
-            case 2: multiply_tile_of_height(job, row, panel, 2, panels); break;
-            case 3: multiply_tile_of_height(job, row, panel, 3, panels); break;
-            case 4: multiply_tile_of_height(job, row, panel, 4, panels); break;
-            case 5: multiply_tile_of_height(job, row, panel, 5, panels); break;
-            default: multiply_tile_of_height(job, row, panel, TILE_ROWS, panels); break;
+            for (size_t panel = strip, panels; panel < end; panel += panels) {
+                panels = next_width(end - panel, widest_tiles[rows]);
+                UNROLL (shorter, TILE_ROWS)
+                    if (rows == TILE_ROWS - shorter)
+                        multiply_tile_of_height(job, row, panel, TILE_ROWS - shorter, panels);
             }
         }
     }
