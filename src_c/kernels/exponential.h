@@ -77,8 +77,7 @@ INLINE vec vec_tanh(vec x) {
 /* max(x, 0) + ln(1 + u) with u = e^-|x|, where ln(1 + u) = 2 atanh(s) and s = u / (2 + u) <= 1/3. */
 INLINE vec vec_softplus(vec x) {
     vec u = vec_decay_plus(-vec_abs(x), 0), s = u / (u + 2), series = {0};
-#pragma GCC unroll 17
-    for (int odd = 2 * ATANH_TERMS - 1; odd > 0; odd -= 2)
-        series = vec_fma(series, s * s, vec_splat((real)2 / (real)odd));
+    UNROLL (done, ATANH_TERMS)
+        series = vec_fma(series, s * s, vec_splat(2 / (real)(2 * (ATANH_TERMS - done) - 1)));
     return vec_fma(series, s, vec_at_least(x, vec_splat(0)));
 }

@@ -1,6 +1,12 @@
 /* NEON, which every AArch64 CPU has: 32 registers of 16 bytes. */
 #include <arm_neon.h>
 
+#ifndef __clang__
+/* GCC would load all of a tile's inputs first, and run out of registers. Naming any option may reset the
+ * others. */
+#pragma GCC optimize("no-schedule-insns", "fp-contract=off")
+#endif
+
 #define VEC_BYTES 16
 #define ACCUMULATORS 24
 #include "vec.h"

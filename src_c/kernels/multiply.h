@@ -3,19 +3,47 @@
 enum {
     TILE_ROWS = 6,
     TILE_PANELS = 6,
+    MOST_SUMS = 24,               /* that EACH_SUM covers */
     PREFETCHING_ROWS = 4,         /* shorter tiles have no load slot to spare */
     AHEAD = 16384 / sizeof(real), /* far enough for weights that come from main memory */
 };
 
+INLINE vec weights_at(const real *weights, size_t panel_stride, size_t vector) {
+    return vec_load(weights + vector / PANEL_VECTORS * panel_stride + vector % PANEL_VECTORS * LANES);
+}
+
+/* Runs `statement` for each sum `at` of a tile. Clang leaves an array in memory if a loop indexes it. */
+#define SUM(number, statement)                                                                               \
+    if ((number) < rows * vectors) {                                                                         \
+        const size_t at = (number);                                                                          \
+        statement;                                                                                           \
+    }
+#define FOUR_SUMS(first, s)                                                                                  \
+    SUM(first, s)                                                                                            \
+    SUM(first + 1, s)                                                                                        \
+    SUM(first + 2, s)                                                                                        \
+    SUM(first + 3, s)
+#define EACH_SUM(s)                                                                                          \
+    FOUR_SUMS(0, s)                                                                                          \
+    FOUR_SUMS(4, s)                                                                                          \
+    FOUR_SUMS(8, s)                                                                                          \
+    FOUR_SUMS(12, s)                                                                                         \
+    FOUR_SUMS(16, s)                                                                                         \
+    FOUR_SUMS(20, s)
+
+/* Sums are in the order of their multiply-adds. Whichever are fewer, a tile's inputs or its weights, then
+ * stay in registers while the others go by. */
+#define ROW (rows > vectors ? at / vectors : at % rows)
+#define VECTOR (rows > vectors ? at % vectors : at / rows)
+
 /* `rows` and `panels` are constants wherever this is inlined, so `sums` never touches memory. */
 INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t first_panel, const size_t rows,
                           const size_t panels) {
-    vec sums[TILE_ROWS][TILE_PANELS * PANEL_VECTORS];
+    vec sums[MOST_SUMS];
     const size_t vectors = panels * PANEL_VECTORS, column = first_panel * PANEL;
 
     const real *start = row_of(job->start, first_row) + column;
-    UNROLL (r, rows)
-        UNROLL (v, vectors) sums[r][v] = vec_load(start + r * job->start.stride + v * LANES);
+    EACH_SUM(sums[at] = vec_load(start + ROW * job->start.stride + VECTOR * LANES));
 
     for (size_t index = 0; index < job->term_count; index++) {
         const lstmext_term *term = &job->terms[index];
@@ -27,20 +55,14 @@ INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t f
         for (; input < end; input++, weights += PANEL) {
             if (rows >= PREFETCHING_ROWS)
                 UNROLL (panel, panels) __builtin_prefetch(weights + panel * panel_stride + AHEAD, 0, 2);
-            /* Whichever are fewer, the inputs or the weights, stay in registers while the others go by. */
-            const bool by_row = rows > vectors;
-            UNROLL (at, rows * vectors) {
-                const size_t r = by_row ? at / vectors : at % rows, v = by_row ? at % vectors : at / rows;
-                const real *from = weights + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES;
-                sums[r][v] = vec_fma(vec_splat(input[r * stride]), vec_load(from), sums[r][v]);
-            }
+            EACH_SUM(sums[at] = vec_fma(vec_splat(input[ROW * stride]),
+                                        weights_at(weights, panel_stride, VECTOR), sums[at]));
         }
     }
 
     real *out = row_of(job->out, first_row) + column;
     const size_t out_stride = job->out.stride;
-    UNROLL (r, rows)
-        UNROLL (v, vectors) vec_store(out + r * out_stride + v * LANES, sums[r][v]);
+    EACH_SUM(vec_store(out + ROW * out_stride + VECTOR * LANES, sums[at]));
 }
 
 #define WIDEST_TILE(rows)                                                                                    \
@@ -49,12 +71,17 @@ INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t f
 static const size_t widest_tiles[TILE_ROWS + 1] = {
     0, WIDEST_TILE(1), WIDEST_TILE(2), WIDEST_TILE(3), WIDEST_TILE(4), WIDEST_TILE(5), WIDEST_TILE(6)};
 
-INLINE void multiply_tile_of_height(const lstmext_product *job, size_t row, size_t panel, const size_t rows,
-                                    size_t panels) {
-    UNROLL (extra, TILE_PANELS)
-        if (extra < widest_tiles[rows] && panels == extra + 1)
-            multiply_tile(job, row, panel, rows, extra + 1);
-}
+#define TILE(r, p)                                                                                           \
+    case r *TILE_PANELS + p:                                                                                 \
+        if (p <= WIDEST_TILE(r)) multiply_tile(job, row, panel, r, p);                                       \
+        break;
+#define TILES(r)                                                                                             \
+    TILE(r, 1)                                                                                               \
+    TILE(r, 2)                                                                                               \
+    TILE(r, 3)                                                                                               \
+    TILE(r, 4)                                                                                               \
+    TILE(r, 5)                                                                                               \
+    TILE(r, 6)
 
 /* How many of the panels that are left to take. A narrow last tile would have too few sums to hide their
  * latency. */
@@ -77,9 +104,14 @@ static void KERNEL(multiply)(const lstmext_product *job) {
             rows = height + (tile < taller_tiles);
             for (size_t panel = strip, panels; panel < end; panel += panels) {
                 panels = next_width(end - panel, widest_tiles[rows]);
-                UNROLL (shorter, TILE_ROWS)
-                    if (rows == TILE_ROWS - shorter)
-                        multiply_tile_of_height(job, row, panel, TILE_ROWS - shorter, panels);
+                switch (rows * TILE_PANELS + panels) {
+                    TILES(1)
+                    TILES(2)
+                    TILES(3)
+                    TILES(4)
+                    TILES(5)
+                    TILES(6)
+                }
             }
         }
     }

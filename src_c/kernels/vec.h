@@ -18,7 +18,13 @@ typedef uint64_t real_bits;
 
 #define INLINE static inline __attribute__((always_inline))
 
-#define UNROLL(index, count) _Pragma("GCC unroll 16") for (size_t index = 0; index < (count); index++)
+/* A loop whose count is a constant, of at most 24, once it is inlined. */
+#if defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 24")
+#endif
+#define UNROLL(index, count) UNROLLED for (size_t index = 0; index < (count); index++)
 
 enum {
     LANES = VEC_BYTES / sizeof(real),
