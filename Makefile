@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
 C_SOURCES := $(wildcard src_c/*.c src_c/kernels/*.c)
 C_HEADERS := $(wildcard src_c/*.h src_c/kernels/*.h)
-CYTHON := $(wildcard lstmext/cpu/*.pyx lstmext/cpu/*.pxd lstmext/cpu/*.pxi)
+CYTHON := $(wildcard lstmext/*/*.pyx lstmext/cpu/*.pxd lstmext/cpu/*.pxi)
 C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard tests/c/*.c benchmarks/*.c)
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
 
@@ -42,7 +42,7 @@ dist: $(BIN)/python
 	$(BIN)/python -m build
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info lstmext/cpu/*.so
+	rm -rf $(VENV) build dist *.egg-info lstmext/*/*.so
 
 OPENMP = $(shell $(CC) -fopenmp -include omp.h -E -x c /dev/null >/dev/null 2>&1 && echo -fopenmp)
 

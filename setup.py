@@ -20,9 +20,9 @@ class BuildWithOpenMP(build_ext):  # type: ignore[misc]
 
     def build_extensions(self) -> None:
         if os.environ.get("LSTMEXT_OPENMP") != "0" and self.compiler_has_openmp():
-            for extension in self.extensions:
-                extension.extra_compile_args.append("-fopenmp")
-                extension.extra_link_args.append("-fopenmp")
+            (threaded,) = (extension for extension in self.extensions if extension.name == engine.name)
+            threaded.extra_compile_args.append("-fopenmp")
+            threaded.extra_link_args.append("-fopenmp")
         self.force = True  # an earlier build may have had other flags
         super().build_extensions()
 
@@ -46,4 +46,5 @@ engine = Extension(
     libraries=["m"],
     extra_compile_args=C_FLAGS,
 )
-setup(ext_modules=cythonize([engine], build_dir="build/cython"), cmdclass={"build_ext": BuildWithOpenMP})
+small_files = Extension("lstmext.batch.small_files", ["lstmext/batch/small_files.pyx"], extra_compile_args=["-g0"])
+setup(ext_modules=cythonize([engine, small_files], build_dir="build/cython"), cmdclass={"build_ext": BuildWithOpenMP})

@@ -12,8 +12,8 @@ from workloads import Problem
 Call = Callable[[], Array]
 
 
-def as_onnx(problem: Problem) -> tuple[bytes, dict[str, Array]]:
-    """The stack as an ONNX model with static shapes, and its feeds."""
+def as_onnx(problem: Problem, any_length: bool = False) -> tuple[bytes, dict[str, Array]]:
+    """The stack as an ONNX model with static shapes, unless x may have any length, and its feeds."""
     from onnx import TensorProto, helper, numpy_helper
 
     shape = problem.shape
@@ -23,7 +23,7 @@ def as_onnx(problem: Problem) -> tuple[bytes, dict[str, Array]]:
         return np.stack([np.concatenate([i, o, f, g]) for i, f, g, o in gates])
 
     feeds = {"x0": problem.x} | ({"lengths": problem.lengths} if shape.ragged else {})
-    constants = {"flat": np.array([shape.steps, shape.batch, shape.directions * shape.hidden])}
+    constants = {"flat": np.array([-1 if any_length else shape.steps, shape.batch, shape.directions * shape.hidden])}
     nodes, outputs = [], [f"x{shape.layers}"]
     for n in range(shape.layers):
         constants |= {f"w{n}": reordered("weight_ih", n), f"r{n}": reordered("weight_hh", n)}
@@ -46,6 +46,8 @@ def as_onnx(problem: Problem) -> tuple[bytes, dict[str, Array]]:
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
+    if any_length:
+        graph.input[0].type.tensor_type.shape.dim[0].dim_param = "T"
     return helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8
     ).SerializeToString(), feeds

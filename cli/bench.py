@@ -10,7 +10,7 @@ import click
 import numpy as np
 
 import lstmext
-from lstmext.summary import flops_per_row
+from lstmext.summary import stage_flops
 
 from .common import Command, backend_option, model_argument, select_option, threads_option
 
@@ -43,10 +43,12 @@ def bench(
     state = [np.zeros(shape, model.dtype) for shape in model.output_shapes(x.shape)[1:]]
 
     click.echo(f"{steps} steps of a batch of {batch}, on {model.backend} in {model.dtype}")
-    _report("call", partial(model, x, tuple(state), threads=threads), batch * flops_per_row(spec, steps), seconds)
+    _report(
+        "call", partial(model, x, tuple(state), threads=threads), sum(stage_flops(spec, steps * batch, batch)), seconds
+    )
     if spec.forward:
         step = model.stream(batch, state, threads=threads).step
-        _report("step", partial(step, x[0]), batch * flops_per_row(spec, 1), seconds)
+        _report("step", partial(step, x[0]), sum(stage_flops(spec, batch, batch)), seconds)
 
 
 def _report(name: str, call: Callable[[], object], flops: int, seconds: float) -> None:

@@ -1,6 +1,5 @@
 """What the commands share: options, and turning a failure into one message."""
 
-import gc
 import warnings
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,6 @@ class Command(click.Command):
         self.context_settings["help_option_names"] = ["-h", "--help"]
 
     def invoke(self, ctx: click.Context) -> Any:
-        gc.freeze()  # collecting what the imports made, at exit, would add a tenth to a short run
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: note(message)

@@ -1,99 +1,116 @@
 """`lstm-run`, which is also `lstmext run`."""
 
-import time
+import os
 from pathlib import Path
 
 import click
-import numpy as np
 
 import lstmext
-from lstmext.arrays import Array, State
+from lstmext.observers import Event
 
-from .arrays import STANDARD_STREAM, read_call, write_result
+from . import plot
 from .common import (
     Command,
     backend_option,
     layout_option,
     model_argument,
-    note,
     refuse_to_replace,
     select_option,
     threads_option,
 )
+from .many import run_many
+from .profile import print_profile
+from .single import STANDARD_STREAM, run_one
 
-PATH = click.Path(path_type=Path, allow_dash=True)
+PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
 
 @click.command(cls=Command, short_help="Run a model on an input.")
 @model_argument
-@click.argument("source", metavar="INPUT", type=PATH)
-@click.option("-o", "--output", type=PATH, help="y.npy gets y, r.npz gets y, h and c, and - is standard output.")
+@click.argument("sources", metavar="INPUT...", type=PATH, nargs=-1, required=True)
+@click.option("-o", "--output", metavar="OUT", help="y.npy, r.npz for y, h and c, - for standard output, or a folder.")
 @select_option
 @layout_option
 @click.option("--lengths", type=PATH, metavar="F.npy", help="The number of steps in each row.")
 @click.option("--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz.")
 @backend_option
 @threads_option
+@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads for many inputs; by default, the cores.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run many inputs on this Dask cluster.")
+@click.option("--resume", is_flag=True, help="Skip inputs whose outputs are in the folder already.")
+@click.option("--profile", is_flag=True, help="Print each stage's time and GFLOP/s on standard error.")
+@click.option("--plot", "picture", type=PATH, metavar="F.png", help="Draw y over time.")
 @click.version_option(lstmext.__version__, message="lstmext %(version)s")
 def run(
     model_path: Path,
-    source: Path,
-    output: Path | None,
+    sources: tuple[Path, ...],
+    output: str | None,
     select: str | None,
     batch_first: bool | None,
     lengths: Path | None,
     state: Path | None,
     backend: str,
     threads: int | None,
+    jobs: int | None,
+    scheduler: str | None,
+    resume: bool,
+    profile: bool,
+    picture: Path | None,
 ) -> None:
-    """Run the LSTM in MODEL on INPUT.
+    """Run the LSTM in MODEL on each INPUT.
 
-    INPUT is a .npy, a .npz with x and maybe h0, c0 and lengths, or - for a .npy on standard input.
-    Without -o, this prints the shapes, the time and a preview, and writes nothing.
+    An INPUT is a .npy, a .npz with x and maybe h0, c0 and lengths, a folder of those, or - for a .npy on standard
+    input. Many inputs need a folder for -o, which gets STEM.npy for each. Without -o, this prints the shapes, the time
+    and a preview, and writes nothing.
 
     \b
     Examples:
       lstm-run weights.npz input.npy
       lstm-run weights.npz input.npy --batch-first -o y.npy
+      lstm-run model.onnx recordings/ -o results/ --jobs 8 --resume
     """
-    if output:
-        _check_output(output, [model_path, source, lengths])
-    model = lstmext.load(model_path, select=select, batch_first=batch_first, backend=backend)
-    call = read_call(source, lengths, state)
-    assumption = _assumed_layout(model, call["x"])
-
-    start = time.perf_counter()
-    try:
-        y, final = model(**call, threads=threads)
-    except lstmext.InputError as error:
-        raise lstmext.InputError(f"{error}; {assumption}" if assumption else error) from error
-    seconds = time.perf_counter() - start
-    if output:
-        write_result(output, y, final)
+    target = Path(output) if output else None
+    to_folder = output is not None and (output.endswith(os.sep) or Path(output).is_dir())
+    many = to_folder or len(sources) > 1 or sources[0].is_dir() or resume or bool(scheduler)
+    if many:
+        one_only = {"--lengths": lengths, "--state": state, "--plot": picture, "-": STANDARD_STREAM in sources}
+        _check_many(target, to_folder, [name for name, given in one_only.items() if given], profile and bool(scheduler))
     else:
-        _print_summary(model, call["x"], y, final, seconds)
-    if assumption:
-        note(assumption)
+        _check_one(target, picture, [model_path, *sources, lengths])
+    if many or threads:
+        os.environ["OPENBLAS_NUM_THREADS"] = str(1 if many else threads)  # SciPy reads it when blas is first used
+
+    model = lstmext.load(model_path, select=select, batch_first=batch_first, backend=backend)
+    events: list[Event] = []
+    if profile:
+        model.add_observer(events.append)
+    succeeded = True
+    if many and target:
+        succeeded = run_many(model, list(sources), target, jobs, scheduler, resume, threads)
+    else:
+        run_one(model, sources[0], target, lengths, state, picture, threads)
+    if profile:
+        print_profile(events)
+    if not succeeded:
+        raise click.exceptions.Exit(1)
 
 
-def _assumed_layout(model: lstmext.LSTM, x: Array) -> str | None:
-    if model._spec.batch_first is not None or x.ndim != (2 if model._spec.tokens else 3):
-        return None
-    return (
-        f"the model records no layout, so x was read as time-major: {x.shape[0]} steps of a batch of {x.shape[1]}. "
-        "Pass --batch-first or --time-major to choose."
-    )
+def _check_many(folder: Path | None, is_folder: bool, one_only: list[str], remote_profile: bool) -> None:
+    if not is_folder and (not folder or folder == STANDARD_STREAM or folder.suffix.lower() in (".npy", ".npz")):
+        raise click.UsageError("many inputs, --resume and --scheduler need a folder for the results: -o FOLDER")
+    if one_only:
+        raise click.UsageError(f"{one_only[0]} goes with one input and one output file, not with a folder")
+    if remote_profile:
+        raise click.UsageError("--profile can't see a cluster's workers; leave out --scheduler")
 
 
-def _check_output(output: Path, sources: list[Path | None]) -> None:
-    if output == STANDARD_STREAM:
-        return
-    if output.suffix.lower() not in (".npy", ".npz"):
-        raise click.BadParameter(f"{output} must end in .npy or .npz, or be - for standard output", param_hint="-o")
-    refuse_to_replace(output, sources)
-
-
-def _print_summary(model: lstmext.LSTM, x: Array, y: Array, state: State, seconds: float) -> None:
-    click.echo(f"x {x.shape} -> y {y.shape}, h {state[0].shape}, c {state[1].shape}")
-    click.echo(f"{seconds * 1e3:.3f} ms on {model.backend} in {model.dtype}")
-    click.echo("y = " + np.array2string(y, precision=4, suppress_small=True, threshold=48, edgeitems=2, prefix="y = "))
+def _check_one(output: Path | None, picture: Path | None, sources: list[Path | None]) -> None:
+    if output and output != STANDARD_STREAM:
+        if output.suffix.lower() not in (".npy", ".npz"):
+            raise click.BadParameter(
+                f"{output} must end in .npy or .npz, or in / for a folder, or be -", param_hint="-o"
+            )
+        refuse_to_replace(output, sources)
+    if picture:
+        plot.check_possible(picture)
+        refuse_to_replace(picture, sources)

@@ -1,13 +1,30 @@
 """Run a trained LSTM without the framework that made it.
 
-The names in `__all__` are the whole public interface; submodules may change between releases.
+The names in `__all__` are the whole public interface; submodules may change between releases. Each is imported when it
+is first used, so that the commands can set up their process before NumPy loads.
 """
 
-from lstmext.cpu import Workspace
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from lstmext.errors import InputError, ModelError
-from lstmext.model import LSTM, load, validate
-from lstmext.onnx_operator import onnx_lstm
-from lstmext.stream import Stream
 
 __version__ = "0.1.0"
-__all__ = ["LSTM", "InputError", "ModelError", "Stream", "Workspace", "load", "onnx_lstm", "validate"]
+__all__ = ["LSTM", "InputError", "ModelError", "Stream", "Workspace", "load", "onnx_lstm", "run_files", "validate"]
+
+if TYPE_CHECKING:
+    from lstmext.batch.job import run_files
+    from lstmext.cpu import Workspace
+    from lstmext.model import LSTM, load, validate
+    from lstmext.onnx_operator import onnx_lstm
+    from lstmext.stream import Stream
+else:
+    _HOMES = {"run_files": "batch.job", "Workspace": "cpu", "onnx_lstm": "onnx_operator", "Stream": "stream"}
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'lstmext' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(import_module(f"lstmext.{_HOMES.get(name, 'model')}"), name))
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lstmext import limits
 from lstmext.arrays import Array, real_array
 from lstmext.errors import InputError, ModelError, listed, located
 from lstmext.spec import (
@@ -32,6 +34,8 @@ Shape = tuple[int | str, ...]  # a string names an axis of any size but zero
 
 def weight(name: str, value: Any, shape: Shape) -> Array:
     """Read one tensor of a model, refusing a wrong type, a wrong shape or a value that is not finite."""
+    declared = getattr(value, "shape", ())  # a broadcast tensor can be far larger than its file
+    limits.check(f"the size of {name} in float32 bytes", 4 * math.prod(declared), limits.MOST_BYTES)
     array = real_array(name, value, ModelError)
     check_shape(name, array, shape)
     if not np.isfinite(array).all():
@@ -105,6 +109,7 @@ def _is_number(value: object) -> bool:
 def _check_chain(stages: tuple[Stage, ...]) -> None:
     if not any(isinstance(stage, Recurrent) for stage in stages):
         raise ModelError("the model has no LSTM layer")
+    limits.check("the number of stages", len(stages), limits.MOST_STAGES)
     width = None
     for index, stage in enumerate(stages):
         with located(f"stage {index + 1} ({type(stage).__name__.lower()})"):
@@ -113,6 +118,7 @@ def _check_chain(stages: tuple[Stage, ...]) -> None:
             if width and width_taken(stage) not in (None, width):
                 raise ModelError(f"it takes {width_taken(stage)} features, but the stage before it gives {width}")
             width = width_given(stage) or width
+            limits.check("its width", max(width or 0, width_taken(stage) or 0), limits.MOST_FEATURES)
 
 
 def _check_place(stage: Stage, before: tuple[Stage, ...]) -> None:
@@ -169,6 +175,7 @@ def _check_cell(cell: Cell) -> None:
     _check_choice("derived_gate", cell.derived_gate, (None, "input", "forget"))
     check_shape("recurrent_weights", cell.recurrent_weights, ("gates * cells", "outputs"))
     hidden, rows = cell.hidden_size, cell.hidden_size * cell.gates
+    limits.check("the number of cells", hidden, limits.MOST_CELLS)
     output = hidden if cell.projection is None else cell.output_size
     check_shape("recurrent_weights", cell.recurrent_weights, (rows, output))
     check_shape("input_weights", cell.input_weights, (rows, "inputs"))

@@ -1,61 +1,77 @@
-"""Reading NumPy's files with clear errors, and writing any file whole or not at all."""
+"""Opening files with clear errors, and writing them whole or not at all."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import random
+import re
+import stat
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-import numpy as np
+from lstmext import limits
 
-from lstmext.arrays import Array
+FilePath = str | os.PathLike[str]
+
+_NAME_IN_PARTIAL = 50  # characters, so that a partial file's name is never too long
+_PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{16}\.partial", re.DOTALL)
+_names = random.Random()  # os.urandom would release the GIL for each name
+os.register_at_fork(after_in_child=_names.seed)
 
 
-def check_readable(path: Path, error: type[ValueError]) -> None:
-    """Raise `error` with the plain reasons that a path holds nothing to read."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as cause:
-        raise error(cause.strerror) from cause
+def check_start(start: bytes, error: type[ValueError]) -> None:
+    """Raise `error` with the plain reasons that a file which begins so holds nothing to read."""
     if not start:
         raise error("the file is empty")
     if start.startswith(b"version https://git-lfs"):
         raise error("the file is only a Git LFS pointer; fetch its contents with: git lfs pull")
 
 
-def read_numpy(source: BinaryIO, error: type[ValueError]) -> Array | dict[str, Array]:
-    """Read a whole .npy or .npz. Nothing is ever unpickled."""
-    try:
-        loaded = np.load(source, allow_pickle=False)
-        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except MemoryError:
-        raise
-    except Exception as cause:  # zipfile, zlib and NumPy's header parser each have errors of their own
-        if "allow_pickle" in str(cause):
-            raise error(
-                "the file is not a .npy or .npz, or it holds pickled objects, which are never loaded. "
-                "Save plain arrays, with numpy.save(path, array) or numpy.savez(path, **arrays)"
-            ) from cause
-        raise error(f"the file is truncated or damaged ({cause})") from cause
+def check_archive(file: IO[bytes], error: type[ValueError]) -> None:
+    """Hold a zip file to the limits, by what its directory declares."""
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+    limits.check("the number of members", len(members), limits.MOST_ENTRIES, error)
+    limits.check("the unpacked size in bytes", sum(member.file_size for member in members), limits.MOST_BYTES, error)
+
+
+def partial_path(path: str) -> str:
+    """Where to write a file until it is complete."""
+    folder, separator, name = path.rpartition(os.sep)
+    return f"{folder}{separator}.{name[:_NAME_IN_PARTIAL]}.{_names.getrandbits(64):016x}.partial"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is complete."""
-    if path.exists() and not path.is_file():  # a pipe or a device can't be replaced
-        with path.open("wb") as file:
+    target, mode = os.fspath(path), None
+    with suppress(FileNotFoundError):
+        if stat.S_ISLNK(mode := os.lstat(target).st_mode):
+            target, mode = os.path.realpath(target), None
+            mode = os.stat(path).st_mode
+    if mode and not stat.S_ISREG(mode):  # a pipe or a device can't be replaced
+        with open(path, "wb") as file:
             yield file
         return
-    target = path.resolve()
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    partial = partial_path(target)
     try:
-        with partial.open("xb") as file:
-            if target.exists():
-                partial.chmod(target.stat().st_mode)
+        with open(partial, "xb") as file:
+            if mode:
+                os.chmod(file.fileno(), mode)
             yield file
-        partial.replace(target)
-    except OSError as cause:
-        raise OSError(cause.errno, cause.strerror or str(cause), str(path)) from cause
-    finally:
-        partial.unlink(missing_ok=True)
+        os.replace(partial, target)
+    except BaseException as cause:
+        with suppress(OSError):
+            os.unlink(partial)
+        if isinstance(cause, OSError) and cause.filename in (None, partial):
+            raise OSError(cause.errno, cause.strerror or str(cause), os.fspath(path)) from cause
+        raise
+
+
+def remove_partials(folder: Path, names: Collection[str]) -> None:
+    """Clear what killed writers of these files left behind."""
+    shortened = {name[:_NAME_IN_PARTIAL] for name in names}
+    for entry in os.listdir(folder):
+        if (match := _PARTIAL.fullmatch(entry)) and match[1] in shortened:
+            (folder / entry).unlink(missing_ok=True)

@@ -46,6 +46,7 @@ class MaskedEngine:
         workspace: Workspace | None,
         threads: int | None,
         wants_y: bool,
+        profile: Array | None = None,
     ) -> tuple[Array, State]:
         signature = self.signature
         rows_first = signature.batch_first if batch_first is None else bool(check_flag("batch_first", batch_first))
@@ -72,7 +73,7 @@ class MaskedEngine:
         packed = np.zeros((len(rows), counts.max(initial=0), *signature.features), x.dtype)
         packed[times[: packed.shape[1]] < counts[:, None]] = rows[visible]
         y, final = self._engine.run(
-            packed if batch else packed[0], state, counts, True, None, workspace, threads, wants_y
+            packed if batch else packed[0], state, counts, True, None, workspace, threads, wants_y, profile
         )
         if not wants_y:
             return y, final
@@ -121,5 +122,5 @@ def _head_on_zeros(spec: Spec) -> Spec:
     silent = Cell(
         np.zeros((4, 1)), np.zeros((4, top.output_size)), np.zeros(4), projection=np.zeros((top.output_size, 1))
     )
-    head = spec.stages[len(spec.stages) - spec.stages[::-1].index(top) :]
+    head = spec.stages[spec.head_start :]
     return prepare(Spec((Recurrent((silent,)), *head), spec.dtype))

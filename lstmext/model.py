@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,14 +15,17 @@ from lstmext import cpu, formats
 from lstmext.arrays import Array, State
 from lstmext.checks import check_flag, prepare
 from lstmext.cpu import Workspace
-from lstmext.errors import ModelError, located
+from lstmext.errors import InputError, ModelError, located
+from lstmext.files import FilePath
 from lstmext.formats import bundle, caffe2, named
 from lstmext.masking import MaskedEngine
+from lstmext.observers import Event, Handle, Observers, observed
 from lstmext.signature import Shape
 from lstmext.spec import Spec
 from lstmext.stream import Stream
 
-FilePath = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 class LSTM:
@@ -31,9 +34,11 @@ class LSTM:
     Make one with `lstmext.load`, `LSTM.from_arrays` or `LSTM.from_flat`.
     """
 
-    __slots__ = ("__weakref__", "_backend", "_engine", "_requested_backend", "_spec")
+    __slots__ = ("__weakref__", "_backend", "_engine", "_observers", "_path", "_requested_backend", "_spec")
     _backend: str
     _engine: cpu.Engine | MaskedEngine
+    _observers: Observers
+    _path: str | None  # of the file that it came from, which a batch job must not overwrite
     _requested_backend: str
     _spec: Spec
 
@@ -41,9 +46,9 @@ class LSTM:
         raise TypeError("make an LSTM with lstmext.load, LSTM.from_arrays or LSTM.from_flat")
 
     @classmethod
-    def _from_prepared(cls, spec: Spec, backend: str) -> LSTM:
+    def _from_prepared(cls, spec: Spec, backend: str, path: str | None = None) -> LSTM:
         model = cls.__new__(cls)
-        model._spec, model._requested_backend = spec, backend
+        model._spec, model._requested_backend, model._path, model._observers = spec, backend, path, {}
         model._backend = cpu.choose_backend(backend, spec.dtype)
         make_engine = partial(cpu.make_engine, backend=model._backend)
         model._engine = MaskedEngine(spec, make_engine) if spec.masking else make_engine(spec)
@@ -119,6 +124,8 @@ class LSTM:
         x is (T, B, I), or (B, T, I) when batch-first, or (T, I) for one sequence. `state` is the (h, c) to start
         from, `lengths` gives each row's steps, and `out` receives y.
         """
+        if self._observers:
+            return self._run(self._engine, x, state, lengths, batch_first, out, workspace, threads, True)
         return self._engine.run(x, state, lengths, batch_first, out, workspace, threads, True)
 
     def final_state(
@@ -132,7 +139,31 @@ class LSTM:
         threads: int | None = None,
     ) -> State:
         """Return `(h, c)` alone; y is never stored."""
-        return self._engine.run(x, state, lengths, batch_first, None, workspace, threads, False)[1]
+        return self._run(self._engine, x, state, lengths, batch_first, None, workspace, threads, False)[1]
+
+    def _run(self, engine: cpu.Engine | MaskedEngine, *arguments: Any) -> tuple[Array, State]:
+        if self._observers:
+            return observed(self._spec, self._observers, engine.run, *arguments)
+        return engine.run(*arguments)
+
+    def submit(
+        self, x: ArrayLike | Future[tuple[Array, State]], state: Sequence[ArrayLike] | None = None, **options: Any
+    ) -> Future[tuple[Array, State]]:
+        """Make the call in the background. x may be another call's future, whose y is then used.
+
+        Errors arrive through the future. Leave the arrays unchanged until it is done.
+        """
+        from lstmext import background  # concurrent.futures is slow to import
+
+        return background.submit(partial(self, state=state, **options), x)
+
+    def add_observer(self, fn: Callable[[Event], object]) -> Handle:
+        """After each call, `fn(event)` gets each stage's `name`, `seconds` and `flops`. Returns a handle."""
+        if not callable(fn):
+            raise InputError(f"an observer must be a function of one event, not {fn!r}")
+        handle = Handle(self._observers)
+        self._observers[handle] = fn
+        return handle
 
     def output_shapes(self, x_shape: Sequence[int], *, batch_first: bool | None = None) -> tuple[Shape, Shape, Shape]:
         """Return the shapes of y, h and c for an x of this shape, without running."""
@@ -143,7 +174,7 @@ class LSTM:
         """Return a `Stream`, which takes a step or a chunk at a time and carries the state between them."""
         if not self._spec.forward:
             raise ModelError("this model reads time backwards, so it can't stream; call it on whole sequences")
-        return Stream._open(self._engine, batch, state, threads)
+        return Stream._open(self, self._engine, batch, state, threads)
 
     def save(self, path: FilePath) -> None:
         """Write a bundle: a plain .npz that `load` opens on any machine."""
@@ -175,7 +206,7 @@ def load(
     the file records, else time-major. `dtype` overrides the arithmetic, which is float64 for float64 weights and
     float32 for all others.
     """
-    return LSTM._from_prepared(read_spec(path, select, dtype, batch_first), backend)
+    return LSTM._from_prepared(read_spec(path, select, dtype, batch_first), backend, os.path.abspath(path))
 
 
 def validate(

@@ -127,6 +127,17 @@ class Spec:
         return any(isinstance(stage, Pooling) for stage in self.stages)
 
     @property
+    def head_start(self) -> int:
+        """The place after the last recurrent layer."""
+        return 1 + max(index for index, stage in enumerate(self.stages) if isinstance(stage, Recurrent))
+
+    @property
+    def running_order(self) -> list[int]:
+        """The head treats each step alone, so pooling goes first and leaves it only one."""
+        head = range(self.head_start, len(self.stages))
+        return [*range(head.start), *sorted(head, key=lambda index: not isinstance(self.stages[index], Pooling))]
+
+    @property
     def forward(self) -> bool:
         """Whether each step's output depends on earlier steps alone."""
         return not any(cell.backward for cell in self.cells) and not any(x.reverse_output for x in self.layers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,22 +14,32 @@ from lstmext.errors import InputError
 from lstmext.masking import MaskedEngine
 from lstmext.signature import integers, whole_number
 
+if TYPE_CHECKING:
+    from lstmext.model import LSTM
+
 
 class Stream(Stepper):
     """A model and the state of a batch of running sequences. Make one with `LSTM.stream`."""
 
-    __slots__ = ("_batch",)
+    __slots__ = ("_batch", "_model")
     _batch: int
     _engine: Engine | MaskedEngine
+    _model: LSTM
 
     def __init__(self, *args: object, **options: object) -> None:
         raise TypeError("make a Stream with model.stream()")
 
     @classmethod
     def _open(
-        cls, engine: Engine | MaskedEngine, batch: int, state: Sequence[ArrayLike] | None, threads: int | None
+        cls,
+        model: LSTM,
+        engine: Engine | MaskedEngine,
+        batch: int,
+        state: Sequence[ArrayLike] | None,
+        threads: int | None,
     ) -> Stream:
         stream = cls.__new__(cls)
+        stream._model = model
         stream._batch = whole_number("batch", batch, 0)
         stream._engine = engine.for_stream(batch) if isinstance(engine, MaskedEngine) else engine
         stream._threads = None if threads is None else whole_number("threads", threads, 1)
@@ -51,7 +62,9 @@ class Stream(Stepper):
             raise InputError(f"a chunk of shape {x.shape} has {(*rows, 1)[0]} rows, but this stream has {self._batch}")
         with self._guard:
             state = self._state if rows else (self._state[0][:, 0], self._state[1][:, 0])
-            y, (h, c) = self._engine.run(x, state, lengths, None, out, self._workspace, self._threads, True)
+            y, (h, c) = self._model._run(
+                self._engine, x, state, lengths, None, out, self._workspace, self._threads, True
+            )
             self._state = (h, c) if rows else (h[:, None], c[:, None])
         return y
 
@@ -73,7 +86,7 @@ class Stream(Stepper):
 
     def __copy__(self) -> Stream:
         """A branch: it starts from this stream's state, and then goes its own way."""
-        return self._open(self._engine, self._batch, self.state, self._threads)
+        return self._open(self._model, self._engine, self._batch, self.state, self._threads)
 
     def __deepcopy__(self, memo: object) -> Stream:
         return self.__copy__()

@@ -15,17 +15,20 @@ def parameter_count(stage: Stage | Cell) -> int:
     return sum(value.size for value in values if isinstance(value, np.ndarray))
 
 
-def flops_per_row(spec: Spec, steps: int) -> int:
-    """Of the matrix products. A pooled model's head runs once."""
-    top = spec.stages.index(spec.layers[-1])
-    total = 0
+def stage_flops(spec: Spec, steps: int, rows: int) -> list[int]:
+    """Of each stage's matrix products, for `steps` in all rows together. A pooled model's head runs once a row."""
+    flops = []
     for index, stage in enumerate(spec.stages):
         matrices: list[Array | None] = [stage.weights] if isinstance(stage, Dense) else []
         for cell in stage.cells if isinstance(stage, Recurrent) else ():
             matrices += [cell.input_weights, cell.recurrent_weights, cell.projection]
-        runs = 1 if spec.pooled and index > top else steps
-        total += 2 * runs * sum(matrix.size for matrix in matrices if matrix is not None)
-    return total
+        runs = rows if spec.pooled and index >= spec.head_start else steps
+        flops.append(2 * runs * sum(matrix.size for matrix in matrices if matrix is not None))
+    return flops
+
+
+def name_stage(stage: Stage) -> str:
+    return describe_stage(stage).partition(":")[0]
 
 
 def describe_spec(spec: Spec) -> str:

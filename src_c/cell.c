@@ -109,8 +109,11 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
     if (step.projected) lstmext_apply_dense(lane, &cell->input, run->rows, in, lane->z);
     const size_t depth = cell->recurrent.depth + (step.projected ? 0 : cell->input.matrix.depth);
 
+    /* A run of such a cell can take too long to leave an interruption waiting. */
+    const bool slow = cell->recurrent.depth * cell->recurrent.columns >= 1 << 20;
     size_t slices = 1;
     for (size_t at = 0, row = 0; at < run->steps; row += run->live[at++]) {
+        if (slow && at > 0 && lstmext_should_stop(lane->team)) return;
         /* A step reads h from the output of the one before, until rows join or leave. */
         if (run->live[at] != step.rows) {
             save_h(&step, state);

@@ -28,6 +28,7 @@ typedef struct {
     const lstmext_plan *plan;
     lstmext_team *team;
     size_t threads;     /* that may share one product */
+    double lap_start;   /* when profiling */
     size_t steps_taken; /* its parity is the direction of the next walk over the weights */
 
     size_t *live;             /* (run_rows) */

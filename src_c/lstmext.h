@@ -125,6 +125,9 @@ typedef struct {
     const void *h0, *c0;    /* (cells, batch, widest P or H), or NULL for zeros */
     void *h, *c;            /* the same shapes */
     size_t threads;
+    /* NULL, or (stages + 1) zeros. Gets each stage's nanoseconds, as a mean over the threads that worked
+     * apart, and then the number of steps in all rows. */
+    int64_t *profile;
     bool (*interrupted)(void *context); /* asked now and then on the calling thread; may be NULL */
     void *context;
 } lstmext_call;

@@ -44,15 +44,18 @@ static void append_op(lstmext_model *model, lstmext_phase *phase, lstmext_op op)
     pass->op_count++;
     model->width = phase->width = pass->column + op.width;
     model->widest_row = larger(model->widest_row, model->width);
+    op.stage = model->stage_count - 1;
     model->ops[model->op_count++] = op;
 }
 
 lstmext_status lstmext_add_embedding(lstmext_model *model, const void *table, size_t tokens) {
+    model->stage_count++;
     return lstmext_pack_embedding(model, table, tokens) ? LSTMEXT_OK : LSTMEXT_NO_MEMORY;
 }
 
 lstmext_status lstmext_add_dense(lstmext_model *model, const void *weights, const void *bias,
                                  size_t outputs) {
+    model->stage_count++;
     lstmext_op op = {.kind = OP_DENSE, .width = outputs};
     if (!lstmext_pack_dense(model, &op.dense, weights, bias, model->width, outputs)) return LSTMEXT_NO_MEMORY;
     model->weights += model->width * outputs;
@@ -61,12 +64,14 @@ lstmext_status lstmext_add_dense(lstmext_model *model, const void *weights, cons
 }
 
 void lstmext_add_activation(lstmext_model *model, lstmext_activation activation) {
+    model->stage_count++;
     append_op(model, open_phase(model),
               (lstmext_op){.kind = OP_ACTIVATION, .width = model->width, .activation = activation});
 }
 
 /* Phases after the top one treat each step alone, so pooling moves ahead of them. */
 void lstmext_add_pooling(lstmext_model *model, lstmext_keep keep) {
+    model->pooling_stage = model->stage_count++;
     model->phases[model->top_phase].keep = keep;
     if (model->top_phase == model->phase_count - 1) model->phase_open = false;
 }
@@ -98,6 +103,7 @@ static bool append_cell(lstmext_model *model, lstmext_phase *phase, const lstmex
 
 lstmext_status lstmext_add_recurrent(lstmext_model *model, const lstmext_cell_spec *cells, size_t count,
                                      lstmext_merge merge, bool reverse_output) {
+    model->stage_count++;
     const size_t inputs = model->width;
     const bool forward = count == 1 && !cells[0].backward;
     if (!forward) model->phase_open = false;

@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
     enum { OP_CELL, OP_DENSE, OP_ACTIVATION, OP_MERGE } kind;
     size_t width; /* of its output */
+    size_t stage; /* that it came from */
     union {
         lstmext_cell cell;
         lstmext_dense dense;
@@ -54,7 +55,8 @@ struct lstmext_model {
     lstmext_blas blas; /* no gemm: the kernels multiply */
     lstmext_op *ops;
     lstmext_phase *phases;
-    size_t op_count, phase_count;
+    size_t op_count, phase_count, stage_count;
+    size_t pooling_stage;
     size_t top_phase; /* holds the last recurrent layer; any later phase is a head */
     bool phase_open;  /* forward operations may still join the last phase */
     void *embedding;  /* (tokens, input_size) or NULL */

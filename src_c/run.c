@@ -133,6 +133,13 @@ static void lead(lstmext_team *team, void *context) {
     lstmext_share(team, job->scratch.worker_count, run_blocks, job);
 }
 
+static void finish_profile(const call_job *job) {
+    int64_t *profile = job->call->profile;
+    const size_t apart = job->plan.split == SPLIT_UNITS ? 1 : job->plan.threads;
+    for (size_t stage = 0; stage < job->model->stage_count; stage++) profile[stage] /= (int64_t)apart;
+    profile[job->model->stage_count] = (int64_t)job->plan.row_steps;
+}
+
 lstmext_status lstmext_run(const lstmext_model *model, const lstmext_call *call,
                            lstmext_workspace *workspace) {
     if (call->batch == 0) return LSTMEXT_OK;
@@ -146,6 +153,7 @@ lstmext_status lstmext_run(const lstmext_model *model, const lstmext_call *call,
         cut_blocks(&job);
         status = lstmext_with_team(job.plan.threads, call, lead, &job);
         workspace->steps_taken += call->steps;
+        if (call->profile) finish_profile(&job);
     }
     lstmext_return_threads(job.plan.threads);
     return status;

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import lstmext
 from lstmext.cli.main import main
-from lstmext.summary import flops_per_row
+from lstmext.summary import stage_flops
 
 from builders import normal, random_call, torch_model, torch_weights
 
@@ -85,7 +85,7 @@ def test_simd_does_not_import_scipy():
         ("run w.npz -", 1, "standard input: "),
         ("run w.npz narrow.npy", 1, "has 4 features, but this model takes 5"),
         ("run x.npy w.npz", 1, "a model is an .npz of named weights"),
-        ("run w.npz typo.npz", 1, "typo.npz holds x, length, but"),
+        ("run w.npz typo.npz", 1, "typo.npz: it holds x, length, but"),
         ("run w.npz half.npz", 1, "a state is h and c"),
         ("run w.npz x.npy --state x.npy", 1, "a state is h and c"),
         ("run w.npz ragged.npz --lengths x.npy", 1, "holds its own lengths"),
@@ -123,7 +123,7 @@ def test_bench_times_the_call_and_for_a_forward_model_the_step():
     np.savez("both.npz", **torch_weights(bidirectional=True), embed=normal(9, 5), fc=normal(2, 14))
     assert "step:" not in lstmext_command("bench both.npz --select embed,.,last,fc --seconds 0").stdout
     spec = lstmext.load("both.npz", select="embed,.,last,fc")._spec
-    assert flops_per_row(spec, 10) == 2 * (10 * 2 * 28 * (5 + 7) + 2 * 14)
+    assert stage_flops(spec, 10, 1) == [0, 2 * 10 * 2 * 28 * (5 + 7), 0, 2 * 2 * 14]
 
 
 def test_info_version_and_help(family):

@@ -13,6 +13,15 @@ def test_the_tracker_removes_noise(capsys):
     assert tracked < 0.6 * measured
 
 
+def test_the_batch_script_and_the_real_time_loop(capsys):
+    y = runpy.run_path(str(ROOT / "examples" / "track.py"))["y"]
+    runpy.run_path(str(ROOT / "examples" / "batch.py"))
+    runpy.run_path(str(ROOT / "examples" / "realtime.py"))
+    printed = capsys.readouterr().out
+    assert f"41 flights; the top speed was {max((y[:, 2] ** 2 + y[:, 3] ** 2) ** 0.5):.4f}" in printed
+    assert f"ended at x = {y[-1, 0]:.4f}, y = {y[-1, 1]:.4f}" in printed
+
+
 def test_readme_code(monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}

@@ -73,6 +73,7 @@ cdef extern from "lstmext.h" nogil:
         void *h
         void *c
         size_t threads
+        int64_t *profile
         c_bool (*interrupted)(void *context) noexcept nogil
         void *context
 

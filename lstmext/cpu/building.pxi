@@ -37,13 +37,6 @@ cdef lstmext_cell_spec describe_cell(cell):
     return described
 
 
-cdef list pooling_first(stages):
-    """The stages after the last layer treat each step alone, so they need only see the step that is kept."""
-    head = 1 + max([index for index, stage in enumerate(stages) if isinstance(stage, specs.Recurrent)])
-    poolings = [stage for stage in stages[head:] if isinstance(stage, specs.Pooling)]
-    return [*stages[:head], *poolings, *[stage for stage in stages[head:] if stage not in poolings]]
-
-
 cdef add_stage(lstmext_model *model, stage):
     cdef lstmext_cell_spec cells[2]
     cdef lstmext_status status = LSTMEXT_OK

@@ -31,6 +31,7 @@ class Engine:
         workspace: Workspace | None,
         threads: int | None,
         wants_y: bool,
+        profile: Array | None = None,
     ) -> tuple[Array, State]: ...
     def step(self, x: Any, state: State, out: Array | None, workspace: Workspace, threads: int | None) -> Array: ...
 

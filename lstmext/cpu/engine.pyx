@@ -163,14 +163,14 @@ cdef class Engine:
         self.model = lstmext_model_new(kernels, &blas, self.input_size, len(spec.stages))
         if not self.model:
             raise MemoryError("there is not enough memory for the model")
-        for stage in pooling_first(spec.stages):
-            add_stage(self.model, stage)
+        for index in spec.running_order:
+            add_stage(self.model, spec.stages[index])
 
     def __dealloc__(self):
         lstmext_model_free(self.model)
 
-    def run(self, x, state, lengths, batch_first, out, workspace, threads, bint wants_y):
-        """Runs whole sequences and returns y, (h, c)."""
+    def run(self, x, state, lengths, batch_first, out, workspace, threads, bint wants_y, cnp.ndarray profile=None):
+        """Runs whole sequences and returns y, (h, c). `profile` is as in lstmext.h."""
         cdef bint rows_first = self.batch_first if batch_first is None else check_flag("batch_first", batch_first)
         cdef cnp.ndarray inputs = self.read_x(x)
         cdef int axes = self.leading_axes(inputs)
@@ -202,6 +202,7 @@ cdef class Engine:
             y = self.make_y(axes, inputs.shape, out, inputs, h0, c0)
             call.y = sequence_of(y, time_axis, batch_axis)
 
+        call.profile = <int64_t *> data_of(profile)
         cdef list raised = []
         if <unsigned long> PyThread_get_thread_ident() == main_thread:  # no other runs signal handlers
             call.interrupted, call.context = signal_arrived, <void *> raised

@@ -1,13 +1,15 @@
 """One module for each file format. Each returns a spec and knows no back end."""
 
 import os
+import zipfile
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from lstmext import limits
 from lstmext.errors import InputError, ModelError
-from lstmext.files import check_readable
+from lstmext.files import check_archive, check_start
 from lstmext.spec import Spec
 
 
@@ -33,7 +35,7 @@ def read(path: str | os.PathLike[str], select: str | None) -> Spec:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must name a file, not be a {type(path).__name__}; LSTM.from_arrays takes a mapping")
     file = Path(path)
-    check_readable(file, ModelError)
+    _check_file(file)
     chosen = next((entry for entry in FORMATS if file.suffix.lower() in entry.suffixes), NPZ)
     if missing := [library for library in chosen.libraries if not find_spec(library)]:
         raise ModelError(
@@ -41,11 +43,23 @@ def read(path: str | os.PathLike[str], select: str | None) -> Spec:
         )
     reader = import_module(f"{__name__}.{chosen.module}")
     try:
+        if zipfile.is_zipfile(file) and chosen.module in ("torch", "keras"):
+            with file.open("rb") as archive:
+                check_archive(archive, ModelError)
         spec: Spec = reader.read(file, select)
-    except (ModelError, InputError, Warning):
+    except (ModelError, InputError, MemoryError, Warning):
         raise
     except Exception as cause:  # a library can fail in any way on a damaged file, and so can code that trusts it
         raise ModelError(
             f"the file is damaged, or is no {file.suffix} model ({type(cause).__name__}: {cause})"
         ) from cause
     return spec
+
+
+def _check_file(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            check_start(file.read(64), ModelError)
+        limits.check("the file's size in bytes", path.stat().st_size, limits.MOST_BYTES)
+    except OSError as cause:
+        raise ModelError(cause.strerror) from cause

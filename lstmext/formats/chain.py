@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.spec import Activation, Cell, Dense, Spec, Stage, width_given
@@ -21,6 +22,7 @@ class Rescale:
 
 
 def extended(stages: tuple[Stage, ...], stage: Stage | Rescale) -> tuple[Stage, ...]:
+    limits.check("the number of stages", len(stages) + 1, limits.MOST_STAGES)
     if not isinstance(stage, Rescale):
         return stages if stage == Activation("identity") else (*stages, stage)
     size = max(stage.scale.size, stage.shift.size)
@@ -33,6 +35,7 @@ def extended(stages: tuple[Stage, ...], stage: Stage | Rescale) -> tuple[Stage, 
     width = next((width for earlier in reversed(stages) if (width := width_given(earlier))), size)
     if size not in (1, width):
         raise ModelError(f"its constant has {size} values, but there are {width} features")
+    limits.check("the size of its matrix in bytes", 0 if dense else 8 * width * width, limits.MOST_BYTES)
     before, dense = (stages[:-1], dense) if dense else (stages, Dense(np.eye(width, dtype=np.float32)))
     bias = np.zeros(width) if dense.bias is None else dense.bias.astype(np.float64)
     return (*before, Dense(dense.weights * stage.scale.reshape(-1, 1), bias * stage.scale + stage.shift))

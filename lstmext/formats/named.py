@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lstmext import limits
 from lstmext.errors import ModelError, listed
 from lstmext.formats import arm, bundle, pytorch, selection
 from lstmext.formats.chain import spec_of
@@ -17,6 +18,7 @@ Part = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is "
 def read(mapping: Mapping[str, Any], select: str | None) -> Spec:
     if not isinstance(mapping, Mapping):
         raise ModelError(f"weights must be a mapping of names to arrays, as from state_dict(), not {type(mapping)}")
+    limits.check("the number of tensors", len(mapping), limits.MOST_ENTRIES)
     if bundle.ENTRY in mapping:
         if select is not None:
             raise ModelError("a bundle is already one chain of stages, so it takes no select")

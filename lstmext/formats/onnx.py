@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, inliner, numpy_helper
 
+from lstmext import limits
 from lstmext.checks import weight
 from lstmext.errors import ModelError
 from lstmext.formats import onnx_layer
@@ -36,8 +37,12 @@ from lstmext.spec import Activation, Dense, Spec
 
 
 def read(path: Path, select: str | None) -> Spec:
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    limits.check("the number of nodes", len(model.graph.node), limits.MOST_ENTRIES)
+    elements = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
+    limits.check("the size of its tensors in float32 bytes", 4 * elements, limits.MOST_BYTES)
     try:
-        model = onnx.load(path, format="protobuf")
+        onnx.load_external_data_for_model(model, str(path.absolute().parent))
     except onnx.checker.ValidationError as error:  # onnx itself keeps external data to the model's folder
         raise ModelError(f"its external data must be a plain file in the model's own folder: {error}") from error
     if model.functions:

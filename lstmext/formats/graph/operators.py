@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -77,6 +78,14 @@ class Graph:
     constants: dict[str, Array] = field(default_factory=dict)
     inputs: dict[str, list[int | None] | None] = field(default_factory=dict)  # shapes, with None for what is open
     outputs: list[str] = field(default_factory=list)
+
+    @cached_property
+    def named(self) -> dict[str, list[Node]]:
+        """The nodes that have each name, or else the one that makes the tensor of that name."""
+        own: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            own.setdefault(node.name, []).append(node)
+        return {name: [node] for node in self.nodes for name in node.outputs} | own
 
 
 def is_constant(value: Value | None) -> bool:

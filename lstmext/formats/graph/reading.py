@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed, located, warn
 from lstmext.formats import selection
@@ -18,6 +19,7 @@ from lstmext.spec import Cell, Recurrent, Spec, Stage, width_taken
 
 
 def read(graph: Graph, select: str | None) -> Spec:
+    limits.check("the number of nodes", len(graph.nodes), limits.MOST_ENTRIES)
     lstms = [node for node in graph.nodes if node.kind == "lstm"]
     if not lstms:
         contents = listed(f"{count} {op}" for op, count in Counter(node.op for node in graph.nodes).items())
@@ -156,11 +158,7 @@ def _path_to(name: str, y: Tensor) -> tuple[Stage, ...]:
 def _handle(graph: Graph, node: Node) -> str:
     """A name that selects this node: its own if that will do, else an output's."""
     names = [name for name in (node.name, *node.outputs) if name and name == name.strip() and "," not in name]
-    return next((name for name in names if _named(graph, name) == [node]), node.name)
-
-
-def _named(graph: Graph, name: str) -> list[Node]:
-    return [node for node in graph.nodes if name == node.name] or [node for node in graph.nodes if name in node.outputs]
+    return next((name for name in names if graph.named.get(name) == [node]), node.name)
 
 
 def _is_stage(trace: Trace, node: Node) -> bool:
@@ -187,7 +185,7 @@ def _read_selected(graph: Graph, trace: Trace, select: str) -> Spec:
     stored: dict[Cell, tuple[Array, Array]] = {}
     layouts = []
     for name in selection.split(select):
-        nodes = _named(graph, name)
+        nodes = graph.named.get(name, [])
         if len(nodes) > 1:
             raise ModelError(f"select names {name!r}, but {len(nodes)} nodes have that name; name an output instead")
         match trace.outcomes.get(nodes[0]) if nodes else None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.formats.keras import hdf5
 
@@ -45,13 +46,14 @@ def read(path: Path) -> Saved:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             model, metadata = (json.loads(archive.read(name)) for name in ("config.json", "metadata.json"))
-            contents = hdf5.read(io.BytesIO(archive.read("model.weights.h5")))  # the zip's checksum has vouched for it
+            member = io.BytesIO(archive.read("model.weights.h5"))  # the zip's checksum has vouched for it
+        contents = hdf5.read(member, limits.MOST_BYTES)
         saved = _by_group(metadata["keras_version"], *contents)
         if _add_layers(saved, model):
             _rename_groups(saved)
         return saved
 
-    arrays, attributes = hdf5.read_apart(path)
+    arrays, attributes = hdf5.read_apart(path, limits.MOST_BYTES)
     version = _text(attributes[""].get("keras_version", ""))
     root = "model_weights" if "model_weights" in attributes else ""
     if "layer_names" not in attributes[root]:

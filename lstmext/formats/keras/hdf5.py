@@ -10,14 +10,14 @@ from typing import IO, Any
 
 Contents = tuple[dict[str, Any], dict[str, dict[str, Any]]]  # arrays and attributes, by path
 
-_START = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
+_START = "import runpy, sys; sys.path[:] = sys.argv[3:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 
 
-def read(file: IO[bytes]) -> Contents:
+def read(file: IO[bytes], most_bytes: int) -> Contents:
     import h5py
     import numpy as np
 
-    arrays, attributes = {}, {}
+    datasets, attributes = {}, {}
 
     def visit(name: str, item: Any) -> None:
         if name.startswith("optimizer"):
@@ -27,17 +27,19 @@ def read(file: IO[bytes]) -> Contents:
         if isinstance(item, h5py.Dataset):
             if item.external or item.is_virtual:
                 raise ValueError(f"{name} is stored in another file")
-            arrays[name] = np.asarray(item)
+            datasets[name] = item
 
     with h5py.File(file, "r") as root:
         visit("", root)
         root.visititems(visit)
-    return arrays, attributes
+        if (declared := sum(dataset.nbytes for dataset in datasets.values())) > most_bytes:
+            raise ValueError(f"the size of its arrays in bytes is {declared:,}, past the limit of {most_bytes:,}")
+        return {name: np.asarray(dataset) for name, dataset in datasets.items()}, attributes
 
 
-def read_apart(path: Path) -> Contents:
+def read_apart(path: Path, most_bytes: int) -> Contents:
     """Read in a child process. HDF5 has no checksums here, and its library can crash or spin on a damaged file."""
-    command = [sys.executable, "-I", "-c", _START, __file__, *filter(None, sys.path)]
+    command = [sys.executable, "-I", "-c", _START, __file__, str(most_bytes), *filter(None, sys.path)]
     with path.open("rb") as file:
         child = subprocess.run(command, stdin=file, capture_output=True, check=False)
     if child.returncode:
@@ -51,4 +53,4 @@ if __name__ == "__main__":
 
     data = sys.stdin.buffer.read()
     signal.setitimer(signal.ITIMER_PROF, 2 + len(data) / 5e6)  # seconds of CPU time, after which it kills us
-    pickle.dump(read(io.BytesIO(data)), sys.stdout.buffer)
+    pickle.dump(read(io.BytesIO(data), int(sys.argv[2])), sys.stdout.buffer)

@@ -1,0 +1,63 @@
+"""`lstm-run` on many inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from lstmext import LSTM
+from lstmext.batch.job import run_job
+
+from .common import note
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+SECONDS_TO_CONNECT = 10
+
+
+def run_many(
+    model: LSTM,
+    sources: list[Path],
+    folder: Path,
+    jobs: int | None,
+    scheduler: str | None,
+    resume: bool,
+    threads: int | None,
+) -> bool:
+    """Returns whether every file succeeded."""
+    with _cluster(scheduler) as (executor, workers):
+        report = run_job(
+            model, sources, folder, jobs or workers, executor, resume, True, threads or (1 if executor else None)
+        )
+    for source, error in report.failed.items():
+        click.echo(f"Error: {source}: {str(error) or type(error).__name__}", err=True)
+    if model._spec.batch_first is None:
+        note("the model records no layout, so any x with a batch axis was read as time-major.")
+    click.echo(f"{len(report.written)} written, {len(report.skipped)} skipped, {len(report.failed)} failed")
+    return not report.failed
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator[tuple[Executor | None, int | None]]:
+    """A Dask cluster's executor and its number of threads."""
+    if address is None:
+        yield None, None
+        return
+    if not find_spec("distributed"):
+        raise click.ClickException("--scheduler needs lstmext's dask extra: pip install distributed")
+    from distributed import Client
+
+    try:
+        client = Client(address, timeout=SECONDS_TO_CONNECT, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"can't reach a Dask scheduler at {address}: {error}") from error
+    with client:
+        if not (workers := sum(client.nthreads().values())):
+            note("the cluster has no workers yet; the job will wait for them.")
+        yield client.get_executor(pure=False), workers or None

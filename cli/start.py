@@ -1,0 +1,32 @@
+"""The commands' entry points. Starting Python's libraries is most of a short run, so these trim it."""
+
+import gc
+import os
+from importlib import import_module
+
+
+def lstm_run() -> None:
+    _start("run")
+
+
+def lstmext() -> None:
+    _start("main")
+
+
+def _start(name: str) -> None:
+    gc.disable()  # imports make no garbage, and freezing what they made spares the collection at exit too
+    _import_numpy_without_threads()
+    command = getattr(import_module(f"lstmext.cli.{name}"), name)
+    gc.freeze()
+    gc.enable()
+    command()
+
+
+def _import_numpy_without_threads() -> None:
+    """We never call NumPy's BLAS, whose threads would spin on the cores that we need."""
+    wanted = os.environ.get("OPENBLAS_NUM_THREADS")
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    import_module("numpy")
+    del os.environ["OPENBLAS_NUM_THREADS"]
+    if wanted is not None:
+        os.environ["OPENBLAS_NUM_THREADS"] = wanted

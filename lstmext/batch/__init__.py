@@ -1,0 +1,1 @@
+"""Running a model on files: one of any size (`chunks`), or many (`job`)."""

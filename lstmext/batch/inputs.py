@@ -1,0 +1,69 @@
+"""Input files: a .npy that is x, or an .npz with x and maybe h0, c0 and lengths."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO
+
+from lstmext import npy
+from lstmext.arrays import Array, State
+from lstmext.errors import InputError, listed
+from lstmext.files import FilePath
+
+
+@dataclass
+class OnDisk:
+    """An x that has not been read yet. Its file is open at the first value."""
+
+    file: IO[bytes]
+    header: npy.Header
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.header.shape
+
+    def read(self, shape: tuple[int, ...]) -> Array:
+        """The next values, in this shape."""
+        return npy.read_values(self.file, self.header._replace(shape=shape), InputError)
+
+
+@dataclass
+class Call:
+    x: Array | OnDisk
+    state: State | None = None
+    lengths: Array | None = None
+
+    def whole_x(self) -> Array:
+        if isinstance(self.x, OnDisk):
+            self.x = self.x.read(self.x.shape)
+        return self.x
+
+
+@contextmanager
+def opened(path: FilePath) -> Iterator[tuple[IO[bytes], int]]:
+    """A file and its size."""
+    try:
+        file = open(path, "rb")  # noqa: SIM115
+    except OSError as cause:
+        raise InputError(cause.strerror) from cause
+    with file:
+        yield file, os.fstat(file.fileno()).st_size
+
+
+def read_call(file: IO[bytes], size: int) -> Call:
+    if not npy.is_archive(file):
+        return Call(OnDisk(file, npy.read_header(file, size, InputError)))
+    arrays = npy.read_archive(file, InputError)
+    if "x" not in arrays or arrays.keys() - {"x", "h0", "c0", "lengths"}:
+        raise InputError(f"it holds {listed(arrays) or 'nothing'}, but an input holds x and maybe h0, c0, lengths")
+    return Call(arrays["x"], state_in(arrays) if arrays.keys() & {"h0", "c0"} else None, arrays.get("lengths"))
+
+
+def state_in(arrays: dict[str, Array]) -> State:
+    pairs = [(arrays[h], arrays[c]) for h, c in (("h", "c"), ("h0", "c0")) if h in arrays and c in arrays]
+    if len(pairs) != 1:
+        raise InputError(f"it holds {listed(arrays) or 'no named arrays'}, but a state is h and c, or else h0 and c0")
+    return pairs[0]

@@ -1,0 +1,82 @@
+"""Decides, before any work, which files a job reads and writes, and how they are grouped into tasks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from stat import S_ISREG
+
+from lstmext.batch.chunks import CHUNK_BYTES
+from lstmext.batch.tasks import Item
+from lstmext.errors import InputError
+from lstmext.files import FilePath
+
+MOST_FILES_IN_A_TASK = 128
+TASKS_PER_WORKER = 4  # so that the workers finish together
+
+
+def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, model_path: str | None) -> list[Item]:
+    model = _status(model_path) if model_path else None
+    sources = list(_expand([inputs] if isinstance(inputs, str | os.PathLike) else inputs, model))
+    protected = {_identity(status): path for path, status in [*sources, (model_path, model)] if status}
+    existing = set(os.listdir(out_dir)) if os.path.isdir(out_dir) else set()
+    items: dict[str, Item] = {}
+    for source, status in sources:
+        name = os.path.splitext(os.path.basename(source))[0] + ".npy"
+        output = os.path.join(out_dir, name)
+        if name in items:
+            raise InputError(f"{items[name].source} and {source} would both be written to {output}; rename one")
+        written = _status(output) if name in existing else None
+        if written and _identity(written) in protected:
+            raise InputError(
+                f"the output {output} would replace {protected[_identity(written)]}; choose another folder"
+            )
+        items[name] = Item(
+            source,
+            output,
+            status.st_size if status and S_ISREG(status.st_mode) else 0,
+            bool(written and S_ISREG(written.st_mode)),
+        )
+    return list(items.values())
+
+
+def cut_tasks(items: list[Item], workers: int) -> list[list[Item]]:
+    """Largest first, so that files of like length share a batch and no large one is left for last."""
+    most_files = max(1, min(MOST_FILES_IN_A_TASK, len(items) // (workers * TASKS_PER_WORKER)))
+    tasks: list[list[Item]] = []
+    size = 0
+    for item in sorted(items, key=lambda item: -item.size):
+        if not tasks or len(tasks[-1]) == most_files or size + item.size > CHUNK_BYTES:
+            tasks.append([])
+            size = 0
+        tasks[-1].append(item)
+        size += item.size
+    return tasks
+
+
+def _status(path: str) -> os.stat_result | None:
+    with suppress(OSError):  # reading it will say why
+        return os.stat(path)
+    return None
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def _expand(inputs: Iterable[FilePath], model: os.stat_result | None) -> Iterator[tuple[str, os.stat_result | None]]:
+    """A folder stands for its .npy and .npz files, less hidden ones and the model itself."""
+    for given in inputs:
+        if not isinstance(given, str | os.PathLike):
+            raise InputError(f"inputs must be paths of files or folders, not {type(given).__name__}")
+        if not os.path.isdir(path := os.fspath(given)):
+            yield path, _status(path)
+            continue
+        names = [name for name in os.listdir(path) if name.lower().endswith((".npy", ".npz")) and name[0] != "."]
+        if not names:
+            raise InputError(f"the folder {path} holds no .npy or .npz files")
+        for name in sorted(names):
+            status = _status(source := os.path.join(path, name))
+            if not (status and model and _identity(status) == _identity(model)):
+                yield source, status

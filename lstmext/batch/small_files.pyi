@@ -1,0 +1,6 @@
+from collections.abc import Sequence
+
+from lstmext.arrays import Array
+
+def read_all(files: Sequence[tuple[str, int]]) -> list[bytes | None]: ...
+def write_all(files: Sequence[tuple[str, str, bytes, Array]]) -> list[bool]: ...

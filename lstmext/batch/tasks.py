@@ -1,0 +1,135 @@
+"""A task: some files, run by one worker.
+
+Short single sequences go through the model together, as ragged batches. Every other file runs alone, and so does one
+with which anything goes wrong on that path, so that running alone is the one place where failures are described.
+"""
+
+from __future__ import annotations
+
+import io
+import threading
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmext import npy
+from lstmext.arrays import Array
+from lstmext.batch import chunks, small_files
+from lstmext.batch.inputs import opened, read_call
+from lstmext.errors import InputError
+from lstmext.files import partial_path, replacing
+from lstmext.model import LSTM, load
+
+FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many like it
+
+Failures = dict[int, Exception]  # by place in the task
+
+_loading = threading.Lock()
+
+
+class Item(NamedTuple):
+    source: str
+    output: str
+    size: int  # of the source; zero unless it is a plain file
+    done: bool  # the output exists, and is therefore whole
+
+
+class SavedModel(NamedTuple):
+    """A bundle on the shared file system, which each worker process loads once."""
+
+    path: str
+    backend: str
+
+
+class _Short(NamedTuple):
+    place: int
+    x: Array  # (T, ...) without a batch axis
+    y_shape: tuple[int, ...]
+
+
+@lru_cache(maxsize=1)
+def _loaded(saved: SavedModel) -> LSTM:
+    return load(saved.path, backend=saved.backend)
+
+
+def run_task(
+    model: LSTM | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
+) -> Failures:
+    if isinstance(model, SavedModel):
+        with _loading:
+            model = _loaded(model)
+
+    def check_stop() -> None:
+        if stop and stop.is_set():
+            raise KeyboardInterrupt  # passed on from the thread that waits for this one
+
+    written: set[int] = set()
+    for batch in _batches(_read_shorts(model, items), chunks.steps_in_a_chunk(model)):
+        check_stop()
+        written.update(_run_together(model, batch, items, threads))
+
+    failures: Failures = {}
+    for place in sorted(set(range(len(items))) - written):
+        check_stop()
+        try:
+            with opened(items[place].source) as (file, size):
+                call = read_call(file, size)
+                with replacing(items[place].output) as output:
+                    chunks.write_y(model, call, output, threads, check_stop)
+        except (InputError, OSError, MemoryError) as error:
+            error.__cause__ = error.__context__ = None  # tracebacks would keep the file's arrays alive
+            failures[place] = error.with_traceback(None)
+    return failures
+
+
+def _read_shorts(model: LSTM, items: Sequence[Item]) -> Iterator[_Short]:
+    places = [place for place, item in enumerate(items) if 0 < item.size <= chunks.CHUNK_BYTES // FEWEST_IN_A_BATCH]
+    contents = small_files.read_all([(items[place].source, items[place].size) for place in places])
+    signature, shapes = model._engine.signature, lru_cache(model.output_shapes)
+    most_steps = chunks.steps_in_a_chunk(model) // FEWEST_IN_A_BATCH
+    for place, data in zip(places, contents, strict=True):
+        try:
+            call = read_call(io.BytesIO(data or b""), items[place].size)
+            y_shape, h_shape, _ = shapes(call.x.shape)
+            steps = call.x.shape[signature.batch_first and len(h_shape) == 3]
+            if call.state is None and call.lengths is None and h_shape[1:-1] in ((), (1,)) and steps <= most_steps:
+                yield _Short(place, signature.convert_x(call.whole_x()).reshape(steps, *signature.features), y_shape)
+        except (InputError, MemoryError):
+            continue
+
+
+def _batches(shorts: Iterator[_Short], room: int) -> Iterator[list[_Short]]:
+    """Groups that have at most `room` steps once they are padded."""
+    batch: list[_Short] = []
+    longest = 0
+    for short in shorts:
+        longest = max(longest, len(short.x))
+        if longest * (len(batch) + 1) > room:
+            yield batch
+            batch, longest = [], len(short.x)
+        batch.append(short)
+    if batch:
+        yield batch
+
+
+def _run_together(model: LSTM, batch: list[_Short], items: Sequence[Item], threads: int | None) -> list[int]:
+    """Returns the places of the files that were written."""
+    lengths, first = [len(short.x) for short in batch], batch[0].x
+    try:
+        x = np.empty((len(batch), max(lengths), *first.shape[1:]), first.dtype)
+        for row, short in zip(x, batch, strict=True):
+            row[: len(short.x)] = short.x
+        # Each is a single sequence, so a state stored for several rows fits none, whatever their number.
+        state = [np.repeat(part, len(x), axis=1) for part in model._engine.signature.default_state((1,))]
+        y = model(x, state, lengths=lengths, batch_first=True, threads=threads)[0]
+    except (InputError, MemoryError):
+        return []
+    files = []
+    for row, short in zip(y, batch, strict=True):
+        output, values = items[short.place].output, row if y.ndim == 2 else row[: len(short.x)]
+        files.append(
+            (output, partial_path(output), npy.header_bytes(short.y_shape, y.dtype), values.ravel().view("u1"))
+        )
+    return [short.place for short, done in zip(batch, small_files.write_all(files), strict=True) if done]

@@ -1,0 +1,14 @@
+"""Limits well above real use. A file past them is refused before its contents are inflated or allocated."""
+
+from lstmext.errors import ModelError
+
+MOST_BYTES = 4 << 30  # that a model's file, or an input .npz, holds or declares
+MOST_ENTRIES = 20_000  # tensors, nodes or members in a file
+MOST_STAGES = 1024  # LSTM layers included
+MOST_CELLS = 1 << 16  # H
+MOST_FEATURES = 1 << 22  # in any vector
+
+
+def check(what: str, count: int, limit: int, error: type[ValueError] = ModelError) -> None:
+    if count > limit:
+        raise error(f"{what} is {count:,}, past the limit of {limit:,}")

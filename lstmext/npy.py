@@ -1,0 +1,105 @@
+"""NumPy's .npy and .npz files, read with their declared sizes checked first. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import io
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from lstmext.arrays import Array
+from lstmext.files import check_archive, check_start
+
+MAGIC = npy_format.MAGIC_PREFIX
+_NOT_PLAIN = (
+    "the file is not a .npy or .npz, or it holds pickled objects, which are never loaded. "
+    "Save plain arrays, with numpy.save(path, array) or numpy.savez(path, **arrays)"
+)
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@contextmanager
+def _damage_as(error: type[ValueError]) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, error):
+        raise
+    except Exception as cause:  # zipfile, zlib and NumPy's header parser each have errors of their own
+        raise error(f"the file is truncated or damaged ({cause})") from cause
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: bytes) -> Header:
+    """Remembered, because parsing a header takes longer than reading a small file."""
+    file = io.BytesIO(text)
+    is_first_version = npy_format.read_magic(file) == (1, 0)
+    return Header(*(npy_format.read_array_header_1_0 if is_first_version else npy_format.read_array_header_2_0)(file))
+
+
+def read_header(file: IO[bytes], size: int, error: type[ValueError]) -> Header:
+    """Read up to the data of a .npy that is `size` bytes long."""
+    start = file.read(10)
+    if not start.startswith(MAGIC):
+        check_start(start + file.read(64), error)
+        raise error(_NOT_PLAIN)
+    with _damage_as(error):
+        start += b"" if start[6] == 1 else file.read(2)
+        text = start + file.read(min(int.from_bytes(start[8:], "little"), 1 << 16))
+        header = _parse(text)
+    if header.dtype.hasobject:
+        raise error(_NOT_PLAIN)
+    if min(header.shape, default=0) < 0 or header.nbytes > size - len(text):
+        raise error(f"the file is truncated or damaged: it declares {header.shape} of {header.dtype} in {size:,} bytes")
+    return header
+
+
+def read_values(file: IO[bytes], header: Header, error: type[ValueError]) -> Array:
+    with _damage_as(error):
+        values = np.frombuffer(file.read(header.nbytes), header.dtype)
+        return values.reshape(header.shape, order="F" if header.fortran_order else "C")
+
+
+def read_archive(file: IO[bytes], error: type[ValueError]) -> dict[str, Array]:
+    arrays = {}
+    with _damage_as(error):
+        check_archive(file, error)
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                with archive.open(member) as stream:
+                    header = read_header(stream, member.file_size, error)
+                    arrays[member.filename.removesuffix(".npy")] = read_values(stream, header, error)
+    return arrays
+
+
+def is_archive(file: IO[bytes]) -> bool:
+    start = file.read(2)
+    file.seek(0)
+    return start == b"PK"
+
+
+@lru_cache(maxsize=4096)
+def header_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """What comes before the values of a C-ordered array."""
+    file = io.BytesIO()
+    npy_format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return file.getvalue()
+
+
+def write(file: IO[bytes], array: Array) -> None:
+    file.write(header_bytes(array.shape, array.dtype))
+    file.write(np.ascontiguousarray(array).data)
