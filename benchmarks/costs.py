@@ -1,6 +1,7 @@
 """What lstmext costs besides arithmetic: a step's overhead, peak memory, a cold start, and speed on busy cores."""
 
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -43,6 +44,28 @@ def memory_over_output(engine: str) -> float:
     before = kibibytes("VmRSS")
     output_bytes = call().nbytes
     return (kibibytes("VmHWM") - before) * 1024 / output_bytes
+
+
+def long_calls() -> None:
+    import lstmext
+
+    model = lstmext.LSTM.from_arrays(Problem(Workload("long", 2, 1, 128, 128, 1, 1)).weights)
+    x = np.ones((200_000, 128), np.float32)
+    short, long = (min(timeit.repeat(partial(model, x[:steps]), number=1, repeat=5)) for steps in (20_000, 200_000))
+    print(f"200,000 steps take {long / short:.1f} times as long as 20,000")
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    delays = []
+    for shape in SUITES["real"]:
+        model = lstmext.LSTM.from_arrays((problem := Problem(shape)).weights)
+        endless = np.broadcast_to(problem.x[0], (10**9 if shape.directions == 1 else 30_000, shape.batch, shape.input))
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        start = time.perf_counter()
+        try:
+            model.final_state(endless)
+        except KeyboardInterrupt:
+            delays.append(time.perf_counter() - start - 0.2)
+    print(f"Ctrl-C ends a call within {max(delays):.3f} s")
 
 
 def cold_start() -> None:
@@ -91,6 +114,7 @@ def busy_cores() -> None:
 def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     step_overhead()
+    long_calls()
     cold_start()
     for engine in ENGINES:
         print(f"{engine}, peak extra memory: {in_fresh_process(memory_over_output, engine):.2f} times the output")

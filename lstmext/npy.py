@@ -5,8 +5,6 @@ from __future__ import annotations
 import io
 import math
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
@@ -33,14 +31,8 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-@contextmanager
-def _damage_as(error: type[ValueError]) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, error):
-        raise
-    except Exception as cause:  # zipfile, zlib and NumPy's header parser each have errors of their own
-        raise error(f"the file is truncated or damaged ({cause})") from cause
+def _damaged(error: type[ValueError], reason: object) -> ValueError:
+    return error(f"the file is truncated or damaged: {reason}")
 
 
 @lru_cache(maxsize=4096)
@@ -57,32 +49,41 @@ def read_header(file: IO[bytes], size: int, error: type[ValueError]) -> Header:
     if not start.startswith(MAGIC):
         check_start(start + file.read(64), error)
         raise error(_NOT_PLAIN)
-    with _damage_as(error):
+    try:
         start += b"" if start[6] == 1 else file.read(2)
         text = start + file.read(min(int.from_bytes(start[8:], "little"), 1 << 16))
         header = _parse(text)
+    except Exception as cause:  # NumPy's parser has errors of many kinds
+        raise _damaged(error, cause) from cause
     if header.dtype.hasobject:
         raise error(_NOT_PLAIN)
     if min(header.shape, default=0) < 0 or header.nbytes > size - len(text):
-        raise error(f"the file is truncated or damaged: it declares {header.shape} of {header.dtype} in {size:,} bytes")
+        raise _damaged(error, f"it declares {header.shape} of {header.dtype} in {size:,} bytes")
     return header
 
 
 def read_values(file: IO[bytes], header: Header, error: type[ValueError]) -> Array:
-    with _damage_as(error):
-        values = np.frombuffer(file.read(header.nbytes), header.dtype)
-        return values.reshape(header.shape, order="F" if header.fortran_order else "C")
+    try:
+        return np.ndarray(
+            header.shape, header.dtype, file.read(header.nbytes), order="F" if header.fortran_order else "C"
+        )
+    except (TypeError, ValueError) as cause:
+        raise _damaged(error, cause) from cause
 
 
 def read_archive(file: IO[bytes], error: type[ValueError]) -> dict[str, Array]:
     arrays = {}
-    with _damage_as(error):
+    try:
         check_archive(file, error)
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
                 with archive.open(member) as stream:
                     header = read_header(stream, member.file_size, error)
                     arrays[member.filename.removesuffix(".npy")] = read_values(stream, header, error)
+    except (MemoryError, error):
+        raise
+    except Exception as cause:  # and so have zipfile and its decompressors
+        raise _damaged(error, cause) from cause
     return arrays
 
 

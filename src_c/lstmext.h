@@ -24,8 +24,8 @@ typedef void (*lstmext_routine)(void);
 typedef int (*lstmext_counter)(void);
 
 typedef struct {
-    lstmext_routine gemm;         /* Fortran sgemm or dgemm, to match the kernels */
-    bool wide_integers;           /* its integers have 64 bits */
+    lstmext_routine gemm, gemv;   /* Fortran's, for the kernels' element type */
+    bool wide_integers;           /* their integers have 64 bits */
     lstmext_counter thread_count; /* NULL if the library can't say */
 } lstmext_blas;
 

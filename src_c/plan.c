@@ -1,4 +1,4 @@
-/* Every tuning choice is here. None of them changes a result. */
+/* Every tuning choice is here. None of them changes what the kernels compute. */
 #include "plan.h"
 
 #include "budget.h"
@@ -41,8 +41,9 @@ size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *ca
     if (lstmext_blas_has_threads(model)) return 1;
     const double work = (double)call->steps * work_of(model, call->batch, model->weights);
     const size_t threads = threads_for(work, WORK_PER_THREAD, call->threads);
-    return threads > 1 && lstmext_cores_are_crowded() ? threads_for(work, WORK_PER_CROWDED_THREAD, threads)
-                                                      : threads;
+    return threads > 1 && !model->blas.gemm && lstmext_cores_are_crowded()
+               ? threads_for(work, WORK_PER_CROWDED_THREAD, threads)
+               : threads;
 }
 
 size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights) {
@@ -104,15 +105,24 @@ static option best_split(const lstmext_model *model, size_t batch, size_t row_st
     return best;
 }
 
-lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t threads) {
+lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t wanted,
+                               size_t granted) {
+    /* BLAS rounds differently for each block size, which should therefore not depend on what else is running.
+     */
+    const size_t threads = model->blas.gemm ? wanted : granted;
     size_t row_steps = call->lengths ? 0 : call->steps * call->batch;
     for (size_t row = 0; call->lengths && row < call->batch; row++) row_steps += (size_t)call->lengths[row];
-    lstmext_plan plan = {
-        .split = SPLIT_ROWS, .threads = 1, .lanes = 1, .block_rows = call->batch, .row_steps = row_steps};
+    lstmext_plan plan = {.split = SPLIT_ROWS,
+                         .threads = 1,
+                         .lanes = 1,
+                         .shares = 1,
+                         .block_rows = call->batch,
+                         .row_steps = row_steps};
     if (threads > 1) {
         const option best = best_split(model, call->batch, row_steps, threads);
         plan.split = best.split;
-        plan.threads = best.threads;
+        plan.threads = smaller(best.threads, granted);
+        if (best.split == SPLIT_ROWS) plan.shares = best.threads;
         if (best.split == SPLIT_DIRECTIONS || best.split == SPLIT_LAYERS) plan.lanes = best.threads;
         /* Threads share steps equally, so a block of short rows needs more than its share of rows. */
         if (best.split == SPLIT_ROWS)

@@ -16,6 +16,7 @@ typedef enum {
 typedef struct {
     lstmext_split split;
     size_t threads;
+    size_t shares;     /* the blocks number a multiple of this */
     size_t lanes;      /* that work on one block */
     size_t block_rows; /* the most batch rows that go through the model together */
     size_t run_rows;   /* the most (step, row) pairs that go through a pass together */
@@ -26,8 +27,9 @@ typedef struct {
 /* How many of the call's threads its work can keep busy. */
 size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *call);
 
-/* The plan may use fewer threads than it is given. */
-lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t threads);
+/* The plan may use fewer threads than were granted. */
+lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t wanted,
+                               size_t granted);
 
 /* Into how many slices, up to `threads`, a product of `rows` by `weights` is worth cutting. */
 size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights);

@@ -14,22 +14,35 @@ typedef void fortran_gemm(const char *, const char *, const blas_integer *m, con
                           const void *b, const blas_integer *ldb, const void *beta, void *c,
                           const blas_integer *ldc);
 
+typedef void fortran_gemv(const char *, const blas_integer *m, const blas_integer *n, const void *alpha,
+                          const void *a, const blas_integer *lda, const void *x, const blas_integer *incx,
+                          const void *beta, void *y, const blas_integer *incy);
+
 /* out += input * matrix. Fortran sees each row-major matrix transposed, so the operands swap. */
 static void add_with_blas(const lstmext_model *model, const lstmext_product *product,
                           const lstmext_term *term) {
     static const float one32 = 1;
     static const double one64 = 1;
     const void *one = model->kernels->element_size == sizeof one32 ? (const void *)&one32 : &one64;
-    enum { M, N, K, LDA, LDB, LDC, COUNT };
-    const size_t sizes[COUNT] = {product->columns,      product->rows,      term->matrix->depth,
-                                 term->matrix->columns, term->input.stride, product->out.stride};
+    enum { M, N, K, LDA, LDB, LDC, UNIT, COUNT };
+    const size_t sizes[COUNT] = {product->columns,
+                                 product->rows,
+                                 term->matrix->depth,
+                                 term->matrix->columns,
+                                 term->input.stride,
+                                 product->out.stride,
+                                 1};
     blas_integer is[COUNT];
     for (size_t at = 0; at < COUNT; at++)
         is[at] = model->blas.wide_integers ? (blas_integer){.wide = (int64_t)sizes[at]}
                                            : (blas_integer){.narrow = (int32_t)sizes[at]};
     const void *weights = lstmext_offset(model, term->matrix->panels, product->first_column);
-    ((fortran_gemm *)model->blas.gemm)("N", "N", &is[M], &is[N], &is[K], one, weights, &is[LDA],
-                                       term->input.data, &is[LDB], one, product->out.data, &is[LDC]);
+    if (product->rows == 1) /* gemm would pack all of the weights for this one row */
+        ((fortran_gemv *)model->blas.gemv)("N", &is[M], &is[K], one, weights, &is[LDA], term->input.data,
+                                           &is[UNIT], one, product->out.data, &is[UNIT]);
+    else
+        ((fortran_gemm *)model->blas.gemm)("N", "N", &is[M], &is[N], &is[K], one, weights, &is[LDA],
+                                           term->input.data, &is[LDB], one, product->out.data, &is[LDC]);
 }
 
 void lstmext_multiply(const lstmext_model *model, const lstmext_product *product) {

@@ -33,7 +33,7 @@ static void sort_rows(const lstmext_call *call, lstmext_row *rows) {
 static void cut_blocks(call_job *job) {
     const size_t batch = job->call->batch, most_rows = job->plan.block_rows;
     const lstmext_row *row = job->scratch.rows, *end = row + batch;
-    size_t blocks_left = round_up(divide_up(batch, most_rows), job->scratch.worker_count);
+    size_t blocks_left = round_up(divide_up(batch, most_rows), job->plan.shares);
     size_t work_left = job->plan.row_steps + batch; /* an empty row still has a state to copy */
     while (row < end) {
         const size_t share = divide_up(work_left, blocks_left);
@@ -143,8 +143,8 @@ static void finish_profile(const call_job *job) {
 lstmext_status lstmext_run(const lstmext_model *model, const lstmext_call *call,
                            lstmext_workspace *workspace) {
     if (call->batch == 0) return LSTMEXT_OK;
-    const size_t claimed = lstmext_claim_threads(lstmext_useful_threads(model, call));
-    call_job job = {.model = model, .call = call, .plan = lstmext_make_plan(model, call, claimed)};
+    const size_t wanted = lstmext_useful_threads(model, call), claimed = lstmext_claim_threads(wanted);
+    call_job job = {.model = model, .call = call, .plan = lstmext_make_plan(model, call, wanted, claimed)};
     if (job.plan.threads < claimed) lstmext_return_threads(claimed - job.plan.threads);
 
     lstmext_status status = LSTMEXT_NO_MEMORY;

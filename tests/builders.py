@@ -1,5 +1,10 @@
 """Seeded weights and inputs, and the comparisons that tests share."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 
 import lstmext
@@ -73,3 +78,11 @@ def assert_matches_reference(model, x, state=None, lengths=None, batch_first=Fal
     y, final = model(given, state, lengths=lengths, batch_first=batch_first, out=out, **options)
     y = y.swapaxes(0, 1) if batch_first and not model._spec.pooled else y
     assert_close((y, final), reference.run(model._spec, x, state, lengths), slack * TOLERANCE[model.dtype.name])
+
+
+def run_script(script, preamble="from builders import *\n", **environment):
+    """What a script prints in a process of its own, which has three threads however few cores there are."""
+    tests = str(Path(__file__).parent)
+    environment = os.environ | {"OMP_NUM_THREADS": "3", "PYTHONPATH": tests} | environment
+    command = [sys.executable, "-c", preamble + script]
+    return subprocess.run(command, env=environment, cwd=tests, stdout=subprocess.PIPE, check=True, timeout=120).stdout

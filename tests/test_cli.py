@@ -93,6 +93,7 @@ def test_simd_does_not_import_scipy():
         ("run w.npz x.npy -o ./w.npz", 1, "would replace w.npz"),
         ("run w.npz x.npy -o absent/y.npy", 1, "absent/y.npy: No such file"),
         ("run w.npz x.npy -o y.csv", 2, "must end in .npy or .npz"),
+        ("run w.npz x.npy --plot y.txt", 2, "must end in .png"),
         ("run w.npz x.npy --threads 0", 2, "--threads"),
         ("run w.npz", 2, "INPUT"),
         ("inspect x.npy", 1, "one array"),
@@ -114,6 +115,22 @@ def test_inspect():
     text = " ".join(lstmext_command("inspect deep.npz").stdout.split())
     assert "lstm 5 -> 6: 7 cells, projected to 3, bidirectional 546 parameters" in text
     assert "total 1,148 parameters" in text
+
+
+def test_profile_has_a_line_for_each_stage():
+    np.savez("head.npz", **torch_weights(), fc=normal(2, 7))
+    result = lstmext_command("run head.npz x.npy --select .,last,fc --time-major -o y.npy --profile")
+    names, times, rates = zip(*(line.rsplit(None, 2) for line in result.stderr.splitlines()[1:]), strict=True)
+    assert names == ("1 lstm 5 -> 7", "2 last step", "3 dense 7 -> 2", "total")
+    assert float(times[0]) > 0 and [rate == "-" for rate in rates] == [False, True, False, False]
+
+
+@pytest.mark.parametrize(("hidden", "select"), [(7, "."), (30, "."), (7, ".,last")])
+def test_plot_shows_the_inputs_name_as_text(hidden, select):
+    np.savez("w.npz", **torch_weights(hidden=hidden))
+    np.save("$a_$.npy", X)
+    lstmext_command(f"run w.npz $a_$.npy --select {select} --plot y.svg -o y.npy")
+    assert "$a_$.npy" in Path("y.svg").read_text() and np.load("y.npy").shape[-1] == hidden
 
 
 def test_bench_times_the_call_and_for_a_forward_model_the_step():

@@ -1,14 +1,13 @@
 """How many threads are used, and where threads could go wrong."""
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from lstmext import cpu
 from lstmext.cpu import threads
+
+from builders import run_script
 
 
 @pytest.mark.parametrize(("value", "count"), [("3", 3), ("5,2", 5), ("", None), ("0", None), ("many", None)])
@@ -33,13 +32,6 @@ def test_cgroup_quotas(tmp_path, memberships, files, quotas):
     assert threads.cgroup_quotas(memberships, tmp_path) == quotas
 
 
-def run_script(script, **environment):
-    tests = str(Path(__file__).parent)
-    command = [sys.executable, "-c", "import os\nfrom builders import *\n" + script]
-    environment = os.environ | {"OMP_NUM_THREADS": "3", "PYTHONPATH": tests} | environment
-    return subprocess.run(command, env=environment, cwd=tests, stdout=subprocess.PIPE, check=True, timeout=60).stdout
-
-
 @pytest.mark.skipif(sys.platform != "linux" or not cpu.has_openmp(), reason="counts OpenMP's threads in /proc")
 @pytest.mark.parametrize(
     ("backend", "steps", "blas_threads", "started"),
@@ -62,11 +54,50 @@ def test_a_forked_child_runs_after_the_parent_used_threads():
     script = """
 import signal
 model, x = torch_model("simd", hidden=64), normal(40, 50, 5)
-want = model(x)
+want = model.submit(x).result()
+model(x)
 if os.fork() == 0:
     signal.alarm(20)
     assert_same_bits(model(x), want)
+    assert_same_bits(model.submit(x).result(), want)
     os._exit(0)
 print(os.wait()[1])
 """
     assert int(run_script(script)) == 0
+
+
+def test_a_child_that_first_uses_us_after_torch_used_threads_in_its_parent():
+    pytest.importorskip("torch", reason="needs PyTorch's threads; make frameworks installs it")
+    script = """
+import os, signal, torch
+torch.ones(10**7).exp()
+if os.fork() == 0:
+    signal.alarm(20)
+    from builders import *
+    assert_matches_reference(torch_model("simd", hidden=64), normal(40, 50, 5))
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert int(run_script(script, preamble="")) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_sixteen_callers_share_one_budget():
+    """A caller keeps the helpers that it once started, so this counts the most that each call was granted."""
+    script = """
+import threading
+model, x, barrier = torch_model("simd", hidden=64), normal(3000, 48, 5), threading.Barrier(17)
+def call():
+    barrier.wait()
+    model.final_state(x)
+    barrier.wait()
+    barrier.wait()
+for _ in range(16):
+    threading.Thread(target=call).start()
+before = len(os.listdir("/proc/self/task"))
+barrier.wait()
+barrier.wait()
+print(len(os.listdir("/proc/self/task")) - before)
+barrier.wait()
+"""
+    assert int(run_script(script)) <= 4  # it would be 32 with a team for each

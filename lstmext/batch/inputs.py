@@ -27,7 +27,7 @@ class OnDisk:
 
     def read(self, shape: tuple[int, ...]) -> Array:
         """The next values, in this shape."""
-        return npy.read_values(self.file, self.header._replace(shape=shape), InputError)
+        return npy.read_values(self.file, npy.Header(shape, *self.header[1:]), InputError)
 
 
 @dataclass

@@ -7,10 +7,11 @@ with which anything goes wrong on that path, so that running alone is the one pl
 from __future__ import annotations
 
 import io
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,7 @@ FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many l
 Failures = dict[int, Exception]  # by place in the task
 
 _loading = threading.Lock()
+_per_thread = threading.local()
 
 
 class Item(NamedTuple):
@@ -114,6 +116,16 @@ def _batches(shorts: Iterator[_Short], room: int) -> Iterator[list[_Short]]:
         yield batch
 
 
+def _reused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Room for a batch's y. Fresh pages would cost a tenth as much as a small model's arithmetic."""
+    size = math.prod(shape) * dtype.itemsize
+    if size > chunks.CHUNK_BYTES:
+        return np.empty(shape, dtype)
+    if not hasattr(_per_thread, "memory"):
+        _per_thread.memory = np.empty(chunks.CHUNK_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, _per_thread.memory)
+
+
 def _run_together(model: LSTM, batch: list[_Short], items: Sequence[Item], threads: int | None) -> list[int]:
     """Returns the places of the files that were written."""
     lengths, first = [len(short.x) for short in batch], batch[0].x
@@ -123,7 +135,8 @@ def _run_together(model: LSTM, batch: list[_Short], items: Sequence[Item], threa
             row[: len(short.x)] = short.x
         # Each is a single sequence, so a state stored for several rows fits none, whatever their number.
         state = [np.repeat(part, len(x), axis=1) for part in model._engine.signature.default_state((1,))]
-        y = model(x, state, lengths=lengths, batch_first=True, threads=threads)[0]
+        y = _reused(model.output_shapes(x.shape, batch_first=True)[0], model.dtype)
+        model(x, state, lengths=lengths, batch_first=True, out=y, threads=threads)
     except (InputError, MemoryError):
         return []
     files = []

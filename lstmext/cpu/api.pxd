@@ -32,7 +32,7 @@ cdef extern from "lstmext.h" nogil:
     ctypedef int (*count_function "lstmext_counter")() noexcept nogil
 
     ctypedef struct lstmext_blas:
-        gemm_function gemm
+        gemm_function gemm, gemv
         c_bool wide_integers
         count_function thread_count
 

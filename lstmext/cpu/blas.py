@@ -16,12 +16,13 @@ _THREAD_COUNTERS = (
 
 class Routines(NamedTuple):
     gemm: object  # a capsule whose name is the routine's C signature
+    gemv: object
     thread_count: int  # the address of an `int (void)` function, or 0
 
 
 def routines(dtype: str) -> Routines:
-    gemm = cython_blas.__pyx_capi__["sgemm" if dtype == "float32" else "dgemm"]
-    return Routines(gemm, ctypes.cast(_thread_counter(), ctypes.c_void_p).value or 0)
+    gemm, gemv = (cython_blas.__pyx_capi__[("s" if dtype == "float32" else "d") + name] for name in ("gemm", "gemv"))
+    return Routines(gemm, gemv, ctypes.cast(_thread_counter(), ctypes.c_void_p).value or 0)
 
 
 def describe() -> str:

@@ -60,6 +60,7 @@ cdef lstmext_blas describe_blas(routines):
     cdef const char *signature = PyCapsule_GetName(routines.gemm)
     cdef lstmext_blas blas
     blas.gemm = <gemm_function> PyCapsule_GetPointer(routines.gemm, signature)
+    blas.gemv = <gemm_function> PyCapsule_GetPointer(routines.gemv, PyCapsule_GetName(routines.gemv))
     blas.wide_integers = not signature.startswith(b"void (char *, char *, int *")
     blas.thread_count = <count_function> <size_t> routines.thread_count
     return blas
