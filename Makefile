@@ -28,7 +28,7 @@ lint: $(VENV)/built $(VENV)/group-test $(VENV)/group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/cython-lint $(CYTHON)
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(CYTHON)
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	for file in $(filter %.c,$(C_FILES)); do $(CC) $(C_WARNINGS) $(OPENMP) -Isrc_c -c $$file -o /dev/null || exit 1; done
 

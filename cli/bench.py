@@ -14,7 +14,7 @@ from lstmext.summary import stage_flops
 
 from .common import Command, backend_option, model_argument, select_option, threads_option
 
-COUNT = click.IntRange(min=1)
+COUNT = click.IntRange(1, 10**9)
 
 
 @click.command(cls=Command)

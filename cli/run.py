@@ -69,6 +69,8 @@ def run(
       lstm-run weights.npz input.npy --batch-first -o y.npy
       lstm-run model.onnx recordings/ -o results/ --jobs 8 --resume
     """
+    if "" in (output, scheduler):
+        raise click.UsageError(f"{'-o' if output == '' else '--scheduler'} is empty")
     target = Path(output) if output else None
     to_folder = output is not None and (output.endswith(os.sep) or Path(output).is_dir())
     many = to_folder or len(sources) > 1 or sources[0].is_dir() or resume or bool(scheduler)

@@ -40,7 +40,7 @@ def run_one(
         assumption = _assumed_layout(model, call.x.shape)
         try:
             if output and not picture:
-                _write(output, lambda file: chunks.write_y(model, call, file, threads))
+                _write(output, lambda file: chunks.write_y(model, call, file, threads, output.suffix.lower() == ".npz"))
             else:
                 _run_whole(model, call, output, picture, source.name, threads)
         except InputError as error:
@@ -98,7 +98,7 @@ def _add_files(call: Call, source: Path, lengths: Path | None, state: Path | Non
             call.state = inputs.state_in(npy.read_archive(file, InputError) if npy.is_archive(file) else {})
 
 
-def _write(output: Path, write_y: Callable[[IO[bytes]], State]) -> None:
+def _write(output: Path, write_y: Callable[[IO[bytes]], State | None]) -> None:
     if output == STANDARD_STREAM:
         write_y(sys.stdout.buffer)
         sys.stdout.buffer.flush()
@@ -110,7 +110,7 @@ def _write(output: Path, write_y: Callable[[IO[bytes]], State]) -> None:
         with zipfile.ZipFile(file, "w") as archive:
             with archive.open("y.npy", "w", force_zip64=True) as member:
                 final = write_y(member)
-            for name, part in zip("hc", final, strict=True):
+            for name, part in zip("hc", final or (), strict=True):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     npy.write(member, part)
 

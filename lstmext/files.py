@@ -5,6 +5,7 @@ import random
 import re
 import stat
 import zipfile
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,8 +15,7 @@ from lstmext import limits
 
 FilePath = str | os.PathLike[str]
 
-_NAME_IN_PARTIAL = 50  # characters, so that a partial file's name is never too long
-_PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{16}\.partial", re.DOTALL)
+_PARTIAL = re.compile(r"(.*)\.[0-9a-f]{16}\.partial", re.DOTALL)
 _names = random.Random()  # os.urandom would release the GIL for each name
 os.register_at_fork(after_in_child=_names.seed)
 
@@ -36,10 +36,15 @@ def check_archive(file: IO[bytes], error: type[ValueError]) -> None:
     limits.check("the unpacked size in bytes", sum(member.file_size for member in members), limits.MOST_BYTES, error)
 
 
+def _partial_stem(name: str) -> str:
+    """Hidden, never too long, and different for names that begin alike."""
+    return f".{name[:40]}.{zlib.crc32(os.fsencode(name)):08x}"
+
+
 def partial_path(path: str) -> str:
     """Where to write a file until it is complete."""
     folder, separator, name = path.rpartition(os.sep)
-    return f"{folder}{separator}.{name[:_NAME_IN_PARTIAL]}.{_names.getrandbits(64):016x}.partial"
+    return f"{folder}{separator}{_partial_stem(name)}.{_names.getrandbits(64):016x}.partial"
 
 
 @contextmanager
@@ -71,7 +76,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
 
 def remove_partials(folder: Path, names: Collection[str]) -> None:
     """Clear what killed writers of these files left behind."""
-    shortened = {name[:_NAME_IN_PARTIAL] for name in names}
+    stems = set(map(_partial_stem, names))
     for entry in os.listdir(folder):
-        if (match := _PARTIAL.fullmatch(entry)) and match[1] in shortened:
+        if (match := _PARTIAL.fullmatch(entry)) and match[1] in stems:
             (folder / entry).unlink(missing_ok=True)

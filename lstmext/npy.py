@@ -55,7 +55,7 @@ def read_header(file: IO[bytes], size: int, error: type[ValueError]) -> Header:
         header = _parse(text)
     except Exception as cause:  # NumPy's parser has errors of many kinds
         raise _damaged(error, cause) from cause
-    if header.dtype.hasobject:
+    if header.dtype.hasobject or header.dtype.subdtype:
         raise error(_NOT_PLAIN)
     if min(header.shape, default=0) < 0 or header.nbytes > size - len(text):
         raise _damaged(error, f"it declares {header.shape} of {header.dtype} in {size:,} bytes")

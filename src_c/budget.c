@@ -10,6 +10,7 @@
 #include "sizes.h"
 
 static atomic_size_t budget = 1, in_use;
+static atomic_bool is_polite;
 static _Atomic double crowded_until;
 
 bool lstmext_has_openmp(void) {
@@ -28,7 +29,8 @@ size_t lstmext_core_count(void) {
 #endif
 }
 
-void lstmext_set_thread_budget(size_t threads) {
+void lstmext_set_thread_budget(size_t threads, bool polite) {
+    is_polite = polite;
     budget = lstmext_has_openmp() ? smaller(threads, MOST_THREADS) : 1;
 }
 
@@ -61,4 +63,4 @@ void lstmext_report_running(double wall_seconds, double thread_seconds) {
         crowded_until = lstmext_wall_seconds() + (pause < longest_pause ? pause : longest_pause);
 }
 
-bool lstmext_cores_are_crowded(void) { return lstmext_wall_seconds() < crowded_until; }
+bool lstmext_cores_are_crowded(void) { return is_polite && lstmext_wall_seconds() < crowded_until; }

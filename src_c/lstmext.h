@@ -142,7 +142,9 @@ bool lstmext_has_openmp(void);
 /* The cores that affinity allows, even once OMP_PROC_BIND has pinned this thread. One without OpenMP. */
 size_t lstmext_core_count(void);
 
-/* Concurrent calls share this many threads, though each call always has its own. Starts at one. */
-void lstmext_set_thread_budget(size_t threads);
+/* Concurrent calls share this many threads, though each call always has its own. Starts at one. If `polite`,
+ * calls hold their threads back while other programs crowd the cores; tests turn that off to be sure of
+ * getting them. */
+void lstmext_set_thread_budget(size_t threads, bool polite);
 
 #endif

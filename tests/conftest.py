@@ -34,6 +34,6 @@ def backend(request):
 @pytest.fixture
 def many_threads():
     """Lets a call have up to eight threads, however few cores there are."""
-    engine.set_threads(1, 8)
+    engine.set_threads(1, 8, polite=False)
     yield
     engine.set_threads(threads.default_count(), threads.budget())

@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import pty
 import resource
+import shlex
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import tracemalloc
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +23,7 @@ import lstmext
 from lstmext import InputError, run_files
 from lstmext.batch import chunks
 from lstmext.cli.main import main
+from lstmext.files import partial_path
 from lstmext.spec import Masking
 
 from builders import model_of, normal, random_call, torch_model, torch_weights
@@ -104,7 +107,7 @@ def test_a_bad_token_fails_its_own_file_alone():
 
 def test_resume_skips_what_is_finished_and_a_rerun_replaces_it(inputs):
     run_files(MODEL, "in", "out")
-    Path("out/3.é.npy").rename("out/.3.é.npy.0123456789abcdef.partial")  # as a kill leaves it
+    Path("out/3.é.npy").rename(partial_path("out/3.é.npy"))  # as a kill leaves it
     Path("out/4.é.npy").write_bytes(b"kept")
     Path("out/4.é.npy").chmod(0o600)
     report = run_files(MODEL, "in", "out", resume=True)
@@ -115,12 +118,58 @@ def test_resume_skips_what_is_finished_and_a_rerun_replaces_it(inputs):
     assert Path("out/4.é.npy").stat().st_mode & 0o777 == 0o600
 
 
+def test_resume_trusts_neither_an_empty_output_nor_one_without_an_input():
+    Path("out").mkdir()
+    Path("out/1.é.npy").touch()
+    Path("out/gone.npy").write_bytes(b"old")
+    report = run_files(MODEL, ["in/1.é.npy", "in/1.é.npy", "gone.npy"], "out", resume=True)
+    assert (report.written, report.skipped, list(report.failed)) == ([Path("out/1.é.npy")], [], [Path("gone.npy")])
+
+
+def test_another_jobs_partial_file_is_left_alone():
+    Path("out").mkdir()
+    np.save("long" * 20 + "a.npy", normal(2, 5))
+    (theirs := Path(partial_path("out/" + "long" * 20 + "b.npy"))).touch()
+    assert run_files(MODEL, "long" * 20 + "a.npy", "out").written and theirs.exists()
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_file_that_fails_in_an_unforeseen_way_fails_alone(inputs, jobs):
+    with Path("in/odd.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (0, 2**58, 5)})
+    assert list(run_files(MODEL, "in", "out", jobs=jobs).failed) == [Path("in/odd.npy")]
+    assert_written(inputs)
+
+
+def test_tasks_that_an_executor_cancels_are_failures():
+    class Cancelling(ThreadPoolExecutor):
+        def submit(self, *arguments):
+            (future := Future()).cancel()
+            return future
+
+    assert len(run_files(MODEL, "in", "out", executor=Cancelling()).failed) == 40
+
+
+def test_many_short_rows_take_little_memory():
+    model = lstmext.LSTM.from_arrays(torch_weights(1, 32) | {"fc": normal(1, 32)}, select=".,last,fc", batch_first=True)
+    np.save("rows.npy", normal(300_000, 4, 1))
+    tracemalloc.start()
+    run_files(model, "rows.npy", "out")
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert peak < 5 * chunks.CHUNK_BYTES
+    np.testing.assert_allclose(np.load("out/rows.npy")[-9:], model(np.load("rows.npy")[-9:])[0], atol=1e-6)
+
+
 def test_what_would_lose_a_file_is_refused_before_any_work():
     Path("link").symlink_to("in")
     np.savez("3.é.npz", x=normal(2, 5))
     Path("models").mkdir()
     MODEL.save("models/5.é.npy")
+    Path("joined").mkdir()
+    Path("joined/1.é.npy").symlink_to("2.é.npy")
     for model, sources, folder, message in [
+        (MODEL, "in", "joined", "would both be written"),
+        (MODEL, "in", "w.npz", "need a folder"),
         (MODEL, ["in", "3.é.npz"], "out", r"in/3\.é\.npy and 3\.é\.npz would both be written"),
         (MODEL, "in", "link", "would replace in/"),
         (lstmext.load("models/5.é.npy"), "in", "models", "would replace .*models/5"),
@@ -134,6 +183,7 @@ def test_what_would_lose_a_file_is_refused_before_any_work():
     ("line", "status", "message"),
     [
         ("in", 2, "need a folder"),
+        ("in -o ''", 2, "-o is empty"),
         ("in -o y.npy", 2, "need a folder"),
         ("in -o out --state s.npz", 2, "--state goes with one input"),
         ("in - -o out", 2, "- goes with one input"),
@@ -144,7 +194,7 @@ def test_what_would_lose_a_file_is_refused_before_any_work():
     ],
 )
 def test_usage(line, status, message):
-    result = CliRunner().invoke(main, ["run", "w.npz", *line.split()], catch_exceptions=False)
+    result = CliRunner().invoke(main, ["run", "w.npz", *shlex.split(line)], catch_exceptions=False)
     assert result.exit_code == status and message in result.output
 
 

@@ -98,7 +98,7 @@ def test_select_takes_whole_dotted_parts():
     first, second = torch_weights(seed=1), torch_weights(seed=2)
     both = prefixed("net.lstm.", first) | prefixed("net.lstm2.", second)
     assert_same_bits(LSTM.from_arrays(both, select="net.lstm")(X), LSTM.from_arrays(first)(X))
-    with pytest.raises(ModelError, match=r"the file's parts are net\.lstm, net\.lstm2"):
+    with pytest.raises(ModelError, match=r"the file's parts are 'net\.lstm', 'net\.lstm2'"):
         LSTM.from_arrays(both, select="net.ls")
     with pytest.raises(ModelError, match="more than one layer"):
         LSTM.from_arrays(both, select="net")

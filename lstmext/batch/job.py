@@ -63,6 +63,10 @@ def run_job(
 
     if not isinstance(model, LSTM):
         raise InputError(f"model must be an lstmext.LSTM, from lstmext.load, not a {type(model).__name__}")
+    if not isinstance(out_dir, str | os.PathLike) or not os.fspath(out_dir) or os.path.isfile(out_dir):
+        raise InputError(f"the results need a folder, which {str(out_dir)!r} is not")
+    if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
+        raise InputError(f"executor must be an instance of concurrent.futures.Executor, not {executor!r}")
     workers = cpu_threads.default_count() if jobs is None else whole_number("jobs", jobs, 1)
     items = planning.plan(inputs, os.fspath(out_dir), model._path)
     todo = [item for item in items if not (resume and item.done)]
@@ -94,7 +98,8 @@ def _outcomes(
     if not tasks or (executor is None and min(workers, len(tasks)) == 1):
         yield from ((task, run_task(model, task, threads, None)) for task in tasks)
         return
-    from concurrent.futures import BrokenExecutor, ThreadPoolExecutor, as_completed  # slow to import
+    from concurrent.futures import BrokenExecutor, ThreadPoolExecutor  # slow to import
+    from queue import SimpleQueue
 
     with ExitStack() as stack:
         executor = executor or stack.enter_context(ThreadPoolExecutor(workers))
@@ -110,16 +115,19 @@ def _outcomes(
             sent = SavedModel(str(bundle), model._requested_backend)
 
         futures: dict[Future[Failures], list[Item]] = {}
+        ended: SimpleQueue[Future[Failures]] = SimpleQueue()
         stack.callback(lambda: [future.cancel() for future in futures])
         for task in tasks:
             try:
                 futures[executor.submit(run_task, sent, task if stop else _absolute(task), threads, stop)] = task
             except BrokenExecutor as error:
                 yield task, dict.fromkeys(range(len(task)), error)
-        for future in as_completed(futures):
+        for future in futures:
+            future.add_done_callback(ended.put)  # unlike as_completed, this hears of an executor's own cancelling
+        for future in (ended.get() for _ in futures):
             try:
                 failures = future.result()
-            except Exception as error:  # the worker died, or could not load the model
+            except Exception as error:  # the task was cancelled, or its worker died or could not load the model
                 failures = dict.fromkeys(range(len(futures[future])), error)
             yield futures[future], failures
 

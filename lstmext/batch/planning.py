@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from stat import S_ISREG
@@ -20,24 +21,25 @@ def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, model_path: str | 
     model = _status(model_path) if model_path else None
     sources = list(_expand([inputs] if isinstance(inputs, str | os.PathLike) else inputs, model))
     protected = {_identity(status): path for path, status in [*sources, (model_path, model)] if status}
-    existing = set(os.listdir(out_dir)) if os.path.isdir(out_dir) else set()
+    existing = {name.casefold() for name in os.listdir(out_dir)} if os.path.isdir(out_dir) else set()
+    real_folder = os.path.realpath(out_dir)
     items: dict[str, Item] = {}
-    for source, status in sources:
+    for source, status in dict(sources).items():
         name = os.path.splitext(os.path.basename(source))[0] + ".npy"
         output = os.path.join(out_dir, name)
-        if name in items:
-            raise InputError(f"{items[name].source} and {source} would both be written to {output}; rename one")
-        written = _status(output) if name in existing else None
+        written = _status(output) if name.casefold() in existing else None
         if written and _identity(written) in protected:
             raise InputError(
                 f"the output {output} would replace {protected[_identity(written)]}; choose another folder"
             )
-        items[name] = Item(
-            source,
-            output,
-            status.st_size if status and S_ISREG(status.st_mode) else 0,
-            bool(written and S_ISREG(written.st_mode)),
-        )
+        # Two outputs are one file if a link joins them, or if only case parts them and the system ignores it.
+        is_link = name.casefold() in existing and os.path.islink(output)
+        key = os.path.realpath(output) if is_link else os.path.join(real_folder, name)
+        key = key.casefold() if sys.platform == "darwin" else key
+        if key in items:
+            raise InputError(f"{items[key].source} and {source} would both be written to {output}; rename one")
+        done = bool(status and written and S_ISREG(written.st_mode) and written.st_size)
+        items[key] = Item(source, output, status.st_size if status and S_ISREG(status.st_mode) else 0, done)
     return list(items.values())
 
 

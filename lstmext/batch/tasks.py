@@ -19,7 +19,6 @@ from lstmext import npy
 from lstmext.arrays import Array
 from lstmext.batch import chunks, small_files
 from lstmext.batch.inputs import opened, read_call
-from lstmext.errors import InputError
 from lstmext.files import partial_path, replacing
 from lstmext.model import LSTM, load
 
@@ -79,8 +78,8 @@ def run_task(
             with opened(items[place].source) as (file, size):
                 call = read_call(file, size)
                 with replacing(items[place].output) as output:
-                    chunks.write_y(model, call, output, threads, check_stop)
-        except (InputError, OSError, MemoryError) as error:
+                    chunks.write_y(model, call, output, threads, pause=check_stop)
+        except Exception as error:
             error.__cause__ = error.__context__ = None  # tracebacks would keep the file's arrays alive
             failures[place] = error.with_traceback(None)
     return failures
@@ -98,7 +97,7 @@ def _read_shorts(model: LSTM, items: Sequence[Item]) -> Iterator[_Short]:
             steps = call.x.shape[signature.batch_first and len(h_shape) == 3]
             if call.state is None and call.lengths is None and h_shape[1:-1] in ((), (1,)) and steps <= most_steps:
                 yield _Short(place, signature.convert_x(call.whole_x()).reshape(steps, *signature.features), y_shape)
-        except (InputError, MemoryError):
+        except Exception:
             continue
 
 
@@ -137,7 +136,7 @@ def _run_together(model: LSTM, batch: list[_Short], items: Sequence[Item], threa
         state = [np.repeat(part, len(x), axis=1) for part in model._engine.signature.default_state((1,))]
         y = _reused(model.output_shapes(x.shape, batch_first=True)[0], model.dtype)
         model(x, state, lengths=lengths, batch_first=True, out=y, threads=threads)
-    except (InputError, MemoryError):
+    except Exception:
         return []
     files = []
     for row, short in zip(y, batch, strict=True):

@@ -93,4 +93,4 @@ cdef extern from "lstmext.h" nogil:
 
     c_bool lstmext_has_openmp()
     size_t lstmext_core_count()
-    void lstmext_set_thread_budget(size_t threads)
+    void lstmext_set_thread_budget(size_t threads, c_bool polite)

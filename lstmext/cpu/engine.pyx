@@ -46,12 +46,12 @@ def core_count():
     return lstmext_core_count()
 
 
-def set_threads(default, budget):
+def set_threads(default, budget, polite=True):
     """Called at import, and again in a forked child."""
     global default_threads, main_thread
     main_thread = threading.main_thread().ident
     default_threads = min(default, budget)
-    lstmext_set_thread_budget(budget)
+    lstmext_set_thread_budget(budget, polite)
 
 
 cdef class Workspace:

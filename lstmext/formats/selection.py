@@ -60,7 +60,7 @@ def built_in(name: str, parts: Iterable[str]) -> Stage:
     """The stage for a name that is not in the file, whose own names are `parts`."""
     if name not in BUILT_IN:
         raise ModelError(
-            f"select names {name!r}, but the file's parts are {listed(parts, 40)}. "
+            f"select names {name!r}, but the file's parts are {listed(map(repr, parts), 40)}. "
             f"The other choices are {listed(BUILT_IN, 40)}"
         )
     return BUILT_IN[name]

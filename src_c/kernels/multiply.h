@@ -71,8 +71,9 @@ INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t f
 static const size_t widest_tiles[TILE_ROWS + 1] = {
     0, WIDEST_TILE(1), WIDEST_TILE(2), WIDEST_TILE(3), WIDEST_TILE(4), WIDEST_TILE(5), WIDEST_TILE(6)};
 
+/* A copy of the tile for each shape that fits the registers. */
 #define TILE(r, p)                                                                                           \
-    case r *TILE_PANELS + p:                                                                                 \
+    case TILE_PANELS *(r) + (p):                                                                             \
         if (p <= WIDEST_TILE(r)) multiply_tile(job, row, panel, r, p);                                       \
         break;
 #define TILES(r)                                                                                             \
@@ -90,8 +91,8 @@ INLINE size_t next_width(size_t left, size_t widest) {
 }
 
 static void KERNEL(multiply)(const lstmext_product *job) {
-    size_t row_tiles = 1, height = job->rows,
-           taller_tiles = 0; /* of nearly equal height, for the same reason */
+    /* The tiles are of nearly equal height, for the same reason. */
+    size_t row_tiles = 1, height = job->rows, taller_tiles = 0;
     if (height > TILE_ROWS) {
         row_tiles = (job->rows + TILE_ROWS - 1) / TILE_ROWS;
         height = job->rows / row_tiles;

@@ -123,7 +123,7 @@ int main(int count, char **arguments) {
     require(count == 2, "name a family");
     while (lstmext_family_name(family) && strcmp(lstmext_family_name(family), arguments[1])) family++;
     require(lstmext_family_name(family), "this CPU does not run that family");
-    lstmext_set_thread_budget(8);
+    lstmext_set_thread_budget(8, false);
 
     while ((element_size = whole())) {
         const size_t tokens = whole(), inputs = whole(), outputs = whole(), stages = whole();
