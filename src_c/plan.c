@@ -159,7 +159,9 @@ size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *ce
     const size_t groups = settings->padded / model->kernels->lanes;
     if (model->blas.gemm) return groups;
     /* The sums should stay in L1, and a step in several pieces can walk them in alternate orders. */
-    const size_t most = rows <= model->kernels->tile_rows ? 6 : 2;
+    size_t most = rows <= model->kernels->tile_rows ? 6 : 2;
+    /* The general kernel makes several calls for each row, which a narrow piece would not repay. */
+    if (cell->gates != model->kernels->plain_gates) most = 16;
     const bool small = bytes_of(model, cell->recurrent.columns * (cell->recurrent.depth + rows)) <= L1_BYTES;
     /* An even number, so that each piece starts on a panel. */
     return small || groups <= most ? groups : round_up(divide_up(groups, divide_up(groups, most)), 2);
