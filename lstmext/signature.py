@@ -72,7 +72,7 @@ class Signature:
         if self.tokens:
             return tokens(value)
         x = real_array("x", value, InputError)
-        if x.dtype == self.dtype and x.flags.aligned and (x.ndim == 0 or x.strides[-1] == x.itemsize):
+        if x.dtype == self.dtype and x.flags.aligned and (x.shape[-1:] in ((), (1,)) or x.strides[-1] == x.itemsize):
             return x
         return x.astype(self.dtype, order="C")
 

@@ -56,6 +56,12 @@ def test_memory_mapped_and_broadcast_input(model, tmp_path):
     assert_same_bits(model(np.load(tmp_path / "x.npy", mmap_mode="r")), model(x))
 
 
+def test_a_single_feature_is_read_where_it_lies(backend):
+    model, x = torch_model(backend, inputs=1, hidden=1), normal(6, 3)[..., None]
+    assert model._engine.signature.convert_x(x) is x
+    assert_same_bits(model(x, out=np.empty((6, 3), np.float32)[..., None]), model(x.copy()))
+
+
 def test_inputs_are_not_written(model):
     x, state, lengths = random_call(model, 6, 3, ragged=True)
     before = [array.tobytes() for array in (x, *state, lengths)]

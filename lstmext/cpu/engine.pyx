@@ -89,7 +89,9 @@ cdef inline bint has_type(cnp.ndarray array, int type_number) noexcept:
 
 cdef inline bint has_contiguous_vectors(cnp.ndarray array) noexcept:
     cdef int last = array.ndim - 1
-    return last >= 0 and cnp.PyArray_ISALIGNED(array) and array.strides[last] == cnp.PyArray_ITEMSIZE(array)
+    if last < 0 or not cnp.PyArray_ISALIGNED(array):
+        return False
+    return array.shape[last] == 1 or array.strides[last] == cnp.PyArray_ITEMSIZE(array)
 
 
 cdef inline bint has_shape(cnp.ndarray array, int ndim, cnp.npy_intp *shape) noexcept:
