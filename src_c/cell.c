@@ -72,11 +72,12 @@ static void step_slice(void *context, size_t slice, size_t slices) {
     }
 }
 
-static void take_step(lstmext_lane *lane, step_job *step, size_t slices, lstmext_rows out) {
+static void take_step(lstmext_lane *lane, step_job *step, lstmext_rows out) {
     const lstmext_cell *cell = step->cell;
     const bool projection = cell->projection.matrix.panels;
     step->h = projection ? lane->unprojected : out;
-    lstmext_share(lane->team, slices, step_slice, step);
+    const size_t depth = cell->recurrent.depth + (step->projected ? 0 : cell->input.matrix.depth);
+    lstmext_share_product(lane, step->rows, depth * cell->recurrent.columns, step_slice, step);
     if (cell->settings.norm_weights) finish_units(step, 0, cell->settings.hidden, step->z);
     if (!projection) return;
 
@@ -107,11 +108,9 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
         .gate_scratch = lane->gate_scratch,
     };
     if (step.projected) lstmext_apply_dense(lane, &cell->input, run->rows, in, lane->z);
-    const size_t depth = cell->recurrent.depth + (step.projected ? 0 : cell->input.matrix.depth);
 
     /* A run of such a cell can take too long to leave an interruption waiting. */
     const bool slow = cell->recurrent.depth * cell->recurrent.columns >= 1 << 20;
-    size_t slices = 1;
     for (size_t at = 0, row = 0; at < run->steps; row += run->live[at++]) {
         if (slow && at > 0 && lstmext_should_stop(lane->team)) return;
         /* A step reads h from the output of the one before, until rows join or leave. */
@@ -120,14 +119,12 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
             step.previous_h = state;
             step.rows = run->live[at];
             step.units_at_once = lstmext_groups_at_once(model, cell, step.rows) * model->kernels->lanes;
-            slices = lstmext_slice_count(model, lane->threads, step.rows, depth * cell->recurrent.columns);
         }
-        /* Starting where the last step ended finds those weights still in the cache. */
-        step.descending = (lane->steps_taken + at) % 2;
+        step.descending = lstmext_alternates(model, step.rows) && (lane->steps_taken + at) % 2;
         step.x = lstmext_rows_at(model, in, row, 0);
         if (step.projected) step.z = lstmext_rows_at(model, lane->z, row, 0);
         const lstmext_rows h = lstmext_rows_at(model, out, row, 0);
-        take_step(lane, &step, slices, h);
+        take_step(lane, &step, h);
         step.previous_h = h;
     }
     save_h(&step, state);

@@ -27,6 +27,7 @@ typedef struct {
     const lstmext_call *call;
     const lstmext_plan *plan;
     lstmext_team *team;
+    size_t seat;        /* the index of the lane's task in the team */
     size_t threads;     /* that may share one product */
     double lap_start;   /* when profiling */
     size_t steps_taken; /* its parity is the direction of the next walk over the weights */
@@ -44,6 +45,19 @@ typedef struct {
 static inline lstmext_rows lstmext_state_of(const lstmext_lane *lane, lstmext_rows state,
                                             const lstmext_cell *cell) {
     return lstmext_rows_at(lane->model, state, cell->index * lane->plan->block_rows, 0);
+}
+
+/* Runs a product of `rows` by `weights` in as many slices as pay, on the threads that the lane has now. */
+static inline void lstmext_share_product(const lstmext_lane *lane, size_t rows, size_t weights,
+                                         lstmext_task *task, void *context) {
+    if (lane->threads > 1)
+        lstmext_share(lane->team, lstmext_slice_count(lane->model, lane->threads, rows, weights), task,
+                      context);
+    else if (lane->plan->assisting && lstmext_has_assistant(lane->team, lane->seat) &&
+             lstmext_slice_count(lane->model, 2, rows, weights) == 2)
+        lstmext_share_with_assistant(lane->team, lane->seat, task, context);
+    else
+        task(context, 0, 1);
 }
 
 /* product.c */

@@ -122,6 +122,7 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
         const option best = best_split(model, call->batch, row_steps, threads);
         plan.split = best.split;
         plan.threads = smaller(best.threads, granted);
+        plan.assisting = !model->blas.gemm && !lstmext_cores_are_crowded();
         if (best.split == SPLIT_ROWS) plan.shares = best.threads;
         if (best.split == SPLIT_DIRECTIONS || best.split == SPLIT_LAYERS) plan.lanes = best.threads;
         /* Threads share steps equally, so a block of short rows needs more than its share of rows. */

@@ -15,6 +15,7 @@ typedef enum {
 
 typedef struct {
     lstmext_split split;
+    bool assisting; /* a thread that runs out of rows, or ends its direction, takes units from another */
     size_t threads;
     size_t shares;     /* the blocks number a multiple of this */
     size_t lanes;      /* that work on one block */
@@ -37,6 +38,12 @@ size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t ro
 /* Whether to multiply a whole run's inputs first, rather than each step's along with its h. */
 bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,
                             size_t row_steps);
+
+/* Whether a step should start where the last one ended, and find those weights still in the cache. With many
+ * rows there is time to prefetch them instead, which only looks forward. */
+static inline bool lstmext_alternates(const lstmext_model *model, size_t rows) {
+    return rows < 2 * model->kernels->tile_rows;
+}
 
 /* How many groups of units to sum before finishing their gates. */
 size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows);

@@ -87,6 +87,5 @@ void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, s
                          lstmext_rows out) {
     const size_t weights = dense->matrix.depth * dense->matrix.columns;
     dense_job job = {lane->model, dense, rows, in, out};
-    lstmext_share(lane->team, lstmext_slice_count(lane->model, lane->threads, rows, weights), dense_slice,
-                  &job);
+    lstmext_share_product(lane, rows, weights, dense_slice, &job);
 }

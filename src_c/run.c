@@ -72,7 +72,7 @@ static void run_phase(lstmext_worker *worker, const lstmext_phase *phase, lstmex
                                      0};
     }
     if (together)
-        lstmext_share(worker->lanes[0].team, phase->pass_count, run_sweeps, sweeps);
+        lstmext_share_and_assist(worker->lanes[0].team, phase->pass_count, run_sweeps, sweeps);
     else if (plan->split == SPLIT_LAYERS && phase == worker->lanes[0].model->phases)
         lstmext_sweep_in_stages(sweeps[0], plan->threads);
     else
@@ -120,7 +120,10 @@ static void run_blocks(void *context, size_t index, size_t count) {
     (void)count;
     call_job *job = context;
     lstmext_worker *worker = &job->scratch.workers[index];
-    for (size_t at = 0; at < job->plan.lanes; at++) worker->lanes[at].team = job->team;
+    for (size_t at = 0; at < job->plan.lanes; at++) {
+        worker->lanes[at].team = job->team;
+        worker->lanes[at].seat = index + at; /* there is one worker, or each has one lane */
+    }
     for (size_t at; (at = job->next_block++) < job->block_count;) {
         if (at > 0 && lstmext_should_stop(job->team)) return;
         run_block(job, worker, job->scratch.blocks[at]);
@@ -130,7 +133,7 @@ static void run_blocks(void *context, size_t index, size_t count) {
 static void lead(lstmext_team *team, void *context) {
     call_job *job = context;
     job->team = team;
-    lstmext_share(team, job->scratch.worker_count, run_blocks, job);
+    lstmext_share_and_assist(team, job->scratch.worker_count, run_blocks, job);
 }
 
 static void finish_profile(const call_job *job) {

@@ -18,7 +18,7 @@ enum { SPINS_BEFORE_YIELD = 512 };
 /* Asking means taking Python's GIL, which can cost milliseconds when other threads want it. */
 static const double SECONDS_BETWEEN_POLLS = 0.05;
 
-enum { EMPTY, POSTED, TAKEN, DISMISSED };
+enum { EMPTY, POSTED, TAKEN, DISMISSED, VACANT };
 
 /* Two lines apart, because CPUs fetch lines in pairs. */
 typedef struct {
@@ -29,7 +29,8 @@ typedef struct {
 } mailbox;
 
 struct lstmext_team {
-    mailbox *mailboxes;
+    mailbox *mailboxes;  /* by thread */
+    mailbox *assistants; /* by the task that they assist; NULL on one thread */
     const lstmext_call *call;
     pthread_t leader;
     lstmext_float_mode callers_mode;
@@ -76,40 +77,95 @@ static bool try_task(mailbox *box, size_t index) {
     return true;
 }
 
-void lstmext_share(lstmext_team *team, size_t count, lstmext_task *task, void *context) {
-    for (size_t index = 1; index < count; index++) {
-        mailbox *box = &team->mailboxes[index];
-        box->task = task;
-        box->context = context;
-        box->count = count;
-        atomic_store_explicit(&box->state, POSTED, memory_order_release);
+static void post(mailbox *box, size_t count, lstmext_task *task, void *context) {
+    box->task = task;
+    box->context = context;
+    box->count = count;
+    atomic_store_explicit(&box->state, POSTED, memory_order_release);
+}
+
+static void await(lstmext_team *team, const mailbox *box) {
+    for (size_t spins = 0; box->state != EMPTY;) wait_a_moment(team, &spins);
+}
+
+static void serve(lstmext_team *team, mailbox *box, size_t index) {
+    size_t spins = 0;
+    for (int state; (state = box->state) != DISMISSED;) {
+        if (state == POSTED && try_task(box, index)) {
+            spins = 0;
+            lstmext_should_stop(team); /* an assisting leader is still the one to hear Ctrl-C */
+        } else {
+            wait_a_moment(team, &spins);
+        }
     }
+}
+
+void lstmext_share(lstmext_team *team, size_t count, lstmext_task *task, void *context) {
+    for (size_t index = 1; index < count; index++) post(&team->mailboxes[index], count, task, context);
     task(context, 0, count);
     for (size_t index = 1; index < count; index++)
         if (team->mailboxes[index].state == POSTED) try_task(&team->mailboxes[index], index);
-    for (size_t index = 1, spins = 0; index < count; index++)
-        while (team->mailboxes[index].state != EMPTY) wait_a_moment(team, &spins);
+    for (size_t index = 1; index < count; index++) await(team, &team->mailboxes[index]);
 }
+
+/* ---- Assistants ---- */
+
+typedef struct {
+    lstmext_team *team;
+    lstmext_task *task;
+    void *context;
+} long_job;
+
+/* A post is vacant only while its task runs, so nobody waits on a task that no thread has started. */
+static void work_then_assist(void *context, size_t index, size_t count) {
+    const long_job *job = context;
+    mailbox *assistants = job->team->assistants;
+    assistants[index].state = VACANT;
+    job->task(job->context, index, count);
+    assistants[index].state = DISMISSED;
+    for (size_t offset = 1; offset < count; offset++) {
+        mailbox *box = &assistants[(index + offset) % count];
+        if (atomic_compare_exchange_strong(&box->state, &(int){VACANT}, EMPTY)) serve(job->team, box, 1);
+    }
+}
+
+void lstmext_share_and_assist(lstmext_team *team, size_t count, lstmext_task *task, void *context) {
+    if (count == 1)
+        task(context, 0, 1);
+    else
+        lstmext_share(team, count, work_then_assist, &(long_job){team, task, context});
+}
+
+bool lstmext_has_assistant(const lstmext_team *team, size_t seat) {
+    return team->assistants && team->assistants[seat].state == EMPTY;
+}
+
+void lstmext_share_with_assistant(lstmext_team *team, size_t seat, lstmext_task *task, void *context) {
+    mailbox *box = &team->assistants[seat];
+    post(box, 2, task, context);
+    task(context, 0, 2);
+    if (box->state == POSTED) try_task(box, 1);
+    await(team, box);
+}
+
+/* ---- Starting threads ---- */
 
 #ifdef _OPENMP
 static void help(lstmext_team *team, size_t index) {
     const lstmext_float_mode own_mode = lstmext_enter_float_mode(true);
-    mailbox *box = &team->mailboxes[index];
-    size_t spins = 0;
-    for (int state; (state = box->state) != DISMISSED;) {
-        if (state == POSTED && try_task(box, index))
-            spins = 0;
-        else
-            wait_a_moment(team, &spins);
-    }
+    serve(team, &team->mailboxes[index], index);
     lstmext_restore_float_mode(own_mode);
 }
 
 /* OpenMP may start fewer threads than asked; the leader then takes their tasks. */
 static void lead_helpers(lstmext_team *team, size_t size, void (*lead)(lstmext_team *, void *),
                          void *context) {
-    mailbox mailboxes[MOST_THREADS];
-    for (size_t index = 1; index < size; index++) atomic_init(&mailboxes[index].state, EMPTY);
+    mailbox mailboxes[size], assistants[size];
+    for (size_t index = 0; index < size; index++) {
+        atomic_init(&mailboxes[index].state, EMPTY);
+        atomic_init(&assistants[index].state, DISMISSED);
+    }
+    team->assistants = assistants;
     team->mailboxes = mailboxes;
     /* New threads inherit the mode of the thread that starts them, and outlive this call. */
     lstmext_restore_float_mode(team->callers_mode);

@@ -42,6 +42,22 @@ except KeyboardInterrupt:
     assert run_script(script, OPENBLAS_NUM_THREADS="1") == b"stopped\n"
 
 
+def test_ctrl_c_is_heard_by_a_thread_that_assists_another():
+    script = """
+import signal
+model = torch_model("simd", hidden=300)
+endless = np.broadcast_to(normal(5), (10**12, 40, 5))
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for _ in range(8):  # either thread may get the long row
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    try:
+        model.final_state(endless, lengths=[10**12] + [1] * 39)
+    except KeyboardInterrupt:
+        print(end=".")
+"""
+    assert run_script(script) == b"." * 8
+
+
 def test_an_interrupted_stream_keeps_its_state_and_is_free():
     script = """
 import signal

@@ -62,3 +62,13 @@ def test_threads(many_threads, family, sizes, steps, batch, ragged):
     for threads in (2, 3, 8):
         assert_same_bits(model(x, state, lengths=lengths, threads=threads), alone)
     assert_matches_reference(model, x, state, lengths, threads=2)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"projection": 150}, {"bidirectional": True}])
+def test_a_thread_with_short_rows_assists_one_with_long_rows(many_threads, family, sizes):
+    model = torch_model("simd", hidden=203, **sizes)
+    x, state, _ = random_call(model, 300, 24)
+    lengths = [300, 170] + [2] * 22
+    alone = model(x, state, lengths=lengths, threads=1)
+    for threads in (2, 3, 8):
+        assert_same_bits(model(x, state, lengths=lengths, threads=threads), alone)

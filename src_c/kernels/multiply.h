@@ -5,7 +5,7 @@ enum {
     TILE_PANELS = 6,
     MOST_SUMS = 24,               /* that EACH_SUM covers */
     PREFETCHING_ROWS = 4,         /* shorter tiles have no load slot to spare */
-    AHEAD = 16384 / sizeof(real), /* far enough for weights that come from main memory */
+    AHEAD = 16384 / sizeof(real), /* for a lone tile: far enough for weights from main memory */
 };
 
 INLINE vec weights_at(const real *weights, size_t panel_stride, size_t vector) {
@@ -36,9 +36,15 @@ INLINE vec weights_at(const real *weights, size_t panel_stride, size_t vector) {
 #define ROW (rows > vectors ? at / vectors : at % rows)
 #define VECTOR (rows > vectors ? at % vectors : at / rows)
 
+/* The tiles of a strip take turns at fetching the next strip, `pace` weights for each row of a panel that
+ * they use. If the first fetched it all, it would wait for memory and the others would leave memory idle. */
+typedef struct {
+    size_t turn, pace;
+} prefetch_share;
+
 /* `rows` and `panels` are constants wherever this is inlined, so `sums` never touches memory. */
 INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t first_panel, const size_t rows,
-                          const size_t panels) {
+                          const size_t panels, prefetch_share share) {
     vec sums[MOST_SUMS];
     const size_t vectors = panels * PANEL_VECTORS, column = first_panel * PANEL;
 
@@ -51,10 +57,12 @@ INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t f
         const real *input = row_of(term->input, first_row), *end = input + term->matrix->depth;
         const real *weights = term->matrix->panels;
         weights += (job->first_column / PANEL + first_panel) * panel_stride;
+        const size_t next_strip = panels * panel_stride + share.turn * share.pace * term->matrix->depth;
+        const real *ahead = weights + (share.pace == PANEL ? (size_t)AHEAD : next_strip);
 #pragma GCC unroll 4
-        for (; input < end; input++, weights += PANEL) {
+        for (; input < end; input++, weights += PANEL, ahead += share.pace) {
             if (rows >= PREFETCHING_ROWS)
-                UNROLL (panel, panels) __builtin_prefetch(weights + panel * panel_stride + AHEAD, 0, 2);
+                UNROLL (panel, panels) __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
             EACH_SUM(sums[at] = vec_fma(vec_splat(input[ROW * stride]),
                                         weights_at(weights, panel_stride, VECTOR), sums[at]));
         }
@@ -74,7 +82,7 @@ static const size_t widest_tiles[TILE_ROWS + 1] = {
 /* A copy of the tile for each shape that fits the registers. */
 #define TILE(r, p)                                                                                           \
     case TILE_PANELS *(r) + (p):                                                                             \
-        if (p <= WIDEST_TILE(r)) multiply_tile(job, row, panel, r, p);                                       \
+        if (p <= WIDEST_TILE(r)) multiply_tile(job, row, panel, r, p, (prefetch_share){tile, pace});         \
         break;
 #define TILES(r)                                                                                             \
     TILE(r, 1)                                                                                               \
@@ -92,11 +100,12 @@ INLINE size_t next_width(size_t left, size_t widest) {
 
 static void KERNEL(multiply)(const lstmext_product *job) {
     /* The tiles are of nearly equal height, for the same reason. */
-    size_t row_tiles = 1, height = job->rows, taller_tiles = 0;
+    size_t row_tiles = 1, height = job->rows, taller_tiles = 0, pace = PANEL;
     if (height > TILE_ROWS) {
         row_tiles = (job->rows + TILE_ROWS - 1) / TILE_ROWS;
         height = job->rows / row_tiles;
         taller_tiles = job->rows % row_tiles;
+        pace = (PANEL + row_tiles - 1) / row_tiles;
     }
     /* Every row takes a strip of panels while it is in L1. */
     for (size_t strip = 0, all = job->columns / PANEL, end; strip < all; strip = end) {
