@@ -32,15 +32,15 @@ def run_many(
 ) -> bool:
     """Returns whether every file succeeded."""
     with _cluster(scheduler) as (executor, workers):
-        report = run_job(
+        written, skipped, failed = run_job(
             model, sources, folder, jobs or workers, executor, resume, True, threads or (1 if executor else None)
         )
-    for source, error in report.failed.items():
+    for source, error in failed.items():
         click.echo(f"Error: {source}: {str(error) or type(error).__name__}", err=True)
     if model._spec.batch_first is None:
         note("the model records no layout, so any x with a batch axis was read as time-major.")
-    click.echo(f"{len(report.written)} written, {len(report.skipped)} skipped, {len(report.failed)} failed")
-    return not report.failed
+    click.echo(f"{len(written)} written, {len(skipped)} skipped, {len(failed)} failed")
+    return not failed
 
 
 @contextmanager

@@ -21,9 +21,9 @@ def real_array(name: str, value: Any, error: type[ValueError]) -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as cause:
         raise error(f"{name} can't be read as an array: {cause}") from cause
+    if array.dtype.kind in "fiub":
+        return array
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32)
-    if array.dtype.kind not in "fiub":
-        found = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype.name}"
-        raise error(f"{name} must be an array of real numbers, but is {found}")
-    return array
+    found = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype.name}"
+    raise error(f"{name} must be an array of real numbers, but is {found}")

@@ -6,7 +6,7 @@ import re
 import stat
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -74,9 +74,10 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
         raise
 
 
-def remove_partials(folder: Path, names: Collection[str]) -> None:
+def remove_partials(folder: Path, names: Iterable[str]) -> None:
     """Clear what killed writers of these files left behind."""
-    stems = set(map(_partial_stem, names))
-    for entry in os.listdir(folder):
-        if (match := _PARTIAL.fullmatch(entry)) and match[1] in stems:
-            (folder / entry).unlink(missing_ok=True)
+    partials = [match for entry in os.listdir(folder) if entry[0] == "." and (match := _PARTIAL.fullmatch(entry))]
+    stems = set(map(_partial_stem, names)) if partials else set()
+    for match in partials:
+        if match[1] in stems:
+            (folder / match[0]).unlink(missing_ok=True)

@@ -45,7 +45,8 @@ def run_files(
     The work goes to `jobs` threads, by default one for each core, or to `executor`, whose workers must share this file
     system. A bad file is reported and the rest go on. `resume` skips inputs whose outputs exist.
     """
-    return run_job(model, inputs, out_dir, jobs, executor, resume, progress, None)
+    written, skipped, failed = run_job(model, inputs, out_dir, jobs, executor, resume, progress, None)
+    return Report([*map(Path, written)], [*map(Path, skipped)], {Path(name): failed[name] for name in failed})
 
 
 def run_job(
@@ -57,8 +58,8 @@ def run_job(
     resume: bool,
     progress: bool,
     threads: int | None,
-) -> Report:
-    """`run_files`, with a bound on the threads of each call."""
+) -> tuple[list[str], list[str], dict[str, Exception]]:
+    """`run_files`, with a bound on the threads of each call. The report is in strings, which cost less than Paths."""
     import click
 
     if not isinstance(model, LSTM):
@@ -83,11 +84,11 @@ def run_job(
         for task, failed in outcomes:
             failures |= {task[place].source: error for place, error in failed.items()}
             bar.update(len(task))
-    remove_partials(Path(out_dir), [os.path.basename(item.output) for item in items])
-    return Report(
-        written=[Path(item.output) for item in todo if item.source not in failures],
-        skipped=[Path(item.source) for item in items if resume and item.done],
-        failed={Path(item.source): failures[item.source] for item in todo if item.source in failures},
+    remove_partials(Path(out_dir), (os.path.basename(item.output) for item in items))
+    return (
+        [item.output for item in todo if item.source not in failures],
+        [item.source for item in items if resume and item.done],
+        {item.source: failures[item.source] for item in todo if item.source in failures},
     )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from stat import S_ISREG
 
 from lstmext.batch.chunks import CHUNK_BYTES
@@ -22,11 +21,11 @@ def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, model_path: str | 
     sources = list(_expand([inputs] if isinstance(inputs, str | os.PathLike) else inputs, model))
     protected = {_identity(status): path for path, status in [*sources, (model_path, model)] if status}
     existing = {name.casefold() for name in os.listdir(out_dir)} if os.path.isdir(out_dir) else set()
-    real_folder = os.path.realpath(out_dir)
+    folder, real_folder = os.path.join(out_dir, ""), os.path.join(os.path.realpath(out_dir), "")
     items: dict[str, Item] = {}
     for source, status in dict(sources).items():
         name = os.path.splitext(os.path.basename(source))[0] + ".npy"
-        output = os.path.join(out_dir, name)
+        output = folder + name
         written = _status(output) if name.casefold() in existing else None
         if written and _identity(written) in protected:
             raise InputError(
@@ -34,7 +33,7 @@ def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, model_path: str | 
             )
         # Two outputs are one file if a link joins them, or if only case parts them and the system ignores it.
         is_link = name.casefold() in existing and os.path.islink(output)
-        key = os.path.realpath(output) if is_link else os.path.join(real_folder, name)
+        key = os.path.realpath(output) if is_link else real_folder + name
         key = key.casefold() if sys.platform == "darwin" else key
         if key in items:
             raise InputError(f"{items[key].source} and {source} would both be written to {output}; rename one")
@@ -58,9 +57,10 @@ def cut_tasks(items: list[Item], workers: int) -> list[list[Item]]:
 
 
 def _status(path: str) -> os.stat_result | None:
-    with suppress(OSError):  # reading it will say why
+    try:
         return os.stat(path)
-    return None
+    except OSError:  # reading it will say why
+        return None
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
@@ -78,7 +78,8 @@ def _expand(inputs: Iterable[FilePath], model: os.stat_result | None) -> Iterato
         names = [name for name in os.listdir(path) if name.lower().endswith((".npy", ".npz")) and name[0] != "."]
         if not names:
             raise InputError(f"the folder {path} holds no .npy or .npz files")
+        folder = os.path.join(path, "")
         for name in sorted(names):
-            status = _status(source := os.path.join(path, name))
+            status = _status(source := folder + name)
             if not (status and model and _identity(status) == _identity(model)):
                 yield source, status
