@@ -183,11 +183,12 @@ def test_many_threads_share_one_model(backend):
             assert_same_bits(got, model(x))
 
 
-def test_workspace_grows_to_fit_but_not_with_time(backend):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_workspace_grows_to_fit_but_not_with_time(many_threads, backend, threads):
     model, workspace = torch_model(backend, layers=2), lstmext.Workspace()
     sizes = [workspace.nbytes]
-    for steps in (1, 2000, 20000, 1):
+    for steps in (1, 20_000, 100_000, 1):  # both long calls get all of their threads, and each thread has scratch
         x = normal(steps, 2, 5)
-        assert_same_bits(model(x, workspace=workspace), model(x))
+        assert_same_bits(model(x, workspace=workspace, threads=threads), model(x, threads=threads))
         sizes.append(workspace.nbytes)
     assert 0 == sizes[0] < sizes[1] < sizes[2] == sizes[3] == sizes[4]
