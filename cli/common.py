@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from lstmext import InputError, ModelError
-from lstmext.cpu import BACKENDS
+from lstmext.backends import BACKENDS
 
 model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
 select_option = click.option(

@@ -8,7 +8,8 @@ from pathlib import Path
 import click
 
 import lstmext
-from lstmext import cpu
+from lstmext import ModelError, cpu
+from lstmext.backends import choose_backend
 from lstmext.cpu import threads
 from lstmext.formats import bundle
 from lstmext.formats.selection import SelectNeeded
@@ -74,7 +75,7 @@ def convert(model_path: Path, output: Path, select: str | None, batch_first: boo
 
 @main.command(cls=Command)
 def info() -> None:
-    """Show the kernels, BLAS and threads that this machine uses."""
+    """Show this machine's kernels, BLAS, threads and OpenCL devices."""
     from lstmext.cpu import blas
 
     count = f"{min(threads.default_count(), threads.budget())} by default, on {threads.available_cores()} cores"
@@ -82,10 +83,22 @@ def info() -> None:
         "lstmext": lstmext.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}, NumPy {version('numpy')}",
         "kernels": f"{cpu.family()} (this CPU runs {', '.join(cpu.families())})",
-        "backend": ", ".join(f"{cpu.choose_backend('auto', dtype)} for {dtype}" for dtype in ("float32", "float64")),
+        "backend": ", ".join(f"{choose_backend('auto', dtype)} for {dtype}" for dtype in ("float32", "float64")),
         "blas": blas.describe(),
         "openmp": "yes" if cpu.has_openmp() else "no: this build uses one thread",
         "threads": count if cpu.has_openmp() else "1",
     }
     for name, fact in facts.items():
         click.echo(f"{name:8} {fact}")
+    for line in _opencl_devices():
+        click.echo(f"opencl   {line}")
+
+
+def _opencl_devices() -> list[str]:
+    try:
+        choose_backend("opencl", "float32")
+    except ModelError as error:
+        return [str(error)]
+    from lstmext.opencl.discovery import describe_devices
+
+    return describe_devices()

@@ -9,8 +9,13 @@ Array = NDArray[Any]
 State = tuple[Array, Array]
 
 
+def on_device(value: object) -> bool:
+    """Whether it is a PyOpenCL array."""
+    return hasattr(value, "base_data")
+
+
 def real_array(name: str, value: Any, error: type[ValueError]) -> Array:
-    """View an array-like or a CPU tensor as an array, copying only types that NumPy lacks."""
+    """View an array-like or a CPU tensor as an array, copying only a device's, and types that NumPy lacks."""
     if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
         raise error(f"{name} has masked entries; fill them first, as with {name}.filled(0)")
     try:
@@ -18,7 +23,9 @@ def real_array(name: str, value: Any, error: type[ValueError]) -> Array:
             value = value.detach()
             if value.is_floating_point() and value.element_size() < 4:
                 value = value.float()
-        array = np.asarray(value)
+        if on_device(value) and not (value.flags.forc and value.queue):
+            raise ValueError("a PyOpenCL array that has to be converted must be contiguous and have a queue")
+        array = value.get() if on_device(value) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as cause:
         raise error(f"{name} can't be read as an array: {cause}") from cause
     if array.dtype.kind in "fiub":

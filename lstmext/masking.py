@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lstmext import cpu
 from lstmext.arrays import Array, State
 from lstmext.checks import check_flag, prepare
-from lstmext.cpu import Engine, Workspace
+from lstmext.cpu import Workspace
 from lstmext.spec import Cell, Recurrent, Spec
+
+if TYPE_CHECKING:
+    from lstmext.backends import Engine
 
 
 class MaskedEngine:
@@ -22,8 +26,7 @@ class MaskedEngine:
         self._engine, self._masking = make_engine(spec), spec.masking
         self.signature = self._engine.signature
         self._reversed = spec.layers[-1].reverse_output
-        head = make_engine(_head_on_zeros(spec))
-        self._blank = head.run(np.zeros((1, 1)), None, None, None, None, None, 1, True)[0].ravel()
+        self._blank = blank_output(spec)
         self._held: Array | None = None
 
     def for_stream(self, batch: int) -> MaskedEngine:
@@ -98,29 +101,12 @@ class MaskedEngine:
             self._held = choices[rows, visible.sum(axis=1)]
         return np.where(inside[..., None], choices[rows[:, None], chosen], 0)
 
-    def step(self, x: Any, state: State, out: Array | None, workspace: Workspace, threads: int | None) -> Array:
-        signature, batch = self.signature, state[0].shape[1]
-        x = signature.convert_x(x)
-        rows = x.shape[: x.ndim - len(signature.features)]
-        if x.shape != (batch, *signature.features) and (batch, x.shape) != (1, signature.features):
-            signature.refuse_step(x.shape, batch)
-        if out is not None:
-            signature.check_out(out, (*rows, signature.output_size))
-        y, final = self.run(
-            x.reshape(1, batch, *signature.features), state, None, False, None, workspace, threads, True
-        )
-        state[0][...], state[1][...] = final
-        if out is None:
-            return y.reshape(*rows, signature.output_size)
-        out[...] = y.reshape(out.shape)
-        return out
 
-
-def _head_on_zeros(spec: Spec) -> Spec:
-    """The stages after the last layer, behind a cell that always gives zeros."""
+def blank_output(spec: Spec) -> Array:
+    """What the head makes of a zero h. It runs behind a cell that always gives zeros."""
     top = spec.layers[-1]
     silent = Cell(
         np.zeros((4, 1)), np.zeros((4, top.output_size)), np.zeros(4), projection=np.zeros((top.output_size, 1))
     )
-    head = spec.stages[spec.head_start :]
-    return prepare(Spec((Recurrent((silent,)), *head), spec.dtype))
+    head = cpu.make_engine(prepare(Spec((Recurrent((silent,)), *spec.stages[spec.head_start :]), spec.dtype)), "simd")
+    return head.run(np.zeros((1, 1)), None, None, None, None, None, 1, True)[0].ravel()

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from lstmext import cpu, formats
+from lstmext import formats
 from lstmext.arrays import Array, State
+from lstmext.backends import Engine, choose_backend, make_engine
 from lstmext.checks import check_flag, prepare
 from lstmext.cpu import Workspace
 from lstmext.errors import InputError, ModelError, located
 from lstmext.files import FilePath
 from lstmext.formats import bundle, caffe2, named
-from lstmext.masking import MaskedEngine
 from lstmext.observers import Event, Handle, Observers, observed
 from lstmext.signature import Shape
 from lstmext.spec import Spec
@@ -36,7 +36,7 @@ class LSTM:
 
     __slots__ = ("__weakref__", "_backend", "_engine", "_observers", "_path", "_requested_backend", "_spec")
     _backend: str
-    _engine: cpu.Engine | MaskedEngine
+    _engine: Engine
     _observers: Observers
     _path: str | None  # of the file that it came from, which a batch job must not overwrite
     _requested_backend: str
@@ -49,9 +49,8 @@ class LSTM:
     def _from_prepared(cls, spec: Spec, backend: str, path: str | None = None) -> LSTM:
         model = cls.__new__(cls)
         model._spec, model._requested_backend, model._path, model._observers = spec, backend, path, {}
-        model._backend = cpu.choose_backend(backend, spec.dtype)
-        make_engine = partial(cpu.make_engine, backend=model._backend)
-        model._engine = MaskedEngine(spec, make_engine) if spec.masking else make_engine(spec)
+        model._backend = choose_backend(backend, spec.dtype)
+        model._engine = make_engine(spec, model._backend)
         return model
 
     @classmethod
@@ -141,7 +140,7 @@ class LSTM:
         """Return `(h, c)` alone; y is never stored."""
         return self._run(self._engine, x, state, lengths, batch_first, None, workspace, threads, False)[1]
 
-    def _run(self, engine: cpu.Engine | MaskedEngine, *arguments: Any) -> tuple[Array, State]:
+    def _run(self, engine: Engine, *arguments: Any) -> tuple[Array, State]:
         if self._observers:
             return observed(self._spec, self._observers, engine.run, *arguments)
         return engine.run(*arguments)
@@ -217,7 +216,7 @@ def validate(
         spec = prepare(named.read(path_or_mapping, select))
     else:
         spec = read_spec(path_or_mapping, select)
-    cpu.choose_backend(backend, spec.dtype)
+    choose_backend(backend, spec.dtype)
 
 
 def read_spec(

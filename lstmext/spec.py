@@ -16,6 +16,9 @@ ELEMENTWISE_FUNCTIONS = (
 )
 FUNCTIONS = (*ELEMENTWISE_FUNCTIONS, "softmax", "log_softmax")
 
+GATES = ("input", "forget", "candidate", "output")
+NORM_EPSILON = 1e-8  # as in TFLite
+
 Merge = Literal["concat", "sum", "multiply", "average"]
 
 

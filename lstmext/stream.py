@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lstmext.arrays import Array, State, real_array
-from lstmext.cpu.engine import Engine, Stepper
+from lstmext.cpu.engine import Stepper
 from lstmext.errors import InputError
 from lstmext.masking import MaskedEngine
 from lstmext.signature import integers, whole_number
 
 if TYPE_CHECKING:
+    from lstmext.backends import Engine
     from lstmext.model import LSTM
 
 
@@ -23,7 +24,7 @@ class Stream(Stepper):
 
     __slots__ = ("_batch", "_model")
     _batch: int
-    _engine: Engine | MaskedEngine
+    _engine: Engine
     _model: LSTM
 
     def __init__(self, *args: object, **options: object) -> None:
@@ -33,7 +34,7 @@ class Stream(Stepper):
     def _open(
         cls,
         model: LSTM,
-        engine: Engine | MaskedEngine,
+        engine: Engine,
         batch: int,
         state: Sequence[ArrayLike] | None,
         threads: int | None,
@@ -52,6 +53,30 @@ class Stream(Stepper):
         single = self._batch == 1 and is_pair and real_array("state h", state[0], InputError).ndim == 2
         h, c = self._engine.signature.convert_state(state, () if single else (self._batch,))
         return (h[:, None].copy(), c[:, None].copy()) if single else (h.copy(), c.copy())
+
+    def _step_as_a_run(self, x_t: ArrayLike, out: Array | None) -> Array:
+        """`step`, for an engine that has no path of its own. The state stays wherever the engine leaves it."""
+        signature, batch = self._engine.signature, self._batch
+        x = signature.convert_x(x_t)
+        if x.shape != (batch, *signature.features) and (batch, x.shape) != (1, signature.features):
+            signature.refuse_step(x.shape, batch)
+        single = x.shape == signature.features
+        if out is not None:
+            signature.check_out(out, (signature.output_size,) if single else (batch, signature.output_size))
+        # An array of one step, as the call takes and gives it.
+        axes = (None,) * (1 + single)
+        y_axes = axes[signature.pooled :]
+        y, self._state = self._engine.run(
+            x[axes],
+            self._state,
+            None,
+            False,
+            None if out is None else out[y_axes],
+            self._workspace,
+            self._threads,
+            True,
+        )
+        return y[(0,) * len(y_axes)] if out is None else out
 
     def feed(self, chunk: ArrayLike, *, lengths: ArrayLike | None = None, out: Array | None = None) -> Array:
         """Advance over a chunk, shaped as for the model's call, and return its y."""
@@ -72,13 +97,18 @@ class Stream(Stepper):
     def state(self) -> State:
         """A copy of (h, c), each with a batch axis."""
         with self._guard:
-            return self._state[0].copy(), self._state[1].copy()
+            return self._copy_state()
+
+    def _copy_state(self) -> State:
+        h, c = (real_array("state", part, InputError).copy() for part in self._state)
+        return h, c
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Return to the model's default state: every row, or those given by index or by a boolean mask."""
         chosen = slice(None) if rows is None else self._read_rows(rows)
         default = self._engine.signature.default_state((self._batch,))
         with self._guard:
+            self._state = self._copy_state()
             for part, fresh in zip(self._state, default, strict=True):
                 part[:, chosen] = fresh[:, chosen]
             if isinstance(self._engine, MaskedEngine):

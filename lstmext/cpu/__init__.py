@@ -14,9 +14,7 @@ except ModuleNotFoundError as error:
         f"{__path__[0]} is source that has not been built; start Python in another folder, or run: pip install -e ."
     ) from error
 
-__all__ = ["BACKENDS", "Engine", "Workspace", "choose_backend", "families", "family", "has_openmp", "make_engine"]
-
-BACKENDS = ("auto", "simd", "blas")
+__all__ = ["Engine", "Workspace", "families", "family", "has_openmp", "make_engine"]
 
 set_threads(threads.default_count(), threads.budget())
 os.register_at_fork(after_in_child=lambda: set_threads(1, 1))
@@ -28,15 +26,6 @@ def family() -> str:
     if name not in families():
         raise InputError(f"LSTMEXT_ISA is {name!r}, but this CPU runs only {listed(families())}")
     return name
-
-
-def choose_backend(backend: str, dtype: str) -> str:
-    if backend not in BACKENDS:
-        raise InputError(f"backend is {backend!r}, but must be one of {listed(BACKENDS)}")
-    has_kernels = family() != "generic"
-    if backend != "auto":
-        return backend
-    return "simd" if dtype == "float32" and has_kernels else "blas"
 
 
 def make_engine(spec: Spec, backend: str) -> Engine:

@@ -33,7 +33,6 @@ class Engine:
         wants_y: bool,
         profile: Array | None = None,
     ) -> tuple[Array, State]: ...
-    def step(self, x: Any, state: State, out: Array | None, workspace: Workspace, threads: int | None) -> Array: ...
 
 @final
 class Guard:

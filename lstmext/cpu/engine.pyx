@@ -213,7 +213,7 @@ cdef class Engine:
             raise raised.pop()
         return deliver(y, out), (h, c)
 
-    cpdef step(self, x, tuple state, out, workspace, threads):
+    cdef step(self, x, tuple state, out, workspace, threads):
         """Runs one step and returns y. `state` is the stream's own contiguous (h, c), updated in place."""
         cdef cnp.ndarray inputs = self.read_x(x), h = state[0], c = state[1]
         cdef int axes = self.leading_axes(inputs)

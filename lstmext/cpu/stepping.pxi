@@ -33,6 +33,6 @@ cdef class Stepper:
         try:
             if type(self._engine) is Engine:
                 return (<Engine> self._engine).step(x_t, self._state, out, self._workspace, self._threads)
-            return self._engine.step(x_t, self._state, out, self._workspace, self._threads)
+            return self._step_as_a_run(x_t, out)
         finally:
             self._guard.busy = False

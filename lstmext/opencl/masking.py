@@ -1,0 +1,32 @@
+"""Masks are applied on the host, so a device's x goes there and its results come back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyopencl as cl
+
+from lstmext.arrays import on_device, real_array
+from lstmext.errors import InputError
+from lstmext.masking import MaskedEngine
+from lstmext.opencl import transfer
+from lstmext.opencl.device import refuse_forked_child
+
+
+class MaskedDeviceEngine(MaskedEngine):
+    def run(self, x: Any, state: Any, lengths: Any, batch_first: bool | None, out: Any, *rest: Any) -> Any:  # type: ignore[override]
+        refuse_forked_child()
+        transfer.check_together(x, out)
+        if not on_device(x):
+            return super().run(x, state, lengths, batch_first, out, *rest)
+        queue = transfer.queue_of(x)
+        with queue.device.reporting():
+            y, final = super().run(real_array("x", x, InputError), state, lengths, batch_first, None, *rest)
+            with queue.device.lock:
+                h, c = (transfer.to_device(queue, part) for part in final)
+                if out is None:
+                    return transfer.to_device(queue, y), (h, c)
+                self.signature.check_out(out, y.shape)
+                if y.size:
+                    cl.enqueue_copy(queue.commands, out.base_data, y, dst_offset=out.offset, wait_for=out.events)
+                return out, (h, c)

@@ -1,0 +1,142 @@
+"""A recurrent layer on a device: the inputs' product for a run of steps, and then the recurrence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.opencl import tuning
+from lstmext.opencl.device import NOWHERE, Buffer, Device, View
+from lstmext.opencl.packing import pack_cell, pack_inputs
+from lstmext.opencl.programs import Constant, Program, specialise
+from lstmext.opencl.stages import Call, DenseStage
+from lstmext.opencl.tuning import divide_up
+from lstmext.spec import Cell, Recurrent
+
+
+class RecurrentStage:
+    def __init__(self, device: Device, layer: Recurrent, first_cell: int) -> None:
+        self._layer, self._first_cell = layer, first_cell
+        buffers, constants = zip(*map(pack_cell, layer.cells), strict=True)
+        parts = [slice(0, 2)] if constants[0] == constants[-1] else [slice(0, 1), slice(1, 2)]
+        shared = {"REVERSE_OUTPUT": layer.reverse_output}
+        self._groups = [
+            _Directions(device, layer.cells[part], buffers[part], constants[part][0] | shared, first_cell + part.start)
+            for part in parts
+        ]
+
+    def __call__(self, call: Call, source: View, target: View) -> None:
+        """`target` may be NOWHERE."""
+        layer, width = self._layer, self._layer.cells[0].output_size
+        merged = target is not NOWHERE and len(layer.cells) == 2 and layer.merge != "concat"
+        outputs = call.sequence(2 * width) if merged else target
+        for place, group in enumerate(self._groups):
+            group(call, source, outputs.columns(place * width, 0))
+        if merged:
+            call.merge(layer.merge, target, outputs, outputs.columns(width, width))
+
+    def keep_final(self, call: Call, _: View, target: View) -> None:
+        """The stage that follows this one and gives each cell's final h."""
+        call.steps, call.lengths = 1, None
+        cells, finals = self._layer.cells, [call.h.from_step(self._first_cell + place) for place in (0, 1)]
+        if len(cells) == 2 and self._layer.merge != "concat":
+            call.merge(self._layer.merge, target, *finals)
+            return
+        for place, cell in enumerate(cells):
+            call.each_element("copy", 1, target.columns(place * cells[0].output_size, cell.output_size), finals[place])
+
+
+class _Directions:
+    """One cell, or two of the same shape and options, which run in the same launches."""
+
+    def __init__(
+        self, device: Device, cells: Sequence[Cell], packed: Sequence[Array], constants: dict[str, Constant], first: int
+    ) -> None:
+        self._cells, self._cell, self._first, self._limits = cells, cells[0], first, device.limits
+        self._weights = device.constant(np.concatenate(packed))
+        self._inputs = [DenseStage(device, pack_inputs(cell)) for cell in cells]
+        backward = sum(cell.backward << place for place, cell in enumerate(cells))
+        self._specialise = partial(
+            specialise, dtype=self._cell.bias.dtype, **constants, BACKWARD=backward, DIRECTIONS=len(cells)
+        )
+        self._programs: dict[tuning.Tile | None, Program] = {}
+        # Other batch sizes may need another tile, which is built when one first comes.
+        tile = self._tile(1)
+        device.kernel(self._program(tile), "take_step" if tile else "whole_run")
+
+    def _tile(self, batch: int) -> tuning.Tile | None:
+        """None if the recurrence takes one launch."""
+        if tuning.takes_one_launch(self._limits, self._cell, batch * len(self._cells)):
+            return None
+        return tuning.step_tile(self._limits, self._cell, batch)
+
+    def _program(self, tile: tuning.Tile | None) -> Program:
+        if tile not in self._programs:
+            self._programs[tile] = self._stepped_program(tile) if tile else self._one_launch_program()
+        return self._programs[tile]
+
+    def _one_launch_program(self) -> Program:
+        splits, each, held = tuning.split_depth(self._limits, self._cell)
+        group = splits * self._cell.hidden_size
+        return self._specialise(
+            "cell one_launch", group=group, SPLITS=splits, CHUNKS_EACH=each, HELD=held, UNITS_EACH=1
+        )
+
+    def _stepped_program(self, tile: tuning.Tile) -> Program:
+        group = self._limits.group
+        return self._specialise(
+            "cell stepped",
+            group=group,
+            TILE_COLUMNS=tile.columns,
+            ROW_GROUPS=tile.row_groups,
+            ROWS_EACH=tile.rows_each,
+            UNITS_EACH=1 if self._cell.norm_weights is None else divide_up(self._cell.hidden_size, group),
+        )
+
+    def __call__(self, call: Call, source: View, y: View) -> None:
+        states = [state.from_step(self._first) for state in (call.h0, call.c0, call.h, call.c)]
+        if tile := self._tile(call.batch):
+            self._step_by_step(call, source, y, tile, *states)
+            return
+        program, groups = self._program(None), len(self._cells) * call.batch
+        for run in self._runs(call, source):
+            call.queue.launch(program, "whole_run", groups, *run, *states, y)
+            states[:2] = states[2:]
+
+    def _runs(self, call: Call, source: View) -> Iterator[tuple[int, int, int, int, Buffer, Buffer, Buffer]]:
+        """Projects each run's inputs, and yields the arguments that its kernels begin with. There is always one run."""
+        directions = len(self._cells)
+        most = min(call.steps, tuning.steps_in_a_run(self._limits, self._cell, directions * call.batch))
+        z = call.queue.sequence(call.dtype, directions * most, call.batch, 4 * self._cell.hidden_size)
+        for first in range(0, call.steps, most) if most else [0]:
+            if first:
+                call.queue.commands.finish()  # Python hears Ctrl-C between runs
+            visits = min(most, call.steps - first)
+            for place, (cell, project) in enumerate(zip(self._cells, self._inputs, strict=True)):
+                inputs = source.from_step(call.steps - 1 - first if cell.backward else first, cell.backward)
+                project(call, inputs, z.from_step(place * visits), visits)
+            yield first, visits, call.steps, call.batch, self._weights, z.buffer, call.lengths
+
+    def _step_by_step(
+        self, call: Call, source: View, y: View, tile: tuning.Tile, h0: View, c0: View, h: View, c: View
+    ) -> None:
+        cell, directions, queue, program = self._cell, len(self._cells), call.queue, self._program(tile)
+        hidden, outputs = cell.hidden_size, cell.output_size
+        latest = queue.sequence(call.dtype, 2 * directions, call.batch, 4 * divide_up(outputs, 4)).columns(0, outputs)
+        call.each_element("copy", directions, latest, h0)
+        call.each_element("copy", directions, c, c0.columns(0, hidden))
+
+        groups, unprojected = {"take_step": tile.count(call.batch, hidden)}, None
+        if cell.norm_weights is not None:
+            groups["finish_row"] = call.batch
+        if cell.projection is not None:
+            groups["project_step"] = tile.count(call.batch, divide_up(outputs, 4))
+            unprojected = queue.allocate(call.dtype, directions, call.batch, 4 * divide_up(hidden, 4))
+        for run in self._runs(call, source):
+            arguments = (0, *run, latest.buffer, unprojected, c, y)
+            kernels = [(queue.bind(program, name, *arguments), directions * count) for name, count in groups.items()]
+            queue.repeat(program, kernels, range(run[0], run[0] + run[1]))
+        call.each_element("copy", directions, h, latest.from_step(call.steps % 2 * directions))

@@ -1,0 +1,92 @@
+"""The stages that treat each step alone, with their weights on a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.opencl.device import Buffer, Device, Queue, View
+from lstmext.opencl.programs import Program, specialise
+from lstmext.opencl.tuning import dense_tile, divide_up
+from lstmext.spec import ELEMENTWISE_FUNCTIONS, Activation, Merge
+
+SOFTMAX_GROUP = 32  # most heads are narrow
+_MERGES = ("sum", "multiply", "average")  # as in elementwise.cl
+
+
+@dataclass
+class Call:
+    """What the stages of one call share. Pooling changes the steps and the lengths."""
+
+    queue: Queue
+    dtype: np.dtype[Any]
+    steps: int
+    batch: int
+    lengths: Buffer
+    h0: View
+    c0: View
+    h: View
+    c: View
+
+    def sequence(self, width: int) -> View:
+        return self.queue.sequence(self.dtype, self.steps, self.batch, width)
+
+    def each_element(
+        self, name: str, steps: int, out: View, *arguments: View | int | Buffer, program: Program | None = None
+    ) -> None:
+        """Launch a kernel of elementwise.cl."""
+        program = program or _elementwise(self.dtype, self.queue.device.limits.group)
+        groups = divide_up(steps * self.batch * out.width, program.group)
+        self.queue.launch(program, name, groups, steps, self.batch, out, *arguments)
+
+    def merge(self, mode: Merge, out: View, first: View, second: View) -> None:
+        self.each_element("merge", self.steps, out, first, second, _MERGES.index(mode))
+
+
+@cache
+def _elementwise(dtype: np.dtype[Any], group: int) -> Program:
+    return specialise("elementwise", dtype, group)
+
+
+@cache
+def _dense(dtype: np.dtype[Any], group: int, rows_each: int) -> Program:
+    return specialise("dense", dtype, group, ROWS_EACH=rows_each)
+
+
+class DenseStage:
+    def __init__(self, device: Device, packed: Array) -> None:
+        self._weights = device.constant(packed)
+
+    def __call__(self, call: Call, source: View, target: View, steps: int | None = None) -> None:
+        steps, limits = call.steps if steps is None else steps, call.queue.device.limits
+        rows_each, groups = dense_tile(limits, steps * call.batch, target.width)
+        program = _dense(call.dtype, limits.group, rows_each)
+        call.queue.launch(program, "dense", groups, steps, call.batch, source, target, self._weights)
+
+
+class EmbeddingStage:
+    def __init__(self, device: Device, table: Array) -> None:
+        self._table = device.constant(table)
+
+    def __call__(self, call: Call, source: View, target: View) -> None:
+        call.each_element("embed", call.steps, target, source, self._table)
+
+
+class ActivationStage:
+    def __init__(self, device: Device, activation: Activation, dtype: np.dtype[Any]) -> None:
+        self._elementwise, group = activation.function in ELEMENTWISE_FUNCTIONS, device.limits.group
+        if self._elementwise:
+            self._program = specialise("elementwise", dtype, group, ACTIVATION=activation)
+        else:
+            logarithm = activation.function == "log_softmax"
+            self._program = specialise("softmax", dtype, min(group, SOFTMAX_GROUP), LOGARITHM=logarithm)
+
+    def __call__(self, call: Call, source: View, target: View) -> None:
+        if self._elementwise:
+            call.each_element("apply", call.steps, target, source, program=self._program)
+        else:
+            call.queue.launch(self._program, "softmax", call.steps * call.batch, call.batch, target, source)
