@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import lstmext
 from lstmext.checks import prepare
@@ -14,6 +15,8 @@ import reference
 
 # Rounding alone: float32 sums of a few hundred terms near 1, carried through a short recurrence.
 TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
+
+on_the_cpu = pytest.mark.parametrize("backend", ["simd", "blas"])
 
 
 def torch_weights(inputs=5, hidden=7, layers=1, bidirectional=False, bias=True, projection=0, seed=0):

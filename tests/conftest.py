@@ -26,9 +26,28 @@ def family(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["simd", "blas"])
+@pytest.fixture(scope="session")
+def opencl():
+    discovery = pytest.importorskip("lstmext.opencl.discovery", reason="needs PyOpenCL")
+    if not discovery.all_devices():
+        pytest.skip("needs an OpenCL driver, such as Debian's pocl-opencl-icd")
+
+
+@pytest.fixture(params=["simd", "blas", "opencl"])
 def backend(request):
+    if request.param == "opencl":
+        request.getfixturevalue("opencl")
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """OpenCL uses no kernel family, so one will do."""
+
+    def repeats(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("backend") == "opencl" and params.get("family", "generic") != "generic"
+
+    items[:] = [item for item in items if not repeats(item)]
 
 
 @pytest.fixture

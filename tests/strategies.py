@@ -1,6 +1,9 @@
 """Hypothesis strategies for specs with every option."""
 
+import inspect
+
 import numpy as np
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lstmext.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec
@@ -18,6 +21,22 @@ ACTIVATIONS = st.sampled_from(
 )
 WIDTHS = st.sampled_from([1, 3, 4, 7, 8, 9, 16, 17, 20, 33, 50])
 CLIPS = st.sampled_from([None, None, 0.3, 1.0])
+
+
+def given_on_each_backend(*strategies, **named):
+    """`given`, with a tenth of the examples on OpenCL, where each one compiles for seconds."""
+
+    def decorate(test):
+        every, some = (given(*strategies, **named)(test) for _ in range(2))
+        some = settings(max_examples=max(1, settings().max_examples // 10))(some)
+
+        def run(**fixtures):
+            (some if fixtures["backend"] == "opencl" else every)(**fixtures)
+
+        run.__signature__ = inspect.signature(every)
+        return run
+
+    return decorate
 
 
 @st.composite

@@ -1,12 +1,12 @@
-"""Both back ends against the float64 reference."""
+"""Every back end against the float64 reference."""
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import reference
 from builders import assert_close, assert_matches_reference, normal, random_call, torch_model
+from strategies import given_on_each_backend
 
 # Either side of a vector (2 to 16 lanes), a panel, a piece of a step, a tile of rows, a block and a run.
 HIDDEN = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 20, 23, 24, 25, 31, 32, 33, 47, 48, 49, 97])
@@ -14,7 +14,7 @@ BATCH = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 11, 12, 13, 23, 24, 25])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@given(
+@given_on_each_backend(
     sizes=st.fixed_dictionaries(
         {
             "inputs": st.sampled_from([1, 2, 4, 5, 16, 17]),

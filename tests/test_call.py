@@ -10,7 +10,7 @@ import pytest
 import lstmext
 from lstmext import InputError
 
-from builders import assert_same_bits, normal, random_call, torch_model
+from builders import assert_same_bits, normal, on_the_cpu, random_call, torch_model
 
 
 @pytest.fixture
@@ -184,6 +184,7 @@ def test_many_threads_share_one_model(backend):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
+@on_the_cpu
 def test_workspace_grows_to_fit_but_not_with_time(many_threads, backend, threads):
     model, workspace = torch_model(backend, layers=2), lstmext.Workspace()
     sizes = [workspace.nbytes]

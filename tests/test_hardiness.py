@@ -14,7 +14,7 @@ import pytest
 import lstmext
 from lstmext import InputError, ModelError, limits
 
-from builders import assert_same_bits, normal, run_script, torch_model, torch_weights
+from builders import assert_same_bits, normal, on_the_cpu, run_script, torch_model, torch_weights
 from peer_models import onnx_lstm_model
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -24,6 +24,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
     ("sizes", "batch"),
     [("hidden=64", 1), ("hidden=64", 40), ("hidden=64, layers=2", 1), ("hidden=600", 1), ("bidirectional=True", 2)],
 )
+@on_the_cpu
 def test_ctrl_c_stops_an_endless_call_and_leaves_the_model_usable(backend, sizes, batch):
     """The calls would take days, so ending at all shows it. benchmarks/costs.py times how soon."""
     script = f"""
@@ -84,6 +85,7 @@ def test_a_failed_allocation_is_a_memory_error():
 
 @linux_only
 @pytest.mark.parametrize(("call", "most"), [("model(x)", 1.2 * 200_000 * 128 * 4), ("model.final_state(x)", 16 << 20)])
+@on_the_cpu
 def test_memory_stays_flat_on_a_long_sequence(backend, call, most):
     script = f"""
 def kibibytes(field):
@@ -106,6 +108,7 @@ def test_offsets_past_32_bits(tmp_path, backend):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86's constant for rounding upwards")
+@on_the_cpu
 def test_the_callers_floating_point_mode_is_neither_used_nor_changed(backend):
     script = f"""
 import ctypes, ctypes.util

@@ -15,6 +15,7 @@ from lstmext.formats.onnx_layer import ACTIVATIONS
 
 from builders import assert_matches_reference, normal
 from peer_models import ONNX_INPUTS, onnx_lstm_model, onnxruntime_session
+from strategies import given_on_each_backend
 
 
 def test_the_cases_that_ship_with_onnx():
@@ -81,7 +82,7 @@ def test_random_options_match_onnxruntime(family, call):
         np.testing.assert_allclose(got, np.moveaxis(expected, -2, 0), atol=1e-5, rtol=1e-5, strict=True)
 
 
-@given(calls())
+@given_on_each_backend(calls())
 def test_a_file_with_a_stored_state_is_the_operator(tmp_path, backend, call):
     operands, attributes = call
     x, lengths = operands.pop("X"), operands.pop("sequence_lens", None)

@@ -17,11 +17,11 @@ from builders import (
     random_call,
     torch_weights,
 )
-from strategies import SLACK, specs
+from strategies import SLACK, given_on_each_backend, specs
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@given(specs(), st.integers(0, 4), st.sampled_from([1, 2, 3, 7]), st.booleans(), st.booleans())
+@given_on_each_backend(specs(), st.integers(0, 4), st.sampled_from([1, 2, 3, 7]), st.booleans(), st.booleans())
 def test_matches_the_reference(family, backend, dtype, spec, steps, batch, ragged, batch_first):
     model = model_of(spec, backend, dtype)
     assert_matches_reference(model, *random_call(model, steps, batch, ragged), batch_first, slack=SLACK)
@@ -38,7 +38,7 @@ def test_same_bits_from_a_bundle_for_one_row_and_without_y(tmp_path, spec):
     assert_same_bits(row, (y[..., 2, :], (h[:, 2], c[:, 2])))
 
 
-@given(specs(forward=True))
+@given_on_each_backend(specs(forward=True))
 def test_streams(backend, spec):
     model = model_of(spec, backend)
     x, state, _ = random_call(model, 4, 3)
