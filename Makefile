@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 C_SOURCES := $(wildcard src_c/*.c src_c/kernels/*.c)
 C_HEADERS := $(wildcard src_c/*.h src_c/kernels/*.h)
 CYTHON := $(wildcard lstmext/*/*.pyx lstmext/cpu/*.pxd lstmext/cpu/*.pxi)
-C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard tests/c/*.c benchmarks/*.c)
+C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/opencl/kernels/*.cl tests/c/*.c benchmarks/*.c)
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
 
 .PHONY: demo test test-builds frameworks lint format dist clean

@@ -1,7 +1,8 @@
 """Times lstmext beside ONNX Runtime, PyTorch and OpenVINO, and prints the tables of docs/performance.md.
 
-The engines take turns for several rounds, each in a process of its own. A time is the best round's median call, and
-every result is checked against float64. A peer gets its best thread count up to the one given; lstmext gets that one.
+The engines take short turns at each workload, so that all of them meet the machine's quiet moments. Each has a process
+of its own. A time is the best round's median call, and every result is checked against float64. A peer gets its best
+thread count up to the one given; lstmext gets that one.
 """
 
 import argparse
@@ -9,42 +10,49 @@ import os
 import statistics
 import subprocess
 import tempfile
+import time
 from collections import defaultdict
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
-from engines import ENGINES, PEERS, with_lstmext
+from engines import ENGINES, PEERS, Call, exact_result
 from peer_models import Array
-from timing import in_fresh_process, median_seconds
+from timing import fresh_process, median_seconds
 from workloads import SUITES, Problem, Workload
 
 HERE = Path(__file__).parent
 Rounds = dict[tuple[str, int, str], list[float]]  # seconds, by engine, threads and workload
 
 
-def time_engine(engine: str, threads: int, expected: dict[Workload, Array]) -> dict[str, float]:
-    seconds = {}
-    for shape, want in expected.items():
-        call = ENGINES[engine](Problem(shape), threads)
-        np.testing.assert_allclose(call(), want, atol=5e-5 if engine in PEERS else 5e-6, rtol=0, err_msg=engine)
-        seconds[shape.name] = median_seconds(call)
+_calls: dict[Workload, Call] = {}  # in a worker, whose engine is set up once for each workload
+
+
+def time_engine(engine: str, threads: int, shape: Workload, want: Array | None) -> float:
+    if want is not None:
+        _calls.clear()
+        _calls[shape] = ENGINES[engine](Problem(shape), threads)
+        np.testing.assert_allclose(
+            _calls[shape](), want, atol=5e-5 if engine in PEERS else 5e-6, rtol=0, err_msg=engine
+        )
+    seconds = median_seconds(_calls[shape], 0.1)
+    time.sleep(0.05)  # until its threads stop spinning
     return seconds
 
 
-def exact_result(shape: Workload) -> Array:
-    return with_lstmext(Problem(shape), 1, "simd", "float64")()
-
-
 def measure(shapes: list[Workload], thread_counts: list[int], rounds: int) -> Rounds:
-    expected = {shape: exact_result(shape) for shape in shapes}
     times: Rounds = defaultdict(list)
-    for engine in [*ENGINES] * rounds:
-        for threads in thread_counts:
-            os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
-            for name, seconds in in_fresh_process(time_engine, engine, threads, expected).items():
-                times[engine, threads, name].append(seconds)
+    for threads in thread_counts:
+        os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
+        with ExitStack() as stack:
+            workers = {engine: stack.enter_context(fresh_process()) for engine in ENGINES}
+            for shape in shapes:
+                for want in [exact_result(shape), *[None] * (rounds - 1)]:
+                    for engine, worker in workers.items():
+                        seconds = worker.submit(time_engine, engine, threads, shape, want).result()
+                        times[engine, threads, shape.name].append(seconds)
     return times
 
 
@@ -105,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="real")
     parser.add_argument("--threads", type=int, default=2, help="timed as well as one thread")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--chart", type=Path, help="also draw the speed-ups in this file")
     arguments = parser.parse_args()
     shapes, counts, peak = SUITES[arguments.suite], sorted({1, arguments.threads}), peak_gflops(family())

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from peer_models import Array, onnxruntime_session
-from workloads import Problem
+from workloads import Problem, Workload
 
 Call = Callable[[], Array]
 
@@ -61,6 +62,10 @@ def with_lstmext(problem: Problem, threads: int, backend: str, dtype: str = "flo
     return lambda: model(problem.x, state, lengths=lengths, threads=threads)[0]
 
 
+def exact_result(shape: Workload) -> Array:
+    return with_lstmext(Problem(shape), 1, "simd", "float64")()
+
+
 def with_onnxruntime(problem: Problem, threads: int) -> Call:
     model, feeds = as_onnx(problem)
     session = onnxruntime_session(model, threads)
@@ -77,17 +82,24 @@ def with_openvino(problem: Problem, threads: int) -> Call:
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
 
+def as_torch(problem: Problem) -> Any:
+    import torch
+
+    shape = problem.shape
+    torch.set_grad_enabled(False)
+    model = torch.nn.LSTM(shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2).eval()
+    model.load_state_dict({name: torch.from_numpy(value) for name, value in problem.weights.items()})
+    return model
+
+
 def with_torch(problem: Problem, threads: int) -> Call:
     import torch
     from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-    shape = problem.shape
     torch.set_num_threads(threads)
-    torch.set_grad_enabled(False)
-    model = torch.nn.LSTM(shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2).eval()
-    model.load_state_dict({name: torch.from_numpy(value) for name, value in problem.weights.items()})
+    model = as_torch(problem)
     x, h0, c0, lengths = map(torch.from_numpy, (problem.x, problem.h0, problem.c0, problem.lengths))
-    if not shape.ragged:
+    if not problem.shape.ragged:
         return lambda: model(x, (h0, c0))[0].numpy()
     return lambda: pad_packed_sequence(model(pack_padded_sequence(x, lengths, enforce_sorted=False), (h0, c0))[0])[
         0

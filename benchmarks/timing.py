@@ -27,7 +27,11 @@ def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict
     return {name: min(row[name] for row in medians) for name in calls}
 
 
-def in_fresh_process(function: Callable[..., Result], *arguments: object) -> Result:
+def fresh_process() -> ProcessPoolExecutor:
     """So that one engine's idle threads and memory can't disturb another."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_fresh_process(function: Callable[..., Result], *arguments: object) -> Result:
+    with fresh_process() as pool:
         return pool.submit(function, *arguments).result()

@@ -22,9 +22,20 @@ def test_the_batch_script_and_the_real_time_loop(capsys):
     assert f"ended at x = {y[-1, 0]:.4f}, y = {y[-1, 1]:.4f}" in printed
 
 
+def run_code_of(page):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
+    return names
+
+
 def test_readme_code(monkeypatch):
     monkeypatch.chdir(ROOT)
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], names)
+    names = run_code_of("README.md")
     assert names["y"].shape == (500, 4)
     assert abs(names["y_t"] - names["y"][-1]).max() < 1e-6
+
+
+def test_the_gpu_page_code(monkeypatch, opencl):
+    monkeypatch.chdir(ROOT)
+    names = run_code_of("docs/gpu.md")
+    assert abs(names["y"].get() - names["model"](names["x"])[0]).max() < 1e-6

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
+from pyopencl import cltypes
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from lstmext.arrays import Array
@@ -24,7 +25,8 @@ from lstmext.opencl.tuning import Limits
 Buffer = Any  # PyOpenCL has several kinds, and None is the null pointer
 
 MOST_SPARE_BYTES = 1 << 30  # that a queue keeps for later calls
-_LONG, _LONG4 = struct.Struct("q"), struct.Struct("4q")
+_LAYOUT = struct.Struct("4q")
+_ARGUMENT_TYPES = {int: np.int64, bytes: cltypes.long4}
 _first_process = os.getpid()
 
 
@@ -58,6 +60,21 @@ class View(NamedTuple):
 NOWHERE = View(None, 0, 0, 0, 0)
 
 
+class Kernel:
+    def __init__(self, handle: cl.Kernel) -> None:
+        self._handle, self._types_declared = handle, False
+
+    def bind(self, *arguments: View | int | Buffer) -> cl.Kernel:
+        values: list[Any] = []
+        for argument in arguments:
+            values += (argument.buffer, _LAYOUT.pack(*argument[1:])) if type(argument) is View else (argument,)
+        if not self._types_declared:  # left to guess them, PyOpenCL takes longer than a launch does
+            self._handle.set_scalar_arg_dtypes([_ARGUMENT_TYPES.get(type(value)) for value in values])
+            self._types_declared = True
+        self._handle.set_args(*values)
+        return self._handle
+
+
 class Device:
     """A device in one context. A kernel holds its arguments, so `lock` covers setting them and launching it."""
 
@@ -67,16 +84,13 @@ class Device:
         self.memory, self.largest_buffer = device.global_mem_size, device.max_mem_alloc_size
         self.limits = Limits.of(device)
         self.lock = threading.RLock()
-        self._built = lru_cache(1024)(self._build)
+        self.kernels = lru_cache(1024)(self._build)
 
-    def kernel(self, program: Program, name: str) -> cl.Kernel:
-        return self._built(program)[name]
-
-    def _build(self, program: Program) -> dict[str, cl.Kernel]:
+    def _build(self, program: Program) -> dict[str, Kernel]:
         with self.lock, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers write a log for every build
             built = cl.Program(self.context, program.source()).build(["-w"], [self._device])
-            return {kernel.function_name: kernel for kernel in built.all_kernels()}
+            return {kernel.function_name: Kernel(kernel) for kernel in built.all_kernels()}
 
     def check_room(self, size: int, limit: int, what: str) -> None:
         if size > limit:
@@ -119,29 +133,18 @@ class Queue:
         if self.pool.managed_bytes - self.pool.active_bytes > min(MOST_SPARE_BYTES, self.device.memory // 4):
             self.pool.free_held()
 
-    def bind(self, program: Program, name: str, *arguments: View | int | Buffer) -> cl.Kernel:
-        kernel, place = self.device.kernel(program, name), 0
-        for argument in arguments:
-            if type(argument) is View:
-                kernel.set_arg(place, argument.buffer)
-                kernel.set_arg(place := place + 1, _LONG4.pack(*argument[1:]))
-            else:
-                kernel.set_arg(place, _LONG.pack(argument) if type(argument) is int else argument)
-            place += 1
-        return kernel
-
     def launch(self, program: Program, name: str, groups: int, *arguments: View | int | Buffer) -> None:
         if groups:
-            kernel = self.bind(program, name, *arguments)
+            kernel = self.device.kernels(program)[name].bind(*arguments)
             cl.enqueue_nd_range_kernel(self.commands, kernel, (groups * program.group,), (program.group,))
 
-    def repeat(self, program: Program, kernels: list[tuple[cl.Kernel, int]], counts: range) -> None:
-        """Launch bound kernels in turn, each with its number of work-groups, and each count as its first argument."""
-        launches, group = [(kernel, (groups * program.group,)) for kernel, groups in kernels], (program.group,)
-        for count in map(_LONG.pack, counts):
+    def repeat(self, program: Program, groups: dict[str, int], rounds: int, *arguments: View | int | Buffer) -> None:
+        """Launch the named kernels in turn, round after round. The global offset is the round's number."""
+        kernels, group = self.device.kernels(program), (program.group,)
+        launches = [(kernels[name].bind(*arguments), (count * program.group,)) for name, count in groups.items()]
+        for count in range(rounds):
             for kernel, size in launches:
-                kernel.set_arg(0, count)
-                cl.enqueue_nd_range_kernel(self.commands, kernel, size, group)
+                cl.enqueue_nd_range_kernel(self.commands, kernel, size, group, (count,))
 
 
 _device_in = lru_cache(8)(Device)

@@ -13,7 +13,7 @@ NO_DRIVER = "no OpenCL device was found; install your GPU's OpenCL driver, or ch
 
 def all_devices() -> dict[str, cl.Device]:
     """By the value of PYOPENCL_CTX that names each."""
-    found = {}
+    found: dict[str, cl.Device] = {}
     with suppress(cl.Error):  # the loader reports having no driver as an error
         for place, platform in enumerate(cl.get_platforms()):
             with suppress(cl.Error):  # and so may a driver whose device is absent

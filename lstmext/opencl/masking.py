@@ -14,7 +14,7 @@ from lstmext.opencl.device import refuse_forked_child
 
 
 class MaskedDeviceEngine(MaskedEngine):
-    def run(self, x: Any, state: Any, lengths: Any, batch_first: bool | None, out: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def run(self, x: Any, state: Any, lengths: Any, batch_first: bool | None, out: Any, *rest: Any) -> Any:
         refuse_forked_child()
         transfer.check_together(x, out)
         if not on_device(x):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -59,13 +58,10 @@ class _Directions:
         self._weights = device.constant(np.concatenate(packed))
         self._inputs = [DenseStage(device, pack_inputs(cell)) for cell in cells]
         backward = sum(cell.backward << place for place, cell in enumerate(cells))
-        self._specialise = partial(
-            specialise, dtype=self._cell.bias.dtype, **constants, BACKWARD=backward, DIRECTIONS=len(cells)
-        )
+        self._constants = constants | {"BACKWARD": backward, "DIRECTIONS": len(cells)}
         self._programs: dict[tuning.Tile | None, Program] = {}
         # Other batch sizes may need another tile, which is built when one first comes.
-        tile = self._tile(1)
-        device.kernel(self._program(tile), "take_step" if tile else "whole_run")
+        device.kernels(self._program(self._tile(1)))
 
     def _tile(self, batch: int) -> tuning.Tile | None:
         """None if the recurrence takes one launch."""
@@ -74,27 +70,18 @@ class _Directions:
         return tuning.step_tile(self._limits, self._cell, batch)
 
     def _program(self, tile: tuning.Tile | None) -> Program:
-        if tile not in self._programs:
-            self._programs[tile] = self._stepped_program(tile) if tile else self._one_launch_program()
-        return self._programs[tile]
-
-    def _one_launch_program(self) -> Program:
-        splits, each, held = tuning.split_depth(self._limits, self._cell)
-        group = splits * self._cell.hidden_size
-        return self._specialise(
-            "cell one_launch", group=group, SPLITS=splits, CHUNKS_EACH=each, HELD=held, UNITS_EACH=1
-        )
-
-    def _stepped_program(self, tile: tuning.Tile) -> Program:
-        group = self._limits.group
-        return self._specialise(
-            "cell stepped",
-            group=group,
-            TILE_COLUMNS=tile.columns,
-            ROW_GROUPS=tile.row_groups,
-            ROWS_EACH=tile.rows_each,
-            UNITS_EACH=1 if self._cell.norm_weights is None else divide_up(self._cell.hidden_size, group),
-        )
+        if tile in self._programs:
+            return self._programs[tile]
+        cell = self._cell
+        if tile:
+            files, group = "cell stepped", self._limits.group
+            sizes = {"TILE_COLUMNS": tile.columns, "ROW_GROUPS": tile.row_groups, "ROWS_EACH": tile.rows_each}
+        else:
+            split = tuning.split_depth(self._limits, cell)
+            files, group = "cell one_launch", split.splits * cell.hidden_size
+            sizes = {"SPLITS": split.splits, "CHUNKS_EACH": split.chunks_each, "HELD": split.held}
+        sizes["UNITS_EACH"] = 1 if cell.norm_weights is None else divide_up(cell.hidden_size, group)
+        return self._programs.setdefault(tile, specialise(files, cell.bias.dtype, group, **self._constants, **sizes))
 
     def __call__(self, call: Call, source: View, y: View) -> None:
         states = [state.from_step(self._first) for state in (call.h0, call.c0, call.h, call.c)]
@@ -129,14 +116,12 @@ class _Directions:
         call.each_element("copy", directions, latest, h0)
         call.each_element("copy", directions, c, c0.columns(0, hidden))
 
-        groups, unprojected = {"take_step": tile.count(call.batch, hidden)}, None
+        groups, unprojected = {"take_step": directions * tile.groups(call.batch, hidden)}, None
         if cell.norm_weights is not None:
-            groups["finish_row"] = call.batch
+            groups["finish_row"] = directions * call.batch
         if cell.projection is not None:
-            groups["project_step"] = tile.count(call.batch, divide_up(outputs, 4))
+            groups["project_step"] = directions * tile.groups(call.batch, divide_up(outputs, 4))
             unprojected = queue.allocate(call.dtype, directions, call.batch, 4 * divide_up(hidden, 4))
         for run in self._runs(call, source):
-            arguments = (0, *run, latest.buffer, unprojected, c, y)
-            kernels = [(queue.bind(program, name, *arguments), directions * count) for name, count in groups.items()]
-            queue.repeat(program, kernels, range(run[0], run[0] + run[1]))
+            queue.repeat(program, groups, run[1], *run, latest.buffer, unprojected, c, y)
         call.each_element("copy", directions, h, latest.from_step(call.steps % 2 * directions))

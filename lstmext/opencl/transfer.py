@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,15 @@ def view(array: DeviceArray, step_axis: int | None, row_axis: int | None) -> Vie
 
 
 def empty(queue: Queue, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
-    return DeviceArray(queue.commands, shape, dtype, data=queue.allocate(dtype, *shape))
+    buffer, array = queue.allocate(dtype, *shape), _pattern(queue, shape, dtype).with_queue(queue.commands)
+    array.base_data, array.events = buffer, []
+    return array
+
+
+@lru_cache(32)
+def _pattern(queue: Queue, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
+    """An array with no memory. Copying it is ten times as fast as having PyOpenCL check a shape again."""
+    return DeviceArray(queue.commands, shape, dtype, data=False)
 
 
 def to_device(queue: Queue, array: Any) -> Any:
@@ -59,5 +68,6 @@ def to_device(queue: Queue, array: Any) -> Any:
 
 def wait_for(queue: Queue, *arrays: DeviceArray | None) -> None:
     """They may still be being written, on another queue."""
-    if events := [event for array in arrays if array is not None for event in array.events]:
-        cl.enqueue_barrier(queue.commands, events)
+    events = (event for array in arrays if array is not None for event in array.events)
+    if foreign := [event for event in events if event.command_queue != queue.commands]:
+        cl.enqueue_barrier(queue.commands, foreign)

@@ -79,7 +79,7 @@ class Tile(NamedTuple):
     row_groups: int
     rows_each: int
 
-    def count(self, rows: int, columns: int) -> int:
+    def groups(self, rows: int, columns: int) -> int:
         return divide_up(rows, self.row_groups * self.rows_each) * divide_up(columns, self.columns)
 
 

@@ -31,12 +31,12 @@ KERNEL zero_padding(const long steps, const long batch, VIEW(out), __global cons
     if (step >= lengths[row]) *result = 0;
 }
 
-enum { SUM, MULTIPLY, AVERAGE };
+enum { ADD, MULTIPLY, AVERAGE };
 
 KERNEL merge(const long steps, const long batch, VIEW(out), VIEW(first), VIEW(second), const long mode) {
     FIND_ELEMENT;
     const real a = VECTOR(first, step, row)[column], b = VECTOR(second, step, row)[column];
-    *result = mode == MULTIPLY ? a * b : mode == SUM ? a + b : (a + b) / 2;
+    *result = mode == MULTIPLY ? a * b : mode == ADD ? a + b : (a + b) / 2;
 }
 
 #ifdef ACTIVATION

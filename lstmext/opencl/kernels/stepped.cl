@@ -4,28 +4,28 @@
  * A work-group takes a tile of TILE_ROWS rows by TILE_COLUMNS real4s. Its work-items split the depth SPLITS
  * ways, and each sums one column of ROWS_EACH rows. */
 #define TILE_ROWS (ROW_GROUPS * ROWS_EACH)
-#define TILE (TILE_ROWS * TILE_COLUMNS)
+#define TILE_SIZE (TILE_ROWS * TILE_COLUMNS)
 #define SPLITS (GROUP / (ROW_GROUPS * TILE_COLUMNS))
 
 /* h is (2, direction, row, OUTPUTS): steps read one half and write the other. unprojected is (direction, row,
  * HIDDEN). The rows of both are padded to whole real4s. y may be null. */
 #define STEP_KERNEL(name)                                                                                    \
-    KERNEL name(const long visit, const long first_visit, const long visits, const long steps,               \
-                const long batch, __global const real4 *weights, __global real4 *z,                          \
-                __global const long *lengths, __global real *h, __global real *unprojected, VIEW(c),         \
-                VIEW(y))
+    KERNEL name(const long first_visit, const long visits, const long steps, const long batch,               \
+                __global const real4 *weights, __global real4 *z, __global const long *lengths,              \
+                __global real *h, __global real *unprojected, VIEW(c), VIEW(y))
 
+#define VISIT (first_visit + (long)get_global_offset(0)) /* so that a step sets no argument */
 #define PADDED(width) (4 * DIVIDE_UP(width, 4))
 #define H_ROW(visit, row) (h + (((visit) % 2 * DIRECTIONS + direction) * batch + (row)) * PADDED(OUTPUTS))
 #define UNPROJECTED_ROW(row) (unprojected + (direction * batch + (row)) * PADDED(HIDDEN))
-#define Z_ROW(row) (z + ((direction * visits + visit - first_visit) * batch + (row)) * HIDDEN)
-#define IS_LIVE(row) (time_of(direction, visit, steps) < length_of(lengths, row, steps))
+#define Z_ROW(row) (z + ((direction * visits + VISIT - first_visit) * batch + (row)) * HIDDEN)
+#define IS_LIVE(row) (time_of(direction, VISIT, steps) < length_of(lengths, row, steps))
 
 /* A row that has ended, or not yet begun, keeps its h. */
 #define SET_H(row, column, value)                                                                            \
     do {                                                                                                     \
-        const long time = output_time(time_of(direction, visit, steps), length_of(lengths, row, steps));     \
-        H_ROW(visit + 1, row)[column] = IS_LIVE(row) ? (value) : H_ROW(visit, row)[column];                  \
+        const long time = output_time(time_of(direction, VISIT, steps), length_of(lengths, row, steps));     \
+        H_ROW(VISIT + 1, row)[column] = IS_LIVE(row) ? (value) : H_ROW(VISIT, row)[column];                  \
         if (y && IS_LIVE(row)) VECTOR(y, time, row)[direction * OUTPUTS + (column)] = (value);               \
     } while (0)
 
@@ -52,7 +52,7 @@ INLINE tile_place find_place(int columns, long batch) {
     place.column = get_group_id(0) % across * TILE_COLUMNS + id % TILE_COLUMNS;
     place.first_row = strip % down * TILE_ROWS;
     place.row = place.first_row + id / TILE_COLUMNS;
-    place.finishes = id < TILE && place.row < batch && place.column < columns;
+    place.finishes = id < TILE_SIZE && place.row < batch && place.column < columns;
     return place;
 }
 
@@ -81,22 +81,22 @@ INLINE real4 multiply_tile(tile_place place, __global const real *inputs, long b
         }
     }
     UNROLLED for (int at = 0; at < ROWS_EACH; at++) {
-        partial[split * TILE + (first + at) * TILE_COLUMNS + id % TILE_COLUMNS] = sums[at];
+        partial[split * TILE_SIZE + (first + at) * TILE_COLUMNS + id % TILE_COLUMNS] = sums[at];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     real4 total = 0;
     if (place.finishes)
-        for (int other = 0; other < SPLITS; other++) total += partial[other * TILE + id];
+        for (int other = 0; other < SPLITS; other++) total += partial[other * TILE_SIZE + id];
     return total;
 }
 
 STEP_KERNEL(take_step) {
-    __local real4 partial[SPLITS * TILE];
+    __local real4 partial[SPLITS * TILE_SIZE];
     const tile_place place = find_place(HIDDEN, batch);
     const int direction = place.direction, unit = place.column;
     weights += direction * CELL_STRIDE;
     real4 sum = place.finishes ? Z_ROW(place.row)[unit] : (real4)0;
-    sum += multiply_tile(place, H_ROW(visit, 0), batch, OUTPUTS, weights, RECURRENT_STRIDE, partial);
+    sum += multiply_tile(place, H_ROW(VISIT, 0), batch, OUTPUTS, weights, RECURRENT_STRIDE, partial);
     if (place.finishes) {
 #if LAYER_NORM
         Z_ROW(place.row)[unit] = sum;
@@ -127,13 +127,13 @@ STEP_KERNEL(finish_row) {
 
 #if PROJECTED
 STEP_KERNEL(project_step) {
-    __local real4 partial[SPLITS * TILE];
+    __local real4 partial[SPLITS * TILE_SIZE];
     const tile_place place = find_place(DIVIDE_UP(OUTPUTS, 4), batch);
     const int direction = place.direction;
     weights += direction * CELL_STRIDE;
-    const real4 sum =
-        weights[PROJECTION_BIAS_AT + place.column] +
-        multiply_tile(place, UNPROJECTED_ROW(0), batch, HIDDEN, weights + PROJECTION_AT, PROJECTION_STRIDE, partial);
+    const real4 sum = weights[PROJECTION_BIAS_AT + place.column] +
+                      multiply_tile(place, UNPROJECTED_ROW(0), batch, HIDDEN, weights + PROJECTION_AT,
+                                    PROJECTION_STRIDE, partial);
     const real four[4] = {sum.x, sum.y, sum.z, sum.w};
     UNROLLED for (int k = 0; k < 4; k++) {
         const int output = 4 * place.column + k;
