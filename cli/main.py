@@ -74,6 +74,30 @@ def convert(model_path: Path, output: Path, select: str | None, batch_first: boo
 
 
 @main.command(cls=Command)
+@model_argument
+@click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder for NAME.h and NAME.c.")
+@click.option("--name", metavar="NAME", required=True, help="A C identifier, which begins every public name.")
+@select_option
+@click.option(
+    "--max-steps",
+    type=click.IntRange(min=1),
+    default=1024,
+    metavar="N",
+    help="The longest sequence, for a model that reads time backwards; by default, 1024.",
+)
+def codegen(model_path: Path, folder: str, name: str, select: str | None, max_steps: int) -> None:
+    """Write a model as two C files that need nothing else.
+
+    \b
+    Example:
+      lstmext codegen weights.npz -o src/ --name tracker
+    """
+    model = lstmext.load(model_path, select=select, backend="simd")
+    for path in lstmext.generate_c(model, folder, name=name, max_steps=max_steps):
+        click.echo(path)
+
+
+@main.command(cls=Command)
 def info() -> None:
     """Show this machine's kernels, BLAS, threads and OpenCL devices."""
     from lstmext.cpu import blas

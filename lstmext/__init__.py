@@ -10,16 +10,34 @@ from typing import TYPE_CHECKING
 from lstmext.errors import InputError, ModelError
 
 __version__ = "0.1.0"
-__all__ = ["LSTM", "InputError", "ModelError", "Stream", "Workspace", "load", "onnx_lstm", "run_files", "validate"]
+__all__ = [
+    "LSTM",
+    "InputError",
+    "ModelError",
+    "Stream",
+    "Workspace",
+    "generate_c",
+    "load",
+    "onnx_lstm",
+    "run_files",
+    "validate",
+]
 
 if TYPE_CHECKING:
     from lstmext.batch.job import run_files
+    from lstmext.codegen.generate import generate_c
     from lstmext.cpu import Workspace
     from lstmext.model import LSTM, load, validate
     from lstmext.onnx_operator import onnx_lstm
     from lstmext.stream import Stream
 else:
-    _HOMES = {"run_files": "batch.job", "Workspace": "cpu", "onnx_lstm": "onnx_operator", "Stream": "stream"}
+    _HOMES = {
+        "generate_c": "codegen.generate",
+        "run_files": "batch.job",
+        "Workspace": "cpu",
+        "onnx_lstm": "onnx_operator",
+        "Stream": "stream",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

@@ -7,6 +7,8 @@ MOST_ENTRIES = 20_000  # tensors, nodes or members in a file
 MOST_STAGES = 1024  # LSTM layers included
 MOST_CELLS = 1 << 16  # H
 MOST_FEATURES = 1 << 22  # in any vector
+MOST_WEIGHTS_IN_C = 1 << 26  # a gigabyte of source
+MOST_SESSION_BYTES = 1 << 30  # in generated C; linkers refuse static data much larger
 
 
 def check(what: str, count: int, limit: int, error: type[ValueError] = ModelError) -> None:

@@ -60,7 +60,7 @@ def describe_stage(stage: Stage) -> str:
             return _describe_activation(stage)
         case Pooling(keep=keep):
             return "last step" if keep == "last" else "final h"
-    options = [" / ".join(dict.fromkeys(map(_describe_cell, stage.cells)))]
+    options = [" / ".join(dict.fromkeys(map(describe_cell, stage.cells)))]
     options += ["bidirectional"] if len(stage.cells) == 2 else ["backward"] * stage.cells[0].backward
     options += [f"merged by {stage.merge}"] * (stage.merge != "concat") + ["output reversed"] * stage.reverse_output
     return f"lstm {stage.cells[0].input_weights.shape[1]} -> {stage.output_size}: {', '.join(options)}"
@@ -71,7 +71,7 @@ def _describe_activation(activation: Activation) -> str:
     return activation.function + parameters
 
 
-def _describe_cell(cell: Cell) -> str:
+def describe_cell(cell: Cell) -> str:
     activations = (cell.gate_activation, cell.candidate_activation, cell.output_activation)
     options = {
         f"{cell.hidden_size} cells": True,

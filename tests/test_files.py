@@ -15,7 +15,10 @@ import lstmext
 from lstmext import ModelError
 from lstmext.cli.main import main
 
+from generated import assert_case_through_generated_c
+
 CASES = Path(__file__).parent / "data" / "cases"
+RUNNABLE = sorted(case.name for case in CASES.iterdir() if "while" not in case.name)
 
 
 def open_case(name):
@@ -26,7 +29,7 @@ def open_case(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*int8", "ignore:.*one step of a batch")
-@pytest.mark.parametrize("name", sorted(case.name for case in CASES.iterdir() if "while" not in case.name))
+@pytest.mark.parametrize("name", RUNNABLE)
 def test_case_and_its_bundle(tmp_path, backend, name):
     path, meta = open_case(name)
     layout = None if path.suffix in (".onnx", ".keras", ".h5", ".tflite") else meta["batch_first"]
@@ -37,6 +40,12 @@ def test_case_and_its_bundle(tmp_path, backend, name):
         y, (h, c) = each(call["x"], (call["h0"], call["c0"]) if "h0" in call else None, lengths=call.get("lengths"))
         for key, want in np.load(path.with_name("expected.npz")).items():
             np.testing.assert_allclose({"y": y, "h": h, "c": c}[key], want, atol=meta["atol"], rtol=0, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_case_through_generated_c(tmp_path, name):
+    assert_case_through_generated_c(*open_case(name), tmp_path)
 
 
 def test_dequantising_is_announced_at_the_callers_line():

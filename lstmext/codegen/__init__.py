@@ -1,0 +1,1 @@
+"""Turns a model into two C files that need nothing else. The C is in templates/."""
