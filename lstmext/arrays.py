@@ -24,7 +24,8 @@ def real_array(name: str, value: Any, error: type[ValueError]) -> Array:
             if value.is_floating_point() and value.element_size() < 4:
                 value = value.float()
         if on_device(value) and not (value.flags.forc and value.queue):
-            raise ValueError("a PyOpenCL array that has to be converted must be contiguous and have a queue")
+            lack = "be contiguous" if value.queue else "have a queue"
+            raise ValueError(f"it has to come to the host to be checked or converted, and for that it must {lack}")
         array = value.get() if on_device(value) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as cause:
         raise error(f"{name} can't be read as an array: {cause}") from cause

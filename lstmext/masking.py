@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmext import cpu
 from lstmext.arrays import Array, State
-from lstmext.checks import check_flag, prepare
+from lstmext.checks import prepare
 from lstmext.cpu import Workspace
 from lstmext.spec import Cell, Recurrent, Spec
 
@@ -52,7 +52,7 @@ class MaskedEngine:
         profile: Array | None = None,
     ) -> tuple[Array, State]:
         signature = self.signature
-        rows_first = signature.batch_first if batch_first is None else bool(check_flag("batch_first", batch_first))
+        rows_first = signature.is_batch_first(batch_first)
         x = signature.convert_x(x)
         y_shape, h_shape, _ = signature.output_shapes(x.shape, rows_first)
         if out is not None:

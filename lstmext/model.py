@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lstmext import formats
 from lstmext.arrays import Array, State
 from lstmext.backends import Engine, choose_backend, make_engine
-from lstmext.checks import check_flag, prepare
+from lstmext.checks import prepare
 from lstmext.cpu import Workspace
 from lstmext.errors import InputError, ModelError, located
 from lstmext.files import FilePath
@@ -166,8 +166,8 @@ class LSTM:
 
     def output_shapes(self, x_shape: Sequence[int], *, batch_first: bool | None = None) -> tuple[Shape, Shape, Shape]:
         """Return the shapes of y, h and c for an x of this shape, without running."""
-        layout = check_flag("batch_first", batch_first)
-        return self._engine.signature.output_shapes(x_shape, self.batch_first if layout is None else layout)
+        signature = self._engine.signature
+        return signature.output_shapes(x_shape, signature.is_batch_first(batch_first))
 
     def stream(self, batch: int = 1, state: Sequence[ArrayLike] | None = None, *, threads: int | None = None) -> Stream:
         """Return a `Stream`, which takes a step or a chunk at a time and carries the state between them."""

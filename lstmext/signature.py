@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lstmext.arrays import Array, State, real_array
+from lstmext.checks import check_flag
 from lstmext.errors import InputError
 from lstmext.spec import Spec
 
@@ -55,6 +56,9 @@ class Signature:
         self.h_width, self.c_width = spec.state_widths
         self.features: Shape = () if self.tokens else (self.input_size,)
         self.stored_state = None if spec.initial_h is None else (spec.initial_h, spec.initial_c)
+
+    def is_batch_first(self, asked: bool | None) -> bool:
+        return self.batch_first if asked is None else bool(check_flag("batch_first", asked))
 
     def output_shapes(self, x_shape: Sequence[int], batch_first: bool) -> tuple[Shape, Shape, Shape]:
         if not isinstance(x_shape, Sequence) and np.ndim(x_shape) != 1:

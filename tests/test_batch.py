@@ -203,6 +203,7 @@ def test_a_progress_bar_shows_on_a_terminal_only():
     assert subprocess.run(command, capture_output=True).stderr == b""
     ours, theirs = pty.openpty()
     subprocess.run(command, stderr=theirs, check=True)
+    os.set_blocking(ours, False)
     assert b"40/40" in os.read(ours, 1 << 16)
     os.close(ours)
     os.close(theirs)

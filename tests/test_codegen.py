@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import lstmext
 from lstmext import InputError, ModelError, limits
 from lstmext.cli.main import main
-from lstmext.spec import FUNCTIONS, Activation, Dense, Embedding, Masking, Pooling
+from lstmext.spec import FUNCTIONS, Activation, Dense, Embedding, Masking, Pooling, Recurrent, Spec
 
 import reference
 from builders import (
@@ -76,6 +76,17 @@ def test_any_chain_matches_the_reference(tmp_path, compiler, spec, steps):
 def test_a_long_sequence_is_within_one_millionth(tmp_path, model):
     call = call_for(model, 1000)
     assert_close(Generated(model, tmp_path, "cc -O3")(*call), reference.run(model._spec, *call), 1e-6)
+
+
+@pytest.mark.builds
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("squashing", ["tanh", "sigmoid"])
+def test_saturated_gates_survive_fast_math(tmp_path, compiler, squashing):
+    cell = torch_model(inputs=1, hidden=19)._spec.cells[0]
+    model = model_of(Spec((Recurrent((replace(cell, candidate_activation=Activation(squashing)),)),)))
+    x = np.sign(normal(40, 3, 1)) * np.float32(1e4)
+    got = Generated(model, tmp_path, f"{compiler} -O3 -ffast-math -march=native")(x)
+    assert_close(got, reference.run(model._spec, x), 4 * TOLERANCE["float32"])
 
 
 def test_chunks_and_single_steps_give_the_same_bits(tmp_path):
@@ -164,11 +175,27 @@ def test_a_files_name_stays_in_its_comment(tmp_path):
     build("cc -std=c99 -fsyntax-only", source)
 
 
-@pytest.mark.parametrize("name", ["", "1a", "a-b", "a\n", "../a", "é", "int", "math", None])
+@pytest.mark.parametrize("name", ["", "1a", "a-b", "a\n", "../a", "é", "int", "time", None])
 def test_a_bad_name_writes_nothing(tmp_path, name):
     with pytest.raises(InputError, match="name"):
         lstmext.generate_c(torch_model(), tmp_path / "out", name=name)
     assert not list(tmp_path.iterdir())
+
+
+def test_only_generated_files_are_replaced(tmp_path):
+    for _ in range(2):
+        header, source = lstmext.generate_c(torch_model(), tmp_path, name="main")
+    header.unlink()
+    source.write_text("int main(void);")
+    with pytest.raises(InputError, match="lstmext did not write it"):
+        lstmext.generate_c(torch_model(), tmp_path, name="main")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["int main(void);"]
+
+
+def test_numbers_do_not_follow_numpys_print_options(tmp_path):
+    with np.printoptions(legacy="1.13"):
+        _, source = lstmext.generate_c(chain(PLAIN, masking=Masking(-9999.123)), tmp_path, name="model")
+    assert "!= -9999.123f" in source.read_text()
 
 
 def test_other_refusals_and_warnings(tmp_path, monkeypatch):

@@ -129,8 +129,43 @@ def test_a_call_waits_for_an_array_that_another_queue_is_writing(queue):
     there.add_event(cl.enqueue_copy(other, there.data, x, wait_for=[gate, *there.events], is_blocking=False))
     result = model(there)
     gate.set_status(cl.command_execution_status.COMPLETE)
-    other.flush()
     assert_same_bits(fetched(result), want)
+
+
+def test_a_deleted_result_is_not_reused_while_another_queue_has_yet_to_read_it(queue):
+    model, other, gate = torch_model("opencl", inputs=7), cl.CommandQueue(queue.context), cl.UserEvent(queue.context)
+    x, lengths = normal(6, 3, 7), [6, 2, 5]
+    want = model(model(x)[0], lengths=lengths)
+    y = model(cl_array.to_device(queue, x))[0]
+    y.finish()
+    cl.enqueue_barrier(other, [gate])
+    try:
+        result = model(y.with_queue(other), lengths=lengths)  # nor does sending the lengths wait for the gate
+        del y
+        model(cl_array.to_device(queue, -x))[0].finish()
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    assert_same_bits(fetched(result), want)
+
+
+def test_a_shape_of_numpy_integers():
+    queue, model = cl.CommandQueue(cl.Context([discovery.chosen_device()])), torch_model("opencl")
+    for shape in (tuple(np.int32([4, 2, 5])), (3, 2, 5)):
+        assert_same_bits(fetched(model(cl_array.zeros(queue, shape, np.float32))), model(np.zeros(shape)))
+
+
+def test_spare_memory_is_given_back(monkeypatch):
+    monkeypatch.setattr("lstmext.opencl.queues.MOST_SPARE_BYTES", 10_000)
+    model = torch_model("opencl")
+    pool = model._engine._home.pool
+    model(normal(500, 8, 5))
+    assert pool.managed_bytes - pool.active_bytes <= 10_000
+
+
+def test_a_device_that_will_not_open(monkeypatch):
+    monkeypatch.setattr(discovery, "own_queue", lambda device: cl.Context([]))
+    with pytest.raises(ModelError, match="OpenCL failed on"):
+        torch_model("opencl")
 
 
 def test_bad_device_arrays(queue):
@@ -212,12 +247,13 @@ def test_info_marks_the_chosen_device():
 
 def test_a_forked_child_is_refused_rather_than_left_to_hang():
     script = """
-import signal
+import pickle, signal
 model = torch_model("opencl")
 model(normal(3, 5))
 if os.fork() == 0:
     signal.alarm(20)
-    for use in (lambda: model(normal(3, 5)), lambda: torch_model("opencl")):
+    copy = pickle.loads(pickle.dumps(model))
+    for use in (lambda: model(normal(3, 5)), lambda: copy(normal(3, 5))):
         try:
             use()
         except lstmext.ModelError as error:

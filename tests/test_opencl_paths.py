@@ -73,9 +73,17 @@ def test_both_paths_in_one_run_and_in_several(monkeypatch, path, name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_every_tile_of_a_large_cell(dtype):
+def test_every_tile_of_a_large_cell(monkeypatch, dtype):
     model = model_of(Spec((Recurrent((cell(18, 261, 66, peepholes=True, norm=True),)),)), "opencl", dtype)
-    check(model, (2, 1), (2, 3), (2, 7), (2, 17))
+    for tile in tuning._TILES if dtype == "float32" else tuning._TILES[-2:]:
+        monkeypatch.setattr(tuning, "step_tile", lambda *_, tile=tile: tile)
+        check(model, (2, tile.rows + 1))
+
+
+@pytest.mark.parametrize(("hidden", "batch", "directions"), [(200, 32, 2), (256, 64, 1), (512, 128, 1), (1024, 4, 1)])
+def test_step_tiles_keep_a_large_gpu_busy(hidden, batch, directions):
+    limits, large = tuning.Limits(256, 48 << 10, 132), torch_model(hidden=hidden)._spec.cells[0]
+    assert directions * tuning.step_tile(limits, large, batch, directions).groups(batch, hidden) >= 100
 
 
 @pytest.mark.parametrize("hidden", [127, 150])

@@ -19,7 +19,7 @@ _PARAMETERS = {
 
 def literal(value: float) -> str:
     """As short as will do, for a number that people read."""
-    return f"{np.float32(value)!s}f"
+    return f"{float(np.format_float_scientific(np.float32(value), unique=True))!r}f"
 
 
 def initialiser(array: Array) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from urllib.parse import quote
 
 from lstmext import __version__, limits
@@ -19,6 +20,8 @@ CACHED_WEIGHTS = 1 << 14  # a model this small gains nothing from long blocks, a
 
 def write_program(spec: Spec, name: str, max_steps: int, file_name: str | None) -> tuple[str, str]:
     """The header and the source, of a spec in float32."""
+    if spec.masking and spec.tokens and (spec.masking.value % 1 or abs(spec.masking.value) >= 2**31):
+        spec = replace(spec, masking=None)  # no token can equal it
     block = TILE * (1 if sum(map(parameter_count, spec.stages)) <= CACHED_WEIGHTS else 8)
     room = block if spec.forward else max_steps
     values = _facts(spec) | {"name": name, "NAME": name.upper(), "block": block, "room": room}
@@ -93,7 +96,7 @@ def _facts(spec: Spec) -> dict[str, object]:
         "stored_rows": stored_rows,
         "several_rows": stored_rows > 1,
         "masked": masking,
-        "mask": masking and (f"{masking.value:.17g}" if spec.tokens else literal(masking.value)),
+        "mask": masking and (str(int(masking.value)) if spec.tokens else literal(masking.value)),
         "repeats": repeats,
         "holds_output": repeats and spec.forward and not spec.pooled,
     }

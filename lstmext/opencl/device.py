@@ -1,8 +1,7 @@
-"""A device's compiled kernels, and a queue's memory and launches."""
+"""A device: its compiled kernels, their arguments, and its errors."""
 
 from __future__ import annotations
 
-import math
 import os
 import struct
 import threading
@@ -15,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 from pyopencl import cltypes
-from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
@@ -24,17 +22,31 @@ from lstmext.opencl.tuning import Limits
 
 Buffer = Any  # PyOpenCL has several kinds, and None is the null pointer
 
-MOST_SPARE_BYTES = 1 << 30  # that a queue keeps for later calls
 _LAYOUT = struct.Struct("4q")
 _ARGUMENT_TYPES = {int: np.int64, bytes: cltypes.long4}
 _first_process = os.getpid()
 
 
+def is_forked_child() -> bool:
+    return os.getpid() != _first_process
+
+
 def refuse_forked_child() -> None:
-    if os.getpid() != _first_process:
+    if is_forked_child():
         raise ModelError(
             "OpenCL drivers hang in a child that was forked after they were loaded; start it with spawn or forkserver"
         )
+
+
+@contextmanager
+def reporting(device_name: str) -> Iterator[None]:
+    """Turn the driver's errors into ours."""
+    try:
+        yield
+    except cl.MemoryError as cause:
+        raise MemoryError(f"{device_name} is out of memory; try a smaller batch ({cause})") from cause
+    except cl.Error as cause:
+        raise ModelError(f"OpenCL failed on {device_name}: {cause}") from cause
 
 
 class View(NamedTuple):
@@ -101,51 +113,5 @@ class Device:
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         return cl.Buffer(self.context, flags, hostbuf=np.ascontiguousarray(array))
 
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """Turn the driver's errors into ours."""
-        try:
-            yield
-        except cl.MemoryError as cause:
-            raise MemoryError(f"{self.name} is out of memory; try a smaller batch ({cause})") from cause
-        except cl.Error as cause:
-            raise ModelError(f"OpenCL failed on {self.name}: {cause}") from cause
 
-
-class Queue:
-    """Commands run in order, so a buffer can go back to the pool as soon as its last use is queued."""
-
-    def __init__(self, commands: cl.CommandQueue) -> None:
-        self.commands, self.device = commands, _device_in(commands.context, commands.device)
-        self.pool = MemoryPool(ImmediateAllocator(commands), 2)
-
-    def allocate(self, dtype: np.dtype[Any], *shape: int) -> Buffer:
-        size = math.prod(shape) * dtype.itemsize
-        self.device.check_room(size, self.device.largest_buffer, "one of this call's arrays")
-        if size > self.device.largest_buffer // 2:  # the pool would round it up, maybe past the limit
-            return ImmediateAllocator(self.commands)(size)
-        return self.pool(size) if size else None
-
-    def sequence(self, dtype: np.dtype[Any], steps: int, batch: int, width: int) -> View:
-        return View(self.allocate(dtype, steps, batch, width), 0, batch * width, width, width)
-
-    def trim(self) -> None:
-        if self.pool.managed_bytes - self.pool.active_bytes > min(MOST_SPARE_BYTES, self.device.memory // 4):
-            self.pool.free_held()
-
-    def launch(self, program: Program, name: str, groups: int, *arguments: View | int | Buffer) -> None:
-        if groups:
-            kernel = self.device.kernels(program)[name].bind(*arguments)
-            cl.enqueue_nd_range_kernel(self.commands, kernel, (groups * program.group,), (program.group,))
-
-    def repeat(self, program: Program, groups: dict[str, int], rounds: int, *arguments: View | int | Buffer) -> None:
-        """Launch the named kernels in turn, round after round. The global offset is the round's number."""
-        kernels, group = self.device.kernels(program), (program.group,)
-        launches = [(kernels[name].bind(*arguments), (count * program.group,)) for name, count in groups.items()]
-        for count in range(rounds):
-            for kernel, size in launches:
-                cl.enqueue_nd_range_kernel(self.commands, kernel, size, group, (count,))
-
-
-_device_in = lru_cache(8)(Device)
-queue_for = lru_cache(8)(Queue)
+device_in = lru_cache(8)(Device)

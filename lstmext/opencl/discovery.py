@@ -8,7 +8,9 @@ import pyopencl as cl
 
 from lstmext.errors import ModelError, listed
 
-NO_DRIVER = "no OpenCL device was found; install your GPU's OpenCL driver, or choose another back end"
+NO_DRIVER = (
+    "no OpenCL device was found; install your GPU's OpenCL driver and check that it starts, or choose another back end"
+)
 
 
 def all_devices() -> dict[str, cl.Device]:

@@ -6,15 +6,14 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from lstmext.arrays import Array, State, on_device, real_array
-from lstmext.checks import check_flag
 from lstmext.cpu import Workspace
 from lstmext.errors import InputError
 from lstmext.opencl import discovery, transfer, tuning
 from lstmext.opencl.chain import Chain
-from lstmext.opencl.device import NOWHERE, Queue, queue_for, refuse_forked_child
+from lstmext.opencl.device import NOWHERE, is_forked_child, refuse_forked_child, reporting
+from lstmext.opencl.queues import Queue, queue_for
 from lstmext.opencl.stages import Call
 from lstmext.opencl.transfer import DeviceArray
 from lstmext.signature import Shape, Signature, whole_number
@@ -37,13 +36,15 @@ class DeviceSignature(Signature):
 
 class Engine:
     def __init__(self, spec: Spec) -> None:
-        refuse_forked_child()
         self.signature, self._forward = DeviceSignature(spec), spec.forward
         self._widest = max(spec.input_size, *(width_given(stage) or 0 for stage in spec.stages))
         self._shapes = lru_cache(64)(self.signature.output_shapes)
-        self._home = queue_for(discovery.own_queue(discovery.chosen_device()))
         self._visiting = lru_cache(4)(partial(Chain, spec))  # the weights, in the contexts of the caller's arrays
-        with self._home.device.reporting():
+        if is_forked_child():
+            return  # a call will raise; an error in unpickling would kill a pool's worker and hang its parent
+        device = discovery.chosen_device()
+        with reporting(device.name.strip()):
+            self._home = queue_for(discovery.own_queue(device))
             self._chain = Chain(spec, self._home.device)
 
     def run(
@@ -64,11 +65,11 @@ class Engine:
             whole_number("threads", threads, 1)
         if not (workspace is None or isinstance(workspace, Workspace)):
             raise InputError(f"workspace must be an lstmext.Workspace, not {type(workspace).__name__}")
-        rows_first = signature.batch_first if batch_first is None else bool(check_flag("batch_first", batch_first))
+        rows_first = signature.is_batch_first(batch_first)
         resident = on_device(x)
         queue = transfer.queue_of(x) if resident else self._home
         transfer.check_together(x, out)
-        with queue.device.reporting():
+        with reporting(queue.device.name):
             if signature.tokens or not transfer.is_ready(x, queue, signature.dtype):
                 x = signature.convert_x(real_array("x", x, InputError))
             y_shape, h_shape, _ = self._shapes(x.shape, rows_first)
@@ -90,7 +91,10 @@ class Engine:
             run = partial(self._queue_call, queue, time_axis, wants_y, profile)
             if resident:
                 return run(x, state, lengths, out)
-            return self._run_from_host(run, x, state, lengths, out, time_axis, y_shape, batch)
+            result = self._run_from_host(run, x, state, lengths, out, time_axis, y_shape, batch)
+            with queue.device.lock:
+                queue.tidy()
+            return result
 
     def _check_tokens(self, tokens: Array, lengths: Array | None, time_axis: int) -> None:
         """Clears the padding of our private copy."""
@@ -121,7 +125,7 @@ class Engine:
     ) -> tuple[Any, State]:
         """A forward model takes a long x in pieces, so that T has no limit."""
         steps, pooled = x.shape[time_axis], self.signature.pooled
-        step_bytes = max(1, *batch, 1) * self._widest * self.signature.dtype.itemsize
+        step_bytes = max((1, *batch)) * self._widest * self.signature.dtype.itemsize
         most = max(1, tuning.RUN_BYTES // step_bytes) if self._forward else steps
         whole = None
         for start in range(0, steps, most) if steps else [0]:
@@ -163,16 +167,16 @@ class Engine:
         state_axes = (0, None if batch_axis is None else 1)
         with queue.device.lock:
             chain = self._chain if queue.device is self._home.device else self._visiting(queue.device)
-            x, h0, c0, ends = (transfer.to_device(queue, array) for array in (x, *(state or (None, None)), lengths))
-            transfer.wait_for(queue, x, h0, c0, out)
+            given = (x, *(state or (None, None)), lengths, out)
+            x, h0, c0, ends, out = (transfer.to_device(queue, array) for array in given)
             y = transfer.empty(queue, y_shape, dtype) if wants_y else None
             h, c = transfer.empty(queue, h_shape, dtype), transfer.empty(queue, c_shape, dtype)
             if h.size:
                 call = Call(
                     queue,
                     dtype,
-                    x.shape[time_axis],
-                    1 if batch_axis is None else x.shape[batch_axis],
+                    int(x.shape[time_axis]),  # a kernel's argument types follow Python's, and a shape may hold NumPy's
+                    1 if batch_axis is None else h_shape[1],
                     None if ends is None else ends.base_data,
                     *(NOWHERE if part is None else transfer.view(part, *state_axes) for part in (h0, c0, h, c)),
                 )
@@ -181,9 +185,7 @@ class Engine:
                 if out is not None:  # it may overlap an input, so it is not written until the end
                     call.each_element("copy", call.steps, transfer.view(out, *y_axes), target)
             y = y if out is None else out
-            done = cl.enqueue_marker(queue.commands)
+            done = queue.end_call()
             for result in (h, c) if y is None else (y, h, c):
                 result.add_event(done)
-            queue.commands.flush()
-            queue.trim()
         return y, (h, c)

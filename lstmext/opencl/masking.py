@@ -10,7 +10,7 @@ from lstmext.arrays import on_device, real_array
 from lstmext.errors import InputError
 from lstmext.masking import MaskedEngine
 from lstmext.opencl import transfer
-from lstmext.opencl.device import refuse_forked_child
+from lstmext.opencl.device import refuse_forked_child, reporting
 
 
 class MaskedDeviceEngine(MaskedEngine):
@@ -20,13 +20,13 @@ class MaskedDeviceEngine(MaskedEngine):
         if not on_device(x):
             return super().run(x, state, lengths, batch_first, out, *rest)
         queue = transfer.queue_of(x)
-        with queue.device.reporting():
+        with reporting(queue.device.name):
             y, final = super().run(real_array("x", x, InputError), state, lengths, batch_first, None, *rest)
-            with queue.device.lock:
-                h, c = (transfer.to_device(queue, part) for part in final)
-                if out is None:
-                    return transfer.to_device(queue, y), (h, c)
+            if out is not None:
                 self.signature.check_out(out, y.shape)
-                if y.size:
-                    cl.enqueue_copy(queue.commands, out.base_data, y, dst_offset=out.offset, wait_for=out.events)
-                return out, (h, c)
+            with queue.device.lock:
+                y_there, h, c = (transfer.to_device(queue, array) for array in (y if out is None else out, *final))
+                if out is not None and out.size:
+                    cl.enqueue_copy(queue.commands, out.base_data, y, dst_offset=out.offset)
+                queue.end_call().wait()
+            return y_there, (h, c)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,18 @@ from lstmext.opencl.programs import Constant, Program, specialise
 from lstmext.opencl.stages import Call, DenseStage
 from lstmext.opencl.tuning import divide_up
 from lstmext.spec import Cell, Recurrent
+
+
+class _Run(NamedTuple):
+    """The arguments that both paths' kernels begin with."""
+
+    first_visit: int
+    visits: int
+    steps: int
+    batch: int
+    weights: Buffer
+    z: Buffer
+    lengths: Buffer
 
 
 class RecurrentStage:
@@ -33,7 +46,7 @@ class RecurrentStage:
         merged = target is not NOWHERE and len(layer.cells) == 2 and layer.merge != "concat"
         outputs = call.sequence(2 * width) if merged else target
         for place, group in enumerate(self._groups):
-            group(call, source, outputs.columns(place * width, 0))
+            group(call, source, outputs.columns(place * width, outputs.width - place * width))
         if merged:
             call.merge(layer.merge, target, outputs, outputs.columns(width, width))
 
@@ -67,7 +80,7 @@ class _Directions:
         """None if the recurrence takes one launch."""
         if tuning.takes_one_launch(self._limits, self._cell, batch * len(self._cells)):
             return None
-        return tuning.step_tile(self._limits, self._cell, batch)
+        return tuning.step_tile(self._limits, self._cell, batch, len(self._cells))
 
     def _program(self, tile: tuning.Tile | None) -> Program:
         if tile in self._programs:
@@ -93,8 +106,8 @@ class _Directions:
             call.queue.launch(program, "whole_run", groups, *run, *states, y)
             states[:2] = states[2:]
 
-    def _runs(self, call: Call, source: View) -> Iterator[tuple[int, int, int, int, Buffer, Buffer, Buffer]]:
-        """Projects each run's inputs, and yields the arguments that its kernels begin with. There is always one run."""
+    def _runs(self, call: Call, source: View) -> Iterator[_Run]:
+        """Projects each run's inputs before yielding it. Even a call of no steps has one, which copies the state."""
         directions = len(self._cells)
         most = min(call.steps, tuning.steps_in_a_run(self._limits, self._cell, directions * call.batch))
         z = call.queue.sequence(call.dtype, directions * most, call.batch, 4 * self._cell.hidden_size)
@@ -105,7 +118,7 @@ class _Directions:
             for place, (cell, project) in enumerate(zip(self._cells, self._inputs, strict=True)):
                 inputs = source.from_step(call.steps - 1 - first if cell.backward else first, cell.backward)
                 project(call, inputs, z.from_step(place * visits), visits)
-            yield first, visits, call.steps, call.batch, self._weights, z.buffer, call.lengths
+            yield _Run(first, visits, call.steps, call.batch, self._weights, z.buffer, call.lengths)
 
     def _step_by_step(
         self, call: Call, source: View, y: View, tile: tuning.Tile, h0: View, c0: View, h: View, c: View
@@ -123,5 +136,5 @@ class _Directions:
             groups["project_step"] = directions * tile.groups(call.batch, divide_up(outputs, 4))
             unprojected = queue.allocate(call.dtype, directions, call.batch, 4 * divide_up(hidden, 4))
         for run in self._runs(call, source):
-            queue.repeat(program, groups, run[1], *run, latest.buffer, unprojected, c, y)
+            queue.repeat(program, groups, run.visits, *run, latest.buffer, unprojected, c, y)
         call.each_element("copy", directions, h, latest.from_step(call.steps % 2 * directions))

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.opencl.device import Buffer, Device, Queue, View
+from lstmext.opencl.device import Buffer, Device, View
 from lstmext.opencl.programs import Program, specialise
+from lstmext.opencl.queues import Queue
 from lstmext.opencl.tuning import dense_tile, divide_up
 from lstmext.spec import ELEMENTWISE_FUNCTIONS, Activation, Merge
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
+from pyopencl.tools import PooledBuffer
 
 from lstmext.arrays import on_device
 from lstmext.errors import InputError
-from lstmext.opencl.device import Queue, View, queue_for
+from lstmext.opencl.device import View
+from lstmext.opencl.queues import Queue, queue_for
 from lstmext.signature import Shape
 
 __all__ = ["DeviceArray"]
+
+MOST_PATTERNS = 64
+LARGEST_STAGED_BYTES = 1 << 20
 
 
 def queue_of(x: DeviceArray) -> Queue:
@@ -45,29 +49,37 @@ def view(array: DeviceArray, step_axis: int | None, row_axis: int | None) -> Vie
 
 
 def empty(queue: Queue, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
-    buffer, array = queue.allocate(dtype, *shape), _pattern(queue, shape, dtype).with_queue(queue.commands)
+    """A copy of a pattern that has no memory, because PyOpenCL takes as long to check a shape as to launch a kernel."""
+    buffer = queue.allocate(dtype, *shape)
+    if (shape, dtype) not in queue.patterns:
+        if len(queue.patterns) == MOST_PATTERNS:
+            queue.patterns.clear()
+        queue.patterns[shape, dtype] = DeviceArray(queue.commands, shape, dtype, allocator=queue.allocator, data=False)
+    array = queue.patterns[shape, dtype].with_queue(queue.commands)
     array.base_data, array.events = buffer, []
     return array
 
 
-@lru_cache(32)
-def _pattern(queue: Queue, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
-    """An array with no memory. Copying it is ten times as fast as having PyOpenCL check a shape again."""
-    return DeviceArray(queue.commands, shape, dtype, data=False)
-
-
 def to_device(queue: Queue, array: Any) -> Any:
-    """Anything but a NumPy array is returned as it is."""
+    """An array, or None, made safe to use in the call that is being queued."""
+    if array is None:
+        return None
     if not isinstance(array, np.ndarray):
+        _adopt(queue, array)
         return array
     result = empty(queue, array.shape, array.dtype)
-    if array.size:
+    if array.nbytes > LARGEST_STAGED_BYTES:
         cl.enqueue_copy(queue.commands, result.base_data, np.ascontiguousarray(array))
+    elif array.size:  # from a private copy, so as not to wait for the queue to drain
+        queue.borrow(cl.enqueue_copy(queue.commands, result.base_data, array.copy(), is_blocking=False))
     return result
 
 
-def wait_for(queue: Queue, *arrays: DeviceArray | None) -> None:
-    """They may still be being written, on another queue."""
-    events = (event for array in arrays if array is not None for event in array.events)
-    if foreign := [event for event in events if event.command_queue != queue.commands]:
+def _adopt(queue: Queue, array: DeviceArray) -> None:
+    """Another queue may still be writing it, and another pool must not reuse it while we read it."""
+    if foreign := [event for event in array.events if event.command_queue != queue.commands]:
+        for other in {event.command_queue for event in foreign} - {None}:
+            other.flush()
         cl.enqueue_barrier(queue.commands, foreign)
+    if array.allocator is not queue.allocator and isinstance(array.base_data, PooledBuffer):
+        queue.borrow(array.base_data)

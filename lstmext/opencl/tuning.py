@@ -79,21 +79,32 @@ class Tile(NamedTuple):
     row_groups: int
     rows_each: int
 
+    @property
+    def rows(self) -> int:
+        return self.row_groups * self.rows_each
+
     def groups(self, rows: int, columns: int) -> int:
-        return divide_up(rows, self.row_groups * self.rows_each) * divide_up(columns, self.columns)
+        return divide_up(rows, self.rows) * divide_up(columns, self.columns)
 
 
-def step_tile(limits: Limits, cell: Cell, batch: int) -> Tile:
-    """Narrow for a small batch, so that every compute unit reads some of the weights."""
-    columns, row_groups = (WIDEST_STEP_TILE, 2) if batch > 8 and limits.group == LARGEST_GROUP else (8, 1)
-    rows_each = 1 if batch == 1 else 4 if batch <= 4 else 8
+_TILES = [Tile(WIDEST_STEP_TILE, 2, 8), Tile(WIDEST_STEP_TILE, 1, 8), Tile(8, 1, 8), Tile(8, 1, 4), Tile(8, 1, 1)]
+
+
+def step_tile(limits: Limits, cell: Cell, batch: int, directions: int) -> Tile:
+    """The largest that the batch fills and that keeps most compute units busy. Small ones reread the weights more."""
     # Every work-item's sums meet in local memory, and then each is finished by a work-item of its own.
-    while rows_each > 1 and (
-        rows_each * limits.group * 4 * cell.bias.itemsize >= limits.local_bytes
-        or rows_each * row_groups * columns > limits.group
-    ):
-        rows_each //= 2
-    return Tile(columns, row_groups, rows_each)
+    fitting = [
+        tile
+        for tile in _TILES
+        if tile.rows_each * limits.group * 4 * cell.bias.itemsize < limits.local_bytes
+        and tile.rows * tile.columns <= limits.group
+        and tile.rows <= max(2 * batch - 1, 4 * (batch > 1))
+    ]
+    shared = [tile for tile in fitting if tile.rows > 1] or _TILES[-1:]
+    busy = (
+        tile for tile in shared if 4 * directions * tile.groups(batch, cell.hidden_size) >= 3 * limits.compute_units
+    )
+    return next(busy, shared[-1])
 
 
 def steps_in_a_run(limits: Limits, cell: Cell, sequences: int) -> int:

@@ -24,6 +24,7 @@ int main(void) {
         INPUT *x = (INPUT *)poisoned(x_bytes);
         float *y = (float *)poisoned(y_bytes);
 #ifdef MODEL_STORED_ROWS
+        if (model_reset_to_row(session, MODEL_STORED_ROWS) != MODEL_BAD_ROW) return 3;
         model_reset_to_row(session, row);
 #else
         model_reset(session);

@@ -7,20 +7,26 @@
 #define TILE_DEPTH ACROSS
 #define WEIGHTS_EACH (TILE_DEPTH / DOWN)
 
+/* The (step, row) after this one. Division is slow on a GPU. */
+INLINE long2 next_pair(long2 pair, long batch) {
+    return pair.y + 1 < batch ? (long2)(pair.x, pair.y + 1) : (long2)(pair.x + 1, 0);
+}
+
 KERNEL dense(const long steps, const long batch, VIEW(in), VIEW(out), __global const real4 *weights) {
     __local real4 input_tile[DOWN * ROWS_EACH][TILE_DEPTH / 4], weight_tile[TILE_DEPTH][ACROSS];
     const int across = get_local_id(0) % ACROSS, down = get_local_id(0) / ACROSS;
     const int depth = WIDTH(in), column_tiles = DIVIDE_UP(WIDTH(out), 4 * ACROSS);
-    const long stride = column_tiles * ACROSS, rows = steps * batch;
+    const long stride = column_tiles * ACROSS;
     const long column = get_group_id(0) % column_tiles * ACROSS + across;
     const long first_row = (get_group_id(0) / column_tiles * DOWN + down) * ROWS_EACH;
+    const long2 first_pair = (long2)(first_row / batch, first_row % batch);
 
+    long2 pair = first_pair;
     long sources[ROWS_EACH];
     real4 sums[ROWS_EACH], next_weights[WEIGHTS_EACH];
     real next_inputs[ROWS_EACH];
-    UNROLLED for (int at = 0; at < ROWS_EACH; at++) {
-        const long row = min(first_row + at, rows - 1);
-        sources[at] = PLACE(in, row / batch, row % batch);
+    UNROLLED for (int at = 0; at < ROWS_EACH; at++, pair = next_pair(pair, batch)) {
+        sources[at] = PLACE(in, min(pair.x, steps - 1), pair.y);
         sums[at] = weights[DIVIDE_UP(depth, TILE_DEPTH) * TILE_DEPTH * stride + column];
         next_inputs[at] = across < depth ? in[sources[at] + across] : 0;
     }
@@ -57,9 +63,10 @@ KERNEL dense(const long steps, const long batch, VIEW(in), VIEW(out), __global c
     }
 
     const long room = WIDTH(out) - 4 * column;
-    UNROLLED for (int at = 0; at < ROWS_EACH; at++) {
-        const long row = first_row + at, place = PLACE(out, row / batch, row % batch) + 4 * column;
-        if (row >= rows || room <= 0) continue;
+    pair = first_pair;
+    UNROLLED for (int at = 0; at < ROWS_EACH; at++, pair = next_pair(pair, batch)) {
+        const long place = PLACE(out, pair.x, pair.y) + 4 * column;
+        if (pair.x >= steps || room <= 0) continue;
         if (room >= 4 && place % 4 == 0) {
             *(__global real4 *)(out + place) = sums[at];
         } else {
