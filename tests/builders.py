@@ -10,6 +10,7 @@ import pytest
 
 import lstmext
 from lstmext.checks import prepare
+from lstmext.cpu import engine
 
 import reference
 
@@ -81,6 +82,11 @@ def assert_matches_reference(model, x, state=None, lengths=None, batch_first=Fal
     y, final = model(given, state, lengths=lengths, batch_first=batch_first, out=out, **options)
     y = y.swapaxes(0, 1) if batch_first and not model._spec.pooled else y
     assert_close((y, final), reference.run(model._spec, x, state, lengths), slack * TOLERANCE[model.dtype.name])
+
+
+def insist_on_threads():
+    """For a script, which would otherwise hold its threads back on a busy machine."""
+    engine.set_threads(3, 3, polite=False)
 
 
 def run_script(script, preamble="from builders import *\n", **environment):

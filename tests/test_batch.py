@@ -298,7 +298,7 @@ def test_a_broken_executor_fails_its_files():
 
 
 def test_a_dask_cluster_that_loses_a_worker(inputs):
-    from distributed import Client, LocalCluster
+    from distributed import Client, LocalCluster, get_task_stream
 
     weights = torch_weights(hidden=400)
     np.savez("slow.npz", **weights)
@@ -318,11 +318,12 @@ def test_a_dask_cluster_that_loses_a_worker(inputs):
             "--backend",
             "simd",
         ]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        with get_task_stream(client) as ran, subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
             wait_until(lambda: any(Path("out").glob("[0-9]*.npy")))
             os.kill(victim, 9)
             assert len(list(Path("out").glob("[0-9]*.npy"))) < 40
             assert job.communicate(timeout=120)[0] == "40 written, 0 skipped, 0 failed\n"
+        assert len(ran.data) > 1
     assert_written(
         {name: np.load(Path("in", name)) for name in inputs}, lstmext.LSTM.from_arrays(weights, backend="simd")
     )

@@ -46,6 +46,7 @@ except KeyboardInterrupt:
 def test_ctrl_c_is_heard_by_a_thread_that_assists_another():
     script = """
 import signal
+insist_on_threads()
 model = torch_model("simd", hidden=300)
 endless = np.broadcast_to(normal(5), (10**12, 40, 5))
 signal.signal(signal.SIGALRM, signal.default_int_handler)

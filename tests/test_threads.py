@@ -53,6 +53,7 @@ print(len(os.listdir("/proc/self/task")) - before)
 def test_a_forked_child_runs_after_the_parent_used_threads():
     script = """
 import signal
+insist_on_threads()
 model, x = torch_model("simd", hidden=64), normal(40, 50, 5)
 want = model.submit(x).result()
 model(x)
