@@ -43,21 +43,22 @@ except KeyboardInterrupt:
     assert run_script(script, OPENBLAS_NUM_THREADS="1") == b"stopped\n"
 
 
-def test_ctrl_c_is_heard_by_a_thread_that_assists_another():
+def test_ctrl_c_is_heard_while_the_calling_thread_assists_another():
+    """It has the forward cell, which ends at once. The backward one would take many minutes."""
     script = """
-import signal
+import dataclasses, signal
+from lstmext.spec import Recurrent, Spec
 insist_on_threads()
-model = torch_model("simd", hidden=300)
-endless = np.broadcast_to(normal(5), (10**12, 40, 5))
+small, large = (torch_model(hidden=hidden)._spec.cells[0] for hidden in (1, 500))
+model = model_of(Spec((Recurrent((small, dataclasses.replace(large, backward=True))),)), "simd")
 signal.signal(signal.SIGALRM, signal.default_int_handler)
-for _ in range(8):  # either thread may get the long row
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
-    try:
-        model.final_state(endless, lengths=[10**12] + [1] * 39)
-    except KeyboardInterrupt:
-        print(end=".")
+signal.setitimer(signal.ITIMER_REAL, 1.5)
+try:
+    model.final_state(np.broadcast_to(normal(5), (10**7, 1, 5)), threads=2)
+except KeyboardInterrupt:
+    print("stopped")
 """
-    assert run_script(script) == b"." * 8
+    assert run_script(script) == b"stopped\n"
 
 
 def test_an_interrupted_stream_keeps_its_state_and_is_free():
