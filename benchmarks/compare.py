@@ -1,8 +1,9 @@
 """Times lstmext beside ONNX Runtime, PyTorch and OpenVINO, and prints the tables of docs/performance.md.
 
-The engines take short turns at each workload, so that all of them meet the machine's quiet moments. Each has a process
-of its own. A time is the best round's median call, and every result is checked against float64. A peer gets its best
-thread count up to the one given; lstmext gets that one.
+A shared machine's cores change speed from second to second. So the engines take short turns, each in a process of its
+own, and on one thread all of a round's turns are on the same core. A time is the median over the rounds, and a speed-up
+is the median of the rounds' ratios. Every result is checked against float64. A peer gets its best thread count up to
+the one given; lstmext gets that one.
 """
 
 import argparse
@@ -12,8 +13,10 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
@@ -30,29 +33,33 @@ Rounds = dict[tuple[str, int, str], list[float]]  # seconds, by engine, threads 
 _calls: dict[Workload, Call] = {}  # in a worker, whose engine is set up once for each workload
 
 
-def time_engine(engine: str, threads: int, shape: Workload, want: Array | None) -> float:
-    if want is not None:
-        _calls.clear()
-        _calls[shape] = ENGINES[engine](Problem(shape), threads)
-        np.testing.assert_allclose(
-            _calls[shape](), want, atol=5e-5 if engine in PEERS else 5e-6, rtol=0, err_msg=engine
-        )
-    seconds = median_seconds(_calls[shape], 0.1)
+def prepare(engine: str, threads: int, shape: Workload, want: Array) -> None:
+    _calls.clear()
+    _calls[shape] = ENGINES[engine](Problem(shape), threads)
+    np.testing.assert_allclose(_calls[shape](), want, atol=5e-5 if engine in PEERS else 5e-6, rtol=0, err_msg=engine)
+
+
+def take_turn(shape: Workload, core: int | None) -> float:
+    if core is not None:
+        os.sched_setaffinity(0, {core})
+    seconds = median_seconds(_calls[shape], 0.08)
     time.sleep(0.05)  # until its threads stop spinning
     return seconds
 
 
 def measure(shapes: list[Workload], thread_counts: list[int], rounds: int) -> Rounds:
     times: Rounds = defaultdict(list)
-    for threads in thread_counts:
-        os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
-        with ExitStack() as stack:
-            workers = {engine: stack.enter_context(fresh_process()) for engine in ENGINES}
-            for shape in shapes:
-                for want in [exact_result(shape), *[None] * (rounds - 1)]:
-                    for engine, worker in workers.items():
-                        seconds = worker.submit(time_engine, engine, threads, shape, want).result()
-                        times[engine, threads, shape.name].append(seconds)
+    cores: Sequence[int | None] = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [None]
+    with ExitStack() as stack:
+        workers = {(name, n): stack.enter_context(fresh_process()) for n in thread_counts for name in ENGINES}
+        for shape in shapes:
+            want = exact_result(shape)
+            for (engine, threads), worker in workers.items():
+                os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # a worker starts at its first task
+                worker.submit(prepare, engine, threads, shape, want).result()
+            for core, ((engine, threads), worker) in product(islice(cycle(cores), rounds), workers.items()):
+                turn = worker.submit(take_turn, shape, core if threads == 1 else None)
+                times[engine, threads, shape.name].append(turn.result())
     return times
 
 
@@ -77,14 +84,15 @@ def report(shapes: list[Workload], times: Rounds, threads: int, peak: float) -> 
     print(f"\nThreads: {threads}\n\n| {' | '.join(columns)} |\n|---|---|{'--:|' * (len(columns) - 2)}")
     ratios = []
     for shape in shapes:
-        best = {engine: min(times[engine, threads, shape.name]) for engine in ENGINES}
-        best |= {peer: min(best[peer], *times[peer, 1, shape.name]) for peer in PEERS}
-        ours = best["simd"]
-        ratios.append(min(best[peer] for peer in PEERS) / ours)
-        cells = [shape.name, shape.describe(), *(f"{seconds * 1e3:#.3g}".rstrip(".") for seconds in best.values())]
-        cells += [f"**{ratios[-1]:.2f}**", f"{Problem(shape).flops() / ours / 1e9 / (peak * threads):.0%}"]
-        cells += [f"{min(times['simd', 1, shape.name]) / ours:.2f}"] * (threads > 1)
-        print(f"| {' | '.join(cells)} | {max(times['simd', threads, shape.name]) / ours - 1:.0%} |")
+        turns = {(engine, n): np.array(row) for (engine, n, name), row in times.items() if name == shape.name}
+        mine = turns["simd", threads]
+        ratios.append(min(float(np.median(turns[peer, n] / mine)) for peer in PEERS for n in (1, threads)))
+        typical = {engine: np.median(turns[engine, threads]) for engine in ENGINES}
+        typical |= {peer: min(typical[peer], np.median(turns[peer, 1])) for peer in PEERS}
+        cells = [shape.name, shape.describe(), *(f"{seconds * 1e3:#.3g}".rstrip(".") for seconds in typical.values())]
+        cells += [f"**{ratios[-1]:.2f}**", f"{Problem(shape).flops() / mine.min() / 1e9 / (peak * threads):.0%}"]
+        cells += [f"{np.median(turns['simd', 1] / mine):.2f}"] * (threads > 1)
+        print(f"| {' | '.join(cells)} | {mine.max() / mine.min() - 1:.0%} |")
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}.")
     return ratios
 
@@ -113,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="real")
     parser.add_argument("--threads", type=int, default=2, help="timed as well as one thread")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--chart", type=Path, help="also draw the speed-ups in this file")
     arguments = parser.parse_args()
     shapes, counts, peak = SUITES[arguments.suite], sorted({1, arguments.threads}), peak_gflops(family())
