@@ -32,8 +32,8 @@ def generate_c(model: LSTM, out_dir: FilePath, *, name: str, max_steps: int = 10
         raise InputError(f"the code needs a folder, which {str(out_dir)!r} is not")
     _check_name(name)
     paths = Path(out_dir, f"{name}.h"), Path(out_dir, f"{name}.c")
-    for path in filter(_is_someone_elses, paths):
-        raise InputError(f"{path} exists, and lstmext did not write it; move it, or choose another name or folder")
+    if taken := next(filter(_is_someone_elses, paths), None):
+        raise InputError(f"{taken} exists, and lstmext did not write it; move it, or choose another name or folder")
     max_steps, spec = whole_number("max_steps", max_steps, 1), model._spec
     limits.check(
         "the number of weights to write as C", sum(map(parameter_count, spec.stages)), limits.MOST_WEIGHTS_IN_C
