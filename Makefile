@@ -7,6 +7,8 @@ C_SOURCES := $(wildcard src_c/*.c src_c/kernels/*.c)
 C_HEADERS := $(wildcard src_c/*.h src_c/kernels/*.h)
 CYTHON := $(wildcard lstmext/*/*.pyx lstmext/cpu/*.pxd lstmext/cpu/*.pxi)
 C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/opencl/kernels/*.cl tests/c/*.c benchmarks/*.c)
+# The driver of generated code needs a model; the tests compile it with these warnings.
+C_PROGRAMS := $(filter-out %/generated_driver.c,$(filter %.c,$(C_FILES)))
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
 
 .PHONY: demo test test-builds frameworks lint format dist clean
@@ -30,7 +32,7 @@ lint: $(VENV)/built $(VENV)/group-test $(VENV)/group-lint
 	$(BIN)/mypy
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(CYTHON)
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
-	for file in $(filter %.c,$(C_FILES)); do $(CC) $(C_WARNINGS) $(OPENMP) -Isrc_c -c $$file -o /dev/null || exit 1; done
+	for file in $(C_PROGRAMS); do $(CC) $(C_WARNINGS) $(OPENMP) -Isrc_c -c $$file -o /dev/null || exit 1; done
 
 format: $(VENV)/group-lint
 	$(BIN)/ruff format .
