@@ -57,5 +57,7 @@ def assert_case_through_generated_c(path, meta, folder):
     y, (h, c) = Generated(model, folder, max_steps=max(1, len(x)))(x, state, call.get("lengths"))
     got = {"y": y.swapaxes(0, 1) if meta["batch_first"] and not model._spec.pooled else y, "h": h, "c": c}
     expected = np.load(path.with_name("expected.npz"))
-    for key in {"y"} | (got.keys() & expected.keys()):
+    keys = got.keys() & expected.keys()
+    assert keys
+    for key in keys:
         np.testing.assert_allclose(got[key], expected[key], atol=meta["atol"], rtol=meta.get("rtol", 0), err_msg=key)
