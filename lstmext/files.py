@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from lstmext import limits
+from lstmext.errors import InputError
 
 FilePath = str | os.PathLike[str]
 
@@ -34,6 +35,11 @@ def check_archive(file: IO[bytes], error: type[ValueError]) -> None:
         members = archive.infolist()
     limits.check("the number of members", len(members), limits.MOST_ENTRIES, error)
     limits.check("the unpacked size in bytes", sum(member.file_size for member in members), limits.MOST_BYTES, error)
+
+
+def check_folder(out_dir: object) -> None:
+    if not isinstance(out_dir, str | os.PathLike) or not os.fspath(out_dir) or os.path.isfile(out_dir):
+        raise InputError(f"the results need a folder, which {str(out_dir)!r} is not")
 
 
 def _partial_stem(name: str) -> str:

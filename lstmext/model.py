@@ -187,6 +187,11 @@ class LSTM:
         return f"<lstmext.LSTM {' '.join(f'{name}={getattr(self, name)}' for name in names)}>"
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, LSTM):
+        raise InputError(f"model must be an lstmext.LSTM, from lstmext.load, not a {type(model).__name__}")
+
+
 def _unpickle(arrays: dict[str, Array], backend: str) -> LSTM:
     return LSTM.from_arrays(arrays, backend=backend)
 

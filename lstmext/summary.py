@@ -8,7 +8,9 @@ from lstmext.arrays import Array
 from lstmext.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec, Stage
 
 
-def parameter_count(stage: Stage | Cell) -> int:
+def parameter_count(stage: Spec | Stage | Cell) -> int:
+    if isinstance(stage, Spec):
+        return sum(map(parameter_count, stage.stages))
     if isinstance(stage, Recurrent):
         return sum(map(parameter_count, stage.cells))
     values = (getattr(stage, field.name) for field in fields(stage))

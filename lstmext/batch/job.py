@@ -15,8 +15,8 @@ from lstmext.batch import planning
 from lstmext.batch.tasks import Failures, Item, SavedModel, run_task
 from lstmext.cpu import threads as cpu_threads
 from lstmext.errors import InputError
-from lstmext.files import FilePath, remove_partials
-from lstmext.model import LSTM
+from lstmext.files import FilePath, check_folder, remove_partials
+from lstmext.model import LSTM, check_model
 from lstmext.signature import whole_number
 
 if TYPE_CHECKING:
@@ -62,10 +62,8 @@ def run_job(
     """`run_files`, with a bound on the threads of each call. The report is in strings, which cost less than Paths."""
     import click
 
-    if not isinstance(model, LSTM):
-        raise InputError(f"model must be an lstmext.LSTM, from lstmext.load, not a {type(model).__name__}")
-    if not isinstance(out_dir, str | os.PathLike) or not os.fspath(out_dir) or os.path.isfile(out_dir):
-        raise InputError(f"the results need a folder, which {str(out_dir)!r} is not")
+    check_model(model)
+    check_folder(out_dir)
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise InputError(f"executor must be an instance of concurrent.futures.Executor, not {executor!r}")
     workers = cpu_threads.default_count() if jobs is None else whole_number("jobs", jobs, 1)

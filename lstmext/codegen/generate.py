@@ -10,8 +10,8 @@ from lstmext import limits
 from lstmext.checks import prepare
 from lstmext.codegen.program import write_program
 from lstmext.errors import InputError, warn
-from lstmext.files import FilePath, replacing
-from lstmext.model import LSTM
+from lstmext.files import FilePath, check_folder, replacing
+from lstmext.model import LSTM, check_model
 from lstmext.signature import whole_number
 from lstmext.summary import parameter_count
 
@@ -26,18 +26,14 @@ def generate_c(model: LSTM, out_dir: FilePath, *, name: str, max_steps: int = 10
 
     A forward model takes any number of steps, and any other takes up to `max_steps`.
     """
-    if not isinstance(model, LSTM):
-        raise InputError(f"model must be an lstmext.LSTM, from lstmext.load, not a {type(model).__name__}")
-    if not isinstance(out_dir, str | os.PathLike) or not os.fspath(out_dir) or os.path.isfile(out_dir):
-        raise InputError(f"the code needs a folder, which {str(out_dir)!r} is not")
+    check_model(model)
+    check_folder(out_dir)
     _check_name(name)
     paths = Path(out_dir, f"{name}.h"), Path(out_dir, f"{name}.c")
     if taken := next(filter(_is_someone_elses, paths), None):
         raise InputError(f"{taken} exists, and lstmext did not write it; move it, or choose another name or folder")
     max_steps, spec = whole_number("max_steps", max_steps, 1), model._spec
-    limits.check(
-        "the number of weights to write as C", sum(map(parameter_count, spec.stages)), limits.MOST_WEIGHTS_IN_C
-    )
+    limits.check("the number of weights to write as C", parameter_count(spec), limits.MOST_WEIGHTS_IN_C)
     if spec.dtype != "float32":
         spec = prepare(spec, "float32")
         warn("the model computes in float64, but generated code is float32; its weights were rounded")

@@ -22,7 +22,7 @@ def write_program(spec: Spec, name: str, max_steps: int, file_name: str | None) 
     """The header and the source, of a spec in float32."""
     if spec.masking and spec.tokens and (spec.masking.value % 1 or abs(spec.masking.value) >= 2**31):
         spec = replace(spec, masking=None)  # no token can equal it
-    block = TILE * (1 if sum(map(parameter_count, spec.stages)) <= CACHED_WEIGHTS else 8)
+    block = TILE * (1 if parameter_count(spec) <= CACHED_WEIGHTS else 8)
     room = block if spec.forward else max_steps
     values = _facts(spec) | {"name": name, "NAME": name.upper(), "block": block, "room": room}
     # A file's name is the only text that a user supplies. Quoted, it can't end a comment or a line.

@@ -27,7 +27,7 @@ class Chain:
             raise ModelError(f"{device.name} has no float64; load the model with dtype='float32', or on the CPU")
         if device.limits.group < DENSE_SIDE:
             raise ModelError(f"{device.name} has no work-groups of {DENSE_SIDE}, the smallest that the kernels use")
-        device.check_room(sum(map(parameter_count, spec.stages)) * dtype.itemsize, device.memory, "the weights")
+        device.check_room(parameter_count(spec) * dtype.itemsize, device.memory, "the weights")
 
         self._body, self._pooled, self._final = spec.head_start, spec.pooled, Pooling("final") in spec.stages
         self._stages: list[tuple[Run, int]] = []  # in running order, with the widths that they give
