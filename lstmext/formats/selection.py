@@ -2,10 +2,12 @@
 
 import shlex
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from lstmext.checks import prepare
-from lstmext.errors import InputError, ModelError, listed
+from lstmext.errors import InputError, ModelError, listed, warn
 from lstmext.spec import Activation, Pooling, Spec, Stage
 
 _PLAIN_FUNCTIONS = ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "softmax", "log_softmax")
@@ -56,11 +58,28 @@ def works(read: Callable[[], Spec]) -> bool:
     return True
 
 
-def built_in(name: str, parts: Iterable[str]) -> Stage:
-    """The stage for a name that is not in the file, whose own names are `parts`."""
-    if name not in BUILT_IN:
+def first_working(read: Callable[[str], Spec], candidates: Iterable[str]) -> str | None:
+    """The first of some selects that runs. No other may be suggested."""
+    return next((select for select in candidates if works(partial(read, select))), None)
+
+
+def counted(kinds: Iterable[str]) -> str:
+    """Each kind of part once, with its count, the commonest first."""
+    return listed((f"{kind} ({count})" for kind, count in Counter(kinds).most_common()), 20)
+
+
+def warn_of_skipped(parts: Mapping[str, str]) -> None:
+    """`parts` are the names and kinds of the layers that lie between two that select names."""
+    if parts:
+        skipped = listed(f"{name} ({kind})" for name, kind in parts.items())
+        warn(f"select skips {skipped}, between parts that it names, so the results may differ from the whole model's")
+
+
+def built_in(name: str, parts: Iterable[str], words: Mapping[str, Stage] = BUILT_IN) -> Stage:
+    """The stage for a name that is not among the file's own `parts`. `words` are what its framework means."""
+    if name not in words:
         raise ModelError(
             f"select names {name!r}, but the file's parts are {listed(map(repr, parts), 40)}. "
-            f"The other choices are {listed(BUILT_IN, 40)}"
+            f"The other choices are {listed(words, 40)}"
         )
-    return BUILT_IN[name]
+    return words[name]
