@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -54,6 +55,10 @@ class Stream(Stepper):
         h, c = self._engine.signature.convert_state(state, () if single else (self._batch,))
         return (h[:, None].copy(), c[:, None].copy()) if single else (h.copy(), c.copy())
 
+    def _trial_engine(self) -> Engine:
+        """A mask's held output is state too. So a call runs on a copy, and keeps it, with h and c, as its last act."""
+        return copy(self._engine) if isinstance(self._engine, MaskedEngine) else self._engine
+
     def _step_as_a_run(self, x_t: ArrayLike, out: Array | None) -> Array:
         """`step`, for an engine that has no path of its own. The state stays wherever the engine leaves it."""
         signature, batch = self._engine.signature, self._batch
@@ -66,7 +71,8 @@ class Stream(Stepper):
         # An array of one step, as the call takes and gives it.
         axes = (None,) * (1 + single)
         y_axes = axes[signature.pooled :]
-        y, self._state = self._engine.run(
+        engine = self._trial_engine()
+        y, state = engine.run(
             x[axes],
             self._state,
             None,
@@ -76,7 +82,9 @@ class Stream(Stepper):
             self._threads,
             True,
         )
-        return y[(0,) * len(y_axes)] if out is None else out
+        y = y[(0,) * len(y_axes)] if out is None else out
+        self._engine, self._state = engine, state
+        return y
 
     def feed(self, chunk: ArrayLike, *, lengths: ArrayLike | None = None, out: Array | None = None) -> Array:
         """Advance over a chunk, shaped as for the model's call, and return its y."""
@@ -87,10 +95,9 @@ class Stream(Stepper):
             raise InputError(f"a chunk of shape {x.shape} has {(*rows, 1)[0]} rows, but this stream has {self._batch}")
         with self._guard:
             state = self._state if rows else (self._state[0][:, 0], self._state[1][:, 0])
-            y, (h, c) = self._model._run(
-                self._engine, x, state, lengths, None, out, self._workspace, self._threads, True
-            )
-            self._state = (h, c) if rows else (h[:, None], c[:, None])
+            engine = self._trial_engine()
+            y, (h, c) = self._model._run(engine, x, state, lengths, None, out, self._workspace, self._threads, True)
+            self._engine, self._state = engine, (h, c) if rows else (h[:, None], c[:, None])
         return y
 
     @property
@@ -108,11 +115,13 @@ class Stream(Stepper):
         chosen = slice(None) if rows is None else self._read_rows(rows)
         default = self._engine.signature.default_state((self._batch,))
         with self._guard:
-            self._state = self._copy_state()
-            for part, fresh in zip(self._state, default, strict=True):
+            engine, state = self._engine, self._copy_state()
+            for part, fresh in zip(state, default, strict=True):
                 part[:, chosen] = fresh[:, chosen]
-            if isinstance(self._engine, MaskedEngine):
-                self._engine.forget(chosen)
+            if isinstance(engine, MaskedEngine):
+                engine = engine.for_stream(self._batch)
+                engine.forget(chosen)
+            self._engine, self._state = engine, state
 
     def __copy__(self) -> Stream:
         """A branch: it starts from this stream's state, and then goes its own way."""

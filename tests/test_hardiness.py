@@ -77,6 +77,25 @@ except KeyboardInterrupt:
     assert run_script(script) == b"True\n"
 
 
+@on_the_cpu
+def test_ctrl_c_stops_a_very_large_step_which_has_not_advanced(backend):
+    """The last row of `out` shows that the step was cut short."""
+    script = f"""
+import signal
+weights = torch_weights(inputs=16384, hidden=128)
+stream = lstmext.LSTM.from_arrays(weights, backend="{backend}").stream(50_000, threads=1)
+out = np.full((50_000, 128), np.nan, np.float32)
+x = np.broadcast_to(normal(16384), (50_000, 16384))
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.2)
+try:
+    stream.step(x, out=out)
+except KeyboardInterrupt:
+    print(np.any(stream.state), np.isnan(out[-1]).all())
+"""
+    assert run_script(script, OPENBLAS_NUM_THREADS="1") == b"False True\n"
+
+
 def test_a_failed_allocation_is_a_memory_error():
     model, workspace = torch_model(layers=2, bidirectional=True), lstmext.Workspace()
     for steps in (10**14, 10**17):  # the second overflows a size

@@ -1,6 +1,8 @@
 """Hidden steps, in calls and in streams. test_keras.py compares them with Keras itself."""
 
 import copy
+import itertools
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -42,6 +44,48 @@ def test_a_stream_repeats_across_chunks_and_forgets_at_reset(output):
         pieces = [stream.feed(X[:3]), copy.copy(stream).step(X[3])[None], stream.feed(X[3:])[1:]]
         assert_same_bits((np.concatenate(pieces), stream.state), model(X))
         stream.reset()
+
+
+def assert_same_future(stream, twin):
+    hidden = np.full((3, 5), np.float32(0.1))  # so that y is the held output
+    assert_same_bits((stream.step(hidden), stream.state), (twin.step(hidden), twin.state))
+
+
+def test_a_stream_whose_observer_raises_keeps_its_held_output(backend):
+    model = masked("repeat", backend)
+    stream = model.stream(3)
+    stream.feed(X[:3])
+    twin = copy.copy(stream)
+    model.add_observer(lambda event: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        stream.feed(X[3:])
+    assert_same_future(stream, twin)
+
+
+@pytest.mark.parametrize(("method", "argument"), [("feed", X[3:]), ("step", X[4]), ("reset", [0, 1])])
+def test_ctrl_c_at_any_call_leaves_a_stream_as_it_was(method, argument):
+    def interrupt_call(number):
+        calls = itertools.count()
+
+        def trace(frame, event, _):
+            if next(calls) == number:
+                raise KeyboardInterrupt
+
+        return trace
+
+    stream, tracer = masked("repeat").stream(3), sys.gettrace()
+    stream.feed(X[:3])
+    twin = copy.copy(stream)
+    for number in itertools.count():
+        try:
+            sys.settrace(interrupt_call(number))
+            getattr(stream, method)(argument)
+            break
+        except KeyboardInterrupt:
+            assert_same_future(stream, twin)
+        finally:
+            sys.settrace(tracer)
+    assert number > 3
 
 
 def test_every_form_of_call():

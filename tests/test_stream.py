@@ -18,6 +18,12 @@ def test_steps_start_from_zero_and_match_the_call(model):
     assert_close((y[:, None], stream.state), model(x[:, None]), 1e-6)
 
 
+def test_large_steps_match_the_call(backend):
+    model, x = torch_model(backend, hidden=128), normal(3, 1000, 5)
+    stream = model.stream(1000)
+    assert_close((np.stack([stream.step(frame) for frame in x]), stream.state), model(x), 1e-6)
+
+
 def test_one_row_takes_the_state_and_chunks_of_a_single_sequence(model):
     x = normal(9, 5)
     stream = model.stream(state=model.final_state(x[:4]))

@@ -19,6 +19,7 @@ from lstmext import spec as specs
 from lstmext.checks import check_flag
 from lstmext.errors import InputError
 from lstmext.signature import whole_number
+from lstmext.summary import stage_flops
 
 cnp.import_array()
 
@@ -27,6 +28,8 @@ include "building.pxi"
 cdef size_t default_threads = 1
 cdef unsigned long main_thread
 cdef size_t LARGEST_SPARE = 64 << 20  # bytes of scratch worth keeping between calls
+cdef double LONG_STEP_FLOPS = 1 << 26  # about a millisecond, beside which a new state costs little
+cdef double FLOPS_PER_CELL = 2000  # what a row costs in even the smallest cell
 cdef list spare_workspaces = []
 
 
@@ -148,6 +151,7 @@ cdef class Engine:
     cdef int type_number
     cdef cnp.npy_intp input_size, output_size, tokens, cells, h_width, c_width
     cdef bint batch_first, pooled, stores_state
+    cdef double row_flops
 
     def __cinit__(self, spec, signature, family, routines):
         cdef lstmext_blas blas
@@ -160,6 +164,7 @@ cdef class Engine:
         self.cells, self.h_width, self.c_width = signature.cells, signature.h_width, signature.c_width
         self.tokens, self.batch_first, self.pooled = signature.tokens, signature.batch_first, signature.pooled
         self.stores_state = signature.stored_state is not None
+        self.row_flops = sum(stage_flops(spec, 1, 1)) + FLOPS_PER_CELL * self.cells
 
         kernels = lstmext_family_kernels(families().index(family), self.type_number == cnp.NPY_FLOAT64)
         self.model = lstmext_model_new(kernels, &blas, self.input_size, len(spec.stages))
@@ -205,17 +210,12 @@ cdef class Engine:
             call.y = sequence_of(y, time_axis, batch_axis)
 
         call.profile = <int64_t *> data_of(profile)
-        cdef list raised = []
-        if <unsigned long> PyThread_get_thread_ident() == main_thread:  # no other runs signal handlers
-            call.interrupted, call.context = signal_arrived, <void *> raised
-        self.execute(&call, workspace, threads)
-        if raised:
-            raise raised.pop()
+        self.execute_until_signal(&call, workspace, threads)
         return deliver(y, out), (h, c)
 
-    cdef step(self, x, tuple state, out, workspace, threads):
-        """Runs one step and returns y. `state` is the stream's own contiguous (h, c), updated in place."""
-        cdef cnp.ndarray inputs = self.read_x(x), h = state[0], c = state[1]
+    cdef step(self, x, Stepper stream, out):
+        """Runs one step and returns y. A short one updates the stream's contiguous (h, c) in place."""
+        cdef cnp.ndarray inputs = self.read_x(x), h = stream._state[0], c = stream._state[1]
         cdef int axes = self.leading_axes(inputs)
         cdef cnp.npy_intp batch = h.shape[1]
         if not (axes == 1 and inputs.shape[0] == batch or axes == 0 and batch == 1):
@@ -228,8 +228,17 @@ cdef class Engine:
         call.x, call.y = sequence_of(inputs, -1, axes - 1), sequence_of(y, -1, axes - 1)
         call.h0 = call.h = cnp.PyArray_DATA(h)
         call.c0 = call.c = cnp.PyArray_DATA(c)
-        self.execute(&call, workspace, threads)
-        return deliver(y, out)
+        if batch * self.row_flops < LONG_STEP_FLOPS:
+            self.execute(&call, stream._workspace, stream._threads)
+            return deliver(y, out)
+
+        h, c = self.new_state(batch, self.h_width), self.new_state(batch, self.c_width)
+        call.h, call.c = cnp.PyArray_DATA(h), cnp.PyArray_DATA(c)
+        self.execute_until_signal(&call, stream._workspace, stream._threads)
+        result = deliver(y, out)
+        PyErr_CheckSignals()  # for one that came after the last look
+        stream._state = h, c
+        return result
 
     cdef cnp.ndarray read_x(self, x):
         if not self.tokens and type(x) is cnp.ndarray and has_type(x, self.type_number) and has_contiguous_vectors(x):
@@ -287,6 +296,14 @@ cdef class Engine:
                 token = (<const int64_t *> call.x.data)[step * call.x.step_stride + row * call.x.row_stride]
                 if not 0 <= token < self.tokens:
                     self.signature.refuse_token(token)
+
+    cdef execute_until_signal(self, lstmext_call *call, workspace, threads):
+        cdef list raised = []
+        if <unsigned long> PyThread_get_thread_ident() == main_thread:  # no other runs signal handlers
+            call.interrupted, call.context = signal_arrived, <void *> raised
+        self.execute(call, workspace, threads)
+        if raised:
+            raise raised.pop()
 
     cdef execute(self, lstmext_call *call, workspace, threads):
         if self.tokens:

@@ -32,7 +32,7 @@ cdef class Stepper:
         self._guard.take()
         try:
             if type(self._engine) is Engine:
-                return (<Engine> self._engine).step(x_t, self._state, out, self._workspace, self._threads)
+                return (<Engine> self._engine).step(x_t, self, out)
             return self._step_as_a_run(x_t, out)
         finally:
             self._guard.busy = False
