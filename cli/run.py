@@ -31,7 +31,7 @@ PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 @click.option("-o", "--output", metavar="OUT", help="y.npy, r.npz for y, h and c, - for standard output, or a folder.")
 @select_option
 @layout_option
-@click.option("--lengths", type=PATH, metavar="F.npy", help="The number of steps in each row.")
+@click.option("--lengths", type=PATH, metavar="F.npy", help="The steps in each row, as a .npy or .npz.")
 @click.option("--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz.")
 @backend_option
 @threads_option

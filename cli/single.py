@@ -70,6 +70,8 @@ def _run_whole(
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[IO[bytes], int]]:
+    if path == STANDARD_STREAM and sys.stdin is None:
+        raise InputError("it is closed")
     if path == STANDARD_STREAM or path.is_fifo():  # an .npz can't be read without seeking
         data = sys.stdin.buffer.read() if path == STANDARD_STREAM else path.read_bytes()
         yield io.BytesIO(data), len(data)
@@ -92,14 +94,16 @@ def _add_files(call: Call, source: Path, lengths: Path | None, state: Path | Non
             raise InputError(f"{source} holds its own {name}, so --{name} would be ambiguous; give only one")
     if lengths:
         with _naming(lengths), _opened(lengths) as (file, size):
-            call.lengths = npy.read_values(file, npy.read_header(file, size, InputError), InputError)
+            call.lengths = inputs.read_lengths(file, size)
     if state:
         with _naming(state), _opened(state) as (file, size):
-            call.state = inputs.state_in(npy.read_archive(file, InputError) if npy.is_archive(file) else {})
+            call.state = inputs.read_state(file, size)
 
 
 def _write(output: Path, write_y: Callable[[IO[bytes]], State | None]) -> None:
     if output == STANDARD_STREAM:
+        if sys.stdout is None:
+            raise click.ClickException("standard output is closed")
         write_y(sys.stdout.buffer)
         sys.stdout.buffer.flush()
         return

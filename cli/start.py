@@ -4,6 +4,8 @@ import gc
 import os
 from importlib import import_module
 
+from . import streams
+
 
 def lstm_run() -> None:
     _start("run")
@@ -14,12 +16,13 @@ def lstmext() -> None:
 
 
 def _start(name: str) -> None:
-    gc.disable()  # imports make no garbage, and freezing what they made spares the collection at exit too
-    _import_numpy_without_threads()
-    command = getattr(import_module(f"lstmext.cli.{name}"), name)
-    gc.freeze()
-    gc.enable()
-    command()
+    with streams.guarded():
+        gc.disable()  # imports make no garbage, and freezing what they made spares the collection at exit too
+        _import_numpy_without_threads()
+        command = getattr(import_module(f"lstmext.cli.{name}"), name)
+        gc.freeze()
+        gc.enable()
+        command()
 
 
 def _import_numpy_without_threads() -> None:

@@ -1,4 +1,5 @@
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -58,6 +59,50 @@ def test_npz_input_and_separate_files_agree():
         np.testing.assert_equal(dict(np.load("r.npz")), {"y": y, "h": h, "c": c})
 
 
+@pytest.mark.parametrize("arrays", [{"arr_0": [1, 6, 3]}, {"labels": [0, 0, 0], "lengths": [1, 6, 3]}])
+def test_lengths_in_an_npz(arrays):
+    np.savez("l.npz", **arrays)
+    lstmext_command("run w.npz x.npy --lengths l.npz -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), MODEL(X, lengths=[1, 6, 3])[0])
+
+
+def with_a_bad_stream(line, number, fault):
+    def spoil():
+        if fault == "closed":
+            os.close(number)
+        elif fault == "unwritable":
+            os.dup2(os.open(os.devnull, os.O_RDONLY), number)
+        else:
+            ends = os.pipe()  # both close when the command starts
+            os.dup2(ends[number > 0], number)
+
+    command = [Path(sys.executable).with_name("lstmext"), *line.split()]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    return subprocess.run(command, capture_output=True, preexec_fn=spoil, env=environment)
+
+
+@pytest.mark.parametrize(
+    ("line", "number", "fault", "status", "message"),
+    [
+        ("run w.npz -", 0, "closed", 1, b"Error: standard input: it is closed\n"),
+        ("run w.npz -", 0, "broken", 1, b"Error: standard input: the file is empty\n"),
+        ("run w.npz x.npy -o -", 1, "closed", 1, b"Error: standard output is closed\n"),
+        ("run w.npz x.npy -o -", 1, "broken", 1, b""),
+        ("run w.npz x.npy -o -", 1, "unwritable", 1, b"Error: [Errno 9] Bad file descriptor\n"),
+        ("--help", 1, "unwritable", 1, b"Error: [Errno 9] Bad file descriptor\n"),
+        ("inspect w.npz", 1, "closed", 0, b""),
+        ("inspect w.npz", 1, "broken", 1, b""),
+        ("run w.npz x.npy -o out/", 2, "closed", 0, b"1 written, 0 skipped, 0 failed\n"),
+        ("run w.npz x.npy -o out/", 2, "broken", 0, b"1 written, 0 skipped, 0 failed\n"),
+        ("run w.npz absent.npy -o -", 2, "closed", 1, b""),
+        ("run w.npz", 2, "broken", 2, b""),
+    ],
+)
+def test_a_bad_standard_stream(line, number, fault, status, message):
+    done = with_a_bad_stream(line, number, fault)
+    assert (done.returncode, done.stdout + done.stderr) == (status, message)
+
+
 def test_a_result_is_a_state_and_may_replace_itself():
     lstmext_command("run w.npz x.npy -o r.npz")
     lstmext_command("run w.npz x.npy --state r.npz -o r.npz")
@@ -87,7 +132,9 @@ def test_simd_does_not_import_scipy():
         ("run x.npy w.npz", 1, "a model is an .npz of named weights"),
         ("run w.npz typo.npz", 1, "typo.npz: it holds x, length, but"),
         ("run w.npz half.npz", 1, "a state is h and c"),
-        ("run w.npz x.npy --state x.npy", 1, "a state is h and c"),
+        ("run w.npz x.npy --state x.npy", 1, "x.npy: it is a .npy, with one array of shape (6, 3, 5), but a state is"),
+        ("run w.npz x.npy --state cut.npy", 1, "cut.npy: the file is truncated"),
+        ("run w.npz x.npy --lengths half.npz", 1, "half.npz: it holds x, h0, but needs just one array"),
         ("run w.npz ragged.npz --lengths x.npy", 1, "holds its own lengths"),
         ("run w.npz x.npy -o x.npy", 1, "would replace x.npy"),
         ("run w.npz x.npy -o ./w.npz", 1, "would replace w.npz"),

@@ -1,4 +1,4 @@
-"""Input files: a .npy that is x, or an .npz with x and maybe h0, c0 and lengths."""
+"""Input files: a .npy that is x, or an .npz with x and maybe h0, c0 and lengths; and lengths or a state apart."""
 
 from __future__ import annotations
 
@@ -59,10 +59,30 @@ def read_call(file: IO[bytes], size: int) -> Call:
     arrays = npy.read_archive(file, InputError)
     if "x" not in arrays or arrays.keys() - {"x", "h0", "c0", "lengths"}:
         raise InputError(f"it holds {listed(arrays) or 'nothing'}, but an input holds x and maybe h0, c0, lengths")
-    return Call(arrays["x"], state_in(arrays) if arrays.keys() & {"h0", "c0"} else None, arrays.get("lengths"))
+    return Call(arrays["x"], _state_in(arrays) if arrays.keys() & {"h0", "c0"} else None, arrays.get("lengths"))
 
 
-def state_in(arrays: dict[str, Array]) -> State:
+def read_lengths(file: IO[bytes], size: int) -> Array:
+    if not npy.is_archive(file):
+        return npy.read_values(file, npy.read_header(file, size, InputError), InputError)
+    arrays = npy.read_archive(file, InputError)
+    if "lengths" in arrays:
+        return arrays["lengths"]
+    if len(arrays) != 1:
+        raise InputError(f"it holds {listed(arrays) or 'nothing'}, but needs just one array, or one named lengths")
+    return arrays.popitem()[1]
+
+
+def read_state(file: IO[bytes], size: int) -> State:
+    if not npy.is_archive(file):
+        shape = npy.read_header(file, size, InputError).shape
+        raise InputError(
+            f"it is a .npy, with one array of shape {shape}, but a state is h and c; use numpy.savez(path, h=h, c=c)"
+        )
+    return _state_in(npy.read_archive(file, InputError))
+
+
+def _state_in(arrays: dict[str, Array]) -> State:
     pairs = [(arrays[h], arrays[c]) for h, c in (("h", "c"), ("h0", "c0")) if h in arrays and c in arrays]
     if len(pairs) != 1:
         raise InputError(f"it holds {listed(arrays) or 'no named arrays'}, but a state is h and c, or else h0 and c0")
