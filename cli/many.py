@@ -12,6 +12,7 @@ import click
 
 from lstmext import LSTM
 from lstmext.batch.job import run_job
+from lstmext.errors import listed
 
 from .common import note
 
@@ -35,12 +36,32 @@ def run_many(
         written, skipped, failed = run_job(
             model, sources, folder, jobs or workers, executor, resume, True, threads or (1 if executor else None)
         )
-    for source, error in failed.items():
-        click.echo(f"Error: {source}: {str(error) or type(error).__name__}", err=True)
+    _print_failures(failed)
     if model._spec.batch_first is None:
         note("the model records no layout, so any x with a batch axis was read as time-major.")
     click.echo(f"{len(written)} written, {len(skipped)} skipped, {len(failed)} failed")
     return not failed
+
+
+def _print_failures(failed: dict[str, Exception]) -> None:
+    by_cause: dict[int, list[str]] = {}
+    for source, error in failed.items():
+        by_cause.setdefault(id(error), []).append(source)
+    for sources in by_cause.values():
+        error = failed[sources[0]]
+        click.echo(f"Error: {listed(sources, 3)}: {str(error) or type(error).__name__}", err=True)
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    """Dask and its event loop log tracebacks for a lost scheduler, which the job reports in one line."""
+    import logging
+
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 @contextmanager
@@ -57,7 +78,7 @@ def _cluster(address: str | None) -> Iterator[tuple[Executor | None, int | None]
         client = Client(address, timeout=SECONDS_TO_CONNECT, set_as_default=False)
     except (OSError, ValueError) as error:
         raise click.ClickException(f"can't reach a Dask scheduler at {address}: {error}") from error
-    with client:
+    with _without_logs(), client:
         if not (workers := sum(client.nthreads().values())):
             note("the cluster has no workers yet; the job will wait for them.")
         yield client.get_executor(pure=False), workers or None

@@ -1,24 +1,17 @@
 """Opening files with clear errors, and writing them whole or not at all."""
 
 import os
-import random
-import re
 import stat
 import zipfile
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import IO, BinaryIO
 
 from lstmext import limits
 from lstmext.errors import InputError
+from lstmext.io.atomic import Partial
 
 FilePath = str | os.PathLike[str]
-
-_PARTIAL = re.compile(r"(.*)\.[0-9a-f]{16}\.partial", re.DOTALL)
-_names = random.Random()  # os.urandom would release the GIL for each name
-os.register_at_fork(after_in_child=_names.seed)
 
 
 def check_start(start: bytes, error: type[ValueError]) -> None:
@@ -42,15 +35,16 @@ def check_folder(out_dir: object) -> None:
         raise InputError(f"the results need a folder, which {str(out_dir)!r} is not")
 
 
-def _partial_stem(name: str) -> str:
-    """Hidden, never too long, and different for names that begin alike."""
-    return f".{name[:40]}.{zlib.crc32(os.fsencode(name)):08x}"
-
-
-def partial_path(path: str) -> str:
-    """Where to write a file until it is complete."""
-    folder, separator, name = path.rpartition(os.sep)
-    return f"{folder}{separator}{_partial_stem(name)}.{_names.getrandbits(64):016x}.partial"
+@contextmanager
+def writing(partial: Partial, shown: FilePath) -> Iterator[BinaryIO]:
+    """Open a partial file, whose errors name `shown` instead."""
+    try:
+        with open(partial.fileno(), "wb", closefd=False) as file:
+            yield file
+    except OSError as cause:
+        if cause.filename is not None:
+            raise
+        raise OSError(cause.errno, cause.strerror or str(cause), os.fspath(shown)) from cause
 
 
 @contextmanager
@@ -65,25 +59,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
         with open(path, "wb") as file:
             yield file
         return
-    partial = partial_path(target)
-    try:
-        with open(partial, "xb") as file:
-            if mode:
-                os.chmod(file.fileno(), mode)
+    with Partial(target) as partial:
+        with writing(partial, path) as file:
             yield file
-        os.replace(partial, target)
-    except BaseException as cause:
-        with suppress(OSError):
-            os.unlink(partial)
-        if isinstance(cause, OSError) and cause.filename in (None, partial):
-            raise OSError(cause.errno, cause.strerror or str(cause), os.fspath(path)) from cause
-        raise
-
-
-def remove_partials(folder: Path, names: Iterable[str]) -> None:
-    """Clear what killed writers of these files left behind."""
-    partials = [match for entry in os.listdir(folder) if entry[0] == "." and (match := _PARTIAL.fullmatch(entry))]
-    stems = set(map(_partial_stem, names)) if partials else set()
-    for match in partials:
-        if match[1] in stems:
-            (folder / match[0]).unlink(missing_ok=True)
+        partial.commit()

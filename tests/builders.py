@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,13 @@ def assert_matches_reference(model, x, state=None, lengths=None, batch_first=Fal
 def insist_on_threads():
     """For a script, which would otherwise hold its threads back on a busy machine."""
     engine.set_threads(3, 3, polite=False)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def run_script(script, preamble="from builders import *\n", **environment):

@@ -7,7 +7,6 @@ import resource
 import shlex
 import subprocess
 import sys
-import time
 import tracemalloc
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
@@ -23,10 +22,9 @@ import lstmext
 from lstmext import InputError, run_files
 from lstmext.batch import chunks
 from lstmext.cli.main import main
-from lstmext.files import partial_path
 from lstmext.spec import Masking
 
-from builders import model_of, normal, random_call, torch_model, torch_weights
+from builders import model_of, normal, random_call, torch_model, torch_weights, wait_until
 from strategies import specs
 
 MODEL = torch_model("simd")
@@ -107,7 +105,7 @@ def test_a_bad_token_fails_its_own_file_alone():
 
 def test_resume_skips_what_is_finished_and_a_rerun_replaces_it(inputs):
     run_files(MODEL, "in", "out")
-    Path("out/3.é.npy").rename(partial_path("out/3.é.npy"))  # as a kill leaves it
+    Path("out/3.é.npy").rename("out/.3.é.npy.0123abcd.0.partial")  # as a kill leaves it
     Path("out/4.é.npy").write_bytes(b"kept")
     Path("out/4.é.npy").chmod(0o600)
     report = run_files(MODEL, "in", "out", resume=True)
@@ -126,11 +124,26 @@ def test_resume_trusts_neither_an_empty_output_nor_one_without_an_input():
     assert (report.written, report.skipped, list(report.failed)) == ([Path("out/1.é.npy")], [], [Path("gone.npy")])
 
 
-def test_another_jobs_partial_file_is_left_alone():
-    Path("out").mkdir()
-    np.save("long" * 20 + "a.npy", normal(2, 5))
-    (theirs := Path(partial_path("out/" + "long" * 20 + "b.npy"))).touch()
-    assert run_files(MODEL, "long" * 20 + "a.npy", "out").written and theirs.exists()
+@pytest.mark.parametrize(("newer", "count"), [("in/3.é.npy", "1 output"), ("w.npz", "40 outputs")])
+def test_resume_warns_of_outputs_older_than_their_input_or_the_model(newer, count, recwarn):
+    model = lstmext.load("w.npz", batch_first=False)
+    run_files(model, "in", "out")
+    run_files(model, "in", "out", resume=True)
+    assert not recwarn
+    os.utime(newer, (0, Path("out/3.é.npy").stat().st_mtime + 1000))
+    with pytest.warns(UserWarning, match=f"skips {count} older than") as caught:
+        assert len(run_files(model, "in", "out", resume=True).skipped) == 40
+    assert [warning.filename for warning in caught] == [__file__]
+    result = CliRunner().invoke(main, ["run", "w.npz", "in", "-o", "out", "--resume", "--time-major"])
+    assert result.exit_code == 0 and result.stderr.startswith(f"Note: resuming skips {count} older")
+    assert len(result.stderr) < 250
+    run_files(model, "in", "out")
+    assert not recwarn
+
+
+def test_a_job_needs_no_standard_error(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert len(run_files(MODEL, "in", "out", progress=True).written) == 40
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -221,13 +234,6 @@ def test_a_full_disk_leaves_the_old_file(line):
     )
     assert done.returncode == 1 and "out/39.é.npy" in done.stderr and "File too large" in done.stderr
     assert Path("out/39.é.npy").read_bytes() == b"old" and not list(Path("out").glob(".*"))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize("stop", ["kill", "interrupt"])

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Generator, Iterable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lstmext.batch import planning
-from lstmext.batch.tasks import Failures, Item, SavedModel, run_task
+from lstmext.batch.tasks import Item, Outcome, run_task
 from lstmext.cpu import threads as cpu_threads
-from lstmext.errors import InputError
-from lstmext.files import FilePath, check_folder, remove_partials
+from lstmext.errors import InputError, listed, warn
+from lstmext.files import FilePath, check_folder
+from lstmext.io import atomic
 from lstmext.model import LSTM, check_model
 from lstmext.signature import whole_number
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor, Future
+    from concurrent.futures import Executor
 
 
 @dataclass(frozen=True)
 class Report:
     written: list[Path]  # outputs
     skipped: list[Path]  # inputs whose outputs were there already
-    failed: dict[Path, Exception]  # by input
+    failed: dict[Path, Exception]  # by input; files that were lost to one cause share one error
 
 
 def run_files(
@@ -43,7 +43,8 @@ def run_files(
     """Run a model on .npy and .npz files, or folders of them, and write each y to `out_dir/STEM.npy`.
 
     The work goes to `jobs` threads, by default one for each core, or to `executor`, whose workers must share this file
-    system. A bad file is reported and the rest go on. `resume` skips inputs whose outputs exist.
+    system. A bad file is reported and the rest go on. `resume` skips inputs whose outputs exist, and warns
+    of those that are older than their input or the model's file.
     """
     written, skipped, failed = run_job(model, inputs, out_dir, jobs, executor, resume, progress, None)
     return Report([*map(Path, written)], [*map(Path, skipped)], {Path(name): failed[name] for name in failed})
@@ -69,20 +70,31 @@ def run_job(
     workers = cpu_threads.default_count() if jobs is None else whole_number("jobs", jobs, 1)
     items = planning.plan(inputs, os.fspath(out_dir), model._path)
     todo = [item for item in items if not (resume and item.done)]
+    if resume and (stale := [item.output for item in items if item.stale]):
+        warn(
+            f"resuming skips {len(stale)} output{'s' * (len(stale) > 1)} older than the input or the model's file: "
+            f"{listed(stale, 3)}. Remove those, or run without resuming, to write them again."
+        )
     os.makedirs(out_dir, exist_ok=True)
+    atomic.sweep(out_dir)  # the work may need the room
 
     tasks = planning.cut_tasks(todo, workers)
     failures: dict[str, Exception] = {}
+    lost: list[tuple[list[Item], Exception]] = []
     threads = threads or max(1, cpu_threads.default_count() // max(1, min(workers, len(tasks))))
-    hidden = not (progress and sys.stderr.isatty())
+    hidden = not (progress and sys.stderr and not sys.stderr.closed and sys.stderr.isatty())
     with (
         click.progressbar(length=len(todo), show_pos=True, file=sys.stderr, hidden=hidden) as bar,
-        closing(_outcomes(model, tasks, Path(out_dir), workers, executor, threads)) as outcomes,
+        closing(_outcomes(model, tasks, out_dir, workers, executor, threads)) as outcomes,
     ):
-        for task, failed in outcomes:
-            failures |= {task[place].source: error for place, error in failed.items()}
+        for task, outcome in outcomes:
+            if isinstance(outcome, Exception):
+                lost.append((task, outcome))
+            else:
+                failures |= {task[place].source: error for place, error in outcome.items()}
             bar.update(len(task))
-    remove_partials(Path(out_dir), (os.path.basename(item.output) for item in items))
+    atomic.sweep(out_dir)  # a worker may have been killed
+    failures |= _unwritten(lost)
     return (
         [item.output for item in todo if item.source not in failures],
         [item.source for item in items if resume and item.done],
@@ -90,50 +102,22 @@ def run_job(
     )
 
 
+def _unwritten(lost: list[tuple[list[Item], Exception]]) -> dict[str, Exception]:
+    """Only the folder knows how far a lost task got. Like errors become one, so that a cause can be told once."""
+    causes: dict[tuple[type, str], Exception] = {}
+    return {
+        item.source: causes.setdefault((type(error), str(error)), error)
+        for task, error in lost
+        for item in task
+        if not planning.was_written(item)
+    }
+
+
 def _outcomes(
-    model: LSTM, tasks: list[list[Item]], out_dir: Path, workers: int, executor: Executor | None, threads: int
-) -> Generator[tuple[list[Item], Failures], None, None]:
-    """Each task and its failures, as it ends."""
+    model: LSTM, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
+) -> Generator[tuple[list[Item], Outcome], None, None]:
     if not tasks or (executor is None and min(workers, len(tasks)) == 1):
-        yield from ((task, run_task(model, task, threads, None)) for task in tasks)
-        return
-    from concurrent.futures import BrokenExecutor, ThreadPoolExecutor  # slow to import
-    from queue import SimpleQueue
+        return ((task, run_task(model, task, threads, None)) for task in tasks)
+    from lstmext.batch import dispatch  # concurrent.futures is slow to import
 
-    with ExitStack() as stack:
-        executor = executor or stack.enter_context(ThreadPoolExecutor(workers))
-        sent: LSTM | SavedModel = model
-        stop = None
-        if isinstance(executor, ThreadPoolExecutor):
-            stop = threading.Event()
-            stack.callback(stop.set)
-        else:
-            bundle = out_dir.absolute() / f".lstmext-model-{os.urandom(8).hex()}.npz"
-            stack.callback(bundle.unlink, missing_ok=True)
-            model.save(bundle)
-            sent = SavedModel(str(bundle), model._requested_backend)
-
-        futures: dict[Future[Failures], list[Item]] = {}
-        ended: SimpleQueue[Future[Failures]] = SimpleQueue()
-        stack.callback(lambda: [future.cancel() for future in futures])
-        for task in tasks:
-            try:
-                futures[executor.submit(run_task, sent, task if stop else _absolute(task), threads, stop)] = task
-            except BrokenExecutor as error:
-                yield task, dict.fromkeys(range(len(task)), error)
-        for future in futures:
-            future.add_done_callback(ended.put)  # unlike as_completed, this hears of an executor's own cancelling
-        for future in (ended.get() for _ in futures):
-            try:
-                failures = future.result()
-            except Exception as error:  # the task was cancelled, or its worker died or could not load the model
-                failures = dict.fromkeys(range(len(futures[future])), error)
-            yield futures[future], failures
-
-
-def _absolute(task: list[Item]) -> list[Item]:
-    """For a worker whose working folder may differ."""
-    here = os.getcwd()
-    return [
-        item._replace(source=os.path.join(here, item.source), output=os.path.join(here, item.output)) for item in task
-    ]
+    return dispatch.outcomes(model, tasks, out_dir, workers, executor, threads)

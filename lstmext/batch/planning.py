@@ -37,9 +37,17 @@ def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, model_path: str | 
         key = key.casefold() if sys.platform == "darwin" else key
         if key in items:
             raise InputError(f"{items[key].source} and {source} would both be written to {output}; rename one")
-        done = bool(status and written and S_ISREG(written.st_mode) and written.st_size)
-        items[key] = Item(source, output, status.st_size if status and S_ISREG(status.st_mode) else 0, done)
+        done = stale = False
+        if status and written and S_ISREG(written.st_mode) and written.st_size:
+            done, stale = True, written.st_mtime_ns < max(status.st_mtime_ns, (model or status).st_mtime_ns)
+        size = status.st_size if status and S_ISREG(status.st_mode) else 0
+        items[key] = Item(source, output, size, done, stale, _version(written))
     return list(items.values())
+
+
+def was_written(item: Item) -> bool:
+    """Whether the output has been replaced since the plan was made."""
+    return _version(_status(item.output)) not in (None, item.earlier)
 
 
 def cut_tasks(items: list[Item], workers: int) -> list[list[Item]]:
@@ -65,6 +73,10 @@ def _status(path: str) -> os.stat_result | None:
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
+
+
+def _version(status: os.stat_result | None) -> tuple[int, int] | None:
+    return (status.st_ino, status.st_mtime_ns) if status else None
 
 
 def _expand(inputs: Iterable[FilePath], model: os.stat_result | None) -> Iterator[tuple[str, os.stat_result | None]]:

@@ -1,6 +1,3 @@
 from collections.abc import Sequence
 
-from lstmext.arrays import Array
-
 def read_all(files: Sequence[tuple[str, int]]) -> list[bytes | None]: ...
-def write_all(files: Sequence[tuple[str, str, bytes, Array]]) -> list[bool]: ...

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import io
 import math
+import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,12 +21,15 @@ from lstmext import npy
 from lstmext.arrays import Array
 from lstmext.batch import chunks, small_files
 from lstmext.batch.inputs import opened, read_call
-from lstmext.files import partial_path, replacing
-from lstmext.model import LSTM, load
+from lstmext.errors import ModelError
+from lstmext.files import replacing
+from lstmext.io import atomic
+from lstmext.model import LSTM
 
 FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many like it
 
 Failures = dict[int, Exception]  # by place in the task
+Outcome = Failures | Exception  # the latter if the task was lost, maybe after it wrote some files
 
 _loading = threading.Lock()
 _per_thread = threading.local()
@@ -35,6 +40,8 @@ class Item(NamedTuple):
     output: str
     size: int  # of the source; zero unless it is a plain file
     done: bool  # the output exists, and is therefore whole
+    stale: bool  # and it is older than the source or the model
+    earlier: tuple[int, int] | None  # the output's version before the job
 
 
 class SavedModel(NamedTuple):
@@ -42,6 +49,16 @@ class SavedModel(NamedTuple):
 
     path: str
     backend: str
+
+    def keep_fresh(self) -> None:
+        """Where there are no locks, this tells it from a leftover."""
+        with suppress(OSError):
+            os.utime(self.path)
+
+    def check_wanted(self) -> None:
+        """A worker can outlive its job, as when a scheduler is lost, and must not write after the job has counted."""
+        if not os.path.exists(self.path):
+            raise RuntimeError("the job's hidden copy of the model is gone from the output folder")
 
 
 class _Short(NamedTuple):
@@ -52,24 +69,29 @@ class _Short(NamedTuple):
 
 @lru_cache(maxsize=1)
 def _loaded(saved: SavedModel) -> LSTM:
-    return load(saved.path, backend=saved.backend)
+    with open(saved.path, "rb") as file:
+        return LSTM.from_arrays(npy.read_archive(file, ModelError), backend=saved.backend)
 
 
 def run_task(
     model: LSTM | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
 ) -> Failures:
+    saved = None
     if isinstance(model, SavedModel):
+        model.keep_fresh()
         with _loading:
-            model = _loaded(model)
+            saved, model = model, _loaded(model)
 
     def check_stop() -> None:
         if stop and stop.is_set():
             raise KeyboardInterrupt  # passed on from the thread that waits for this one
+        if saved:
+            saved.check_wanted()
 
     written: set[int] = set()
     for batch in _batches(_read_shorts(model, items), chunks.steps_in_a_chunk(model)):
         check_stop()
-        written.update(_run_together(model, batch, items, threads))
+        written.update(_run_together(model, batch, items, threads, check_stop))
 
     failures: Failures = {}
     for place in sorted(set(range(len(items))) - written):
@@ -79,6 +101,7 @@ def run_task(
                 call = read_call(file, size)
                 with replacing(items[place].output) as output:
                     chunks.write_y(model, call, output, threads, pause=check_stop)
+                    check_stop()
         except Exception as error:
             error.__cause__ = error.__context__ = None  # tracebacks would keep the file's arrays alive
             failures[place] = error.with_traceback(None)
@@ -125,7 +148,9 @@ def _reused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, _per_thread.memory)
 
 
-def _run_together(model: LSTM, batch: list[_Short], items: Sequence[Item], threads: int | None) -> list[int]:
+def _run_together(
+    model: LSTM, batch: list[_Short], items: Sequence[Item], threads: int | None, check_stop: Callable[[], None]
+) -> list[int]:
     """Returns the places of the files that were written."""
     lengths, first = [len(short.x) for short in batch], batch[0].x
     try:
@@ -138,10 +163,9 @@ def _run_together(model: LSTM, batch: list[_Short], items: Sequence[Item], threa
         model(x, state, lengths=lengths, batch_first=True, out=y, threads=threads)
     except Exception:
         return []
+    check_stop()
     files = []
     for row, short in zip(y, batch, strict=True):
         output, values = items[short.place].output, row if y.ndim == 2 else row[: len(short.x)]
-        files.append(
-            (output, partial_path(output), npy.header_bytes(short.y_shape, y.dtype), values.ravel().view("u1"))
-        )
-    return [short.place for short, done in zip(batch, small_files.write_all(files), strict=True) if done]
+        files.append((output, npy.header_bytes(short.y_shape, y.dtype), values.ravel().view("u1")))
+    return [short.place for short, done in zip(batch, atomic.write_all(files), strict=True) if done]
