@@ -3,11 +3,13 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from lstmext import ModelError
 from lstmext.spec import Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec
 
 from builders import assert_matches_reference, model_of, normal, random_call, torch_model
@@ -99,6 +101,41 @@ def test_a_device_with_small_work_groups(monkeypatch, group):
     device = torch_model("opencl")._engine._home.device
     monkeypatch.setattr(device, "limits", tuning.Limits(group, 16 << 10, 100))
     check(model_of(Spec((both_ways(5, 9, norm=True), Recurrent((cell(18, 70, 5, norm=True),)))), "opencl"), (2, 9))
+
+
+@pytest.fixture
+def limit_kernels(monkeypatch):
+    """Makes the driver give some kernels a limit of their own, and refuse launches past it, as a GPU's would."""
+    import pyopencl as cl
+
+    device, limits, launched = torch_model("opencl")._engine._home.device, {}, set()
+    query, launch = cl.Kernel.get_work_group_info, cl.enqueue_nd_range_kernel
+
+    def limited_launch(queue, kernel, size, group, *rest):
+        assert group[0] <= limits.get(kernel.function_name, group[0]), kernel.function_name
+        launched.add(kernel.function_name)
+        return launch(queue, kernel, size, group, *rest)
+
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda k, *a: limits.get(k.function_name) or query(k, *a))
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", limited_launch)
+    for cache in ("kernels", "_most"):
+        monkeypatch.setattr(device, cache, lru_cache(getattr(device, cache).__wrapped__))
+    return limits, launched
+
+
+def test_kernels_with_limits_of_their_own_are_rebuilt_smaller(limit_kernels):
+    limits, launched = limit_kernels
+    limits |= {"whole_run": 48, "finish_row": 100, "dense": 64, "softmax": 16, "apply": 32, "zero_padding": 128}
+    layers = both_ways(5, 21), Recurrent((cell(42, 70, 5, norm=True),))  # the second is now too wide for one launch
+    stages = (*layers, Dense(normal(37, 5)), Activation("tanh"), Activation("softmax"))
+    check(model_of(Spec(stages), "opencl"), (3, 9))
+    assert launched >= limits.keys()
+
+
+def test_a_kernel_that_allows_too_few_work_items_is_refused(limit_kernels):
+    limit_kernels[0]["dense"] = 8
+    with pytest.raises(ModelError, match="dense kernels in work-groups of at most 8"):
+        torch_model("opencl")(normal(2, 5))
 
 
 @pytest.mark.parametrize("keep", [None, "last", "final"])

@@ -6,7 +6,7 @@ import os
 import struct
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from pyopencl import cltypes
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.opencl.programs import Program
-from lstmext.opencl.tuning import Limits
+from lstmext.opencl.tuning import DENSE_SIDE, Limits
 
 Buffer = Any  # PyOpenCL has several kinds, and None is the null pointer
 
@@ -73,8 +73,9 @@ NOWHERE = View(None, 0, 0, 0, 0)
 
 
 class Kernel:
-    def __init__(self, handle: cl.Kernel) -> None:
+    def __init__(self, handle: cl.Kernel, device: cl.Device) -> None:
         self._handle, self._types_declared = handle, False
+        self.largest_group: int = handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
 
     def bind(self, *arguments: View | int | Buffer) -> cl.Kernel:
         values: list[Any] = []
@@ -97,12 +98,31 @@ class Device:
         self.limits = Limits.of(device)
         self.lock = threading.RLock()
         self.kernels = lru_cache(1024)(self._build)
+        self._most = lru_cache(1024)(self._largest_group)
 
     def _build(self, program: Program) -> dict[str, Kernel]:
         with self.lock, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers write a log for every build
             built = cl.Program(self.context, program.source()).build(["-w"], [self._device])
-            return {kernel.function_name: Kernel(kernel) for kernel in built.all_kernels()}
+            return {kernel.function_name: Kernel(kernel, self._device) for kernel in built.all_kernels()}
+
+    def _largest_group(self, program: Program) -> int:
+        return min(kernel.largest_group for kernel in self.kernels(program).values())
+
+    def fit(self, choose: Callable[[Limits], Program]) -> Program:
+        """The program that `choose` gives for the widest limits at which its kernels can run, which it is given last.
+
+        A kernel's registers may allow it a smaller work-group than the device's, which is known only once it is built.
+        """
+        limits = self.limits
+        while (most := self._most(program := choose(limits))) < program.group:
+            if most < DENSE_SIDE:
+                raise ModelError(
+                    f"{self.name} runs the {program.files[-1]} kernels in work-groups of at most {most}, "
+                    f"and {DENSE_SIDE} is the smallest that they use"
+                )
+            limits = limits.at_most(most)
+        return program
 
     def check_room(self, size: int, limit: int, what: str) -> None:
         if size > limit:

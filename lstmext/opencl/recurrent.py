@@ -67,41 +67,52 @@ class _Directions:
     def __init__(
         self, device: Device, cells: Sequence[Cell], packed: Sequence[Array], constants: dict[str, Constant], first: int
     ) -> None:
-        self._cells, self._cell, self._first, self._limits = cells, cells[0], first, device.limits
+        self._cells, self._cell, self._first, self._device = cells, cells[0], first, device
         self._weights = device.constant(np.concatenate(packed))
         self._inputs = [DenseStage(device, pack_inputs(cell)) for cell in cells]
         backward = sum(cell.backward << place for place, cell in enumerate(cells))
         self._constants = constants | {"BACKWARD": backward, "DIRECTIONS": len(cells)}
-        self._programs: dict[tuning.Tile | None, Program] = {}
+        self._programs: dict[tuple[tuning.Tile | None, int], Program] = {}
         # Other batch sizes may need another tile, which is built when one first comes.
-        device.kernels(self._program(self._tile(1)))
+        self._plan(1)
 
-    def _tile(self, batch: int) -> tuning.Tile | None:
+    def _plan(self, batch: int) -> tuple[Program, tuning.Tile | None]:
+        tile = None
+
+        def choose(limits: tuning.Limits) -> Program:
+            nonlocal tile
+            return self._program(limits, tile := self._tile(limits, batch))
+
+        program = self._device.fit(choose)
+        return program, tile
+
+    def _tile(self, limits: tuning.Limits, batch: int) -> tuning.Tile | None:
         """None if the recurrence takes one launch."""
-        if tuning.takes_one_launch(self._limits, self._cell, batch * len(self._cells)):
+        if tuning.takes_one_launch(limits, self._cell, batch * len(self._cells)):
             return None
-        return tuning.step_tile(self._limits, self._cell, batch, len(self._cells))
+        return tuning.step_tile(limits, self._cell, batch, len(self._cells))
 
-    def _program(self, tile: tuning.Tile | None) -> Program:
-        if tile in self._programs:
-            return self._programs[tile]
+    def _program(self, limits: tuning.Limits, tile: tuning.Tile | None) -> Program:
+        if (key := (tile, limits.group)) in self._programs:
+            return self._programs[key]
         cell = self._cell
         if tile:
-            files, group = "cell stepped", self._limits.group
+            files, group = "cell stepped", limits.group
             sizes = {"TILE_COLUMNS": tile.columns, "ROW_GROUPS": tile.row_groups, "ROWS_EACH": tile.rows_each}
         else:
-            split = tuning.split_depth(self._limits, cell)
+            split = tuning.split_depth(limits, cell)
             files, group = "cell one_launch", split.splits * cell.hidden_size
             sizes = {"SPLITS": split.splits, "CHUNKS_EACH": split.chunks_each, "HELD": split.held}
         sizes["UNITS_EACH"] = 1 if cell.norm_weights is None else divide_up(cell.hidden_size, group)
-        return self._programs.setdefault(tile, specialise(files, cell.bias.dtype, group, **self._constants, **sizes))
+        return self._programs.setdefault(key, specialise(files, cell.bias.dtype, group, **self._constants, **sizes))
 
     def __call__(self, call: Call, source: View, y: View) -> None:
         states = [state.from_step(self._first) for state in (call.h0, call.c0, call.h, call.c)]
-        if tile := self._tile(call.batch):
-            self._step_by_step(call, source, y, tile, *states)
+        program, tile = self._plan(call.batch)
+        if tile:
+            self._step_by_step(call, source, y, program, tile, *states)
             return
-        program, groups = self._program(None), len(self._cells) * call.batch
+        groups = len(self._cells) * call.batch
         for run in self._runs(call, source):
             call.queue.launch(program, "whole_run", groups, *run, *states, y)
             states[:2] = states[2:]
@@ -109,7 +120,7 @@ class _Directions:
     def _runs(self, call: Call, source: View) -> Iterator[_Run]:
         """Projects each run's inputs before yielding it. Even a call of no steps has one, which copies the state."""
         directions = len(self._cells)
-        most = min(call.steps, tuning.steps_in_a_run(self._limits, self._cell, directions * call.batch))
+        most = min(call.steps, tuning.steps_in_a_run(self._device.limits, self._cell, directions * call.batch))
         z = call.queue.sequence(call.dtype, directions * most, call.batch, 4 * self._cell.hidden_size)
         for first in range(0, call.steps, most) if most else [0]:
             if first:
@@ -121,9 +132,18 @@ class _Directions:
             yield _Run(first, visits, call.steps, call.batch, self._weights, z.buffer, call.lengths)
 
     def _step_by_step(
-        self, call: Call, source: View, y: View, tile: tuning.Tile, h0: View, c0: View, h: View, c: View
+        self,
+        call: Call,
+        source: View,
+        y: View,
+        program: Program,
+        tile: tuning.Tile,
+        h0: View,
+        c0: View,
+        h: View,
+        c: View,
     ) -> None:
-        cell, directions, queue, program = self._cell, len(self._cells), call.queue, self._program(tile)
+        cell, directions, queue = self._cell, len(self._cells), call.queue
         hidden, outputs = cell.hidden_size, cell.output_size
         latest = queue.sequence(call.dtype, 2 * directions, call.batch, 4 * divide_up(outputs, 4)).columns(0, outputs)
         call.each_element("copy", directions, latest, h0)

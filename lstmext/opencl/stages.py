@@ -12,7 +12,7 @@ from lstmext.arrays import Array
 from lstmext.opencl.device import Buffer, Device, View
 from lstmext.opencl.programs import Program, specialise
 from lstmext.opencl.queues import Queue
-from lstmext.opencl.tuning import dense_tile, divide_up
+from lstmext.opencl.tuning import Limits, dense_tile, divide_up
 from lstmext.spec import ELEMENTWISE_FUNCTIONS, Activation, Merge
 
 SOFTMAX_GROUP = 32  # most heads are narrow
@@ -40,7 +40,7 @@ class Call:
         self, name: str, steps: int, out: View, *arguments: View | int | Buffer, program: Program | None = None
     ) -> None:
         """Launch a kernel of elementwise.cl."""
-        program = program or _elementwise(self.dtype, self.queue.device.limits.group)
+        program = program or self.queue.device.fit(lambda limits: _elementwise(self.dtype, limits.group))
         groups = divide_up(steps * self.batch * out.width, program.group)
         self.queue.launch(program, name, groups, steps, self.batch, out, *arguments)
 
@@ -63,9 +63,15 @@ class DenseStage:
         self._weights = device.constant(packed)
 
     def __call__(self, call: Call, source: View, target: View, steps: int | None = None) -> None:
-        steps, limits = call.steps if steps is None else steps, call.queue.device.limits
-        rows_each, groups = dense_tile(limits, steps * call.batch, target.width)
-        program = _dense(call.dtype, limits.group, rows_each)
+        steps = call.steps if steps is None else steps
+        rows, groups = steps * call.batch, 0
+
+        def choose(limits: Limits) -> Program:
+            nonlocal groups
+            rows_each, groups = dense_tile(limits, rows, target.width)
+            return _dense(call.dtype, limits.group, rows_each)
+
+        program = call.queue.device.fit(choose)
         call.queue.launch(program, "dense", groups, steps, call.batch, source, target, self._weights)
 
 
@@ -79,12 +85,15 @@ class EmbeddingStage:
 
 class ActivationStage:
     def __init__(self, device: Device, activation: Activation, dtype: np.dtype[Any]) -> None:
-        self._elementwise, group = activation.function in ELEMENTWISE_FUNCTIONS, device.limits.group
-        if self._elementwise:
-            self._program = specialise("elementwise", dtype, group, ACTIVATION=activation)
-        else:
+        self._elementwise = activation.function in ELEMENTWISE_FUNCTIONS
+
+        def choose(limits: Limits) -> Program:
+            if self._elementwise:
+                return specialise("elementwise", dtype, limits.group, ACTIVATION=activation)
             logarithm = activation.function == "log_softmax"
-            self._program = specialise("softmax", dtype, min(group, SOFTMAX_GROUP), LOGARITHM=logarithm)
+            return specialise("softmax", dtype, min(limits.group, SOFTMAX_GROUP), LOGARITHM=logarithm)
+
+        self._program = device.fit(choose)
 
     def __call__(self, call: Call, source: View, target: View) -> None:
         if self._elementwise:

@@ -35,8 +35,11 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, device: cl.Device) -> Limits:
-        most = min(LARGEST_GROUP, device.max_work_group_size, device.max_work_item_sizes[0])
-        return cls(1 << (most.bit_length() - 1), device.local_mem_size, device.max_compute_units)
+        widest = cls(LARGEST_GROUP, device.local_mem_size, device.max_compute_units)
+        return widest.at_most(min(device.max_work_group_size, device.max_work_item_sizes[0]))
+
+    def at_most(self, group: int) -> Limits:
+        return self._replace(group=min(self.group, 1 << (group.bit_length() - 1)))
 
 
 def dense_tile(limits: Limits, rows: int, columns: int) -> tuple[int, int]:
