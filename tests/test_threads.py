@@ -1,5 +1,6 @@
 """How many threads are used, and where threads could go wrong."""
 
+import os
 import sys
 
 import pytest
@@ -14,6 +15,15 @@ from builders import run_script
 def test_default_count(monkeypatch, value, count):
     monkeypatch.setenv("OMP_NUM_THREADS", value)
     assert threads.default_count() == (count or threads.available_cores())
+
+
+def test_a_build_without_openmp_counts_the_real_cores(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(threads, "has_openmp", lambda: False)
+    monkeypatch.setattr(threads, "core_count", lambda: 1)
+    monkeypatch.setattr(threads, "cgroup_quotas", lambda *_: [])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 5}, raising=False)
+    assert threads.default_count() == 3
 
 
 @pytest.mark.parametrize(

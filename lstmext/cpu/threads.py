@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from lstmext.cpu.engine import core_count
+from lstmext.cpu.engine import core_count, has_openmp
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of /proc/PID/stat
 
@@ -23,7 +23,13 @@ def budget() -> int:
 
 
 def available_cores() -> int:
-    return min([core_count(), *cgroup_quotas(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup"))])
+    return min([_allowed_cores(), *cgroup_quotas(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup"))])
+
+
+def _allowed_cores() -> int:
+    if has_openmp():
+        return core_count()  # OMP_PROC_BIND may have pinned this thread, and OpenMP knows what was allowed before
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cgroup_quotas(memberships: str, root: Path) -> list[int]:
