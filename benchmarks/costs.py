@@ -57,7 +57,7 @@ def long_calls() -> None:
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     delays = []
     for shape in SUITES["real"]:
-        model = lstmext.LSTM.from_arrays((problem := Problem(shape)).weights)
+        model = lstmext.LSTM.from_arrays((problem := Problem(shape)).weights, batch_first=False)
         endless = np.broadcast_to(problem.x[0], (10**9 if shape.directions == 1 else 30_000, shape.batch, shape.input))
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         start = time.perf_counter()

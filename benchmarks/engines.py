@@ -57,7 +57,7 @@ def as_onnx(problem: Problem, any_length: bool = False) -> tuple[bytes, dict[str
 def with_lstmext(problem: Problem, threads: int, backend: str, dtype: str = "float32") -> Call:
     import lstmext
 
-    model = lstmext.LSTM.from_arrays(problem.weights, backend=backend, dtype=dtype)
+    model = lstmext.LSTM.from_arrays(problem.weights, batch_first=False, backend=backend, dtype=dtype)
     state, lengths = (problem.h0, problem.c0), problem.lengths if problem.shape.ragged else None
     return lambda: model(problem.x, state, lengths=lengths, threads=threads)[0]
 

@@ -29,7 +29,7 @@ def on_opencl(problem: Problem) -> Prepared:
     from lstmext.opencl import discovery
 
     queue = discovery.own_queue(discovery.chosen_device())
-    model = lstmext.LSTM.from_arrays(problem.weights, backend="opencl")
+    model = lstmext.LSTM.from_arrays(problem.weights, batch_first=False, backend="opencl")
     x, h0, c0 = (pyopencl.array.to_device(queue, array) for array in (problem.x, problem.h0, problem.c0))
     lengths = problem.lengths if problem.shape.ragged else None
 

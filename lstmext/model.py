@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +18,7 @@ from lstmext.arrays import Array, State
 from lstmext.backends import Engine, choose_backend, make_engine
 from lstmext.checks import prepare
 from lstmext.cpu import Workspace
-from lstmext.errors import InputError, ModelError, located
+from lstmext.errors import InputError, ModelError, located, warn
 from lstmext.files import FilePath
 from lstmext.formats import bundle, caffe2, named
 from lstmext.observers import Event, Handle, Observers, observed
@@ -34,9 +36,12 @@ class LSTM:
     Make one with `lstmext.load`, `LSTM.from_arrays` or `LSTM.from_flat`.
     """
 
-    __slots__ = ("__weakref__", "_backend", "_engine", "_observers", "_path", "_requested_backend", "_spec")
+    __slots__ = (
+        "__weakref__", "_backend", "_engine", "_may_warn", "_observers", "_path", "_requested_backend", "_spec",
+    )  # fmt: skip
     _backend: str
     _engine: Engine
+    _may_warn: bool  # nobody has said what the layout is, and the user has not yet been told
     _observers: Observers
     _path: str | None  # of the file that it came from, which a batch job must not overwrite
     _requested_backend: str
@@ -49,6 +54,7 @@ class LSTM:
     def _from_prepared(cls, spec: Spec, backend: str, path: str | None = None) -> LSTM:
         model = cls.__new__(cls)
         model._spec, model._requested_backend, model._path, model._observers = spec, backend, path, {}
+        model._may_warn = spec.batch_first is None
         model._backend = choose_backend(backend, spec.dtype)
         model._engine = make_engine(spec, model._backend)
         return model
@@ -80,7 +86,7 @@ class LSTM:
     ) -> LSTM:
         """Build a model from Caffe2's flat list: `w_ih, w_hh[, b_ih, b_hh]` for each layer and direction."""
         spec = caffe2.read(params, num_layers, has_biases, bidirectional)
-        return cls._from_prepared(prepare(spec, dtype, batch_first), backend)
+        return cls._from_prepared(prepare(replace(spec, batch_first=False), dtype, batch_first), backend)
 
     @property
     def input_size(self) -> int:
@@ -125,7 +131,10 @@ class LSTM:
         """
         if self._observers:
             return self._run(self._engine, x, state, lengths, batch_first, out, workspace, threads, True)
-        return self._engine.run(x, state, lengths, batch_first, out, workspace, threads, True)
+        result = self._engine.run(x, state, lengths, batch_first, out, workspace, threads, True)
+        if self._may_warn and batch_first is None and result[1][0].ndim == 3:
+            self._warn_of_layout()
+        return result
 
     def final_state(
         self,
@@ -141,9 +150,23 @@ class LSTM:
         return self._run(self._engine, x, state, lengths, batch_first, None, workspace, threads, False)[1]
 
     def _run(self, engine: Engine, *arguments: Any) -> tuple[Array, State]:
+        """`arguments` are those of `engine.run`, of which the fourth is batch_first."""
         if self._observers:
-            return observed(self._spec, self._observers, engine.run, *arguments)
-        return engine.run(*arguments)
+            result = observed(self._spec, self._observers, engine.run, *arguments)
+        else:
+            result = engine.run(*arguments)
+        if self._may_warn and arguments[3] is None and result[1][0].ndim == 3:
+            self._warn_of_layout()
+        return result
+
+    def _warn_of_layout(self) -> None:
+        """x had a batch axis. Jobs and commands call models too, and speak for themselves."""
+        if _called_by_user() and self._may_warn:
+            self._may_warn = False
+            warn(
+                "the model records no layout, so x was read as time-major: (time, batch, ...). "
+                "Pass batch_first=True or batch_first=False when loading it, to choose"
+            )
 
     def submit(
         self, x: ArrayLike | Future[tuple[Array, State]], state: Sequence[ArrayLike] | None = None, **options: Any
@@ -154,6 +177,9 @@ class LSTM:
         """
         from lstmext import background  # concurrent.futures is slow to import
 
+        has_batch_axis = getattr(x, "ndim", None) == 2 + len(self._engine.signature.features)
+        if self._may_warn and has_batch_axis and options.get("batch_first") is None:
+            self._warn_of_layout()  # from here, the warning can name the caller's line
         return background.submit(partial(self, state=state, **options), x)
 
     def add_observer(self, fn: Callable[[Event], object]) -> Handle:
@@ -185,6 +211,13 @@ class LSTM:
     def __repr__(self) -> str:
         names = ("input_size", "output_size", "batch_first", "dtype", "backend")
         return f"<lstmext.LSTM {' '.join(f'{name}={getattr(self, name)}' for name in names)}>"
+
+
+def _called_by_user() -> bool:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, Stream.__module__, "lstmext.background"):
+        frame = frame.f_back
+    return not (frame and frame.f_globals.get("__name__", "").startswith("lstmext."))
 
 
 def check_model(model: object) -> None:
