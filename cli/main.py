@@ -12,13 +12,15 @@ from lstmext import ModelError, cpu
 from lstmext.backends import choose_backend
 from lstmext.cpu import threads
 from lstmext.formats import bundle
-from lstmext.formats.selection import SelectNeeded
+from lstmext.formats.selection import SelectNeeded, foremost
 from lstmext.model import read_spec
 from lstmext.summary import describe_spec
 
 from .bench import bench
 from .common import Command, layout_option, model_argument, refuse_to_replace, select_option
 from .run import run
+
+MOST_PARTS_SHOWN = 14  # with the lines around them, a screen of 24
 
 
 @click.group(commands=[run, bench], context_settings={"help_option_names": ["-h", "--help"]})
@@ -35,7 +37,8 @@ def main() -> None:
 @main.command(cls=Command)
 @model_argument
 @select_option
-def inspect(model_path: Path, select: str | None) -> None:
+@click.option("--all", "everything", is_flag=True, help="List every part of a large file that needs --select.")
+def inspect(model_path: Path, select: str | None, everything: bool) -> None:
     """Show a model's stages, sizes and options.
 
     \b
@@ -46,9 +49,12 @@ def inspect(model_path: Path, select: str | None) -> None:
         click.echo(describe_spec(read_spec(model_path, select)))
     except SelectNeeded as error:
         click.echo(f"{model_path} can't be run whole: {error.reason}.\n\nIt holds:")
-        width = max(map(len, error.parts))
-        for name, kind in error.parts.items():
+        shown = error.parts if everything else foremost(error.parts, MOST_PARTS_SHOWN)
+        width = max(map(len, shown))
+        for name, kind in shown.items():
             click.echo(f"  {name:{width}}  {kind}")
+        if hidden := len(error.parts) - len(shown):
+            click.echo(f"  and {hidden} more, which --all lists")
         click.echo(f"\nThis runs: --select {shlex.quote(error.suggestion)}")
         click.echo(
             "To chain more parts, list them in order with commas; last, final and activations may be among them."
@@ -109,8 +115,8 @@ def info() -> None:
         "kernels": f"{cpu.family()} (this CPU runs {', '.join(cpu.families())})",
         "backend": ", ".join(f"{choose_backend('auto', dtype)} for {dtype}" for dtype in ("float32", "float64")),
         "blas": blas.describe(),
-        "openmp": "yes" if cpu.has_openmp() else "no: this build uses one thread",
-        "threads": count if cpu.has_openmp() else "1",
+        "openmp": "yes" if cpu.has_openmp() else "no: each call uses one thread",
+        "threads": count if cpu.has_openmp() else f"1 for each call, on {threads.available_cores()} cores",
     }
     for name, fact in facts.items():
         click.echo(f"{name:8} {fact}")

@@ -5,11 +5,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import accumulate
 
 from lstmext.checks import prepare
 from lstmext.errors import InputError, ModelError, listed, warn
 from lstmext.spec import Activation, Pooling, Spec, Stage
 
+_LONGEST_LIST = 720  # characters: nine lines of a terminal
 _PLAIN_FUNCTIONS = ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "softmax", "log_softmax")
 BUILT_IN: dict[str, Stage] = {
     "last": Pooling("last"),
@@ -37,10 +39,24 @@ class SelectNeeded(ModelError):
     suggestion: str
 
 
+def foremost(parts: Mapping[str, str], most: int) -> dict[str, str]:
+    """As many parts as there is room to show, in the file's order. LSTMs are the last to be left out."""
+    kept = set(sorted(parts, key=lambda name: "lstm" not in parts[name].lower())[:most])
+    return {name: kind for name, kind in parts.items() if name in kept}
+
+
+def contents(parts: Mapping[str, str]) -> str:
+    """Names and kinds, in a few lines however many there are."""
+    for most in range(30, 0, -1):
+        shown = foremost(parts, most)
+        if len(text := ", ".join(f"{name} ({kind})" for name, kind in shown.items())) <= _LONGEST_LIST:
+            break
+    return text + (f" and {len(parts) - len(shown)} more" if len(shown) < len(parts) else "")
+
+
 def needed(reason: str, parts: Mapping[str, str], suggestion: str) -> SelectNeeded:
-    contents = listed((f"{name} ({kind})" for name, kind in parts.items()), 30)
     error = SelectNeeded(
-        f"{reason}. The file holds {contents}. To run part of it, name the parts in order, "
+        f"{reason}. The file holds {contents(parts)}. To run part of it, name the parts in order, "
         f"as in select={suggestion!r} or --select {shlex.quote(suggestion)}"
     )
     error.reason, error.parts, error.suggestion = reason, parts, suggestion
@@ -71,15 +87,17 @@ def counted(kinds: Iterable[str]) -> str:
 def warn_of_skipped(parts: Mapping[str, str]) -> None:
     """`parts` are the names and kinds of the layers that lie between two that select names."""
     if parts:
-        skipped = listed(f"{name} ({kind})" for name, kind in parts.items())
+        skipped = contents(parts)
         warn(f"select skips {skipped}, between parts that it names, so the results may differ from the whole model's")
 
 
 def built_in(name: str, parts: Iterable[str], words: Mapping[str, Stage] = BUILT_IN) -> Stage:
     """The stage for a name that is not among the file's own `parts`. `words` are what its framework means."""
     if name not in words:
+        names = list(map(repr, parts))
+        most = sum(length <= _LONGEST_LIST for length in accumulate(len(part) + 2 for part in names))
         raise ModelError(
-            f"select names {name!r}, but the file's parts are {listed(map(repr, parts), 40)}. "
+            f"select names {name!r}, but the file's parts are {listed(names, max(most, 1))}. "
             f"The other choices are {listed(words, 40)}"
         )
     return words[name]

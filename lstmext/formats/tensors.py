@@ -1,11 +1,34 @@
 """The named tensors of one part of a file, with a record of which have been used."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lstmext.arrays import Array
 from lstmext.checks import Shape, weight
 from lstmext.errors import ModelError, listed
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64", "float128")
+_CODES = ("int", "uint", "qint", "quint", "bits", "bool", "float")  # after _FLOATS, what is left of float is narrow
+
+
+class Unread(NamedTuple):
+    """Stands for a tensor that can't be read, which matters only if it is selected."""
+
+    reason: str
+    dtype: str = "unreadable"
+    shape: tuple[int, ...] = ()
+
+
+def type_name(value: Any) -> str:
+    """The same for NumPy and PyTorch. Python's own numbers have no stored type, and mean what they say."""
+    for _axis in range(2):
+        value = value[0] if type(value) in (list, tuple) and value else value
+    dtype = getattr(value, "dtype", "bool" if isinstance(value, bool) else "float64")
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def holds_floats(value: Any) -> bool:
+    return type_name(value) in _FLOATS
 
 
 class Tensors:
@@ -13,11 +36,20 @@ class Tensors:
         """`values` goes by short names; messages put `prefix` before them."""
         self.prefix, self.names = prefix, list(values)
         self._unused = dict(values)
+        for name, value in values.items():
+            if isinstance(value, Unread):
+                raise ModelError(f"{prefix}{name} can't be read: {value.reason}")
 
     def peek(self, name: str, shape: Shape) -> Array:
         if name not in self._unused:
             raise ModelError(f"{self.prefix}{name} is missing; there are {listed(self.names)}")
-        return weight(self.prefix + name, self._unused[name], shape)
+        value = self._unused[name]
+        if not holds_floats(value) and type_name(value).startswith(_CODES):
+            raise ModelError(
+                f"{self.prefix}{name} is {type_name(value)}, and quantised values are not weights without their "
+                "scales; dequantise them, or if they need no scale, convert them to float32"
+            )
+        return weight(self.prefix + name, value, shape)
 
     def take_raw(self, name: str) -> Any:
         return self._unused.pop(name)

@@ -1,0 +1,111 @@
+"""The parts of a mapping of named tensors: which tensors each has, what kind of layer it is, and its stages."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lstmext.errors import ModelError
+from lstmext.formats import arm, pytorch
+from lstmext.formats.tensors import Tensors, holds_floats, type_name
+from lstmext.spec import Dense, Embedding, Recurrent, Spec, Stage
+
+ROOT = "."  # the name of the part whose keys have no prefix
+NORMS = ("BatchNorm", "norm")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+Part = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is ""
+
+
+class Layer(NamedTuple):
+    """What a part is, as far as its names and shapes tell."""
+
+    kind: str  # LSTM, matrix, tensor, or the name of something that is not supported
+    description: str
+    inputs: int = 0
+    outputs: int = 0
+    biased: bool = False
+
+    @property
+    def unsupported(self) -> bool:
+        return self.kind not in ("LSTM", "matrix", "tensor")
+
+
+def is_lstm_name(name: str) -> bool:
+    return name in arm.TENSORS or bool(pytorch.NAME.fullmatch(name))
+
+
+def is_weight_name(name: str) -> bool:
+    return name in ("weight", "bias") or is_lstm_name(name)
+
+
+def is_lstm(part: Part) -> bool:
+    return any(map(is_lstm_name, part))
+
+
+def group(mapping: Mapping[str, Any]) -> dict[str, Part]:
+    parts: dict[str, Part] = {}
+    for key, value in mapping.items():
+        prefix, _, name = str(key).rpartition(".")
+        if not (is_weight_name(name) or name in arm.SETTINGS or (prefix and name in _STATISTICS)):
+            prefix, name = str(key), ""
+        parts.setdefault(prefix or ROOT, {})[name] = value
+    return parts
+
+
+def prefix_of(name: str, part: Part) -> str:
+    """What comes before its tensors' short names in their keys."""
+    return "" if name == ROOT else name + "." * ("" not in part)
+
+
+def read_stages(name: str, part: Part, first: bool) -> list[Stage]:
+    tensors = Tensors(part, prefix_of(name, part))
+    stages: list[Stage]
+    if any(map(pytorch.NAME.fullmatch, part)):
+        stages = list(pytorch.read_layers(tensors))
+    elif arm.TENSORS.intersection(part):
+        stages = [Recurrent((arm.read_cell(tensors),))]
+    elif (layer := describe(part)).kind in (*NORMS, "convolution"):
+        raise ModelError(f"{name} ({layer.description}) is not supported")
+    else:
+        matrix = tensors.take("" if "" in part else "weight", ("rows", "columns"))
+        bias = tensors.take_optional("bias", (len(matrix),))
+        stages = [Embedding(matrix) if first and bias is None else Dense(matrix, bias)]
+    tensors.check_all_used()
+    return stages
+
+
+def describe(part: Part) -> Layer:
+    if is_lstm(part):
+        return _describe_recurrent(part)
+    main = part.get("weight", next(iter(part.values())))
+    shape = _shape(main)
+    sizes = " x ".join(map(str, shape)) or "scalar"
+    if "running_mean" in part or ("weight" in part and len(shape) == 1):
+        kind, width = "BatchNorm" if "running_mean" in part else "norm", shape[0] if shape else 0
+        return Layer(kind, f"{kind} {sizes}", width, width)
+    if "weight" in part and len(shape) > 2:
+        return Layer("convolution", f"convolution {sizes}")
+    if len(shape) == 2 and holds_floats(main):
+        return Layer("matrix", sizes, shape[1], shape[0], "bias" in part)
+    if len(shape) == 2 and "weight" in part:
+        return Layer(f"{type_name(main)} matrix", f"{type_name(main)} {sizes}")
+    return Layer("tensor", sizes)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    try:
+        return tuple(value.shape)
+    except (AttributeError, RuntimeError):  # a nested tensor has no one shape
+        return ()
+
+
+def _describe_recurrent(part: Part) -> Layer:
+    try:
+        spec = Spec(tuple(read_stages(ROOT, part, first=False)))
+    except ModelError:
+        shape = _shape(part.get("weight_hh_l0", part.get("weight_hh")))
+        others = {3 * shape[1]: "GRU", shape[1]: "plain RNN"} if len(shape) == 2 else {}
+        types = [type_name(value) for name, value in part.items() if is_lstm_name(name) and not holds_floats(value)]
+        kind = others.get(shape[0] if shape else 0) or f"{types[0] if types else 'incomplete or damaged'} LSTM"
+        return Layer(kind, kind)
+    description = f"{'' if spec.forward else 'bidirectional '}LSTM {spec.input_size} -> {spec.output_size}"
+    return Layer("LSTM", description, spec.input_size, spec.output_size)
