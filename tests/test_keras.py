@@ -1,50 +1,15 @@
 """Fresh Keras 3 models, run on PyTorch."""
 
-import os
-
 import numpy as np
 import pytest
+from keras_models import QUIET, TOKENS, L, X, assert_matches, build, keras, lstm, predict, randomised, saved
 
 import lstmext
 from lstmext import ModelError
 
 from builders import assert_close, normal
 
-REASON = "these export fresh models from Keras; make frameworks installs it"
-os.environ["KERAS_BACKEND"] = "torch"
-torch = pytest.importorskip("torch", reason=REASON)
-keras = pytest.importorskip("keras", reason=REASON)
-L = keras.layers
-pytestmark = pytest.mark.filterwarnings("ignore:::keras", "ignore::DeprecationWarning")
-
-HIDDEN_STEPS = np.array([[1, 0, 0, 1, 0, 0], [0, 0, 0, 0, 1, 1], [0] * 6], bool)
-X = np.where(HIDDEN_STEPS[..., None], np.float32(0), normal(3, 6, 4))
-TOKENS = np.where(HIDDEN_STEPS, 0, np.arange(18).reshape(3, 6) % 8 + 1)
-
-
-def lstm(units=4, **options):
-    return L.LSTM(units, return_sequences=True, **options)
-
-
-def build(layers, functional):
-    source = keras.Input((None,), dtype="int32") if isinstance(layers[0], L.Embedding) else keras.Input((6, 4))
-    if not functional:
-        return randomised(keras.Sequential([source, *layers]))
-    y = source
-    for layer in layers:
-        y = layer(y)
-    return randomised(keras.Model(source, y))
-
-
-def randomised(model):
-    rng = np.random.default_rng(0)
-    model.set_weights([rng.uniform(-0.6, 0.6, weight.shape) for weight in model.get_weights()])
-    return model
-
-
-def predict(model, x):
-    return keras.tree.map_structure(lambda tensor: tensor.detach().numpy(), model(x))
-
+pytestmark = QUIET
 
 UNDERSTOOD = {
     "head": lambda: [L.Dense(5, "elu"), lstm(), L.Dropout(0.5), L.LSTM(9), L.Dense(3, use_bias=False), L.Softmax()],
@@ -171,3 +136,40 @@ def test_a_near_miss_is_refused_and_select_lifts_the_lstm_out(tmp_path, name):
         lstmext.load(tmp_path / "model.keras")
     got = lstmext.load(tmp_path / "model.keras", select="core")(X)[0]
     np.testing.assert_allclose(got, predict(keras.Model(x, y), X), atol=1e-6)
+
+
+@pytest.mark.parametrize("form", ["model.keras", "model.h5"])
+@pytest.mark.parametrize("tokens", [False, True])
+def test_an_explicit_mask(tmp_path, tokens, form):
+    x = keras.Input((6,), dtype="int32") if tokens else keras.Input((6, 4))
+    mask = keras.ops.not_equal(x, 2) if tokens else keras.ops.any(keras.ops.not_equal(x, 0), axis=-1)
+    y = lstm(name="low")((L.Embedding(9, 4, name="in") if tokens else L.Dense(3, name="in"))(x), mask=mask)
+    model = randomised(keras.Model(x, L.Bidirectional(lstm(), name="high")(y, mask=mask)))
+    for select in (None, "in,low,high"):
+        assert_matches(saved(model, tmp_path / form), model, TOKENS if tokens else X, select=select)
+    with pytest.warns(UserWarning, match="there is no mask, so pass lengths="):
+        lstmext.load(tmp_path / form, select="low")
+
+
+OTHER_MASKS = {
+    "over time": (lambda x: lstm()(x, mask=keras.ops.any(x != 0, axis=1)), "neither Masking"),
+    "of a layer": (lambda x: lstm()(y := L.Dense(4)(x), mask=keras.ops.any(y != 0, axis=-1)), "neither Masking"),
+    "second alone": (lambda x: lstm()(lstm()(x), mask=keras.ops.any(x != 0, axis=-1)), "does not reach"),
+    "two values": (lambda x: lstm()(L.Masking()(x), mask=keras.ops.any(x != 1, axis=-1)), "different masks"),
+    "constant": (lambda x: lstm()(x, mask=keras.ops.ones((1, 4), "bool")), "constant mask"),
+    "constant state": (lambda x: lstm()(x, initial_state=[keras.ops.ones((1, 4))] * 2), "constant initial_state"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_MASKS)
+def test_any_other_mask_or_a_constant_argument_is_refused(tmp_path, name):
+    (connect, message), x = OTHER_MASKS[name], keras.Input((4, 4), 1)
+    with pytest.raises(ModelError, match=message):
+        lstmext.load(saved(keras.Model(x, connect(x)), tmp_path / "model.keras"))
+
+
+def test_every_stepwise_layer_passes_a_mask(tmp_path):
+    noise = [L.Dropout(0.5), L.SpatialDropout1D(0.5), L.AlphaDropout(0.5), L.GaussianDropout(0.5), L.GaussianNoise(1)]
+    functions = [L.Dense(4), L.LeakyReLU(), L.ELU(), L.Activation("softmax"), L.ReLU()]
+    model = build([L.Masking(), L.Identity(), L.ActivityRegularization(0.1), *noise, *functions, lstm()], False)
+    assert_matches(saved(model, tmp_path / "model.keras"), model)

@@ -1,7 +1,6 @@
 """One module for each file format. Each returns a spec and knows no back end."""
 
 import os
-import zipfile
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,7 +42,7 @@ def read(path: str | os.PathLike[str], select: str | None) -> Spec:
         )
     reader = import_module(f"{__name__}.{chosen.module}")
     try:
-        if zipfile.is_zipfile(file) and chosen.module in ("torch", "keras"):
+        if chosen.module in ("torch", "keras") and is_zip(file):
             with file.open("rb") as archive:
                 check_archive(archive, ModelError)
         spec: Spec = reader.read(file, select)
@@ -54,6 +53,12 @@ def read(path: str | os.PathLike[str], select: str | None) -> Spec:
             f"the file is damaged, or is no {file.suffix} model ({type(cause).__name__}: {cause})"
         ) from cause
     return spec
+
+
+def is_zip(path: Path) -> bool:
+    """By its start. zipfile.is_zipfile looks for four bytes near the end, which any weight may have."""
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
 
 
 def _check_file(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,95 +10,101 @@ from pathlib import Path
 from lstmext.errors import ModelError, located, warn
 from lstmext.formats import selection
 from lstmext.formats.chain import spec_of
-from lstmext.formats.keras import containers, layers, topology
-from lstmext.formats.keras.containers import Saved
-from lstmext.spec import Masking, Pooling, Spec, Stage
+from lstmext.formats.keras import bare, containers, layers, masks, topology
+from lstmext.formats.keras.containers import Layer, Saved
+from lstmext.spec import Pooling, Spec, Stage
 
 
 def read(path: Path, select: str | None) -> Spec:
     saved = containers.read(path)
     if saved.layers is None:
-        return _read_bare_weights(saved, select, path)
+        return bare.read(saved, select, path)
     if select is not None:
-        spec = _read_layers(saved, names := selection.split(select))
-        if spec.masking and (doubt := topology.lost_mask(saved, names)):
-            warn(f"{doubt}; here the mask reaches every selected layer")
+        spec, mask = _read_layers(saved, names := selection.split(select))
+        skipped = {name: saved.layers[name] for name in topology.between(saved, names)}
+        selection.warn_of_skipped({name: layer.kind for name, layer in skipped.items() if _matters(saved, layer)})
+        if mask.doubt:
+            here = "the mask reaches every selected layer" if mask.masking else "there is no mask, so pass lengths="
+            warn(f"{mask.doubt}; here {here}")
         return spec
-    parts = {name: layer.kind for name, layer in saved.layers.items() if layer.kind != "InputLayer"}
     try:
         chain, final_of = topology.chain_of(saved)
-        spec = _read_layers(saved, chain, final_of)
-        topology.check_masks(saved, chain, spec.masking)
+        spec, mask = _read_layers(saved, chain, final_of)
     except ModelError as error:
-        for name in parts:
-            if selection.works(partial(_read_layers, saved, [name])):
-                raise selection.needed(str(error), parts, name) from None
-        raise
-    if spec.masking and (doubt := topology.lost_mask(saved, chain)):
-        reason = f"{doubt}. Selecting every layer masks them all, as earlier releases do, and unlike Keras 3.16"
-        raise selection.needed(reason, parts, ",".join(name for name in chain if name in parts))
+        raise _refusal(saved, str(error)) from None
+    if mask.lost_in_3_16:
+        reason = f"{mask.doubt}. Selecting every layer masks them all, as earlier releases do, and unlike Keras 3.16"
+        every = ",".join(name for name in chain if name in _parts(saved))
+        if selection.works(lambda: _read_layers(saved, selection.split(every))[0]):
+            raise selection.needed(reason, _parts(saved), every)
+    if mask.doubt:
+        raise _refusal(saved, mask.doubt)
     return spec
 
 
-def _read_layers(saved: Saved, names: list[str], final_of: Collection[str] = ()) -> Spec:
+def _read_layers(saved: Saved, names: list[str], final_of: Collection[str] = ()) -> tuple[Spec, masks.Mask]:
     assert saved.layers is not None
     stages: list[Stage] = []
-    masking = None
-    for name in names:
-        if name not in saved.layers:
-            stage = selection.built_in(name, saved.layers)
-            if stages[-1:] != [stage]:
-                stages.append(stage)
-            elif stage != Pooling("final"):  # which a layer without return_sequences has kept already
-                raise ModelError(f"select names {name!r}, but the layer before it applies that itself")
-            continue
-        layer = saved.layers[name]
-        with located(f"the layer {name!r} ({layer.kind})"):
-            if masking and layer.kind == "Embedding":
-                raise ModelError("Keras drops a Masking layer's mask here; use mask_zero, or select without Masking")
-            if (mask_value := layers.mask_value(layer)) is not None:
-                if stages or masking:
-                    raise ModelError("a mask is supported only where it reads the model's input")
-                masking = Masking(mask_value)
-            if masking and not any(isinstance(stage, Pooling) for stage in stages):
-                masking = layers.masking_after(layer, masking)
-            stages += layers.stages_of(layer, saved.weights.get(name, []), saved.version)
+    on_sequences = names  # the layers that a mask could reach
+    for number, name in enumerate(names):
+        if name in saved.layers:
+            layer = saved.layers[name]
+            with located(f"the layer {name!r} ({layer.kind})"):
+                stages += layers.stages_of(layer, saved.weights[name], saved.version)
             stages += [Pooling("final")] * (name in final_of and stages[-1] != Pooling("final"))
-    spec = replace(spec_of(stages, True), masking=masking)
+        elif stages[-1:] != [stage := layers.word(name, saved.layers, saved.version)]:
+            stages.append(stage)
+        elif stage != Pooling("final"):  # which a layer without return_sequences has kept already
+            raise ModelError(f"select names {name!r}, but the layer before it applies that itself")
+        if stages and isinstance(stages[-1], Pooling):
+            on_sequences = on_sequences[: number + 1]
+    mask = masks.mask_of(saved, names, on_sequences)
+    spec = replace(spec_of(stages, True), masking=mask.masking)
     if not spec.layers:
         raise ModelError("there is no LSTM layer")
+    return spec, mask
+
+
+def _parts(saved: Saved) -> dict[str, str]:
+    return {name: layer.kind for name, layer in (saved.layers or {}).items() if layer.kind != "InputLayer"}
+
+
+def _matters(saved: Saved, layer: Layer) -> bool:
+    has_mask = any(layers.mask_value(each) is not None for each in (saved.layers or {}).values())
+    return layer.kind not in layers.WITHOUT_EFFECT or (has_mask and masks.ends_mask(layer, saved.version))
+
+
+def _refusal(saved: Saved, reason: str) -> ModelError:
+    usable, unsupported = [], []
+    for name, layer in (saved.layers or {}).items():
+        try:
+            layers.stages_of(layer, saved.weights[name], saved.version)
+            usable.append(name)
+        except ModelError as error:
+            if not masks.is_mask_operation(layer):
+                unsupported.append(error.what if isinstance(error, layers.Unsupported) else f"unreadable {layer.kind}")
+    if unsupported:
+        reason += f". In all, these are not supported: {selection.counted(unsupported)}"
+    suggestion = selection.first_working(partial(_without_doubt, saved), _candidates(saved, usable))
+    if not suggestion:  # a lone LSTM can do without its mask, given lengths
+        alone = (name for name in usable if _parts(saved).get(name) in layers.RECURRENT)
+        suggestion = selection.first_working(lambda name: _read_layers(saved, selection.split(name))[0], alone)
+    return selection.needed(reason, _parts(saved), suggestion) if suggestion else ModelError(reason)
+
+
+def _without_doubt(saved: Saved, select: str) -> Spec:
+    spec, mask = _read_layers(saved, selection.split(select))
+    if mask.doubt:
+        raise ModelError(mask.doubt)
     return spec
 
 
-def _read_bare_weights(saved: Saved, select: str | None, path: Path) -> Spec:
-    weights = saved.weights
-    names = list(weights) if select is None else selection.split(select)
-    if select is None and (len(weights) != 1 or not layers.looks_like_lstm(*weights.values())):
-        parts = {name: ", ".join(" x ".join(map(str, array.shape)) for array in weights[name]) for name in weights}
-        if lstms := [name for name in weights if layers.looks_like_lstm(weights[name])]:
-            raise selection.needed("the file does not record how its layers connect", parts, lstms[0])
-        raise ModelError(f"no layer has an LSTM's weights; there are {parts or 'none'}")
-
-    # Keras 3 numbers its groups afresh, so a layer's own name may be another layer's group.
-    own_names = {own: group for group, own in saved.own_names.items() if group in weights}
-    chosen = [name for name in names if name in weights or name in own_names]
-    if select is not None and all(name in own_names for name in chosen):
-        if all(name in weights for name in chosen) and any(own_names[name] != name for name in chosen):
-            raise ModelError(f"select is ambiguous: the layers are stored as {own_names}; load the full .keras file")
-        weights = {own: weights[group] for own, group in own_names.items()}
-
-    stages: list[Stage] = []
-    for name in names:
-        with located(f"the layer {name!r}"):
-            found = weights.get(name)
-            stages += (
-                layers.guess_stages(found, saved.version, first=not stages)
-                if found
-                else [selection.built_in(name, weights)]
-            )
-    warn(
-        f"{path} holds weights alone, so Keras's defaults are assumed: tanh and "
-        f"{layers.default_gate(saved.version)} in an LSTM, no activation in a Dense, and no mask, go_backwards or "
-        "merge mode. Load the full .keras file to be sure"
-    )
-    return spec_of(stages, True)
+def _candidates(saved: Saved, usable: list[str]) -> Iterator[str]:
+    """Each unbroken stretch around an LSTM, with as much of the head as possible."""
+    known = saved.layers or {}
+    for whole_run in topology.runs(saved, usable):
+        run = [name for name in whole_run if _matters(saved, known[name])]
+        for first in [number for number, name in enumerate(run) if known[name].kind in layers.RECURRENT]:
+            for start in dict.fromkeys((0, first)):
+                for end in range(min(len(run), start + layers.MOST_SUGGESTED), first, -1):
+                    yield ",".join(run[start:end])

@@ -6,11 +6,18 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import IO, Any
-
-Contents = tuple[dict[str, Any], dict[str, dict[str, Any]]]  # arrays and attributes, by path
+from typing import IO, Any, NamedTuple
 
 _START = "import runpy, sys; sys.path[:] = sys.argv[3:]; runpy.run_path(sys.argv[1], run_name='__main__')"
+
+
+class Contents(NamedTuple):
+    arrays: dict[str, Any]  # by path
+    attributes: dict[str, dict[str, Any]]  # of every group and array, by path
+
+
+def is_wanted(path: str) -> bool:
+    return path.partition("/")[0] not in ("optimizer", "optimizer_weights")
 
 
 def read(file: IO[bytes], most_bytes: int) -> Contents:
@@ -20,21 +27,29 @@ def read(file: IO[bytes], most_bytes: int) -> Contents:
     datasets, attributes = {}, {}
 
     def visit(name: str, item: Any) -> None:
-        if name.startswith("optimizer"):
-            return
         name = name.replace("\\", "/")  # as Keras 2 on Windows writes them
+        if not is_wanted(name):
+            return
         attributes[name] = {key: np.asarray(value).tolist() for key, value in item.attrs.items()}
         if isinstance(item, h5py.Dataset):
             if item.external or item.is_virtual:
                 raise ValueError(f"{name} is stored in another file")
             datasets[name] = item
 
+    def values(name: str, dataset: Any) -> Any:
+        if dataset.size and not dataset.id.get_storage_size():  # HDF5 would make up zeros, however many
+            raise ValueError(f"{name} is declared but was never written")
+        array = np.asarray(dataset)
+        if array.dtype == "V2":  # bfloat16, the upper half of a float32, which HDF5 keeps as opaque bytes
+            return (array.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        return array
+
     with h5py.File(file, "r") as root:
         visit("", root)
         root.visititems(visit)
         if (declared := sum(dataset.nbytes for dataset in datasets.values())) > most_bytes:
             raise ValueError(f"the size of its arrays in bytes is {declared:,}, past the limit of {most_bytes:,}")
-        return {name: np.asarray(dataset) for name, dataset in datasets.items()}, attributes
+        return Contents({name: values(name, dataset) for name, dataset in datasets.items()}, attributes)
 
 
 def read_apart(path: Path, most_bytes: int) -> Contents:
@@ -44,8 +59,7 @@ def read_apart(path: Path, most_bytes: int) -> Contents:
         child = subprocess.run(command, stdin=file, capture_output=True, check=False)
     if child.returncode:
         raise OSError((child.stderr.decode(errors="replace").splitlines() or ["HDF5 crashed or hung on it"])[-1])
-    contents: Contents = pickle.loads(child.stdout)  # written just below, never taken from the file
-    return contents
+    return Contents(*pickle.loads(child.stdout))  # written just below, never taken from the file
 
 
 if __name__ == "__main__":
@@ -53,4 +67,4 @@ if __name__ == "__main__":
 
     data = sys.stdin.buffer.read()
     signal.setitimer(signal.ITIMER_PROF, 2 + len(data) / 5e6)  # seconds of CPU time, after which it kills us
-    pickle.dump(read(io.BytesIO(data), int(sys.argv[2])), sys.stdout.buffer)
+    pickle.dump(tuple(read(io.BytesIO(data), int(sys.argv[2]))), sys.stdout.buffer)

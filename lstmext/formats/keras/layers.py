@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import reprlib
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,20 +13,27 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.checks import Shape, weight
 from lstmext.errors import ModelError, listed
-from lstmext.formats.keras.containers import Layer, layer_of
-from lstmext.formats.selection import BUILT_IN
+from lstmext.formats.keras.containers import Layer, layer_of, release
+from lstmext.formats.keras.weights import Weights
+from lstmext.formats.selection import BUILT_IN, built_in
 from lstmext.spec import Activation, Cell, Dense, Embedding, Masking, Merge, Pooling, Recurrent, Stage
 
-_WITHOUT_EFFECT = (
-    *("InputLayer", "Masking", "Identity", "ActivityRegularization", "Dropout", "SpatialDropout1D", "AlphaDropout"),
+MOST_SUGGESTED = 30  # layers in a select, so that a refusal fits a screen
+RECURRENT = ("LSTM", "Bidirectional")
+WITHOUT_EFFECT = (
+    *("InputLayer", "Identity", "ActivityRegularization", "Dropout", "SpatialDropout1D", "AlphaDropout"),
     *("GaussianDropout", "GaussianNoise"),
 )
+_WITH_WEIGHTS = (*RECURRENT, "TimeDistributed", "Dense", "Embedding")
+_OWN_CLASS = "; it may be a class of your own with that name"
+_WORDS = BUILT_IN | {"leaky_relu": Activation("leaky_relu", 0.2)}
 _MERGES: dict[str, Merge] = {"concat": "concat", "sum": "sum", "mul": "multiply", "ave": "average"}
 
 # Settings that matter only in training or in building the model. Any other that is set and not read is refused.
 _IGNORED = re.compile(
     r".*_(initializer|regularizer|constraint)|name|trainable|dtype|seed|(recurrent_)?dropout|unit_forget_bias"
     r"|implementation|unroll|use_cudnn|stateful|return_state|batch_input_shape|input_(shape|length|dim)|output_dim|units"
+    r"|autocast"
 )
 _READ = {
     "LSTM": (
@@ -37,20 +46,49 @@ _READ = {
     ),
     "Bidirectional": ("layer", "backward_layer", "merge_mode"),
     "TimeDistributed": ("layer",),
-    "Dense": ("activation", "use_bias"),
-    "Embedding": ("mask_zero",),
+    "Dense": ("activation", "use_bias", "lora_rank", "lora_alpha"),
+    "Embedding": ("mask_zero", "lora_rank", "lora_alpha"),
     "Activation": ("activation",),
     "Softmax": ("axis",),
     "ReLU": ("max_value",),
     "LeakyReLU": ("alpha", "negative_slope"),
     "ELU": ("alpha",),
+    "Masking": ("mask_value",),
+    **dict.fromkeys(WITHOUT_EFFECT, ("rate", "noise_shape", "stddev", "l1", "l2")),
+}
+_ALWAYS_SAVED = {
+    "LSTM": ("activation", "recurrent_activation", "use_bias", "return_sequences"),
+    "Bidirectional": ("layer", "merge_mode"),
+    "Dense": ("activation", "use_bias"),
+    **{kind: _READ[kind] for kind in ("TimeDistributed", "Activation", "Softmax", "ELU", "Masking")},
 }
 
 
-def stages_of(layer: Layer, weights: list[Array], version: str) -> list[Stage]:
-    if layer.kind in _WITHOUT_EFFECT:
+class Unsupported(ModelError):
+    """A kind of layer or a setting that we do not run."""
+
+    what: str
+
+
+def _unsupported(what: str, remark: str = "") -> Unsupported:
+    error = Unsupported(f"{what} is not supported{remark}")
+    error.what = what
+    return error
+
+
+def word(name: str, parts: Iterable[str], version: str) -> Stage:
+    """What Keras means by a name in `select` that is not among the file's `parts`."""
+    return _activation(name, version) if name == "hard_sigmoid" else built_in(name, parts, _WORDS)
+
+
+def stages_of(layer: Layer, weights: Weights, version: str) -> list[Stage]:
+    if layer.kind == "InputLayer":
         return []
     config = _settings(layer)
+    if layer.kind not in _WITH_WEIGHTS and any(array.dtype.kind == "f" for array in weights.arrays.values()):
+        raise _unsupported(f"{layer.kind} with weights", _OWN_CLASS)
+    if layer.kind in (*WITHOUT_EFFECT, "Masking"):
+        return []
     match layer.kind:
         case "LSTM":
             cell = _cell(config, weights, version)
@@ -64,19 +102,20 @@ def stages_of(layer: Layer, weights: list[Array], version: str) -> list[Stage]:
         case "TimeDistributed":
             inner = layer_of(config["layer"])
             if inner.kind in ("LSTM", "Bidirectional", "Embedding", "Masking"):
-                raise ModelError(f"TimeDistributed({inner.kind}) is not supported")
+                raise _unsupported(f"TimeDistributed({inner.kind})")
             return stages_of(inner, weights, version)
         case "Dense":
-            kernel = _take(weights, 1 + config["use_bias"], 0, "kernel", ("inputs", "units"))
-            bias = _take(weights, 2, 1, "bias", kernel.shape[1:]) if config["use_bias"] else None
+            arrays = _with_lora(config, weights, "kernel", *["bias"] * config["use_bias"])
+            kernel = _take(arrays, "kernel", ("inputs", "units"))
+            bias = _take(arrays, "bias", kernel.shape[1:]) if config["use_bias"] else None
             return [Dense(kernel.T, bias), _activation(config["activation"], version)]
         case "Embedding":
-            return [Embedding(_take(weights, 1, 0, "embeddings", ("tokens", "width")))]
+            return [Embedding(_take(_with_lora(config, weights, "embeddings"), "embeddings", ("tokens", "width")))]
         case "Activation":
             return [_activation(config["activation"], version)]
         case "Softmax":
             if config["axis"] not in (-1, [-1]):
-                raise ModelError(f"axis={config['axis']} is not supported; only -1 is")
+                raise _unsupported(f"Softmax with axis={config['axis']}", "; only -1 is")
             return [Activation("softmax")]
         case "ReLU":
             limit = config.get("max_value")
@@ -106,70 +145,61 @@ def masking_after(layer: Layer, masking: Masking) -> Masking:
     return replace(masking, output="zero" if zeros else "repeat")
 
 
-def default_gate(version: str) -> str:
-    """Stand-alone Keras changed its default in 2.3."""
-    return "hard_sigmoid" if re.fullmatch(r"2\.[012]\.\d+", version) else "sigmoid"
-
-
-def looks_like_lstm(weights: list[Array]) -> bool:
-    shapes = [array.shape for array in weights]
-    return len(shapes) in (2, 3, 4, 6) and len(shapes[1]) == 2 and shapes[1][1] == 4 * shapes[1][0]
-
-
-def guess_stages(weights: list[Array], version: str, first: bool) -> list[Stage]:
-    """Read a layer of which only the weights are known, with Keras's defaults."""
-    if not looks_like_lstm(weights):
-        kind = "Embedding" if first and len(weights) == 1 else "Dense"
-        config = {"activation": "linear", "use_bias": len(weights) > 1} if kind == "Dense" else {}
-        return stages_of(Layer(kind, config, []), weights, version)
-    config = {"activation": "tanh", "recurrent_activation": default_gate(version), "return_sequences": True}
-    config["use_bias"] = len(weights) % 3 == 0
-    if len(weights) < 4:
-        return stages_of(Layer("LSTM", config, []), weights, version)
-    return _bidirectional({"layer": {"class_name": "LSTM", "config": config}, "merge_mode": "concat"}, weights, version)
-
-
 def _settings(layer: Layer) -> dict[str, Any]:
     if layer.kind not in _READ:
-        raise ModelError(f"{layer.kind} is not supported; these layers are: {listed([*_READ, *_WITHOUT_EFFECT], 30)}")
+        raise _unsupported(layer.kind, f"; these layers are: {listed(_READ, 30)}")
     config = layer.config
     if unknown := [
         key for key in config if config[key] and key not in _READ[layer.kind] and not _IGNORED.fullmatch(key)
     ]:
-        raise ModelError(f"{listed(f'{key}={config[key]!r}' for key in unknown)} is not supported")
+        raise _unsupported(f"{layer.kind} with {listed((f'{key}={reprlib.repr(config[key])}' for key in unknown), 3)}")
+    if missing := [key for key in _ALWAYS_SAVED.get(layer.kind, ()) if key not in config]:
+        raise _unsupported(f"{layer.kind} without the setting {missing[0]}", _OWN_CLASS)
     return config
 
 
-def _take(weights: list[Array], count: int, index: int, name: str, shape: Shape) -> Array:
-    if len(weights) != count:
-        raise ModelError(
-            f"it has weights of shapes {listed(array.shape for array in weights) or '()'}, not {count} arrays"
-        )
-    if weights[index].dtype.kind in "iu":
-        raise ModelError(f"its {name} is quantised; load the model as it was before")
-    return weight(name, weights[index], shape)
+def _named(weights: Weights, *names: str) -> dict[str, Array]:
+    if any(array.dtype.kind in "iu" for array in weights.arrays.values()):
+        raise _unsupported("a quantised layer", "; load the model as it was before")
+    return weights.named(*names)
+
+
+def _take(arrays: dict[str, Array], name: str, shape: Shape) -> Array:
+    return weight(name, arrays[name], shape)
+
+
+def _with_lora(config: dict[str, Any], weights: Weights, matrix: str, *others: str) -> dict[str, Array]:
+    """A legacy .h5 keeps LoRA's two factors apart. Other files have added them to the matrix."""
+    rank, factors = config.get("lora_rank"), (f"lora_{matrix}_a", f"lora_{matrix}_b")
+    if not rank or factors[0] not in weights.names:
+        return _named(weights, matrix, *others)
+    arrays = _named(weights, matrix, *others, *factors)
+    base = _take(arrays, matrix, ("rows", "columns"))
+    a, b = _take(arrays, factors[0], (len(base), rank)), _take(arrays, factors[1], (rank, base.shape[1]))
+    return arrays | {matrix: base + (config.get("lora_alpha") or rank) / rank * (a.astype(np.float64) @ b)}
 
 
 def _activation(name: Any, version: str) -> Activation:
     if name == "hard_sigmoid":
         if not version:
             raise ModelError("hard_sigmoid differs between Keras 2 and 3, and the file names no version")
-        return Activation("hard_sigmoid", 0.2 if version.startswith("2") else 1 / 6, 0.5)
-    if name == "leaky_relu":
-        return Activation("leaky_relu", 0.2)
-    if not isinstance(name, str) or not isinstance(found := BUILT_IN.get(name), Activation):
-        raise ModelError(f"the activation {name!r} is not supported")
+        return Activation("hard_sigmoid", 0.2 if release(version) < (3,) else 1 / 6, 0.5)
+    if isinstance(name, dict):  # a function or an object that is not among Keras's activations, whatever it is called
+        called = name.get("registered_name") or name.get("class_name")
+        raise _unsupported(f"the custom activation {reprlib.repr(called)}")
+    if not isinstance(found := _WORDS.get(name), Activation):
+        raise _unsupported(f"the activation {name!r}")
     return found
 
 
-def _cell(config: dict[str, Any], weights: list[Array], version: str) -> Cell:
-    count = 2 + config["use_bias"]
-    units = len(_take(weights, count, 1, "recurrent_kernel", ("units", "4 * units")))
+def _cell(config: dict[str, Any], weights: Weights, version: str) -> Cell:
+    arrays = _named(weights, "kernel", "recurrent_kernel", *["bias"] * config["use_bias"])
+    units = len(_take(arrays, "recurrent_kernel", ("units", "4 * units")))
     activation = _activation(config["activation"], version)
     return Cell(
-        input_weights=_take(weights, count, 0, "kernel", ("inputs", 4 * units)).T,
-        recurrent_weights=_take(weights, count, 1, "recurrent_kernel", (units, 4 * units)).T,
-        bias=_take(weights, count, 2, "bias", (4 * units,)) if config["use_bias"] else np.zeros(4 * units),
+        input_weights=_take(arrays, "kernel", ("inputs", 4 * units)).T,
+        recurrent_weights=_take(arrays, "recurrent_kernel", (units, 4 * units)).T,
+        bias=_take(arrays, "bias", (4 * units,)) if config["use_bias"] else np.zeros(4 * units),
         backward=bool(config.get("go_backwards")),
         gate_activation=_activation(config["recurrent_activation"], version),
         candidate_activation=activation,
@@ -177,15 +207,15 @@ def _cell(config: dict[str, Any], weights: list[Array], version: str) -> Cell:
     )
 
 
-def _bidirectional(config: dict[str, Any], weights: list[Array], version: str) -> list[Stage]:
+def _bidirectional(config: dict[str, Any], weights: Weights, version: str) -> list[Stage]:
     layers = [layer_of(config["layer"]), layer_of(config.get("backward_layer") or config["layer"])]
     if other := [layer.kind for layer in layers if layer.kind != "LSTM"]:
-        raise ModelError(f"Bidirectional({other[0]}) is not supported")
+        raise _unsupported(f"Bidirectional({other[0]})")
     if config["merge_mode"] not in _MERGES:
-        raise ModelError(f"merge_mode={config['merge_mode']!r} is not supported; these are: {listed(_MERGES)}")
+        raise _unsupported(f"merge_mode={config['merge_mode']!r}", f"; these are: {listed(_MERGES)}")
     first, second = map(_settings, layers)
-    count = 2 + first["use_bias"]
-    forward, other_cell = _cell(first, weights[:count], version), _cell(second, weights[count:], version)
+    halves = weights.halves()
+    forward, other_cell = _cell(first, halves[0], version), _cell(second, halves[1], version)
     # Keras flips the second layer's output whichever way it read, so a swapped pair comes out reversed.
     cells, sequences = (forward, replace(other_cell, backward=not forward.backward)), first["return_sequences"]
     layer = Recurrent(cells, _MERGES[config["merge_mode"]], reverse_output=forward.backward and sequences)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from lstmext.errors import ModelError, listed
 from lstmext.formats.keras.containers import Layer, Saved
-from lstmext.spec import Masking
 
 
 class Output(NamedTuple):
@@ -40,7 +39,9 @@ def chain_of(saved: Saved) -> tuple[list[str], set[str]]:
         name, layer = chain[0], layers[chain[0]]
         if len(layer.calls) != 1:
             raise ModelError(f"the layer {name!r} is called {len(layer.calls)} times")
-        inputs, options = _arguments(layer)
+        inputs, options = arguments(layer)
+        if constant := [key for key in ("mask", "initial_state") if _is_constant(options.get(key))]:
+            raise ModelError(f"the layer {name!r} is called with a constant {constant[0]}, which is not supported")
         source, *states = inputs + _outputs_in(options.pop("initial_state", None))
         takes_state = layer.kind in ("LSTM", "Bidirectional")
         if not all(takes_state and layers[state.layer].kind == "InputLayer" for state in states):
@@ -54,35 +55,78 @@ def chain_of(saved: Saved) -> tuple[list[str], set[str]]:
     return chain, final_of
 
 
-def check_masks(saved: Saved, chain: list[str], masking: Masking | None) -> None:
-    """Keras 3 spells out the mask that Masking or mask_zero makes. Any other is the user's own."""
+def mask_given(layer: Layer) -> list[Output]:
+    return _outputs_in(arguments(layer)[1].get("mask"))
+
+
+def between(saved: Saved, names: list[str]) -> list[str]:
+    """The layers that data passes through on its way from one of `names` to the next."""
+    sources = _sources(saved)
+    readers, found = _readers(sources), set()
+    for before, after in pairwise(name for name in names if name in sources):
+        found |= _reached(readers, before) & _reached(sources, after)
+    return [name for name in sources if name in found and name not in names]
+
+
+def runs(saved: Saved, usable: list[str]) -> list[list[str]]:
+    """Cut `usable` into stretches in which each layer reads the one before, and nothing else does."""
+    layers, sources = saved.layers or {}, _sources(saved)
+    readers, found = _readers(sources), dict[str, list[str]]()  # by their last layers
+    for name in usable:
+        inputs, options = arguments(layers[name])
+        is_plain = not any(source.position for source in inputs) and not options.get("training")
+        follows = is_plain and len(sources[name]) == 1 and readers[sources[name][0]] == [name]
+        found[name] = [*(found.pop(sources[name][0], []) if follows else []), name]
+    return sorted(found.values(), key=lambda run: usable.index(run[0]))
+
+
+def _sources(saved: Saved) -> dict[str, list[str]]:
+    """What each layer reads, apart from masks."""
     layers = saved.layers or {}
-    for name in chain:
-        for source in _outputs_in(_arguments(layers[name])[1].get("mask")):
-            maker = layers[source.layer]
-            if maker.kind == "Any":
-                maker = layers[_arguments(maker)[0][0].layer]
-            compared = maker.calls[0]["args"] if maker.kind == "NotEqual" else [None, None]
-            if not masking or compared[1] != masking.value or _outputs_in(compared[0]) != [Output(chain[0], 0)]:
-                raise ModelError(f"the layer {name!r} is given a mask that comes from neither Masking nor mask_zero")
+    if saved.outputs is None:
+        return {name: [before] * bool(before) for before, name in pairwise(["", *layers])}
+    sources = {}
+    for name, layer in layers.items():
+        mask = mask_given(layer)
+        sources[name] = [source.layer for source in _every_input(layer) if source not in mask]
+    return sources
 
 
-def lost_mask(saved: Saved, names: list[str]) -> str | None:
-    """Why an LSTM may not have seen the mask: Keras 3.16 drops it at these layers, and 3.15 and earlier pass it on."""
-    kinds = {name: layer.kind for name in names if (layer := (saved.layers or {}).get(name))}
-    droppers = [name for name, kind in kinds.items() if kind in ("LSTM", "Bidirectional", "TimeDistributed")]
-    missed = [name for name in droppers[1:] if kinds[name] != "TimeDistributed"]
-    if missed and [int(number) for number in re.findall(r"\d+", saved.version)[:2]] >= [3, 16]:
-        return f"Keras 3.16 loses the mask between {droppers[0]!r} and {missed[0]!r}, and {saved.version} saved this"
-    return None
+def _every_input(layer: Layer) -> list[Output]:
+    calls = (arguments(layer, number) for number in range(len(layer.calls)))
+    return [source for inputs, options in calls for source in inputs + _outputs_in(options)]
 
 
-def _arguments(layer: Layer) -> tuple[list[Output], dict[str, Any]]:
-    call = layer.calls[0] if layer.calls else []
+def _readers(sources: dict[str, list[str]]) -> dict[str, list[str]]:
+    readers: dict[str, list[str]] = {name: [] for name in sources}
+    for name in sources:
+        for source in sources[name]:
+            readers.setdefault(source, []).append(name)
+    return readers
+
+
+def _reached(edges: dict[str, list[str]], start: str) -> set[str]:
+    found, front = set[str](), {start}
+    while front := {name for each in front for name in edges.get(each, [])} - found:
+        found |= front
+    return found
+
+
+def arguments(layer: Layer, number: int = 0) -> tuple[list[Output], dict[str, Any]]:
+    call = layer.calls[number] if layer.calls else []
     if isinstance(call, dict):
         return _outputs_in(call["args"]), dict(call["kwargs"])
     call = [call] if call and isinstance(call[0], str) else call  # Keras 2: [layer, call, position, options] each
     return _outputs_in(call), {key: value for entry in call for options in entry[3:] for key, value in options.items()}
+
+
+def _is_constant(part: Any) -> bool:
+    """Whether any of an argument is a value stored in the file, and not some layer's output."""
+    if isinstance(part, dict) and part.get("class_name") == "__tuple__":
+        part = part["config"]["value"] if "config" in part else part["items"]
+    if isinstance(part, list) and not any(isinstance(item, str) for item in part[:1]):
+        return any(map(_is_constant, part))
+    return part is not None and not _outputs_in(part)
 
 
 def _outputs_in(part: Any) -> list[Output]:

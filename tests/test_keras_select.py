@@ -1,0 +1,93 @@
+"""What `select` means in a Keras file, what it warns of, and which is suggested."""
+
+import warnings
+
+import pytest
+from keras_models import QUIET, TOKENS, L, assert_matches, build, keras, lstm, saved, without_config
+
+import lstmext
+from lstmext import ModelError
+
+pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:.*holds weights alone")]
+
+
+def refusal(path):
+    with pytest.raises(ModelError) as caught:
+        lstmext.load(path)
+    return caught.value
+
+
+@pytest.mark.parametrize("form", ["model.keras", "model.weights.h5"])
+@pytest.mark.parametrize("word", ["leaky_relu", "hard_sigmoid", "elu", "relu6"])
+def test_a_word_means_what_keras_means(tmp_path, word, form):
+    model = build([lstm(name="core"), L.Activation(word)], False)
+    assert_matches(saved(model, tmp_path / form), model, select=f"core,{word}")
+
+
+def test_a_first_dense_without_bias_is_no_embedding(tmp_path):
+    model = build([L.Dense(5, use_bias=False), lstm()], False)
+    assert_matches(saved(model, tmp_path / "model.weights.h5"), model, select="dense,lstm")
+
+
+def normalised():
+    return [lstm(name="core"), L.Dropout(0.5), L.BatchNormalization(name="norm"), L.Dense(2, name="head")]
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_skipped_layer_is_named(tmp_path, functional):
+    with pytest.warns(UserWarning, match=r"skips norm \(BatchNormalization\), between"):
+        lstmext.load(saved(build(normalised(), functional), tmp_path / "model.keras"), select="core,final,head")
+
+
+def test_a_skipped_layer_is_named_among_weights_alone(tmp_path):
+    model = build(normalised(), False)
+    with pytest.warns(UserWarning, match="skips batch_normalization, which may lie between"):
+        lstmext.load(saved(model, tmp_path / "model.weights.h5"), select="core,head")
+    with pytest.warns(UserWarning, match=r"skips norm \(4, 4, 4, 4\), between"):
+        lstmext.load(without_config(saved(model, tmp_path / "model.h5")), select="core,head")
+
+
+def test_another_branch_is_not_skipped(tmp_path):
+    x = keras.Input((6, 4))
+    y = lstm(name="core")(x)
+    model = keras.Model(x, [L.Dense(1)(L.Dense(3)(y)), L.Dense(2, name="head")(L.Dropout(0.5)(y))])
+    path = saved(model, tmp_path / "model.keras")
+    with warnings.catch_warnings(action="error"):
+        lstmext.load(path, select="core,head")
+    assert refusal(path).suggestion == "core"
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_the_suggestion_is_the_unbroken_stretch_around_the_lstm(tmp_path, functional):
+    stretch = [L.Dense(3, name="in"), lstm(name="low"), L.Dropout(0.5), L.LSTM(3, name="high"), L.Dense(2, name="out")]
+    model = build([L.Conv1D(4, 1), *stretch, L.LayerNormalization(), L.Dense(1)], functional)
+    path = saved(model, tmp_path / "model.keras")
+    assert refusal(path).suggestion == "in,low,high,out"
+    assert_matches(path, keras.Sequential(stretch), select="in,low,high,out")
+
+
+@pytest.mark.parametrize("form", ["model.weights.h5", "model.h5"])
+def test_the_suggestion_for_weights_alone_has_the_head(tmp_path, form):
+    model = build([L.Embedding(9, 5), L.Bidirectional(lstm(3)), lstm(7), L.Dense(3), L.Dense(2)], False)
+    path = saved(model, tmp_path / form)
+    path = without_config(path) if form == "model.h5" else path
+    assert_matches(path, model, TOKENS, select=refusal(path).suggestion)
+
+
+def test_no_head_is_suggested_where_another_layer_may_come_first(tmp_path):
+    error = refusal(saved(build(normalised(), False), tmp_path / "model.weights.h5"))
+    assert error.suggestion == "lstm" and "not supported: batch_normalization (1)" in str(error)
+
+
+def test_a_suggestion_is_not_ambiguous(tmp_path):
+    model = build([lstm(name="lstm_1"), lstm(name="lstm")], False)
+    path = saved(model, tmp_path / "model.weights.h5")
+    error = refusal(path)
+    assert not hasattr(error, "suggestion") and "ambiguous" in str(error)
+
+
+@pytest.mark.parametrize("has_lstm", [False, True])
+def test_a_refusal_counts_every_kind_within_a_screen(tmp_path, has_lstm):
+    others = [*(L.LayerNormalization() for _ in range(90)), L.Conv1D(4, 1), L.Conv1D(4, 1), L.Dense(2, "gelu")]
+    message = str(refusal(saved(build([lstm()] * has_lstm + others, False), tmp_path / "model.keras")))
+    assert "LayerNormalization (90), Conv1D (2), the activation 'gelu' (1)" in message and len(message) < 24 * 100
