@@ -210,6 +210,9 @@ def _check_stored_state(spec: Spec) -> None:
 def _check_masking(spec: Spec) -> None:
     if spec.masking is None:
         return
+    if isinstance(spec.masking, Masking) and spec.masking.value is None and not spec.pooled:
+        _check_choice("the output of a padded step", spec.masking.output, ("zero",))
+        return
     if not isinstance(spec.masking, Masking) or not _is_number(spec.masking.value):
         raise ModelError(f"a mask needs a finite value, not {spec.masking!r}")
     _check_choice("the output of a hidden step", spec.masking.output, ("repeat", "zero"))

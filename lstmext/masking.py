@@ -51,6 +51,11 @@ class MaskedEngine:
         wants_y: bool,
         profile: Array | None = None,
     ) -> tuple[Array, State]:
+        if self._masking.value is None:
+            y, final = self._engine.run(x, state, lengths, batch_first, out, workspace, threads, wants_y, profile)
+            if wants_y and lengths is not None:
+                self._fill_padding(y, lengths, batch_first)
+            return y, final
         signature = self.signature
         rows_first = signature.is_batch_first(batch_first)
         x = signature.convert_x(x)
@@ -88,6 +93,11 @@ class MaskedEngine:
             visible = inside & np.take_along_axis(visible, np.maximum(ends[:, None] - 1 - times, 0), axis=1)
         by_row(out)[...] = self._spread(y if batch else y[None], visible, inside)
         return out, final
+
+    def _fill_padding(self, y: Array, lengths: Any, batch_first: bool | None) -> None:
+        rows = y[None] if y.ndim == 2 else y if self.signature.is_batch_first(batch_first) else y.swapaxes(0, 1)
+        ends = self.signature.convert_lengths(lengths, rows.shape[1], () if y.ndim == 2 else (len(rows),))
+        rows[np.arange(rows.shape[1]) >= ends[:, None]] = self._blank
 
     def _spread(self, y: Array, visible: Array, inside: Array) -> Array:
         """Put the packed outputs back at their steps, and fill in between."""

@@ -97,9 +97,12 @@ Stage = Embedding | Dense | Activation | Recurrent | Pooling
 
 @dataclass(frozen=True)
 class Masking:
-    """A step of x is hidden if its token, or every one of its features, equals `value`."""
+    """A step of x is hidden if its token, or every one of its features, equals `value`.
 
-    value: float
+    With no value, the hidden steps are those past a row's length, which otherwise give zeros after the head too.
+    """
+
+    value: float | None
     output: Literal["repeat", "zero"] = "repeat"  # what the last layer gives for a hidden step
 
 

@@ -5,7 +5,7 @@ from dataclasses import fields
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec, Stage
+from lstmext.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Masking, Pooling, Recurrent, Spec, Stage
 
 
 def parameter_count(stage: Spec | Stage | Cell) -> int:
@@ -44,12 +44,18 @@ def describe_spec(spec: Spec) -> str:
         f"layout  {layout[spec.batch_first]}",
         f"dtype   {spec.dtype}",
         f"state   starts {'at zero' if spec.initial_h is None else 'as the file stores it'}",
-        *([f"mask    hides steps that equal {spec.masking.value:g}"] if spec.masking else []),
+        *([_describe_masking(spec.masking)] if spec.masking else []),
         f"stream  {'yes' if spec.forward else 'no: it reads time backwards'}",
         "",
         *(f"{text:{width}}  {count:>11,} parameters" if count else text for text, count in rows),
     ]
     return "\n".join(lines)
+
+
+def _describe_masking(masking: Masking) -> str:
+    if masking.value is None:
+        return "padding gives what the head makes of zeros"
+    return f"mask    hides steps that equal {masking.value:g}"
 
 
 def describe_stage(stage: Stage) -> str:

@@ -3,31 +3,12 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper, parser
+from onnx_graphs import CONSTANTS, LSTM, X, graph, load, oracle
 
 import lstmext
 from lstmext import ModelError
 
 from builders import normal
-from peer_models import onnxruntime_session
-
-X = normal(5, 3, 4)
-CONSTANTS = {"W": normal(1, 16, 4), "R": normal(1, 16, 4, seed=2), "M": normal(4, 4, seed=3), "b": normal(4, seed=4)}
-CONSTANTS |= {"zero": np.array([0]), "one": np.array([1]), "minus": np.array([-1]), "many": np.array([5000])}
-CONSTANTS |= {"rows": normal(3, 4), "short": np.array([2, 3, 1], np.int32)}
-CONSTANTS |= {"far": normal(4) + np.float32(1e5), "start": np.array([-(2**62)])}
-LSTM = "full, h = LSTM<hidden_size=4>(x, W, R) s = Squeeze(full, one)"
-
-
-def graph(body, inputs="float[T,B,4] x", opset=17):
-    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g ({inputs}) => (float[] y) {{ {body} }}')
-    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in CONSTANTS.items())
-    return model
-
-
-def load(tmp_path, model, **options):
-    onnx.save(model, tmp_path / "m.onnx")
-    return lstmext.load(tmp_path / "m.onnx", **options)
 
 
 @pytest.mark.parametrize(
@@ -38,17 +19,20 @@ def load(tmp_path, model, **options):
         f"{LSTM} t = Transpose(s) r = Softplus(t) m = Softmax<axis=0>(r) y = Transpose(m)",
         f"{LSTM} unused = Cos(s) d = Dropout(s) m = Mul(d, b) y = Sub(m, b)",
         f"{LSTM} p, q = Split<axis=-1>(s) y = Concat<axis=2>(q, p)",
+        f"{LSTM} l = Constant<value_float=0.2>() m = Constant<value_float=-0.1>() y = Clip(s, l, m)",
+        "n = Neg(W) full = LSTM<hidden_size=4>(x, n, R) y = Squeeze(full, one)",
+        "k = Constant<value_float=0.5>() n = Mul(W, k) full = LSTM<hidden_size=4>(x, n, R) y = Squeeze(full, one)",
     ],
 )
 def test_matches_onnxruntime(tmp_path, body):
-    (want,) = onnxruntime_session(graph(body).SerializeToString()).run(None, {"x": X})
+    want = oracle(graph(body))
     np.testing.assert_allclose(load(tmp_path, graph(body))(X)[0], want, atol=2e-6, strict=True)
 
 
 def test_an_input_far_from_zero_is_normalised_exactly(tmp_path):
     model = graph("d = Sub(x, far) n = Div(d, b) full = LSTM<hidden_size=4>(n, W, R) y = Squeeze(full, one)")
     x = X + CONSTANTS["far"]
-    (want,) = onnxruntime_session(model.SerializeToString()).run(None, {"x": x})
+    want = oracle(model, x=x)
     np.testing.assert_allclose(load(tmp_path, model)(x)[0], want, atol=2e-6)
 
 
@@ -82,6 +66,18 @@ def test_an_input_without_a_shape(tmp_path):
         (graph(f"{LSTM} y = Slice(s, zero, many, zero)"), "part of the time axis"),
         (graph(f"{LSTM} y = Add(s, rows)"), "not the same for every step and row"),
         (graph(f"{LSTM} y = Mul(s, s)"), "one chain"),
+        (graph("d = Div(x, many) f = Cast<to=1>(d) y = LSTM(f, W, R)", "int64[T,B,4] x"), "rounds or wraps"),
+        (graph("d = Sub(x, k) f = Cast<to=1>(d) y = LSTM(f, W, R)", "uint8[T,B,4] x", k=np.uint8(9)), "in uint8"),
+        (graph("n = Cast<to=17>(W) f = Cast<to=1>(n) y = LSTM(x, f, R)"), "converts to float8"),
+        (graph("full = LSTM(x, W, R) y = Dropout(full)", opset=6), "training mode"),
+        (
+            graph(
+                "r = Cast<to=10>(x) t = Cast<to=7>(r) e = Gather(E, t) y = LSTM(e, W, R)",
+                "int64[T,B] x",
+                E=normal(3000, 4),
+            ),
+            "rounds the data to float16",
+        ),
         (graph(f"{LSTM} y = Cast<to=6>(s)"), "rounds the data to int32"),
         (graph(f"{LSTM} y = Relu<slope=2.0>(s)"), "Relu.*slope"),
         (graph(f"{LSTM} y = Transpose<order=1>(s)"), "Transpose.*order"),
@@ -131,3 +127,24 @@ def test_external_data_comes_only_from_the_models_folder(tmp_path, way):
     (folder / "m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(ModelError, match="in the model's own folder"):
         lstmext.load(folder / "m.onnx")
+
+
+@pytest.mark.parametrize("one_file", [True, False])
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 512\n", "is only a Git LFS"),
+        (b"12345678", "is cut short"),
+        (b"", "is empty"),
+        (None, "is missing"),
+    ],
+)
+def test_bad_external_data_is_blamed_on_its_own_file(tmp_path, one_file, contents, message):
+    """Alone in a file, b is small enough to be read from a pointer's text."""
+    options = {"all_tensors_to_one_file": one_file, "location": "b", "size_threshold": 0}
+    onnx.save(graph(f"{LSTM} y = Add(s, b)"), tmp_path / "m.onnx", save_as_external_data=True, **options)
+    (tmp_path / "b").unlink()
+    if contents is not None:
+        (tmp_path / "b").write_bytes(contents)
+    with pytest.raises(ModelError, match=f"its external data 'b': the file {message}"):
+        lstmext.load(tmp_path / "m.onnx")

@@ -20,8 +20,9 @@ CACHED_WEIGHTS = 1 << 14  # a model this small gains nothing from long blocks, a
 
 def write_program(spec: Spec, name: str, max_steps: int, file_name: str | None) -> tuple[str, str]:
     """The header and the source, of a spec in float32."""
-    if spec.masking and spec.tokens and (spec.masking.value % 1 or abs(spec.masking.value) >= 2**31):
-        spec = replace(spec, masking=None)  # no token can equal it
+    mask = spec.masking.value if spec.masking else None
+    if mask is None or (spec.tokens and (mask % 1 or abs(mask) >= 2**31)):
+        spec = replace(spec, masking=None)  # the C takes no padding, and no token can equal such a mask
     block = TILE * (1 if parameter_count(spec) <= CACHED_WEIGHTS else 8)
     room = block if spec.forward else max_steps
     values = _facts(spec) | {"name": name, "NAME": name.upper(), "block": block, "room": room}
@@ -73,7 +74,7 @@ def _write_stages(spec: Spec, writer: StageWriter) -> dict[str, object]:
 
 def _facts(spec: Spec) -> dict[str, object]:
     masking, stored_rows = spec.masking, 0 if spec.initial_h is None else spec.initial_h.shape[1]
-    repeats = masking and masking.output == "repeat"
+    repeats, mask = masking and masking.output == "repeat", masking.value if masking else None
     return {
         "version": __version__,
         "summary": "\n".join(f" *   {describe_stage(stage)}" for stage in spec.stages),
@@ -96,7 +97,7 @@ def _facts(spec: Spec) -> dict[str, object]:
         "stored_rows": stored_rows,
         "several_rows": stored_rows > 1,
         "masked": masking,
-        "mask": masking and (str(int(masking.value)) if spec.tokens else literal(masking.value)),
+        "mask": None if mask is None else str(int(mask)) if spec.tokens else literal(mask),
         "repeats": repeats,
         "holds_output": repeats and spec.forward and not spec.pooled,
     }

@@ -8,7 +8,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.spec import Activation, Cell, Dense, Spec, Stage, width_given
+from lstmext.spec import Activation, Cell, Dense, Masking, Spec, Stage, width_given
 
 StoredStates = Mapping[Cell, tuple[Array, Array]]  # h and c, each (1 or B, width)
 
@@ -59,6 +59,12 @@ def spec_of(stages: Iterable[Stage | Rescale], batch_first: bool | None, stored:
     for index, (h, c) in states.items():
         initial_h[index, :, : h.shape[1]], initial_c[index, :, : c.shape[1]] = h, c
     return replace(spec, initial_h=initial_h, initial_c=initial_c)
+
+
+def with_padding(spec: Spec) -> Spec:
+    """For a file that takes lengths: its LSTM gives zeros past a row's end, and its head runs on them."""
+    has_head = bool(spec.layers) and spec.head_start < len(spec.stages) and not spec.pooled
+    return replace(spec, masking=Masking(None, "zero")) if has_head else spec
 
 
 def _without_repeats(rows: Array) -> Array:

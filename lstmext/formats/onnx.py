@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,13 @@ from onnx import helper, inliner, numpy_helper
 
 from lstmext import limits
 from lstmext.checks import weight
-from lstmext.errors import ModelError
+from lstmext.errors import ModelError, listed
 from lstmext.formats import onnx_layer
 from lstmext.formats.graph import operators, reading, symbolic
 from lstmext.formats.graph.operators import (
     Compute,
     Graph,
     Node,
-    Opaque,
     Outcome,
     Recur,
     Value,
@@ -33,6 +33,7 @@ from lstmext.formats.graph.operators import (
 )
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace
+from lstmext.formats.onnx_data import load_external_data
 from lstmext.spec import Activation, Dense, Spec
 
 
@@ -41,12 +42,9 @@ def read(path: Path, select: str | None) -> Spec:
     limits.check("the number of nodes", len(model.graph.node), limits.MOST_ENTRIES)
     elements = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
     limits.check("the size of its tensors in float32 bytes", 4 * elements, limits.MOST_BYTES)
-    try:
-        onnx.load_external_data_for_model(model, str(path.absolute().parent))
-    except onnx.checker.ValidationError as error:  # onnx itself keeps external data to the model's folder
-        raise ModelError(f"its external data must be a plain file in the model's own folder: {error}") from error
     if model.functions:
         model = inliner.inline_local_functions(model)
+    load_external_data(model.graph, path.absolute().parent)
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     declared = {
@@ -56,7 +54,7 @@ def read(path: Path, select: str | None) -> Spec:
     inputs = {value.name: declared[value.name] for value in model.graph.input if value.name not in constants}
     shapes = declared | {name: array.shape for name, array in constants.items()}
     nodes = [_node(proto, opset, shapes) for proto in model.graph.node]
-    graph = Graph(nodes, constants, inputs, [value.name for value in model.graph.output])
+    graph = Graph(nodes, constants, inputs, [value.name for value in model.graph.output], declared)
     graph.nodes = [_without_token_wrapping(graph, node) for node in nodes]
     return reading.read(graph, select)
 
@@ -86,7 +84,9 @@ def _node(proto: onnx.NodeProto, opset: int, shapes: Mapping[str, Sequence[int |
         if op == "LSTM":
             _check_no_projection(attributes.get("hidden_size"), [shapes.get(name) for name in proto.input[6:7]])
         if op == "Split":
-            attributes["num_outputs"] = len(proto.output)
+            attributes["count"] = len(proto.output)
+        if op == "Dropout" and opset < 7:
+            attributes.setdefault("is_test", 0)
         try:
             inspect.signature(function).bind(*operands, **attributes)
         except TypeError as error:
@@ -95,9 +95,8 @@ def _node(proto: onnx.NodeProto, opset: int, shapes: Mapping[str, Sequence[int |
 
     kinds: dict[str, Any] = {"LSTM": "lstm", "Gather": "lookup", "Concat": "join", "Shape": "shape"}
     name = proto.name or next((output for output in proto.output if output), op)
-    return Node(
-        name, op, list(proto.input), list(proto.output), describe, kinds.get(op, "move" if op in _MOVES else "other")
-    )
+    kind = kinds.get(op, "move" if op in _MOVES else "other")
+    return Node(name, op, list(proto.input), list(proto.output), describe, kind, op in _MOVES or op in _OTHERS)
 
 
 def _check_no_projection(hidden_size: int | None, c_shapes: list[Sequence[int | None] | None]) -> None:
@@ -166,7 +165,8 @@ def _clip(x: Value, low: Value | None = None, high: Value | None = None, /, **bo
     largest = float(np.finfo(np.float32).max)
     least = bounds.get("min", -largest) if low is None else fixed(low, "min").item()
     most = bounds.get("max", largest) if high is None else fixed(high, "max").item()
-    return Compute(x, [Activation("clamp", max(float(least), -largest), min(float(most), largest))])
+    least, most = np.clip([least, most], -largest, largest).tolist()
+    return Compute(x, [Activation("clamp", min(least, most), most)])  # where the bounds cross, max wins
 
 
 def _slice(x: Tensor, /, *operands: Value | None, **attributes: list[int]) -> Tensor:
@@ -175,16 +175,37 @@ def _slice(x: Tensor, /, *operands: Value | None, **attributes: list[int]) -> Te
     bounds = attributes | {name: ints(value) for name, value in zip(names, operands, strict=False) if value}
     count = len(bounds["starts"])
     axes, steps = bounds.get("axes", range(count)), bounds.get("steps", [1] * count)
+    if len(set(map(x.axis, axes))) < len(axes):
+        raise ModelError("it names an axis twice")
     for axis, start, end, step in zip(axes, bounds["starts"], bounds["ends"], steps, strict=True):
-        x = symbolic.cut(x, axis, slice(start, end, step))
+        # A start before the first element is the first, where Python would take nothing going backwards.
+        # ONNX Runtime reads the largest integer as "to the end" in either direction.
+        first, stop = (
+            0 if start < -x.shape[axis] and step < 0 else start,
+            None if end in (2**31 - 1, 2**63 - 1) else end,
+        )
+        x = symbolic.cut(x, axis, slice(first, stop, step))
     return x
 
 
 def _split(
-    x: Tensor, sizes: Value | None = None, /, axis: int = 0, split: list[int] | None = None, num_outputs: int = 1
+    x: Tensor,
+    given: Value | None = None,
+    /,
+    *,
+    count: int,
+    axis: int = 0,
+    split: list[int] | None = None,
+    num_outputs: int | None = None,
 ) -> list[Tensor]:
-    ends = np.cumsum(ints(sizes) if sizes else split or [-(-x.shape[axis] // num_outputs)] * num_outputs).tolist()
-    return [symbolic.cut(x, axis, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False)]
+    """Only with num_outputs may equal parts leave a smaller one at the end."""
+    total, sizes = x.shape[axis], ints(given) if given else split
+    if sizes is None:
+        size = -(-total // count)
+        sizes = [size] * (count - 1) + [total - size * (count - 1) if num_outputs else size]
+    if sum(sizes) != total or min(sizes) < 0 or {len(sizes), num_outputs or count} != {count}:
+        raise ModelError(f"its sizes {listed(sizes)} don't divide the axis among its {count} outputs")
+    return [symbolic.cut(x, axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 def _reverse_sequence(x: Tensor, lengths: Value, /, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
@@ -197,39 +218,53 @@ def _reshape(x: Tensor, shape: Value, /, allowzero: int = 0) -> Tensor:
     return symbolic.reshape(x, [size if size or allowzero else x.shape[axis] for axis, size in enumerate(ints(shape))])
 
 
+def _flatten(x: Tensor, /, axis: int = 1) -> Tensor:
+    if abs(axis) > x.ndim:
+        raise ModelError(f"its axis is {axis}, but the tensor has {x.ndim}")
+    return symbolic.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
+
+
+def _squeeze(x: Tensor, given: Value | None = None, /, axes: list[int] | None = None) -> Tensor:
+    """To ONNX Runtime an empty list of axes means all of size 1, as no list does."""
+    return symbolic.squeeze(x, (ints(given) if given else axes) or None)
+
+
 def _dropout(
-    x: Tensor, _: Value | None = None, training: Value | None = None, /, ratio: float = 0, seed: int = 0
+    x: Tensor,
+    _: Value | None = None,
+    training: Value | None = None,
+    /,
+    ratio: float = 0,
+    seed: int = 0,
+    is_test: int = 1,
 ) -> Tensor:
-    if training and fixed(training, "training_mode").any():
+    if not is_test or (training and fixed(training, "training_mode").any()):
         raise ModelError("it is in training mode")
     return x
 
 
 def _constant(**attributes: Any) -> Tensor:
-    (value,) = attributes.values()
-    return symbolic.constant(numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value)
-
-
-def _tile(x: Value, repeats: Value, /) -> Value:
-    if isinstance(repeats, Opaque):
-        return operators.broadcast(x, repeats)
-    symbolic.check_size([*getattr(x, "shape", ()), *ints(repeats)])
-    return folded(lambda values: np.tile(values, ints(repeats)), x)
+    ((name, value),) = attributes.items()
+    if name == "value":
+        return symbolic.constant(numpy_helper.to_array(value))
+    if name not in ("value_float", "value_floats", "value_int", "value_ints"):
+        raise ModelError(f"its {name} is not supported")
+    return symbolic.constant(np.array(value, np.float32 if "float" in name else np.int64))
 
 
 _MOVES: dict[str, Callable[..., Outcome]] = {
-    "Cast": lambda x, /, to, saturate=1: operators.cast(x, helper.tensor_dtype_to_np_dtype(to)),
+    "Cast": lambda x, /, to, saturate=1, round_mode=None: operators.cast(x, helper.tensor_dtype_to_np_dtype(to)),
     "Concat": lambda *parts, axis: symbolic.concatenate(parts, axis),
     "Dropout": _dropout,
-    "Flatten": lambda x, /, axis=1: symbolic.reshape(x, [math.prod(x.shape[:axis]), -1]),
+    "Flatten": _flatten,
     "Gather": lambda x, indices, /, axis=0: operators.gather(x, indices, axis),
     "Identity": lambda x, /: x,
     "Reshape": _reshape,
     "ReverseSequence": _reverse_sequence,
     "Slice": _slice,
     "Split": _split,
-    "Squeeze": lambda x, given=None, /, axes=None: symbolic.squeeze(x, ints(given) if given else axes),
-    "Transpose": lambda x, /, perm=None: symbolic.transpose(x, perm or range(x.ndim)[::-1]),
+    "Squeeze": _squeeze,
+    "Transpose": lambda x, /, perm=None: symbolic.transpose(x, range(x.ndim)[::-1] if perm is None else perm),
     "Unsqueeze": lambda x, given=None, /, axes=(): symbolic.unsqueeze(x, ints(given) if given else axes),
 }
 _OTHERS: dict[str, Callable[..., Outcome]] = {
@@ -249,11 +284,11 @@ _OTHERS: dict[str, Callable[..., Outcome]] = {
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "MatMul": lambda a, b, /: _gemm(a, b),
     "Mul": lambda a, b, /: operators.arithmetic("multiply", a, b),
-    "Neg": lambda a, /: operators.arithmetic("multiply", a, symbolic.constant(-1)),
+    "Neg": lambda a, /: operators.negated(a),
     "Not": lambda a, /: folded(np.logical_not, a),
     "Shape": lambda x, /, start=0, end=None: symbolic.cut(operators.shape_of(x), 0, slice(start, end)),
     "Softmax": partial(_softmax, "softmax"),
     "Sub": lambda a, b, /: operators.arithmetic("subtract", a, b),
-    "Tile": _tile,
+    "Tile": lambda x, repeats, /: operators.tile(x, repeats),
     "Where": lambda condition, a, b, /: folded(np.where, condition, a, b),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 import tflite
 
-from lstmext.arrays import Array
 from lstmext.checks import weight
 from lstmext.errors import ModelError, warn
-from lstmext.formats import arm
+from lstmext.formats import arm, selection
 from lstmext.formats.chain import Rescale
 from lstmext.formats.graph import operators, reading, symbolic
 from lstmext.formats.graph.operators import (
@@ -26,21 +25,17 @@ from lstmext.formats.graph.operators import (
     Recur,
     Value,
     fixed,
-    folded,
     ints,
     is_constant,
 )
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.tensors import Tensors
+from lstmext.formats.tflite_tensors import check_integers, contents, label_of, names_in, shape_of, type_of, vector
 from lstmext.spec import Activation, Cell, Dense, Recurrent, Spec
 
-
-def _names(enumeration: type) -> dict[int, str]:
-    return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
-
-
-_OPERATOR_NAMES, _OPTION_NAMES = _names(tflite.BuiltinOperator), _names(tflite.BuiltinOptions)
-_TYPE_NAMES, _ACTIVATION_NAMES = _names(tflite.TensorType), _names(tflite.ActivationFunctionType)
+_OPERATOR_NAMES, _OPTION_NAMES = names_in(tflite.BuiltinOperator), names_in(tflite.BuiltinOptions)
+_ACTIVATION_NAMES = names_in(tflite.ActivationFunctionType)
+_WORDS = selection.BUILT_IN | {"leaky_relu": Activation("leaky_relu", 0.2)}  # TensorFlow's slope
 
 
 def read(path: Path, select: str | None) -> Spec:
@@ -49,29 +44,30 @@ def read(path: Path, select: str | None) -> Spec:
         raise ModelError("the file does not start as a TFLite model does")
     model = tflite.Model.GetRootAs(data, 0)
     main = model.Subgraphs(0)
-    tensors = [main.Tensors(index) for index in range(main.TensorsLength())]
-    labels = [(tensor.Name() or b"").decode(errors="replace") for tensor in tensors]
+    listing = [main.Tensors(index) for index in range(main.TensorsLength())]
+    labels = list(map(label_of, listing))
     counts = Counter(labels)
     names = {index: label if label and counts[label] == 1 else f"{label}#{index}" for index, label in enumerate(labels)}
+    tensors = {names[index]: tensor for index, tensor in enumerate(listing)}
 
     def named(table: Any, field: str) -> list[str]:
-        return ["" if index == -1 else names[index] for index in _vector(table, field)]
+        return ["" if index == -1 else names[index] for index in vector(table, field)]
 
-    graph = Graph(outputs=named(main, "Outputs"))
-    for index in _vector(main, "Inputs"):
-        if _type_of(tensors[index]).itemsize == 1 or _type_of(tensors[index]) == np.int16:
+    graph = Graph(outputs=named(main, "Outputs"), shapes={name: shape_of(tensor) for name, tensor in tensors.items()})
+    for name in named(main, "Inputs"):
+        if type_of(tensors[name]).itemsize == 1 or type_of(tensors[name]) == np.int16:
             raise ModelError("the model computes in integers throughout; convert it again with float activations")
-        shape = _vector(tensors[index], "ShapeSignature") or _vector(tensors[index], "Shape")
-        graph.inputs[names[index]] = [size if size > 0 else None for size in shape]
-    for index, tensor in enumerate(tensors):
-        if (array := _contents(model, tensor)) is not None:
-            graph.constants[names[index]] = array
+        graph.inputs[name] = graph.shapes[name]
+    for name, tensor in tensors.items():
+        if (array := contents(data, model, tensor)) is not None:
+            graph.constants[name] = array
     for operator in map(main.Operators, range(main.OperatorsLength())):
-        result_type = _type_of(tensors[operator.Outputs(0)])
-        graph.nodes.append(_node(model, operator, named(operator, "Inputs"), named(operator, "Outputs"), result_type))
+        graph.nodes.append(_node(model, operator, named(operator, "Inputs"), named(operator, "Outputs"), tensors))
+    _check_states(graph, tensors)
 
-    spec = reading.read(graph, select)
-    if any(tensor.Type() == tflite.TensorType.INT8 for tensor in tensors):
+    spec = reading.read(graph, select, _WORDS)
+    products = [node for node in graph.nodes if node.kind == "lstm" or node.op == "FULLY_CONNECTED"]
+    if any(type_of(tensors[name]) == np.int8 for node in products for name in node.inputs if name):
         warn(
             f"{path} has int8 weights, which were dequantised to run in float32. TFLite also rounds x and h at every "
             "step, so its results differ by about 0.01"
@@ -79,48 +75,33 @@ def read(path: Path, select: str | None) -> Spec:
     return spec
 
 
-def _vector(table: Any, field: str) -> list[Any]:
-    return list(getattr(table, f"{field}AsNumpy")().tolist()) if getattr(table, f"{field}Length")() else []
+def _check_states(graph: Graph, tensors: Mapping[str, Any]) -> None:
+    """An LSTM leaves its final state in its variables, so another that read them would not start at zero."""
+    readers = Counter(name for node in graph.nodes for name in node.inputs if name and tensors[name].IsVariable())
+    if shared := [name for name, count in readers.items() if count > 1]:
+        raise ModelError(f"the state {shared[0]!r} is used twice, but each LSTM must have an h and a c of its own")
 
 
-def _type_of(tensor: Any) -> np.dtype[Any]:
-    """Types that we don't read come out as raw bytes, which nothing accepts."""
-    name = _TYPE_NAMES.get(tensor.Type(), "").lower()
-    known = name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "bool")
-    return np.dtype(name if known else "V1").newbyteorder("<")
-
-
-def _contents(model: Any, tensor: Any) -> Array | None:
-    shape, buffer = _vector(tensor, "Shape"), model.Buffers(tensor.Buffer())
-    if tensor.IsVariable():  # a state, which TFLite starts at zero
-        symbolic.check_size(shape)
-        return np.broadcast_to(np.float32(0), shape)
-    if not buffer.DataLength() or tensor.Sparsity() or _type_of(tensor).kind == "V":
-        return None
-    array: Array = buffer.DataAsNumpy().view(_type_of(tensor)).reshape(shape)
-    quantization = tensor.Quantization()
-    if array.dtype.kind != "i" or not quantization or not quantization.ScaleLength():
-        return array
-    along = [-1 if axis == quantization.QuantizedDimension() else 1 for axis in range(array.ndim)]
-    scale, zero = (np.reshape(_vector(quantization, field) or [0], along) for field in ("Scale", "ZeroPoint"))
-    return np.asarray((array - zero) * scale, np.float32)
-
-
-def _node(model: Any, operator: Any, inputs: list[str], outputs: list[str], result_type: np.dtype[Any]) -> Node:
+def _node(model: Any, operator: Any, inputs: list[str], outputs: list[str], tensors: Mapping[str, Any]) -> Node:
     code = model.OperatorCodes(operator.OpcodeIndex())
     op = _OPERATOR_NAMES.get(code.BuiltinCode(), f"operator {code.BuiltinCode()}")
+    function = _LSTMS.get(op) or _MOVES.get(op) or _OTHERS.get(op)
+    if op == "CUSTOM":
+        op = f"CUSTOM {bytes(code.CustomCode() or b'').decode(errors='replace')}"
+    if op == "EMBEDDING_LOOKUP":
+        inputs = inputs[::-1]  # as for GATHER
 
     def describe(*operands: Value | None) -> Outcome:
-        if (function := _LSTMS.get(op) or _MOVES.get(op) or _OTHERS.get(op)) is None:
+        if function is None:
             raise ModelError("this operator is not supported")
-        options: Any = result_type if op == "CAST" else None  # its options may be left out
+        result = tensors[outputs[0]]
+        check_integers(op, op in _MOVES, [tensors[name] for name in inputs if name], result)
+        options: Any = type_of(result) if op == "CAST" else None  # its options may be left out
         if op != "CAST" and (table := operator.BuiltinOptions()):
             options = getattr(tflite, _OPTION_NAMES[operator.BuiltinOptionsType()])()
             options.Init(table.Bytes, table.Pos)
         return function(options, *operands)
 
-    if op == "EMBEDDING_LOOKUP":
-        inputs = inputs[::-1]  # as for GATHER
     kinds: dict[str, Any] = dict.fromkeys(_LSTMS, "lstm") | dict.fromkeys(_MOVES, "move")
     kinds |= {
         "GATHER": "lookup",
@@ -129,7 +110,7 @@ def _node(model: Any, operator: Any, inputs: list[str], outputs: list[str], resu
         "CONCATENATION": "join",
         "PACK": "join",
     }
-    return Node(outputs[0] if outputs else op, op, inputs, outputs, describe, kinds.get(op, "other"))
+    return Node(outputs[0] if outputs else op, op, inputs, outputs, describe, kinds.get(op, "other"), bool(function))
 
 
 def _activation_name(options: Any) -> str:
@@ -140,7 +121,8 @@ def _activation_name(options: Any) -> str:
 def _fused(options: Any, outcome: Outcome) -> Outcome:
     if (name := _activation_name(options)) == "none":
         return outcome
-    if name not in arm.ACTIVATIONS or not isinstance(outcome, Compute):
+    # The float kernels can only clamp their result: ADD passes over a fused tanh in silence.
+    if not name.startswith("relu") or not isinstance(outcome, Compute):
         raise ModelError(f"its fused activation {name} is not supported")
     return replace(outcome, stages=[*outcome.stages, arm.ACTIVATIONS[name]])
 
@@ -196,27 +178,41 @@ def _strided_slice(options: Any, x: Tensor, begins: Value, ends: Value, strides:
             None if mask >> axis & 1 else at for mask, at in ((options.BeginMask(), begin), (options.EndMask(), end))
         )
         if options.ShrinkAxisMask() >> axis & 1:
-            x = symbolic.gather(x, axis, np.array(start or 0))
+            if stride <= 0:
+                raise ModelError("it takes one element with a stride that is not positive")
+            x = symbolic.gather(x, axis, np.array(max(start or 0, -x.shape[axis])))
         else:
             x = symbolic.cut(x, axis, slice(start, stop, stride))
     return x
 
 
 def _slice(options: Any, x: Tensor, begins: Value, sizes: Value) -> Tensor:
-    for axis, (begin, size) in enumerate(zip(ints(begins), ints(sizes), strict=True)):
+    for axis, (begin, size, total) in enumerate(zip(ints(begins), ints(sizes), x.shape, strict=True)):
+        if begin < 0 or size < -1 or begin + max(size, 0) > total:
+            raise ModelError("its slice lies outside the tensor")
         x = symbolic.cut(x, axis, slice(begin, None if size == -1 else begin + size))
     return x
 
 
 def _reverse(options: Any, x: Tensor, axes: Value) -> Tensor:
+    if len(set(map(x.axis, ints(axes)))) < len(ints(axes)):
+        raise ModelError("it names an axis twice")
     for axis in ints(axes):
         x = symbolic.cut(x, axis, slice(None, None, -1))
     return x
 
 
+def _reshape(options: Any, x: Tensor, shape: Value | None = None) -> Tensor:
+    """The shape in the options counts unless the operand is a vector."""
+    in_options = shape is None or (isinstance(shape, Tensor) and shape.ndim != 1)
+    return symbolic.reshape(x, vector(options, "NewShape") if in_options else ints(shape))
+
+
 def _gather(options: Any, x: Tensor, indices: Value) -> Outcome:
     if options and options.BatchDims():
         raise ModelError("its batch_dims is not supported")
+    if is_constant(indices) and min(ints(indices), default=0) < 0:
+        raise ModelError("it has a negative index, which TFLite does not count from the end")
     return operators.gather(x, indices, options.Axis() if options else 0)
 
 
@@ -238,13 +234,10 @@ def _softmax(options: Any, x: Value) -> Compute:
 
 
 def _reduce_prod(options: Any, x: Value, axes: Value) -> Tensor:
-    return folded(lambda values: values.prod(tuple(ints(axes)), keepdims=options.KeepDims()), x)
-
-
-def _dequantize(options: Any, x: Tensor) -> Tensor:
-    if not is_constant(x):
-        raise ModelError("it works on quantised activations")
-    return x
+    sizes = operators.only_constant(x)
+    symbolic.check_size(sizes.shape, sizes.stretched)
+    product = sizes.values.prod(tuple(set(map(sizes.axis, ints(axes)))), keepdims=options.KeepDims())
+    return symbolic.constant(product, sizes.from_sizes or sizes.stretched)
 
 
 _LSTMS: dict[str, Callable[..., Outcome]] = {
@@ -255,15 +248,15 @@ _LSTMS: dict[str, Callable[..., Outcome]] = {
 _MOVES: dict[str, Callable[..., Outcome]] = {
     "CAST": lambda dtype, x: operators.cast(x, dtype),
     "CONCATENATION": _concatenation,
-    "DEQUANTIZE": _dequantize,
+    "DEQUANTIZE": lambda _, x: x,  # integers are read with their scales
     "EMBEDDING_LOOKUP": _gather,
     "EXPAND_DIMS": lambda _, x, axis: symbolic.unsqueeze(x, ints(axis)),
     "GATHER": _gather,
     "PACK": lambda o, *parts: symbolic.concatenate([symbolic.unsqueeze(x, [o.Axis()]) for x in parts], o.Axis()),
-    "RESHAPE": lambda o, x, shape=None: symbolic.reshape(x, ints(shape) if shape else _vector(o, "NewShape")),
+    "RESHAPE": _reshape,
     "REVERSE_V2": _reverse,
     "SLICE": _slice,
-    "SQUEEZE": lambda o, x: symbolic.squeeze(x, _vector(o, "SqueezeDims") or None),
+    "SQUEEZE": lambda o, x: symbolic.squeeze(x, vector(o, "SqueezeDims") or None),
     "STRIDED_SLICE": _strided_slice,
     "TRANSPOSE": lambda _, x, order: symbolic.transpose(x, ints(order)),
 }

@@ -17,7 +17,7 @@ class MaskedDeviceEngine(MaskedEngine):
     def run(self, x: Any, state: Any, lengths: Any, batch_first: bool | None, out: Any, *rest: Any) -> Any:
         refuse_forked_child()
         transfer.check_together(x, out)
-        if not on_device(x):
+        if not on_device(x) or (lengths is None and self._masking.value is None):
             return super().run(x, state, lengths, batch_first, out, *rest)
         queue = transfer.queue_of(x)
         with reporting(queue.device.name):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from lstmext.checks import weight
 from lstmext.errors import ModelError
 from lstmext.formats.chain import Rescale
 from lstmext.formats.graph import symbolic
-from lstmext.formats.graph.symbolic import Tensor, check_size, constant
+from lstmext.formats.graph.symbolic import Tensor, check_size, constant, distinct
 from lstmext.spec import Embedding, Merge, Recurrent, Stage
 
 
@@ -70,6 +70,17 @@ class Node:
     outputs: Sequence[str]
     describe: Callable[..., Outcome]  # takes the operands' values, with None for an absent one
     kind: Literal["lstm", "lookup", "move", "join", "shape", "other"]  # a lookup's second operand may be tokens
+    supported: bool = True  # the format knows this kind of operator
+
+    @property
+    def moves(self) -> bool:
+        """Whether it only picks and arranges elements."""
+        return self.kind in ("move", "join", "lookup")
+
+    @property
+    def data(self) -> Sequence[str]:
+        """The operands whose values may pass through it, as a shape's or an initial state's do not."""
+        return () if self.kind == "shape" else self.inputs[:1] if self.kind in ("lstm", "move") else self.inputs
 
 
 @dataclass
@@ -78,6 +89,7 @@ class Graph:
     constants: dict[str, Array] = field(default_factory=dict)
     inputs: dict[str, list[int | None] | None] = field(default_factory=dict)  # shapes, with None for what is open
     outputs: list[str] = field(default_factory=list)
+    shapes: dict[str, list[int | None] | None] = field(default_factory=dict)  # of the tensors that declare one
 
     @cached_property
     def named(self) -> dict[str, list[Node]]:
@@ -86,6 +98,29 @@ class Graph:
         for node in self.nodes:
             own.setdefault(node.name, []).append(node)
         return {name: [node] for node in self.nodes for name in node.outputs} | own
+
+    def upstream(self, end: Node) -> list[Node]:
+        """The nodes whose values reach this one, in order."""
+        needed, found = set(end.data), []
+        for node in reversed(self.nodes):
+            if needed.intersection(filter(None, node.outputs)):
+                needed.update(node.data)
+                found.append(node)
+        return found[::-1]
+
+    def downstream(self, start: Node) -> list[Node]:
+        """The nodes that this one's values reach, in order."""
+        reached, found = set(start.outputs), []
+        for node in self.nodes:
+            if reached.intersection(filter(None, node.data)):
+                reached.update(node.outputs)
+                found.append(node)
+        return found
+
+    def handle(self, node: Node) -> str:
+        """A name that selects this node: its own if that will do, else an output's."""
+        names = [name for name in (node.name, *node.outputs) if name and name == name.strip() and "," not in name]
+        return next((name for name in names if self.named.get(name) == [node]), node.name)
 
 
 def is_constant(value: Value | None) -> bool:
@@ -97,6 +132,8 @@ def fixed(value: Value | None, name: str) -> Array:
     if not isinstance(value, Tensor) or value.chains or value.from_sizes:
         reason = f" ({value.reason})" if isinstance(value, Opaque) else ""
         raise ModelError(f"{name} must be stored in the file, not computed or given as an input{reason}")
+    if value.stretched:
+        check_size(value.shape, stretched=True)
     return value.values
 
 
@@ -104,39 +141,65 @@ def ints(value: Value | None) -> list[int]:
     """Sizes, axes or indices, which may be computed from the data's shape."""
     if not isinstance(value, Tensor) or value.chains or value.values.dtype.kind not in "iu":
         raise ModelError("its sizes or indices depend on the data")
+    check_size(value.shape, value.stretched)
     return [int(number) for number in value.values.flat]
 
 
-def folded(function: Callable[..., object], *operands: Value) -> Tensor:
-    """Apply a NumPy function to constants."""
-    tensors = [operand for operand in operands if isinstance(operand, Tensor) and not operand.chains]
-    if len(tensors) < len(operands):
+def only_constant(value: Value) -> Tensor:
+    if not isinstance(value, Tensor) or value.chains:
         raise ModelError("this operator is understood only on constants")
-    check_size(np.broadcast_shapes(*(tensor.shape for tensor in tensors)))
-    return constant(function(*(tensor.values for tensor in tensors)), any(tensor.from_sizes for tensor in tensors))
+    return value
+
+
+def folded(function: Callable[..., Any], *operands: Value) -> Tensor:
+    """Apply an elementwise NumPy function to constants."""
+    tensors = list(map(only_constant, operands))
+    parts, stretched = [distinct(x.values) for x in tensors], any(x.stretched for x in tensors)
+    check_size(np.broadcast_shapes(*(part.shape for part in parts)), stretched)
+    values = np.broadcast_to(function(*parts), np.broadcast_shapes(*(x.shape for x in tensors)))
+    return replace(constant(values, any(x.from_sizes for x in tensors)), stretched=stretched)
+
+
+def is_zero(value: Value | None) -> bool:
+    return isinstance(value, Tensor) and not value.chains and not distinct(value.values).any()
 
 
 def broadcast(x: Value, shape: Value) -> Value:
     """This is how a state gets its batch size, so it need not be known."""
-    if isinstance(shape, Opaque) and isinstance(x, Tensor) and not x.chains:
-        if not x.values.any():
-            return replace(shape, given=True)
-        if x.ndim == 3:
-            return x
+    if isinstance(shape, Opaque) and is_zero(x):
+        return replace(shape, given=True)
+    x = only_constant(x)
+    if isinstance(shape, Opaque) and x.ndim == 3:
+        return x
+    values = np.broadcast_to(x.values, np.broadcast_shapes(x.shape, tuple(ints(shape))))
+    stretched = x.stretched or only_constant(shape).from_sizes
+    if not stretched:
+        check_size(values.shape)
+    return replace(constant(values, x.from_sizes), stretched=stretched)
 
-    def spread(values: Array) -> Array:
-        check_size(full := np.broadcast_shapes(values.shape, tuple(ints(shape))))
-        return np.broadcast_to(values, full)
 
-    return folded(spread, x)
+def tile(x: Value, repeats: Value) -> Value:
+    if isinstance(repeats, Opaque):
+        return broadcast(x, repeats)
+    x, counts = only_constant(x), ints(repeats)
+    if len(counts) != x.ndim:
+        raise ModelError(f"it has {len(counts)} repeats for {x.ndim} axes")
+    part, stretched = distinct(x.values), x.stretched or repeats.from_sizes
+    shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
+    copies = [1 if size == 1 else count for size, count in zip(part.shape, counts, strict=True)]
+    check_size([*part.shape, *copies] if stretched else shape, stretched)
+    return replace(x, values=np.broadcast_to(np.tile(part, copies), shape), stretched=stretched)
 
 
 def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
     """Data stays as it is: all floats are computed in the model's type, and tokens are whole already."""
+    is_float = dtype.name in ("float16", "bfloat16", "float32", "float64")
     if not x.chains:
-        return replace(x, values=x.values.astype(dtype))
+        if not is_float and dtype.kind not in "biu":  # each format has its own way to saturate a narrower type
+            raise ModelError(f"it converts to {dtype.name}")
+        return folded(lambda values: values.astype(dtype), x)
     is_tokens = all(not chain.width for chain in x.chains)
-    if dtype.name in ("float16", "bfloat16", "float32", "float64") or (is_tokens and dtype.name in ("int32", "int64")):
+    if dtype.name in ("float32", "float64", "int32", "int64") if is_tokens else is_float:
         return x
     raise ModelError(f"it rounds the data to {dtype.name}")
 
@@ -149,9 +212,9 @@ def shape_of(x: Value) -> Tensor:
 
 def gather(x: Tensor, indices: Value, axis: int) -> Outcome:
     """An embedding, if the indices are the data."""
-    if is_constant(x) and not is_constant(indices) and axis == 0:
+    if is_constant(x) and not is_constant(indices) and x.axis(axis) == 0:
         return Compute(indices, [Embedding(weight("the table", fixed(x, "the table"), ("tokens", "width")))])
-    return symbolic.gather(x, axis, np.reshape(ints(indices), getattr(indices, "shape", ())))
+    return symbolic.gather(x, axis, np.array(ints(indices), np.int64).reshape(only_constant(indices).shape))
 
 
 def arithmetic(operation: str, a: Value, b: Value) -> Outcome:
@@ -166,6 +229,8 @@ def arithmetic(operation: str, a: Value, b: Value) -> Outcome:
         raise ModelError(f"its constant of shape {values.shape} is not the same for every step and row")
     if operation == "divide" and not data_first:
         raise ModelError("it divides by the data")
+    if values.dtype.kind in "biu" and (operation == "divide" or values.dtype.name not in ("int32", "int64")):
+        raise ModelError(f"it computes in {values.dtype.name}, which rounds or wraps the data")
     number, one, zero = values.astype(np.float64).ravel(), np.ones(1), np.zeros(1)
     subtraction = (one, -number) if data_first else (-one, number)
     scale, shift = {"add": (one, number), "subtract": subtraction, "multiply": (number, zero)}.get(
@@ -174,5 +239,14 @@ def arithmetic(operation: str, a: Value, b: Value) -> Outcome:
     return Compute(source, [Rescale(scale, shift)], -1 if number.size > 1 else None)
 
 
+def negated(x: Value) -> Outcome:
+    return folded(np.negative, x) if is_constant(x) else arithmetic("multiply", x, constant(-1.0))
+
+
 def _divide(a: Array, b: Array) -> Array:
-    return np.asarray(np.trunc(a / b).astype(a.dtype) if a.dtype.kind in "iu" else a / b)
+    """Integers round towards zero, and stay exact past 2**53."""
+    if a.dtype.kind not in "iu":
+        return np.asarray(a / b)
+    if not b.all():
+        raise ModelError("it divides an integer by zero")
+    return np.asarray((a - np.fmod(a, b)) // b)

@@ -27,6 +27,15 @@ def stages_of(x: Tensor) -> tuple[Stage, ...]:
     return (*stages, Dense((places[:, None] == np.arange(chain.width)).astype(np.float32)))
 
 
+def is_in_order(x: Tensor) -> bool:
+    """Whether x holds all of one chain's features, as that chain gives them."""
+    try:
+        chain, places = _one_chain(x)
+    except ModelError:
+        return False
+    return np.array_equal(places, np.arange(chain.width))
+
+
 def merged(a: Tensor, b: Tensor, merge: Merge) -> tuple[Stage, ...]:
     """The stages that add or multiply a and b, which must be the two directions of one layer."""
     if a.shape != b.shape:

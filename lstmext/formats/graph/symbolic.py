@@ -3,6 +3,9 @@
 A constant holds its values. A data tensor holds, for one step of one row, where each feature came from, and marks its
 time and batch axes. The same code therefore folds constants and sees through transposes and reshapes, and it raises
 ModelError for a move that mixes steps, rows and features.
+
+A constant that repeats along an axis has a stride of 0 there. Operators work on its `distinct` part, so a state for
+any number of rows takes the memory of one.
 """
 
 from __future__ import annotations
@@ -10,6 +13,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +24,7 @@ from lstmext.errors import ModelError
 from lstmext.spec import Stage
 
 MOST_ELEMENTS = 1 << 27  # in a tensor that the graph computes
+MOST_STRETCHED = 1_000_000  # in one whose size follows the input's, which is only a stand-in
 CHAIN_STRIDE = 1 << 32  # a feature's id is its chain's number times this, plus its place in that chain's output
 
 # Sizes that a graph leaves open get these. Nothing else has a size that they divide, so reshapes can be followed.
@@ -48,6 +54,7 @@ class Tensor:
     chains: tuple[Chain, ...] = ()  # none in a constant
     reversed: bool = False  # time runs backwards
     from_sizes: bool = False  # a constant computed from the data's shape
+    stretched: bool = False  # a constant repeated to such a size
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,9 +84,17 @@ def output_of(chain: Chain, spans: Sequence[tuple[Span, ...]], reversed: bool = 
     return Tensor(np.arange(chain.width).reshape(*(1,) * len(spans), -1), (*spans, ()), (chain,), reversed)
 
 
-def check_size(shape: Sequence[int]) -> None:
+def check_size(shape: Sequence[int], stretched: bool = False) -> None:
+    """Call this before a tensor's elements are written out."""
+    if stretched and math.prod(shape) > MOST_STRETCHED:
+        raise ModelError("it needs a constant that grows with the input's steps or rows")
     if math.prod(shape) > MOST_ELEMENTS:
         raise ModelError(f"it makes a tensor of shape {tuple(shape)}, past the limit of {MOST_ELEMENTS:,} elements")
+
+
+def distinct(values: Array) -> Array:
+    """A view with size 1 along each axis that only repeats."""
+    return np.asarray(values[tuple(slice(None if stride else 1) for stride in values.strides)])
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -101,6 +116,8 @@ def squeeze(x: Tensor, axes: Sequence[int] | None) -> Tensor:
 
 
 def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
+    if min(target, default=0) < -1 or target.count(-1) > 1:
+        raise ModelError(f"its shape {list(target)} may leave only one size open, as -1")
     total, known = math.prod(x.shape), math.prod(size for size in target if size != -1)
     shape = [total // known if size == -1 else size for size in target]
     if math.prod(shape) != total:
@@ -125,8 +142,21 @@ def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
         start *= size
     if any(held and math.prod(span.size for span in held) != size for held, size in zip(spans, shape, strict=True)):
         raise ModelError("it mixes steps or rows with features")
-    values = x.values.reshape([1 if held else size for held, size in zip(spans, shape, strict=True)])
-    return replace(x, values=values, spans=tuple(spans))
+    sizes = [1 if held else size for held, size in zip(spans, shape, strict=True)]
+    if _reshaping_copies(x.values, sizes):
+        check_size(sizes, x.stretched)
+    return replace(x, values=x.values.reshape(sizes), spans=tuple(spans))
+
+
+def _reshaping_copies(values: Array, shape: Sequence[int]) -> bool:
+    """Whether it joins two axes that memory keeps apart, such as one that repeats and one that does not."""
+    borders = set(accumulate(shape, mul))
+    axes = [(size, stride) for size, stride in zip(values.shape, values.strides, strict=True) if size != 1]
+    places = accumulate((size for size, _ in axes), mul)
+    return any(
+        place not in borders and outer != size * inner
+        for place, ((_, outer), (size, inner)) in zip(places, pairwise(axes), strict=False)
+    )
 
 
 def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
@@ -148,10 +178,13 @@ def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
 
 def gather(x: Tensor, axis: int, indices: Array) -> Tensor:
     axis = x.axis(axis)
+    if ((indices < -x.shape[axis]) | (indices >= x.shape[axis])).any():
+        raise ModelError("an index lies outside its axis")
     if not x.spans[axis]:
-        check_size([*x.values.shape[:axis], indices.size, *x.values.shape[axis + 1 :]])
-        spans = x.spans[:axis] + ((),) * indices.ndim + x.spans[axis + 1 :]
-        return replace(x, values=np.asarray(x.values.take(indices, axis)), spans=spans)
+        part, before, after = distinct(x.values), x.values.shape[:axis], x.values.shape[axis + 1 :]
+        check_size([*part.shape[:axis], indices.size, *part.shape[axis + 1 :]], x.stretched)
+        values = np.broadcast_to(part.take(indices % part.shape[axis], axis), (*before, *indices.shape, *after))
+        return replace(x, values=values, spans=x.spans[:axis] + ((),) * indices.ndim + x.spans[axis + 1 :])
     if indices.size != 1 or indices.ndim > 1:
         raise ModelError(f"it picks among the {' and '.join(x.labels(axis, hints=True))} axis")
     picked = cut(x, axis, slice(indices.item(), indices.item() + 1 or None))
@@ -169,7 +202,6 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
             raise ModelError(f"it joins tensors along the {part.labels(axis)[0]} axis")
         if part.reversed != first.reversed or any(part.labels(a) != first.labels(a) for a in range(first.ndim)):
             raise ModelError("it joins tensors whose steps or rows don't line up")
-    check_size([sum(part.values.size for part in parts)])
     chains = tuple(dict.fromkeys(chain for part in parts for chain in part.chains))
 
     def renumbered(part: Tensor) -> Array:
@@ -178,8 +210,25 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         numbers = np.array([chains.index(chain) for chain in part.chains])
         return np.asarray(numbers[part.values // CHAIN_STRIDE] * CHAIN_STRIDE + part.values % CHAIN_STRIDE)
 
-    values = np.concatenate(list(map(renumbered, parts)), axis)
-    return Tensor(values, _without(first, axis), chains, first.reversed, any(part.from_sizes for part in parts))
+    from_sizes, stretched = any(part.from_sizes for part in parts), any(part.stretched for part in parts)
+    check_size([sum(distinct(part.values).size for part in parts)])
+    values = _joined(list(map(renumbered, parts)), axis, stretched)
+    return Tensor(values, _without(first, axis), chains, first.reversed, from_sizes, stretched)
+
+
+def _joined(arrays: Sequence[Array], axis: int, stretched: bool) -> Array:
+    """np.concatenate, except that what repeats in every array still takes no memory."""
+    if len({(array.ndim, array.shape[:axis], array.shape[axis + 1 :]) for array in arrays}) > 1:
+        raise ModelError("it joins tensors whose other axes differ")
+    shape, parts = list(arrays[0].shape), list(map(distinct, arrays))
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    if all(part.shape[axis] == 1 and np.array_equal(part, parts[0]) for part in parts):
+        return np.broadcast_to(parts[0], shape)
+    sizes = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+    before, after = sizes[:axis], sizes[axis + 1 :]
+    check_size([*before, shape[axis], *after], stretched)
+    blocks = [np.broadcast_to(p, (*before, a.shape[axis], *after)) for p, a in zip(parts, arrays, strict=True)]
+    return np.broadcast_to(np.concatenate(blocks, axis), shape)
 
 
 def _without(x: Tensor, axis: int) -> tuple[tuple[Span, ...], ...]:

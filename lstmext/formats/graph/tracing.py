@@ -11,7 +11,7 @@ from lstmext.arrays import Array
 from lstmext.checks import weight
 from lstmext.errors import ModelError
 from lstmext.formats.chain import Rescale, extended
-from lstmext.formats.graph import resolving, symbolic
+from lstmext.formats.graph import operators, resolving, symbolic
 from lstmext.formats.graph.operators import Combine, Compute, Graph, Node, Opaque, Outcome, Recur, Value, fixed
 from lstmext.formats.graph.symbolic import OPEN_BATCH, OPEN_STEPS, Chain, Span, Tensor
 from lstmext.spec import Cell, Dense, Embedding, Pooling, Recurrent, Stage, width_given, width_taken
@@ -76,6 +76,13 @@ class Trace:
     def value(self, name: str) -> Value:
         return self.values.get(name) or Opaque(f"nothing makes the tensor {name!r}")
 
+    def is_stage(self, node: Node) -> bool:
+        """Whether `select` may name it."""
+        outcome = self.outcomes.get(node)
+        if isinstance(outcome, Compute) and isinstance(outcome.stages[0], Rescale):  # it may only work out a size
+            return isinstance(outcome.source, Tensor) or outcome.stages[0].shift.size > 1
+        return isinstance(outcome, Compute | Recur)
+
     def _carry_out(self, outcome: Outcome) -> list[Value]:
         match outcome:
             case Compute(source=source, stages=stages, axis=axis):
@@ -124,7 +131,43 @@ class Trace:
         raise ModelError("its sequence_lens are stored or computed in the file; pass lengths= to a selected LSTM")
 
     def _is_all_steps(self, lengths: Tensor) -> bool:
-        return bool((lengths.values == self.sizes["time"]).all())
+        return bool((symbolic.distinct(lengths.values) == self.sizes["time"]).all())
+
+
+def best_trace(graph: Graph, first_lstm: Node) -> Trace:
+    """Only an LSTM says which axis is which, so try each reading of the input until one suits it."""
+    traces = []
+    for x in _readings_of_x(graph, first_lstm):
+        traces.append(Trace(graph, x))
+        if traces[-1].layout_fits:
+            return traces[-1]
+    # The most telling error is that of a reading which the LSTM did not contradict.
+    return min(traces, key=lambda trace: trace.layout_fits is False, default=None) or Trace(graph)
+
+
+def _readings_of_x(graph: Graph, first_lstm: Node) -> list[Input]:
+    sources = {name: {name} for name in graph.inputs}
+    for node in graph.nodes:
+        found = set() if node.kind == "shape" else set().union(*(sources.get(name, ()) for name in node.inputs))
+        sources.update(dict.fromkeys(node.outputs, found))
+    name = next((name for name in graph.inputs if name in sources.get(first_lstm.inputs[0], ())), None)
+    if name is None:
+        return []
+    lookups = [node.inputs for node in graph.nodes if node.kind == "lookup"]
+    tokens = any(name in sources.get(indices, ()) and not sources.get(table) for table, indices, *_ in lookups)
+    shape = graph.inputs[name] or [None] * (2 if tokens else 3)
+
+    def readings(axes: int, width: int) -> list[Input]:
+        orders = (("time", "batch"), ("batch", "time"))
+        return [Input(name, shape, labels[:axes], width) for labels in orders if axes in (1, 2)]
+
+    if tokens:
+        return readings(len(shape), 0)
+    if shape[-1]:
+        return readings(len(shape) - 1, shape[-1]) + readings(len(shape), 1)
+    first = Trace(graph).outcomes[first_lstm]
+    width = isinstance(first, Recur) and width_taken(first.layer)
+    return readings(len(shape), 1) + readings(len(shape) - 1, width or 1)
 
 
 def stored_state(cell: Cell, state: tuple[Value | None, Value | None]) -> tuple[Array, Array]:
@@ -132,6 +175,8 @@ def stored_state(cell: Cell, state: tuple[Value | None, Value | None]) -> tuple[
     parts = []
     for name, value, width in zip(("h", "c"), state, (cell.output_size, cell.hidden_size), strict=True):
         name = f"the initial {name}"
+        if isinstance(value, Tensor) and not value.chains and value.ndim == 2 and not value.values.strides[0]:
+            value = symbolic.cut(value, 0, slice(1))  # rows that repeat serve any batch size
         parts.append(
             np.zeros((1, width))
             if value is None or is_given(value)
@@ -145,7 +190,7 @@ def is_given(value: Value | None) -> bool:
 
 
 def _is_blank(value: Value | None) -> bool:
-    return is_given(value) or (isinstance(value, Tensor) and not value.chains and not value.values.any())
+    return is_given(value) or operators.is_zero(value)
 
 
 def check_axis(x: Tensor, axis: int | None) -> None:

@@ -1,0 +1,95 @@
+"""Selects to suggest for a graph that can't be run whole. Each is an unbroken stretch of it, around an LSTM."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from lstmext.errors import ModelError
+from lstmext.formats.graph import resolving
+from lstmext.formats.graph.operators import Compute, Graph, Node, Recur
+from lstmext.formats.graph.symbolic import Tensor
+from lstmext.formats.graph.tracing import Trace, best_trace
+from lstmext.spec import Pooling, Recurrent, Spec, Stage, width_given, width_taken
+
+_MOST_STARTS, _MOST_ENDS = 4, 16  # each try passes over the whole graph
+
+
+def candidates(graph: Graph, trace: Trace, read: Callable[[str], Spec]) -> Iterator[str]:
+    """The longest first. If the data can't be followed as far as an LSTM, it is followed again from there."""
+    lstms = [node for node in graph.nodes if isinstance(trace.outcomes.get(node), Recur)]
+    for lstm in lstms[:_MOST_STARTS]:
+        followed = trace if isinstance(trace.value(lstm.inputs[0]), Tensor) else _trace_from(graph, trace, lstm)
+        stages = [node for node in (lstm, *graph.downstream(lstm)) if _is_followed(followed, node)]
+        for end in stages[::-1][:_MOST_ENDS]:
+            if not _is_bypassed(graph, lstm, end) and (select := _faithful_select(graph, followed, end, read)):
+                yield select
+    yield from map(graph.handle, lstms)
+
+
+def _trace_from(graph: Graph, trace: Trace, lstm: Node) -> Trace:
+    operator, x = trace.outcomes[lstm], lstm.inputs[0]
+    assert isinstance(operator, Recur)
+    shape = graph.shapes.get(x) or [None, None, width_taken(operator.layer)]
+    nodes = [node for node in graph.nodes if x not in node.outputs]
+    return best_trace(replace(graph, nodes=nodes, inputs={x: shape} | graph.inputs), lstm)
+
+
+def _is_bypassed(graph: Graph, lstm: Node, stage: Node) -> bool:
+    """Whether the LSTM's output also goes round a stage, as it does round attention's scores. That is no head."""
+    later = graph.downstream(stage)
+    others = {lstm, *graph.downstream(lstm)} - {stage, *later}
+    around = {name for node in others for name in node.outputs if name}
+    return any(around.intersection(node.data) for node in later)
+
+
+def _is_data(trace: Trace, name: str) -> bool:
+    return isinstance(value := trace.value(name), Tensor) and bool(value.chains)
+
+
+def _is_followed(trace: Trace, node: Node) -> bool:
+    return trace.is_stage(node) and any(_is_data(trace, name) for name in node.outputs if name)
+
+
+def _output(trace: Trace, node: Node) -> Tensor:
+    return next(value for name in node.outputs if name and isinstance(value := trace.value(name), Tensor))
+
+
+def _faithful_select(graph: Graph, trace: Trace, end: Node, read: Callable[[str], Spec]) -> str | None:
+    """The select that gives a node's output, if there is one."""
+    with suppress(ModelError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        select = _select_up_to(graph, trace, end)
+        if _outline(read(select).stages) == _outline(resolving.stages_of(_output(trace, end))):
+            return select
+    return None
+
+
+def _select_up_to(graph: Graph, trace: Trace, end: Node) -> str:
+    names: list[str] = []
+    pooled = False
+    for node in (*graph.upstream(end), end):
+        operator = trace.outcomes.get(node)
+        if not (isinstance(operator, Compute | Recur) and _is_followed(trace, node)):
+            continue
+        if names and isinstance(source := operator.source, Tensor):
+            if source.reversed or not resolving.is_in_order(source):
+                raise ModelError("no select reorders steps or features")
+            if not pooled and (kept := [x.keep for x in resolving.stages_of(source) if isinstance(x, Pooling)]):
+                pooled = True
+                names += kept
+        names.append(graph.handle(node))
+    return ",".join(names)
+
+
+def _outline(stages: Sequence[Stage]) -> list[object]:
+    """Enough to tell how layers are joined and which way they read. The last step may be kept at any place."""
+    return [
+        ([cell.backward for cell in stage.cells], stage.merge)
+        if isinstance(stage, Recurrent)
+        else (type(stage), width_taken(stage), width_given(stage))
+        for stage in stages
+        if not isinstance(stage, Pooling)
+    ]

@@ -1,0 +1,37 @@
+"""The tensors that an ONNX model keeps in files beside it."""
+
+import os
+from pathlib import Path
+
+import onnx
+from onnx import external_data_helper, numpy_helper
+
+from lstmext.errors import ModelError, located
+from lstmext.files import check_start
+
+
+def load_external_data(graph: onnx.GraphProto, folder: Path) -> None:
+    """Subgraphs are never run, so their tensors stay where they are."""
+    in_nodes = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
+    for tensor in filter(external_data_helper.uses_external_data, (*graph.initializer, *in_nodes)):
+        location = external_data_helper.ExternalDataInfo(tensor).location
+        with located(f"its external data {location!r}"):
+            _load(tensor, folder, Path(location))
+
+
+def _load(tensor: onnx.TensorProto, folder: Path, location: Path) -> None:
+    path, fits = folder / location, True
+    try:
+        external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+        numpy_helper.to_array(tensor)
+    except onnx.checker.ValidationError as error:  # onnx itself keeps external data to the model's folder
+        if not location.is_absolute() and ".." not in location.parts and not os.path.lexists(path):
+            raise ModelError(f"the file is missing; it belongs at {path}") from error
+        raise ModelError(f"it must be a plain file in the model's own folder: {error}") from error
+    except ValueError:
+        fits = False
+    with path.open("rb") as file:
+        check_start(file.read(64), ModelError)  # even if it fits: a pointer's text is enough for a small tensor
+    if not fits:
+        size = path.stat().st_size
+        raise ModelError(f"the file is cut short, or is another model's: its {size:,} bytes don't hold {tensor.name!r}")

@@ -1,0 +1,81 @@
+"""The values of a TFLite file's tensors. Integers with scales are read as the real numbers that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tflite
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.graph import symbolic
+
+
+def names_in(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
+
+
+_TYPE_NAMES = names_in(tflite.TensorType)
+
+
+def vector(table: Any, field: str) -> list[Any]:
+    return list(getattr(table, f"{field}AsNumpy")().tolist()) if table and getattr(table, f"{field}Length")() else []
+
+
+def label_of(tensor: Any) -> str:
+    return bytes(tensor.Name() or b"").decode(errors="replace")
+
+
+def shape_of(tensor: Any) -> list[int | None]:
+    return [size if size > 0 else None for size in vector(tensor, "ShapeSignature") or vector(tensor, "Shape")]
+
+
+def type_of(tensor: Any) -> np.dtype[Any]:
+    """Types that we don't read come out as raw bytes, which nothing accepts."""
+    name = _TYPE_NAMES.get(tensor.Type(), "").lower()
+    known = name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "bool")
+    return np.dtype(name if known else "V1").newbyteorder("<")
+
+
+def _scaling(tensor: Any) -> tuple[list[float], list[int]] | None:
+    """The scales and zero points of a quantised tensor."""
+    scales = vector(tensor.Quantization(), "Scale") if type_of(tensor).kind != "f" else []
+    return (scales, vector(tensor.Quantization(), "ZeroPoint") or [0]) if scales else None
+
+
+def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
+    shape, buffer = vector(tensor, "Shape"), model.Buffers(tensor.Buffer())
+    if tensor.IsVariable():  # a state, which TFLite starts at zero
+        symbolic.check_size(shape)
+        return np.broadcast_to(np.float32(0), shape)
+    follows = buffer.Offset() > 1  # its bytes come after the flatbuffer; 1 is the converter's placeholder
+    if not (follows or buffer.DataLength()) or tensor.Sparsity() or type_of(tensor).kind == "V":
+        return None
+    if follows and buffer.Offset() + buffer.Size() > len(data):
+        raise ModelError(f"the file is cut short: it ends before the tensor {label_of(tensor)!r} does")
+    raw = np.frombuffer(data, np.uint8, buffer.Size(), buffer.Offset()) if follows else buffer.DataAsNumpy()
+    array: Array = raw.view(type_of(tensor)).reshape(shape)
+    if not (scaling := _scaling(tensor)):
+        return array
+    along = [-1 if axis == tensor.Quantization().QuantizedDimension() else 1 for axis in range(array.ndim)]
+    scale, zero = (np.reshape(numbers, along) for numbers in scaling)
+    return np.asarray((array - zero) * scale, np.float32)
+
+
+def check_integers(op: str, moves: bool, operands: Sequence[Any], result: Any) -> None:
+    """Refuse an operator to which its integers mean something other than what `contents` gives."""
+    scalings = list(map(_scaling, operands))
+    if type_of(result).kind == "f" and op != "CAST":
+        data = operands[:1] if moves else operands[1:] if op == "FILL" else operands
+        for tensor, scaling in zip(data, map(_scaling, data), strict=True):
+            if type_of(tensor).kind != "f" and not scaling:
+                raise ModelError(f"{label_of(tensor)!r} holds integers, and has no scales to read them by")
+            if scaling and any(scaling[1]) and op != "DEQUANTIZE":  # kernels that take such weights ignore it
+                raise ModelError(f"{label_of(tensor)!r} has a zero point, but its weights must be symmetric")
+    elif op != "SHAPE" and (any(scalings) or _scaling(result)):
+        # A move copies the integers, so they keep their meaning under one and the same scale.
+        kept = {repr(scaling) for scaling in (scalings[0], *filter(None, scalings), _scaling(result))}
+        if not moves or len(kept) > 1 or not scalings[0] or len(scalings[0][0]) > 1:
+            raise ModelError("it works on quantised activations; convert the model again with float activations")

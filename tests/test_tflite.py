@@ -1,0 +1,196 @@
+"""TFLite graphs that no converter at hand writes, held against LiteRT."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import lstmext
+from lstmext import ModelError
+
+from builders import normal
+from peer_models import arm_weights, litert_runner, tflite_lstm_model
+
+flatbuffers = pytest.importorskip("flatbuffers")
+schema = pytest.importorskip("ai_edge_litert.schema_py_generated", reason="needs LiteRT; make frameworks installs it")
+
+X = normal(5, 2, 4)
+TOKENS = np.arange(10, dtype=np.int32).reshape(5, 2)
+INTEGERS = np.random.default_rng(0).integers(-127, 128, (10, 4), np.int8)
+
+
+class Builder:
+    """An LSTM of four cells, and operators to put before or after it."""
+
+    def __init__(self):
+        self.model = schema.ModelT.InitFromPackedBuf(tflite_lstm_model(arm_weights(4, 4), X.shape))
+        self.graph = self.model.subgraphs[0]
+        self.lstm = self.graph.operators[0]
+        self.lstm.inputs, self.y = list(self.lstm.inputs), self.lstm.outputs[0]
+
+    def tensor(self, values, stored=True, scale=None, zero=0):
+        values, tensor = np.asarray(values, np.int32 if isinstance(values, list) else None), schema.TensorT()
+        tensor.name, tensor.shape = f"t{len(self.graph.tensors)}", list(values.shape)
+        tensor.type = getattr(schema.TensorType, values.dtype.name.upper())
+        if stored:
+            tensor.buffer = len(self.model.buffers)
+            self.model.buffers.append(schema.BufferT(np.frombuffer(values.tobytes(), np.uint8)))
+        if scale:
+            tensor.quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[zero])
+        self.graph.tensors.append(tensor)
+        return len(self.graph.tensors) - 1
+
+    def add(self, op, inputs, options=None, like=X, before=False, **scaling):
+        code, result = getattr(schema.BuiltinOperator, op), self.tensor(like, stored=False, **scaling)
+        self.model.operatorCodes.append(schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code))
+        operator = schema.OperatorT(len(self.model.operatorCodes) - 1, inputs, [result], builtinOptions=options)
+        operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1], 0)
+        self.graph.operators.insert(self.graph.operators.index(self.lstm) if before else 99, operator)
+        if not before:
+            self.graph.outputs = [result]
+        return result
+
+    def packed(self):
+        builder = flatbuffers.Builder(0)
+        builder.Finish(self.model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())
+
+
+def load(tmp_path, contents, **options):
+    (tmp_path / "m.tflite").write_bytes(contents)
+    return lstmext.load(tmp_path / "m.tflite", **options)
+
+
+def assert_matches_litert(tmp_path, contents, x=X):
+    np.testing.assert_allclose(load(tmp_path, contents)(x)[0], litert_runner(contents)(x), atol=3e-6, strict=True)
+
+
+def embedding(table, gathered, last="DEQUANTIZE"):
+    file = Builder()
+    file.graph.inputs = [file.tensor(TOKENS, stored=False)]
+    operands = [file.tensor(INTEGERS, **table), *file.graph.inputs]
+    rows = file.add("GATHER", operands, schema.GatherOptionsT(), X.astype(np.int8), before=True, **gathered)
+    file.lstm.inputs[0] = file.add(last, [rows], before=True)
+    return file
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("scaling", "last"), [({"scale": 0.01}, "DEQUANTIZE"), ({"scale": 0.01, "zero": 9}, "DEQUANTIZE"), ({}, "CAST")]
+)
+def test_an_int8_embedding(tmp_path, scaling, last):
+    assert_matches_litert(tmp_path, embedding(scaling, scaling, last).packed(), TOKENS)
+
+
+def dense(weights, options=None, **scaling):
+    file = Builder()
+    options = options or schema.FullyConnectedOptionsT(keepNumDims=True)
+    file.add("FULLY_CONNECTED", [file.y, file.tensor(weights, **scaling), -1], options)
+    return file
+
+
+def unscaled_lstm():
+    file = Builder()
+    file.lstm.inputs[1] = file.tensor(INTEGERS[:4])
+    return file
+
+
+def shared_state():
+    file = Builder()
+    file.add("UNIDIRECTIONAL_SEQUENCE_LSTM", [file.y, *file.lstm.inputs[1:]], file.lstm.builtinOptions)
+    return file
+
+
+def moved(op, *operands, options=None):
+    file = Builder()
+    part = file.add(op, [file.y, *map(file.tensor, operands)], options)
+    file.add("CONCATENATION", [file.y, part], schema.ConcatenationOptionsT(axis=2))
+    return file
+
+
+SCALED = {"scale": 0.01}
+FUSED_TANH = schema.FullyConnectedOptionsT(schema.ActivationFunctionType.TANH, keepNumDims=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (unscaled_lstm(), "has no scales"),
+        (dense(INTEGERS), "has no scales"),
+        (dense(INTEGERS, scale=0.01, zero=3), "must be symmetric"),
+        (embedding({}, {}), "has no scales"),
+        (embedding({}, SCALED), "quantised activations"),
+        (embedding(SCALED, {"scale": 0.02}), "quantised activations"),
+        (embedding(SCALED, SCALED, "CAST"), "quantised activations"),
+        (dense(normal(4, 4), FUSED_TANH), "fused activation tanh"),
+        (shared_state(), "the state 'h' is used twice"),
+        (moved("GATHER", [-1], options=schema.GatherOptionsT(axis=2)), "negative index"),
+        (moved("SLICE", [0, 0, -3], [-1, -1, 2]), "outside the tensor"),
+        (moved("SLICE", [0, 0, 2], [-1, -1, 3]), "outside the tensor"),
+        (moved("REVERSE_V2", [2, -1]), "names an axis twice"),
+    ],
+)
+def test_refused(tmp_path, file, message):
+    with pytest.raises(ModelError, match=message):
+        load(tmp_path, file.packed())
+
+
+def test_buffers_given_by_offset(tmp_path):
+    file, start, tail = Builder(), 4096, b""
+    for buffer in file.model.buffers[1:]:
+        tail += (data := buffer.data.tobytes())
+        buffer.data, buffer.offset, buffer.size = None, start + len(tail) - len(data), len(data)
+    contents = file.packed().ljust(start, b"\0") + tail
+    assert_matches_litert(tmp_path, contents)
+    with pytest.raises(ModelError, match="cut short: it ends before the tensor"):
+        load(tmp_path, contents[:-1])
+
+
+def test_random_strided_slices(tmp_path):
+    rng = np.random.default_rng(0)
+    for _ in range(80):
+        (begin, end), masks = rng.integers(-7, 8, 2).tolist(), (3 + 4 * (rng.random(2) < 0.25)).tolist()
+        options = schema.StridedSliceOptionsT(beginMask=masks[0], endMask=masks[1])
+        strides = [1, 1, int(rng.choice([-2, -1, 1, 3]))]
+        file = moved("STRIDED_SLICE", [0, 0, begin], [0, 0, end], strides, options=options)
+        assert_matches_litert(tmp_path, file.packed())
+
+
+@pytest.mark.parametrize("begin", [-9, -4, -1, 2])
+def test_a_strided_slice_that_drops_its_axis(tmp_path, begin):
+    file, options = Builder(), schema.StridedSliceOptionsT(beginMask=3, endMask=3, shrinkAxisMask=4)
+    part = file.add("STRIDED_SLICE", [file.y, *map(file.tensor, ([0, 0, begin], [0, 0, 0], [1, 1, 1]))], options)
+    file.add("EXPAND_DIMS", [part, file.tensor([-1])])
+    assert_matches_litert(tmp_path, file.packed())
+
+
+def test_a_shape_operand_that_is_no_vector_gives_way_to_the_options(tmp_path):
+    file = moved("RESHAPE", [[2, 5, 4]], options=schema.ReshapeOptionsT(newShape=[5, 2, 4]))
+    want = litert_runner(moved("RESHAPE", [5, 2, 4]).packed())(X)  # the XNNPACK delegate fails on the file itself
+    np.testing.assert_allclose(load(tmp_path, file.packed())(X)[0], want, atol=3e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_leaky_relu_in_a_select_has_tensorflows_slope(tmp_path):
+    file = Builder()
+    file.add("LEAKY_RELU", [file.y], schema.LeakyReluOptionsT(alpha=0.2))
+    y, _ = load(tmp_path, file.packed(), select="y,leaky_relu")(X)
+    np.testing.assert_allclose(y, litert_runner(file.packed())(X), atol=3e-6)
+
+
+def test_a_filled_state_costs_no_memory_for_open_sizes(tmp_path):
+    file = Builder()
+    want = load(tmp_path, file.packed())(X)[0]
+    (x,), sizes = file.graph.inputs, np.zeros(2, np.int32)
+    file.graph.tensors[x].shapeSignature = [-1, -1, 4]
+    file.lstm.builtinOptions.timeMajor = False
+    shape = file.add("SHAPE", [x], like=sizes, before=True)
+    shape = file.add("GATHER", [shape, file.tensor([0, 2])], like=sizes, before=True)
+    zeros = file.add("FILL", [shape, file.tensor(np.float32(0))], before=True)
+    file.lstm.inputs[18:20] = zeros, file.add("MUL", [zeros, zeros], before=True)
+    tracemalloc.start()
+    model = load(tmp_path, file.packed())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 << 20
+    np.testing.assert_array_equal(model(X, batch_first=False)[0], want)
