@@ -5,8 +5,8 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
 C_SOURCES := $(wildcard src_c/*.c src_c/kernels/*.c)
 C_HEADERS := $(wildcard src_c/*.h src_c/kernels/*.h)
-CYTHON := $(wildcard lstmext/*/*.pyx lstmext/cpu/*.pxd lstmext/cpu/*.pxi)
-C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/opencl/kernels/*.cl tests/c/*.c benchmarks/*.c)
+CYTHON := $(wildcard lstmext/*/*.pyx lstmext/*/*/*.pyx lstmext/backends/cpu/*.pxd lstmext/backends/cpu/*.pxi)
+C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/backends/opencl/kernels/*.cl tests/c/*.c benchmarks/*.c)
 # The driver of generated code needs a model; the tests compile it with these warnings.
 C_PROGRAMS := $(filter-out %/generated_driver.c,$(filter %.c,$(C_FILES)))
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
@@ -44,7 +44,7 @@ dist: $(BIN)/python
 	$(BIN)/python -m build
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info lstmext/*/*.so
+	rm -rf $(VENV) build dist *.egg-info lstmext/*/*.so lstmext/*/*/*.so
 
 OPENMP = $(shell $(CC) -fopenmp -include omp.h -E -x c /dev/null >/dev/null 2>&1 && echo -fopenmp)
 

@@ -39,8 +39,8 @@ class BuildWithOpenMP(build_ext):  # type: ignore[misc]
 
 
 engine = Extension(
-    "lstmext.cpu.engine",
-    sources=["lstmext/cpu/engine.pyx", *sorted(map(str, Path("src_c").rglob("*.c")))],
+    "lstmext.backends.cpu.engine",
+    sources=["lstmext/backends/cpu/engine.pyx", *sorted(map(str, Path("src_c").rglob("*.c")))],
     include_dirs=["src_c", numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
     libraries=["m"],

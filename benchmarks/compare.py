@@ -116,7 +116,7 @@ def draw(shapes: list[Workload], ratios: dict[int, list[float]], path: Path) -> 
 
 
 def main() -> None:
-    from lstmext.cpu import family
+    from lstmext.backends.cpu import family
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="real")

@@ -26,7 +26,7 @@ def on_opencl(problem: Problem) -> Prepared:
     import pyopencl.array
 
     import lstmext
-    from lstmext.opencl import discovery
+    from lstmext.backends.opencl import discovery
 
     queue = discovery.own_queue(discovery.chosen_device())
     model = lstmext.LSTM.from_arrays(problem.weights, batch_first=False, backend="opencl")
@@ -60,7 +60,7 @@ def on_torch(device: str, problem: Problem) -> Prepared:
 
 
 def from_the_host(backend: str, problem: Problem) -> Prepared:
-    from lstmext.cpu import threads
+    from lstmext.backends.cpu import threads
 
     call = with_lstmext(problem, threads.default_count(), backend)
     return call, call()
@@ -78,7 +78,7 @@ def time_engine(prepare: Callable[[Problem], Prepared], expected: dict[Workload,
 def describe_devices(peer_device: str) -> str:
     import torch
 
-    from lstmext.opencl import discovery
+    from lstmext.backends.opencl import discovery
 
     ours = discovery.chosen_device()
     if peer_device == "cpu":

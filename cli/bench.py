@@ -10,7 +10,7 @@ import click
 import numpy as np
 
 import lstmext
-from lstmext.summary import stage_flops
+from lstmext.ir.summary import stage_flops
 
 from .common import Command, backend_option, model_argument, select_option, threads_option
 

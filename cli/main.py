@@ -8,13 +8,13 @@ from pathlib import Path
 import click
 
 import lstmext
-from lstmext import ModelError, cpu
-from lstmext.backends import choose_backend
-from lstmext.cpu import threads
+from lstmext import ModelError
+from lstmext.backends import choose_backend, cpu
+from lstmext.backends.cpu import threads
 from lstmext.formats import bundle
 from lstmext.formats.selection import SelectNeeded, foremost
-from lstmext.model import read_spec
-from lstmext.summary import describe_spec
+from lstmext.ir.summary import describe_spec
+from lstmext.runtime.model import read_spec
 
 from .bench import bench
 from .common import Command, layout_option, model_argument, refuse_to_replace, select_option
@@ -106,7 +106,7 @@ def codegen(model_path: Path, folder: str, name: str, select: str | None, max_st
 @main.command(cls=Command)
 def info() -> None:
     """Show this machine's kernels, BLAS, threads and OpenCL devices."""
-    from lstmext.cpu import blas
+    from lstmext.backends.cpu import blas
 
     count = f"{min(threads.default_count(), threads.budget())} by default, on {threads.available_cores()} cores"
     facts = {
@@ -129,6 +129,6 @@ def _opencl_devices() -> list[str]:
         choose_backend("opencl", "float32")
     except ModelError as error:
         return [str(error)]
-    from lstmext.opencl.discovery import describe_devices
+    from lstmext.backends.opencl.discovery import describe_devices
 
     return describe_devices()

@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmext import LSTM
 from lstmext.arrays import Array
-from lstmext.files import replacing
+from lstmext.io.files import replacing
 
 MOST_LINES = 8
 FORMATS = (".png", ".svg", ".pdf")

@@ -2,7 +2,7 @@
 
 import click
 
-from lstmext.observers import Event
+from lstmext.runtime.observers import Event
 
 
 def print_profile(events: list[Event]) -> None:

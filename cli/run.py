@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 import lstmext
-from lstmext.observers import Event
+from lstmext.runtime.observers import Event
 
 from . import plot
 from .common import (

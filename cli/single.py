@@ -12,11 +12,12 @@ from typing import IO
 import click
 import numpy as np
 
-from lstmext import LSTM, InputError, npy
+from lstmext import LSTM, InputError
 from lstmext.arrays import Array, State
 from lstmext.batch import chunks, inputs
 from lstmext.batch.inputs import Call
-from lstmext.files import replacing
+from lstmext.io import npy
+from lstmext.io.files import replacing
 
 from . import plot
 from .common import note

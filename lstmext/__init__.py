@@ -24,25 +24,25 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from lstmext.backends.codegen.generate import generate_c
+    from lstmext.backends.cpu import Workspace
     from lstmext.batch.job import run_files
-    from lstmext.codegen.generate import generate_c
-    from lstmext.cpu import Workspace
-    from lstmext.model import LSTM, load, validate
-    from lstmext.onnx_operator import onnx_lstm
-    from lstmext.stream import Stream
+    from lstmext.runtime.model import LSTM, load, validate
+    from lstmext.runtime.onnx_operator import onnx_lstm
+    from lstmext.runtime.stream import Stream
 else:
     _HOMES = {
-        "generate_c": "codegen.generate",
+        "generate_c": "backends.codegen.generate",
         "run_files": "batch.job",
-        "Workspace": "cpu",
-        "onnx_lstm": "onnx_operator",
-        "Stream": "stream",
+        "Workspace": "backends.cpu",
+        "onnx_lstm": "runtime.onnx_operator",
+        "Stream": "runtime.stream",
     }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'lstmext' has no attribute {name!r}")
-        return globals().setdefault(name, getattr(import_module(f"lstmext.{_HOMES.get(name, 'model')}"), name))
+        return globals().setdefault(name, getattr(import_module(f"lstmext.{_HOMES.get(name, 'runtime.model')}"), name))
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -31,7 +31,7 @@ typedef struct {
 
 /* ---- Building a model ---- */
 
-/* In the order of FUNCTIONS in lstmext/spec.py. */
+/* In the order of FUNCTIONS in lstmext/ir/spec.py. */
 typedef enum {
     LSTMEXT_IDENTITY,
     LSTMEXT_SIGMOID,

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import lstmext
-from lstmext.checks import prepare
-from lstmext.cpu import engine
+from lstmext.backends.cpu import engine
+from lstmext.ir.checks import prepare
 
 import reference
 

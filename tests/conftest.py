@@ -3,8 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lstmext import cpu
-from lstmext.cpu import engine, threads
+from lstmext.backends import cpu
+from lstmext.backends.cpu import engine, threads
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -28,7 +28,7 @@ def family(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def opencl():
-    discovery = pytest.importorskip("lstmext.opencl.discovery", reason="needs PyOpenCL")
+    discovery = pytest.importorskip("lstmext.backends.opencl.discovery", reason="needs PyOpenCL")
     if not discovery.all_devices():
         pytest.skip("needs an OpenCL driver, such as Debian's pocl-opencl-icd")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lstmext.spec import Activation, Dense, Embedding, Pooling
+from lstmext.ir.spec import Activation, Dense, Embedding, Pooling
 
 
 def log_softmax(x):

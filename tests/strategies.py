@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lstmext.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec
+from lstmext.ir.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec
 
 # Up to three layers of unbounded activations and layer norms each magnify the rounding before them.
 SLACK = 10

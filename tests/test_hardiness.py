@@ -47,7 +47,7 @@ def test_ctrl_c_is_heard_while_the_calling_thread_assists_another():
     """It has the forward cell, which ends at once. The backward one would take many minutes."""
     script = """
 import dataclasses, signal
-from lstmext.spec import Recurrent, Spec
+from lstmext.ir.spec import Recurrent, Spec
 insist_on_threads()
 small, large = (torch_model(hidden=hidden)._spec.cells[0] for hidden in (1, 500))
 model = model_of(Spec((Recurrent((small, dataclasses.replace(large, backward=True))),)), "simd")

@@ -8,11 +8,11 @@ from typing import IO
 
 import numpy as np
 
-from lstmext import npy
 from lstmext.arrays import Array, State
 from lstmext.batch.inputs import Call, OnDisk
-from lstmext.model import LSTM
-from lstmext.stream import Stream
+from lstmext.io import npy
+from lstmext.runtime.model import LSTM
+from lstmext.runtime.stream import Stream
 
 CHUNK_BYTES = 8 << 20  # of x and y together
 

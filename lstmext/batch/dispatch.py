@@ -12,10 +12,10 @@ from queue import Empty, SimpleQueue
 import numpy as np
 
 from lstmext.batch.tasks import Failures, Item, Outcome, SavedModel, run_task
-from lstmext.files import FilePath, writing
 from lstmext.formats import bundle
 from lstmext.io.atomic import Partial
-from lstmext.model import LSTM
+from lstmext.io.files import FilePath, writing
+from lstmext.runtime.model import LSTM
 
 SECONDS_BETWEEN_CHECKS = 1
 

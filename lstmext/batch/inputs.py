@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
 
-from lstmext import npy
 from lstmext.arrays import Array, State
 from lstmext.errors import InputError, listed
-from lstmext.files import FilePath
+from lstmext.io import npy
+from lstmext.io.files import FilePath
 
 
 @dataclass

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lstmext.backends.cpu import threads as cpu_threads
+from lstmext.backends.signature import whole_number
 from lstmext.batch import planning
 from lstmext.batch.tasks import Item, Outcome, run_task
-from lstmext.cpu import threads as cpu_threads
 from lstmext.errors import InputError, listed, warn
-from lstmext.files import FilePath, check_folder
 from lstmext.io import atomic
-from lstmext.model import LSTM, check_model
-from lstmext.signature import whole_number
+from lstmext.io.files import FilePath, check_folder
+from lstmext.runtime.model import LSTM, check_model
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

@@ -10,7 +10,7 @@ from stat import S_ISREG
 from lstmext.batch.chunks import CHUNK_BYTES
 from lstmext.batch.tasks import Item
 from lstmext.errors import InputError
-from lstmext.files import FilePath
+from lstmext.io.files import FilePath
 
 MOST_FILES_IN_A_TASK = 128
 TASKS_PER_WORKER = 4  # so that the workers finish together

@@ -17,14 +17,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lstmext import npy
 from lstmext.arrays import Array
 from lstmext.batch import chunks, small_files
 from lstmext.batch.inputs import opened, read_call
 from lstmext.errors import ModelError
-from lstmext.files import replacing
-from lstmext.io import atomic
-from lstmext.model import LSTM
+from lstmext.io import atomic, npy
+from lstmext.io.files import replacing
+from lstmext.runtime.model import LSTM
 
 FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many like it
 

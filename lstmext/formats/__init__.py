@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from lstmext import limits
 from lstmext.errors import InputError, ModelError
-from lstmext.files import check_archive, check_start
-from lstmext.spec import Spec
+from lstmext.io.files import check_archive, check_start
+from lstmext.ir.spec import Spec
 
 
 class Format(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.checks import weight
 from lstmext.errors import ModelError, listed
-from lstmext.files import replacing
-from lstmext.spec import Activation, Cell, Dense, Embedding, Masking, Pooling, Recurrent, Spec
+from lstmext.io.files import replacing
+from lstmext.ir.checks import weight
+from lstmext.ir.spec import Activation, Cell, Dense, Embedding, Masking, Pooling, Recurrent, Spec
 
 ENTRY = "lstmext.json"
 VERSION = 1

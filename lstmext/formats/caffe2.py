@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from lstmext.backends.signature import whole_number
 from lstmext.errors import ModelError
 from lstmext.formats import named
-from lstmext.signature import whole_number
-from lstmext.spec import Spec
+from lstmext.ir.spec import Spec
 
 
 def read(params: Iterable[Any], num_layers: int, has_biases: bool, bidirectional: bool) -> Spec:

@@ -8,7 +8,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.spec import Activation, Cell, Dense, Masking, Spec, Stage, width_given
+from lstmext.ir.spec import Activation, Cell, Dense, Masking, Spec, Stage, width_given
 
 StoredStates = Mapping[Cell, tuple[Array, Array]]  # h and c, each (1 or B, width)
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lstmext import limits
-from lstmext.checks import prepare
 from lstmext.errors import ModelError, listed
 from lstmext.formats import bundle, pieces, selection
 from lstmext.formats.chain import spec_of
 from lstmext.formats.parts import Part, describe, group, is_lstm, read_stages
 from lstmext.formats.wiring import Wiring
-from lstmext.spec import Spec, Stage
+from lstmext.ir.checks import prepare
+from lstmext.ir.spec import Spec, Stage
 
 
 def read(mapping: Mapping[str, Any], select: str | None, keeps_order: bool = True) -> Spec:

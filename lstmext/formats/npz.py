@@ -4,12 +4,12 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from lstmext import npy
 from lstmext.errors import ModelError, listed
-from lstmext.files import check_archive
 from lstmext.formats import FORMATS, bundle, named, parts, torch_archive
 from lstmext.formats.tensors import Unread
-from lstmext.spec import Spec
+from lstmext.io import npy
+from lstmext.io.files import check_archive
+from lstmext.ir.spec import Spec
 
 
 def read(path: Path, select: str | None) -> Spec:

@@ -16,7 +16,6 @@ import onnx
 from onnx import helper, inliner, numpy_helper
 
 from lstmext import limits
-from lstmext.checks import weight
 from lstmext.errors import ModelError, listed
 from lstmext.formats import onnx_layer
 from lstmext.formats.graph import operators, reading, symbolic
@@ -34,7 +33,8 @@ from lstmext.formats.graph.operators import (
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace
 from lstmext.formats.onnx_data import load_external_data
-from lstmext.spec import Activation, Dense, Spec
+from lstmext.ir.checks import weight
+from lstmext.ir.spec import Activation, Dense, Spec
 
 
 def read(path: Path, select: str | None) -> Spec:

@@ -7,7 +7,7 @@ import onnx
 from onnx import external_data_helper, numpy_helper
 
 from lstmext.errors import ModelError, located
-from lstmext.files import check_start
+from lstmext.io.files import check_start
 
 
 def load_external_data(graph: onnx.GraphProto, folder: Path) -> None:

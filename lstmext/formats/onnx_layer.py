@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.checks import weight
 from lstmext.errors import ModelError, listed
-from lstmext.spec import Activation, Cell, Recurrent
+from lstmext.ir.checks import weight
+from lstmext.ir.spec import Activation, Cell, Recurrent
 
 _ATTRIBUTES = (
     *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "input_forget"),

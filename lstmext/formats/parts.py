@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lstmext.errors import ModelError
 from lstmext.formats import arm, pytorch
 from lstmext.formats.tensors import Tensors, holds_floats, type_name
-from lstmext.spec import Dense, Embedding, Recurrent, Spec, Stage
+from lstmext.ir.spec import Dense, Embedding, Recurrent, Spec, Stage
 
 ROOT = "."  # the name of the part whose keys have no prefix
 NORMS = ("BatchNorm", "norm")

@@ -6,7 +6,7 @@ import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.tensors import Tensors
-from lstmext.spec import Cell, Recurrent
+from lstmext.ir.spec import Cell, Recurrent
 
 NAME = re.compile(r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(?P<layer>0|[1-9]\d*)(?P<reverse>_reverse)?)?")
 

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from lstmext.formats import named, shards
 from lstmext.formats.tensors import Unread
-from lstmext.spec import Spec
+from lstmext.ir.spec import Spec
 
 _READABLE = re.compile(r"BOOL|BF16|F(16|32|64)|[IU](8|16|32|64)")
 

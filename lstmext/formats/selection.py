@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import accumulate
 
-from lstmext.checks import prepare
 from lstmext.errors import InputError, ModelError, listed, warn
-from lstmext.spec import Activation, Pooling, Spec, Stage
+from lstmext.ir.checks import prepare
+from lstmext.ir.spec import Activation, Pooling, Spec, Stage
 
 _LONGEST_LIST = 720  # characters: nine lines of a terminal
 _PLAIN_FUNCTIONS = ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "softmax", "log_softmax")

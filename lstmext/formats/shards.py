@@ -9,7 +9,7 @@ from typing import Any
 
 from lstmext import limits
 from lstmext.errors import ModelError, listed, located
-from lstmext.files import check_start
+from lstmext.io.files import check_start
 
 _NUMBERED = re.compile(r"(.*\D|)(\d{5,6})(-of-(\d{5,6})\..*)")
 

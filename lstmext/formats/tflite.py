@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import tflite
 
-from lstmext.checks import weight
 from lstmext.errors import ModelError, warn
 from lstmext.formats import arm, selection
 from lstmext.formats.chain import Rescale
@@ -31,7 +30,8 @@ from lstmext.formats.graph.operators import (
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.tensors import Tensors
 from lstmext.formats.tflite_tensors import check_integers, contents, label_of, names_in, shape_of, type_of, vector
-from lstmext.spec import Activation, Cell, Dense, Recurrent, Spec
+from lstmext.ir.checks import weight
+from lstmext.ir.spec import Activation, Cell, Dense, Recurrent, Spec
 
 _OPERATOR_NAMES, _OPTION_NAMES = names_in(tflite.BuiltinOperator), names_in(tflite.BuiltinOptions)
 _ACTIVATION_NAMES = names_in(tflite.ActivationFunctionType)

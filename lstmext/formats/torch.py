@@ -10,7 +10,7 @@ from lstmext import limits
 from lstmext.errors import ModelError
 from lstmext.formats import arm, named, parts, pickled_numpy, pieces, shards, torch_pickle
 from lstmext.formats.torch_archive import WAY_OUT
-from lstmext.spec import Spec
+from lstmext.ir.spec import Spec
 
 
 class _Found(NamedTuple):

@@ -15,10 +15,10 @@ from torch import serialization
 from torch.torch_version import TorchVersion
 
 from lstmext.errors import ModelError
-from lstmext.files import check_archive
 from lstmext.formats import torch_archive
 from lstmext.formats.pickled_numpy import STAND_INS
 from lstmext.formats.torch_archive import WAY_OUT
+from lstmext.io.files import check_archive
 
 OLDEST_SAFE = "2.10"  # as in pyproject.toml
 

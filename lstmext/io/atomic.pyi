@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from lstmext.arrays import Array
-from lstmext.files import FilePath
+from lstmext.io.files import FilePath
 
 class Partial:
     def __init__(self, target: str) -> None: ...

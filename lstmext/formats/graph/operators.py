@@ -10,12 +10,12 @@ from typing import Any, Literal
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.checks import weight
 from lstmext.errors import ModelError
 from lstmext.formats.chain import Rescale
 from lstmext.formats.graph import symbolic
 from lstmext.formats.graph.symbolic import Tensor, check_size, constant, distinct
-from lstmext.spec import Embedding, Merge, Recurrent, Stage
+from lstmext.ir.checks import weight
+from lstmext.ir.spec import Embedding, Merge, Recurrent, Stage
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from lstmext.formats.graph.selecting import read_selected
 from lstmext.formats.graph.suggesting import candidates
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace, best_trace
-from lstmext.spec import Recurrent, Spec, Stage
+from lstmext.ir.spec import Recurrent, Spec, Stage
 
 
 def read(graph: Graph, select: str | None, words: Mapping[str, Stage] = selection.BUILT_IN) -> Spec:

@@ -7,7 +7,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph.symbolic import CHAIN_STRIDE, Chain, Tensor, check_size, concatenate
-from lstmext.spec import Dense, Merge, Pooling, Recurrent, Stage
+from lstmext.ir.spec import Dense, Merge, Pooling, Recurrent, Stage
 
 _BRANCHES = "it combines branches, as a residual connection does, but a model must be one chain"
 

@@ -15,7 +15,7 @@ from lstmext.formats.graph import resolving
 from lstmext.formats.graph.operators import Compute, Graph, Node, Opaque, Recur, is_constant
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace, check_axis, is_given, stored_state
-from lstmext.spec import Activation, Cell, Dense, Spec, Stage
+from lstmext.ir.spec import Activation, Cell, Dense, Spec, Stage
 
 
 def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select: str) -> Spec:

@@ -12,7 +12,7 @@ from lstmext.formats.graph import resolving
 from lstmext.formats.graph.operators import Compute, Graph, Node, Recur
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace, best_trace
-from lstmext.spec import Pooling, Recurrent, Spec, Stage, width_given, width_taken
+from lstmext.ir.spec import Pooling, Recurrent, Spec, Stage, width_given, width_taken
 
 _MOST_STARTS, _MOST_ENDS = 4, 16  # each try passes over the whole graph
 

@@ -12,7 +12,7 @@ from lstmext.formats import selection
 from lstmext.formats.chain import spec_of
 from lstmext.formats.keras import bare, containers, layers, masks, topology
 from lstmext.formats.keras.containers import Layer, Saved
-from lstmext.spec import Pooling, Spec, Stage
+from lstmext.ir.spec import Pooling, Spec, Stage
 
 
 def read(path: Path, select: str | None) -> Spec:

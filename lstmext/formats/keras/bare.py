@@ -15,7 +15,7 @@ from lstmext.formats.chain import spec_of
 from lstmext.formats.keras import layers
 from lstmext.formats.keras.containers import Layer, Saved, release
 from lstmext.formats.keras.weights import Weights
-from lstmext.spec import Dense, Embedding, Recurrent, Spec, Stage, width_given
+from lstmext.ir.spec import Dense, Embedding, Recurrent, Spec, Stage, width_given
 
 _CLASSES = (None, "lstm", "rnn", "bidirectional", "time_distributed", "dense", "embedding")
 _WITHOUT_EFFECT = re.compile("input|dropout|noise")  # in the name that Keras gives such a layer

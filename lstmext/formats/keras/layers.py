@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.checks import Shape, weight
 from lstmext.errors import ModelError, listed
 from lstmext.formats.keras.containers import Layer, layer_of, release
 from lstmext.formats.keras.weights import Weights
 from lstmext.formats.selection import BUILT_IN, built_in
-from lstmext.spec import Activation, Cell, Dense, Embedding, Masking, Merge, Pooling, Recurrent, Stage
+from lstmext.ir.checks import Shape, weight
+from lstmext.ir.spec import Activation, Cell, Dense, Embedding, Masking, Merge, Pooling, Recurrent, Stage
 
 MOST_SUGGESTED = 30  # layers in a select, so that a refusal fits a screen
 RECURRENT = ("LSTM", "Bidirectional")

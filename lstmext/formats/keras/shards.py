@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lstmext import limits
 from lstmext.errors import ModelError, listed, located
-from lstmext.files import check_start
 from lstmext.formats.keras import hdf5
+from lstmext.io.files import check_start
 
 Shards = dict[str, list[str]]  # the groups that each file holds some of
 

@@ -1,0 +1,36 @@
+"""The two CPU back ends: our packed kernels (simd), and the same driver over SciPy's BLAS (blas)."""
+
+import os
+
+from lstmext.backends.signature import Signature
+from lstmext.errors import InputError, listed
+from lstmext.ir.spec import Spec
+
+try:
+    from lstmext.backends.cpu import threads
+    from lstmext.backends.cpu.engine import Engine, Workspace, families, has_openmp, set_threads
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"{__path__[0]} is source that has not been built; start Python in another folder, or run: pip install -e ."
+    ) from error
+
+__all__ = ["Engine", "Workspace", "families", "family", "has_openmp", "make_engine"]
+
+set_threads(threads.default_count(), threads.budget())
+os.register_at_fork(after_in_child=lambda: set_threads(1, 1))
+
+
+def family() -> str:
+    """The kernel family to use: the one that LSTMEXT_ISA names, else the fastest that this CPU runs."""
+    name = os.environ.get("LSTMEXT_ISA", "").lower() or families()[0]
+    if name not in families():
+        raise InputError(f"LSTMEXT_ISA is {name!r}, but this CPU runs only {listed(families())}")
+    return name
+
+
+def make_engine(spec: Spec, backend: str) -> Engine:
+    if backend == "simd":
+        return Engine(spec, Signature(spec), family(), None)
+    from lstmext.backends.cpu import blas  # importing SciPy takes longer than most runs
+
+    return Engine(spec, Signature(spec), family(), blas.routines(spec.dtype))

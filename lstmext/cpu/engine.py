@@ -1,0 +1,3 @@
+from lstmext.backends.cpu import Workspace
+
+__all__ = ["Workspace"]

@@ -1,0 +1,1 @@
+"""What users call: models, streams, futures and observers."""

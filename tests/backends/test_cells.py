@@ -1,0 +1,96 @@
+"""The activations by themselves, and what every setting of the cell must keep."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import lstmext
+from lstmext.ir.spec import ELEMENTWISE_FUNCTIONS, Activation, Cell, Recurrent, Spec
+
+import reference
+from builders import assert_same_bits, model_of, normal, random_call, torch_model
+from peer_models import arm_weights
+
+
+def function_of(activation, dtype):
+    """A model whose y is activation(x): the gates are constant and the cell forgets at once."""
+    weights, bias = np.array([[0.0], [0.0], [1.0], [0.0]]), np.array([1.0, 0.0, 0.0, 1.0])
+    same = Activation("identity")
+    cell = Cell(
+        weights, np.zeros((4, 1)), bias, gate_activation=same, candidate_activation=activation, output_activation=same
+    )
+    model = model_of(Spec((Recurrent((cell,)),)), "simd", dtype)
+    return lambda x: model(x[None, :, None])[0].ravel()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("function", ELEMENTWISE_FUNCTIONS)
+def test_activation_is_right_to_a_few_roundings(family, function, dtype):
+    activation, magnitudes = Activation(function, 0.5, 2.0), np.r_[0, 0.5, np.geomspace(1e-12, 1e30, 4000)]
+    x = np.r_[magnitudes, -magnitudes, np.linspace(-20, 20, 4001)].astype(dtype)
+    want = reference.activate(activation, x.astype(np.float64))
+    # Reducing the exponent rounds ln 2 and a product, each in proportion to x. Affine functions cancel near zero.
+    rounding = np.finfo(dtype).eps * (4 + np.minimum(-np.minimum(x, 0), 60))
+    floor = 2 * np.finfo(dtype).eps if function in ("affine", "hard_sigmoid") else 1e-26
+    assert (np.abs(function_of(activation, dtype)(x) - want) <= rounding * np.abs(want) + floor).all()
+
+
+@pytest.mark.parametrize("function", ELEMENTWISE_FUNCTIONS)
+def test_activations_and_clips_keep_nan(family, function):
+    activation = Activation(function, 0.5, 2.0)
+    (cell,) = torch_model(projection=3)._spec.cells
+    clips = {"gate_clip": 1.0, "cell_clip": 1.0, "projection_clip": 1.0}
+    cell = replace(
+        cell, gate_activation=activation, candidate_activation=activation, output_activation=activation, **clips
+    )
+    y, (_, c) = model_of(Spec((Recurrent((cell,)),)), "simd")(np.full((1, 5), np.nan))
+    assert np.isnan(y).all() and np.isnan(c).all()
+
+
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("cifg", [False, True])
+def test_splitting_units_keeps_the_bits(many_threads, family, cifg, norm):
+    weights = arm_weights(20, 333, cifg=cifg, peephole=True, projection=250, norm=norm) | {"projection_clip": 0.1}
+    model = lstmext.LSTM.from_arrays(weights, backend="simd")
+    x, state, lengths = random_call(model, 40, 3, ragged=True)
+    for threads in (2, 5):
+        assert_same_bits(model(x, state, lengths=lengths, threads=threads), model(x, state, lengths=lengths, threads=1))
+
+
+def test_one_workspace_serves_models_in_turn_and_then_stops_growing():
+    arm = lstmext.LSTM.from_arrays(arm_weights(5, 33, cifg=True, peephole=True, projection=9, norm=True))
+    models = [arm, torch_model("blas", "float64", hidden=50), torch_model(layers=2, bidirectional=True)]
+    x, workspace, sizes = normal(20, 3, 5), lstmext.Workspace(), []
+    for model in models * 2:
+        model(x * np.nan, workspace=workspace)  # what it leaves behind must not matter
+        assert_same_bits(model(x, workspace=workspace), model(x))
+        sizes.append(workspace.nbytes)
+    assert len(set(sizes[2:])) == 1
+
+
+@pytest.mark.parametrize("shared", ["Workspace", "Stream"])
+def test_use_from_two_threads_at_once_is_an_error_and_spoils_nothing(shared):
+    model, x, refused = torch_model(hidden=64), normal(4000, 1, 5), threading.Event()
+    want, workspace, stream = model(x)[0], lstmext.Workspace(), model.stream()
+
+    def keep_calling(mine):
+        for _ in range(2000):
+            try:
+                if shared == "Workspace":
+                    np.testing.assert_array_equal(model(x, workspace=workspace)[0], want)
+                else:
+                    stream.feed(x)
+            except lstmext.InputError as error:
+                assert f"this {shared} is in use" in str(error)
+                refused.set()
+            if refused.is_set():
+                return
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(keep_calling, range(2)))
+    assert refused.is_set()
+    stream.reset()
+    np.testing.assert_array_equal(stream.feed(x), want)
