@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
-C_SOURCES := $(wildcard src_c/*.c src_c/kernels/*.c)
-C_HEADERS := $(wildcard src_c/*.h src_c/kernels/*.h)
+C_SOURCES := $(wildcard src_c/*/*.c)
+C_HEADERS := $(wildcard src_c/*/*.h)
 CYTHON := $(wildcard lstmext/*/*.pyx lstmext/*/*/*.pyx lstmext/backends/cpu/*.pxd lstmext/backends/cpu/*.pxi)
 C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/backends/opencl/kernels/*.cl tests/c/*.c benchmarks/*.c)
 # The driver of generated code needs a model; the tests compile it with these warnings.

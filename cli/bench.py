@@ -10,7 +10,11 @@ import click
 import numpy as np
 
 import lstmext
-from lstmext.ir.summary import stage_flops
+from lstmext.arrays import Array
+from lstmext.backends.layouts import features_of
+from lstmext.backends.signature import alone_or_all
+from lstmext.ir.program import Inlet
+from lstmext.runtime.model import core_of
 
 from .common import Command, backend_option, model_argument, select_option, threads_option
 
@@ -20,13 +24,19 @@ COUNT = click.IntRange(1, 10**9)
 @click.command(cls=Command)
 @model_argument
 @select_option
-@click.option("--steps", type=COUNT, default=100, show_default=True, help="The length of each sequence.")
+@click.option("--steps", type=COUNT, help="The length of each sequence; by default the file's own, or else 100.")
 @click.option("--batch", type=COUNT, default=1, show_default=True, help="The number of sequences.")
 @backend_option
 @threads_option
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="How long to time.")
 def bench(
-    model_path: Path, select: str | None, steps: int, batch: int, backend: str, threads: int | None, seconds: float
+    model_path: Path,
+    select: str | None,
+    steps: int | None,
+    batch: int,
+    backend: str,
+    threads: int | None,
+    seconds: float,
 ) -> None:
     """Time a model on random input, as a whole call and as a stream.
 
@@ -35,20 +45,24 @@ def bench(
       lstmext bench weights.npz --steps 500 --batch 8
     """
     model = lstmext.load(model_path, select=select, batch_first=False, backend=backend)
-    spec, rng = model._spec, np.random.default_rng(0)
-    if spec.tokens:
-        x = rng.integers(spec.tokens, size=(steps, batch))
-    else:
-        x = rng.standard_normal((steps, batch, model.input_size)).astype(model.dtype)
-    state = [np.zeros(shape, model.dtype) for shape in model.output_shapes(x.shape)[1:]]
+    core = core_of(model)
+    program = core.program
+    xs = [_random_input(one, steps or one.port.steps or 100, batch, program.dtype) for one in program.inputs]
+    layout = core.signature.layout(tuple(x.shape for x in xs), False)
+    state = tuple(np.zeros(shape, model.dtype) for shape in (layout.h, layout.c))
 
-    click.echo(f"{steps} steps of a batch of {batch}, on {model.backend} in {model.dtype}")
-    _report(
-        "call", partial(model, x, tuple(state), threads=threads), sum(stage_flops(spec, steps * batch, batch)), seconds
-    )
-    if spec.forward:
-        step = model.stream(batch, state, threads=threads).step
-        _report("step", partial(step, x[0]), sum(stage_flops(spec, batch, batch)), seconds)
+    click.echo(f"{max(layout.steps)} steps of a batch of {batch}, on {model.backend} in {model.dtype}")
+    flops = sum(program.flops({clock: batch * layout.count(clock) for clock in program.clocks}))
+    _report("call", partial(model, alone_or_all(xs), state, threads=threads), flops, seconds)
+    if not program.looks_ahead:
+        x_t = alone_or_all([x if port.kind == "vector" else x[0] for x, port in zip(xs, model.inputs, strict=True)])
+        flops = sum(program.flops(dict.fromkeys(program.clocks, batch)))
+        _report("step", partial(model.stream(batch, state, threads=threads).step, x_t), flops, seconds)
+
+
+def _random_input(inlet: Inlet, steps: int, batch: int, dtype: str) -> Array:
+    rng, shape = np.random.default_rng(0), (steps, batch, *features_of(inlet.port))[inlet.port.kind == "vector" :]
+    return rng.integers(inlet.tokens, size=shape) if inlet.tokens else rng.standard_normal(shape).astype(dtype)
 
 
 def _report(name: str, call: Callable[[], object], flops: int, seconds: float) -> None:

@@ -13,6 +13,7 @@ import click
 from lstmext import LSTM
 from lstmext.batch.job import run_job
 from lstmext.errors import listed
+from lstmext.runtime.model import core_of
 
 from .common import note
 
@@ -37,7 +38,7 @@ def run_many(
             model, sources, folder, jobs or workers, executor, resume, True, threads or (1 if executor else None)
         )
     _print_failures(failed)
-    if model._spec.batch_first is None:
+    if core_of(model).program.batch_first is None:
         note("the model records no layout, so any x with a batch axis was read as time-major.")
     click.echo(f"{len(written)} written, {len(skipped)} skipped, {len(failed)} failed")
     return not failed

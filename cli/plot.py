@@ -26,7 +26,8 @@ def draw(model: LSTM, y: Array, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    pooled = model._spec.pooled
+    pooled = model.outputs[0].kind == "vector"
+    title += ", y0" * (len(model.outputs) > 1)
     if y.ndim == 3 and y.size:
         rows = y if model.batch_first else y.swapaxes(0, 1)
         y, title = rows[0], f"{title}, row 0 of {len(rows)}"

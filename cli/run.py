@@ -59,9 +59,9 @@ def run(
 ) -> None:
     """Run the LSTM in MODEL on each INPUT.
 
-    An INPUT is a .npy, a .npz with x and maybe h0, c0 and lengths, a folder of those, or - for a .npy on standard
-    input. Many inputs need a folder for -o, which gets STEM.npy for each. Without -o, this prints the shapes, the time
-    and a preview, and writes nothing.
+    An INPUT is a .npy, a .npz with x (or x0, x1...) and maybe h0, c0 and lengths, a folder of those, or - for a .npy
+    on standard input. Many inputs need a folder for -o, which gets STEM.npy for each. Without -o, this prints the
+    shapes, the time and a preview, and writes nothing.
 
     \b
     Examples:

@@ -3,8 +3,7 @@
 import io
 import sys
 import time
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
@@ -13,11 +12,13 @@ import click
 import numpy as np
 
 from lstmext import LSTM, InputError
-from lstmext.arrays import Array, State
-from lstmext.batch import chunks, inputs
+from lstmext.arrays import Array
+from lstmext.backends.layouts import features_of, label
+from lstmext.batch import chunks, inputs, outputs
 from lstmext.batch.inputs import Call
-from lstmext.io import npy
 from lstmext.io.files import replacing
+from lstmext.runtime.core import Core
+from lstmext.runtime.model import core_of
 
 from . import plot
 from .common import note
@@ -34,16 +35,23 @@ def run_one(
     picture: Path | None,
     threads: int | None,
 ) -> None:
+    core = core_of(model)
+    contents: outputs.Contents = "outputs and state" if output and output.suffix.lower() == ".npz" else "y"
+    if output and contents == "y" and len(model.outputs) > 1:
+        raise InputError(f"this model has {len(model.outputs)} outputs, which need an .npz: -o results.npz")
     with ExitStack() as stack:
         with _naming(source):
-            call = inputs.read_call(*stack.enter_context(_opened(source)))
-        _add_files(call, source, lengths, state)
-        assumption = _assumed_layout(model, call.x.shape)
+            call = inputs.read_call(*stack.enter_context(_opened(source)), core.program)
+        _add_files(core, call, source, lengths, state)
+        assumption = _assumed_layout(core, call.x[0].shape)
         try:
             if output and not picture:
-                _write(output, lambda file: chunks.write_y(model, call, file, threads, output.suffix.lower() == ".npz"))
+                with _written(output) as file:
+                    outputs.run_and_write(core, call, file, contents, threads, None)
             else:
-                _run_whole(model, call, output, picture, source.name, threads)
+                ys = _run_whole(core, call, output, contents, threads)
+                if picture:
+                    plot.draw(model, ys[0], source.name, picture)
         except InputError as error:
             raise InputError(f"{error}; {assumption}" if assumption else error) from error
     if assumption:
@@ -51,22 +59,18 @@ def run_one(
 
 
 def _run_whole(
-    model: LSTM, call: Call, output: Path | None, picture: Path | None, title: str, threads: int | None
-) -> None:
-    x, start = call.whole_x(), time.perf_counter()
-    y, final = model(x, call.state, lengths=call.lengths, threads=threads)
+    core: Core, call: Call, output: Path | None, contents: outputs.Contents, threads: int | None
+) -> tuple[Array, ...]:
+    call.whole_x()
+    start = time.perf_counter()
+    ys, final = chunks.run_whole(core, call, threads)
     seconds = time.perf_counter() - start
-
-    def write_y(file: IO[bytes]) -> State:
-        npy.write(file, y)
-        return final
-
     if output:
-        _write(output, write_y)
+        with _written(output) as file:
+            outputs.write(file, contents, ys, final)
     else:
-        _print_summary(model, x, y, final, seconds)
-    if picture:
-        plot.draw(model, y, title, picture)
+        _print_summary(core, call, ys, final, seconds)
+    return ys
 
 
 @contextmanager
@@ -89,39 +93,32 @@ def _naming(path: Path) -> Iterator[None]:
         raise InputError(f"{'standard input' if path == STANDARD_STREAM else path}: {error}") from error
 
 
-def _add_files(call: Call, source: Path, lengths: Path | None, state: Path | None) -> None:
+def _add_files(core: Core, call: Call, source: Path, lengths: Path | None, state: Path | None) -> None:
     for name, path in (("lengths", lengths), ("state", state)):
         if path and getattr(call, name) is not None:
             raise InputError(f"{source} holds its own {name}, so --{name} would be ambiguous; give only one")
     if lengths:
         with _naming(lengths), _opened(lengths) as (file, size):
-            call.lengths = inputs.read_lengths(file, size)
+            call.lengths = inputs.read_lengths(file, size, core.program)
     if state:
         with _naming(state), _opened(state) as (file, size):
-            call.state = inputs.read_state(file, size)
+            call.state, call.memory = inputs.read_state(file, size, core.program)
 
 
-def _write(output: Path, write_y: Callable[[IO[bytes]], State | None]) -> None:
-    if output == STANDARD_STREAM:
-        if sys.stdout is None:
-            raise click.ClickException("standard output is closed")
-        write_y(sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+@contextmanager
+def _written(output: Path) -> Iterator[IO[bytes]]:
+    if output != STANDARD_STREAM:
+        with replacing(output) as file:
+            yield file
         return
-    with replacing(output) as file:
-        if output.suffix.lower() == ".npy":
-            write_y(file)
-            return
-        with zipfile.ZipFile(file, "w") as archive:
-            with archive.open("y.npy", "w", force_zip64=True) as member:
-                final = write_y(member)
-            for name, part in zip("hc", final or (), strict=True):
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    npy.write(member, part)
+    if sys.stdout is None:
+        raise click.ClickException("standard output is closed")
+    yield sys.stdout.buffer
+    sys.stdout.buffer.flush()
 
 
-def _assumed_layout(model: LSTM, shape: tuple[int, ...]) -> str | None:
-    if model._spec.batch_first is not None or len(shape) != (2 if model._spec.tokens else 3):
+def _assumed_layout(core: Core, shape: tuple[int, ...]) -> str | None:
+    if core.program.batch_first is not None or len(shape) != 2 + len(features_of(core.program.inputs[0].port)):
         return None
     return (
         f"the model records no layout, so x was read as time-major: {shape[0]} steps of a batch of {shape[1]}. "
@@ -129,7 +126,14 @@ def _assumed_layout(model: LSTM, shape: tuple[int, ...]) -> str | None:
     )
 
 
-def _print_summary(model: LSTM, x: Array, y: Array, state: State, seconds: float) -> None:
-    click.echo(f"x {x.shape} -> y {y.shape}, h {state[0].shape}, c {state[1].shape}")
-    click.echo(f"{seconds * 1e3:.3f} ms on {model.backend} in {model.dtype}")
-    click.echo("y = " + np.array2string(y, precision=4, suppress_small=True, threshold=48, edgeitems=2, prefix="y = "))
+def _print_summary(core: Core, call: Call, ys: tuple[Array, ...], final: chunks.Carried, seconds: float) -> None:
+    def shapes(letter: str, parts: Sequence[Array | inputs.OnDisk]) -> str:
+        return ", ".join(f"{label(letter, number, len(parts))} {part.shape}" for number, part in enumerate(parts))
+
+    click.echo(f"{shapes('x', call.x)} -> {shapes('y', ys)}, h {final[0].shape}, c {final[1].shape}")
+    click.echo(f"{seconds * 1e3:.3f} ms on {core.backend} in {core.program.dtype}")
+    for number, y in enumerate(ys):
+        prefix = f"{label('y', number, len(ys))} = "
+        click.echo(
+            prefix + np.array2string(y, precision=4, suppress_small=True, threshold=48, edgeitems=2, prefix=prefix)
+        )

@@ -24,15 +24,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from lstmext.backends.codegen.generate import generate_c
     from lstmext.backends.cpu import Workspace
     from lstmext.batch.job import run_files
+    from lstmext.runtime.generating import generate_c
     from lstmext.runtime.model import LSTM, load, validate
     from lstmext.runtime.onnx_operator import onnx_lstm
     from lstmext.runtime.stream import Stream
 else:
     _HOMES = {
-        "generate_c": "backends.codegen.generate",
+        "generate_c": "runtime.generating",
         "run_files": "batch.job",
         "Workspace": "backends.cpu",
         "onnx_lstm": "runtime.onnx_operator",

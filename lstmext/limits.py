@@ -4,7 +4,11 @@ from lstmext.errors import ModelError
 
 MOST_BYTES = 4 << 30  # that a model's file, or an input .npz, holds or declares
 MOST_ENTRIES = 20_000  # tensors, nodes or members in a file
-MOST_STAGES = 1024  # LSTM layers included
+MOST_STAGES = 4096  # in a network, LSTM layers included
+MOST_STAGES_TRIED = 32 * MOST_STAGES  # that reading a file may make, before those that no output needs are dropped
+MOST_PORTS = 64  # inputs, and outputs
+MOST_REACH = 1 << 31  # steps that strides, windows and crops span together
+MOST_MEMORY = 1 << 26  # values that a row carries from step to step, besides h and c
 MOST_CELLS = 1 << 16  # H
 MOST_FEATURES = 1 << 22  # in any vector
 MOST_WEIGHTS_IN_C = 1 << 26  # a gigabyte of source

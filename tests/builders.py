@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,12 @@ import pytest
 
 import lstmext
 from lstmext.backends.cpu import engine
+from lstmext.backends.layouts import features_of, label
+from lstmext.backends.signature import alone_or_all
 from lstmext.ir.checks import prepare
+from lstmext.ir.spec import Node, Output, Spec
+from lstmext.ir.stages import Input, Mask
+from lstmext.runtime import model as models
 
 import reference
 
@@ -40,49 +47,143 @@ def torch_model(backend="auto", dtype=None, **sizes):
 
 
 def model_of(spec, backend="auto", dtype=None):
-    return lstmext.LSTM._from_prepared(prepare(spec, dtype), backend)
+    return models.model_of(prepare(spec, dtype), backend)
+
+
+def spec_of(model):
+    return models.core_of(model).spec
+
+
+def program_of(model):
+    return models.core_of(model).program
+
+
+def torch_layer(**sizes):
+    return spec_of(torch_model(**sizes)).layers[0]
+
+
+def masked_chain(output, value, *head):
+    """torch_model's layer under a mask, and then some stages."""
+    layer = replace(torch_layer(), masked=output)
+    nodes = [Node(Input("x", "sequence", 5)), Node(Mask(value), (0,)), Node(layer, (0, 1))]
+    nodes += [Node(stage, (place,)) for place, stage in enumerate(head, 2)]
+    return Spec(tuple(nodes), (Output("y", len(nodes) - 1),), batch_first=False)
+
+
+def each(value):
+    """Inputs or outputs, as a tuple even of one."""
+    return value if isinstance(value, tuple) else (value,)
+
+
+def named(letter, value):
+    """As in an .npz."""
+    return {label(letter, number, len(each(value))): part for number, part in enumerate(each(value))}
+
+
+def mapped(function, value, ports):
+    """function(array, whether it has a time axis) of each input or output."""
+    return alone_or_all([function(part, port.kind != "vector") for part, port in zip(each(value), ports, strict=True)])
+
+
+def swapped(value, ports):
+    return mapped(lambda part, timed: np.ascontiguousarray(part.swapaxes(0, 1)) if timed else part, value, ports)
+
+
+def rows_of(value, ports, rows):
+    """Of time-major inputs or outputs."""
+    return mapped(lambda part, timed: part[:, rows] if timed else part[rows], value, ports)
+
+
+def steps_of(value, ports, steps):
+    return mapped(lambda part, timed: part[steps] if timed else part, value, ports)
 
 
 def normal(*shape, seed=1):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
+def first_that_fits(check, candidates):
+    for candidate in candidates:
+        with suppress(lstmext.InputError):
+            return candidate, check(candidate)
+    raise AssertionError("the model takes none of these")
+
+
 def random_call(model, steps, batch, ragged=False, seed=1):
-    """Time-major x, a state and maybe lengths. The padding holds what would spoil any result that read it."""
-    rng, tokens = np.random.default_rng(seed), model._spec.tokens
-    x = rng.integers(tokens, size=(steps, batch)) if tokens else normal(steps, batch, model.input_size, seed=seed)
-    shapes = model.output_shapes(x.shape, batch_first=False)[1:]
-    state = tuple(rng.uniform(-1, 1, shape).astype(np.float32) for shape in shapes)
-    lengths = rng.integers(0, steps + 1, batch) if ragged else None
-    if ragged:
-        x[np.arange(steps)[:, None] >= lengths] = -1 if tokens else np.nan
-    return x, state, lengths
+    """Time-major x, a state and maybe lengths. The padding holds what would spoil any result that read it.
+
+    Inputs differ in length if they may. A model that can't take so many steps gets those that it was built for.
+    """
+    rng, spec, program = np.random.default_rng(seed), spec_of(model), program_of(model)
+    signature, ports = models.core_of(model).signature, model.inputs
+
+    def shapes(counts):
+        return tuple(
+            (n, batch, *features_of(port))[port.kind == "vector" :] for n, port in zip(counts, ports, strict=True)
+        )
+
+    counts = ([steps + number for number in range(len(ports))], [steps] * len(ports), [port.steps for port in ports])
+    shapes, layout = first_that_fits(lambda shapes: signature.layout(shapes, False), map(shapes, counts))
+    xs = [
+        rng.integers(one.tokens, size=shape) if one.tokens else normal(*shape, seed=seed + number)
+        for number, (one, shape) in enumerate(zip(program.inputs, shapes, strict=True))
+    ]
+    for stage, reads in spec.nodes:
+        if isinstance(stage, Mask):
+            xs[reads[0]][rng.random(shapes[reads[0]][:2]) < 0.35] = stage.value
+    state = tuple(rng.uniform(-1, 1, shape).astype(np.float32) for shape in (layout.h, layout.c))
+    if not ragged:
+        return alone_or_all(xs), state, None
+
+    own = [
+        None if port.kind == "vector" else rng.integers(0, n + 1, batch)
+        for n, port in zip(layout.steps, ports, strict=True)
+    ]
+    shared = next((part for part in own if part is not None), None)
+    candidates = (alone_or_all(own), shared, None)
+    lengths, by_input = first_that_fits(lambda one: one is None or signature.convert_lengths(one, layout), candidates)
+    for x, port, ends in zip(xs, ports, () if lengths is None else by_input, strict=False):
+        if ends is not None and (port.kind == "tokens" or not program.takes_lengths):
+            x[np.arange(len(x))[:, None] >= ends] = -1 if port.kind == "tokens" else np.nan
+    return alone_or_all(xs), state, lengths
+
+
+def lengths_of(lengths, rows):
+    return None if lengths is None else alone_or_all([None if part is None else part[rows] for part in each(lengths)])
 
 
 def flat(result):
     y, (h, c) = result
-    return y, h, c
+    return *each(y), h, c
+
+
+def pairs(got, want):
+    names = [*(f"y{number}" for number in range(len(each(got[0])))), "h", "c"]
+    return zip(names, flat(got), flat(want), strict=True)
 
 
 def assert_close(got, want, tolerance):
-    for name, mine, theirs in zip("yhc", flat(got), flat(want), strict=True):
+    for name, mine, theirs in pairs(got, want):
         assert mine.shape == np.shape(theirs), name
         np.testing.assert_allclose(mine, theirs, atol=tolerance, rtol=tolerance, equal_nan=False, err_msg=name)
 
 
 def assert_same_bits(got, want):
-    for name, mine, theirs in zip("yhc", flat(got), flat(want), strict=True):
+    for name, mine, theirs in pairs(got, want):
         assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype), name
         assert mine.tobytes() == theirs.tobytes(), name
 
 
 def assert_matches_reference(model, x, state=None, lengths=None, batch_first=False, slack=1, **options):
     """Runs time-major x in the given layout, into a buffer of NaN, so that a missed element shows."""
-    given = np.ascontiguousarray(x.swapaxes(0, 1)) if batch_first else x
-    out = np.full(model.output_shapes(given.shape, batch_first=batch_first)[0], np.nan, model.dtype)
+    given = swapped(x, model.inputs) if batch_first else x
+    shapes = model.output_shapes(mapped(lambda part, _: part.shape, given, model.inputs), batch_first=batch_first)[0]
+    out = alone_or_all(
+        [np.full(shape, np.nan, model.dtype) for shape in (shapes if len(model.outputs) > 1 else [shapes])]
+    )
     y, final = model(given, state, lengths=lengths, batch_first=batch_first, out=out, **options)
-    y = y.swapaxes(0, 1) if batch_first and not model._spec.pooled else y
-    assert_close((y, final), reference.run(model._spec, x, state, lengths), slack * TOLERANCE[model.dtype.name])
+    y = swapped(y, model.outputs) if batch_first else y
+    assert_close((y, final), reference.run(spec_of(model), x, state, lengths), slack * TOLERANCE[model.dtype.name])
 
 
 def insist_on_threads():

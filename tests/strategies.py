@@ -1,4 +1,4 @@
-"""Hypothesis strategies for specs with every option."""
+"""Hypothesis strategies for chains with every option of the LSTM cell, and for networks of every stage."""
 
 import inspect
 
@@ -6,7 +6,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lstmext.ir.spec import SIGMOID, TANH, Activation, Cell, Dense, Embedding, Pooling, Recurrent, Spec
+from lstmext.formats.chain import chain_of
+from lstmext.ir.stages import FINAL, LAST, SIGMOID, TANH, Activation, Cell, Dense, Embedding, Recurrent, Softmax
+
+from networks import random_network
 
 # Up to three layers of unbounded activations and layer norms each magnify the rounding before them.
 SLACK = 10
@@ -14,7 +17,7 @@ SLACK = 10
 # Not thresholded_relu: at its jump, rounding decides the result. test_cells.py covers it at exact values.
 ACTIVATIONS = st.sampled_from(
     [
-        *map(Activation, ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus")),
+        *map(Activation, ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "silu", "gelu")),
         *(Activation("leaky_relu", 0.1), Activation("elu", 0.7), Activation("hard_sigmoid", 0.2, 0.5)),
         *(Activation("affine", 0.4, 0.1), Activation("scaled_tanh", 1.2, 0.6), Activation("clamp", -0.2, 0.6)),
     ]
@@ -81,7 +84,7 @@ def layers(draw, inputs, forward):
 
 
 @st.composite
-def specs(draw, forward=False):
+def chains(draw, forward=False):
     width = draw(WIDTHS)
     stages = [Embedding(draw(weights(11, width)))] if draw(st.booleans()) else []
 
@@ -92,15 +95,19 @@ def specs(draw, forward=False):
                 inputs, width = width, draw(WIDTHS)
                 stages.append(Dense(draw(weights(width, inputs)), draw(weights(width, optional=True))))
             else:
-                stages.append(draw(ACTIVATIONS | st.sampled_from([Activation("softmax"), Activation("log_softmax")])))
+                stages.append(draw(ACTIVATIONS | st.sampled_from([Softmax(), Softmax(logarithm=True)])))
 
     for _ in range(draw(st.integers(1, 3))):
         add_stepwise_stages()
         stages.append(draw(layers(width, forward)))
         width = stages[-1].output_size
-    keep = draw(st.sampled_from([None, "last", "final"]))
-    if keep == "last":
+    keep = draw(st.sampled_from([None, LAST, FINAL]))
+    if keep == LAST:
         add_stepwise_stages()
-    stages += [Pooling(keep)] if keep else []
+    stages += [keep] if keep else []
     add_stepwise_stages()
-    return Spec(tuple(stages))
+    return chain_of(stages)
+
+
+def networks(forward=False, plain_ends=False):
+    return st.integers(0, 2**32).map(lambda seed: random_network(seed, forward, plain_ends))

@@ -47,10 +47,11 @@ def test_ctrl_c_is_heard_while_the_calling_thread_assists_another():
     """It has the forward cell, which ends at once. The backward one would take many minutes."""
     script = """
 import dataclasses, signal
-from lstmext.ir.spec import Recurrent, Spec
+from lstmext.formats.chain import chain_of
+from lstmext.ir.stages import Recurrent
 insist_on_threads()
-small, large = (torch_model(hidden=hidden)._spec.cells[0] for hidden in (1, 500))
-model = model_of(Spec((Recurrent((small, dataclasses.replace(large, backward=True))),)), "simd")
+small, large = (torch_layer(hidden=hidden).cells[0] for hidden in (1, 500))
+model = model_of(chain_of([Recurrent((small, dataclasses.replace(large, backward=True)))], False), "simd")
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 signal.setitimer(signal.ITIMER_REAL, 1.5)
 try:
@@ -202,7 +203,7 @@ def test_other_formats_are_refused_by_what_they_declare(tmp_path):
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
-        (lambda: torch_weights(1, 1, limits.MOST_STAGES + 1), "number of stages is 1,025"),
+        (lambda: torch_weights(1, 1, limits.MOST_STAGES + 1), "number of stages is 4,097"),
         (lambda: torch_weights(1, limits.MOST_CELLS + 1, projection=1), "number of cells is 65,537"),
         (lambda: torch_weights(limits.MOST_FEATURES + 1, 1), "width is 4,194,305"),
         (lambda: dict.fromkeys(map(str, range(limits.MOST_ENTRIES + 1))), "number of tensors is 20,001"),

@@ -1,19 +1,17 @@
-"""Chooses a back end, and makes a model's engine on it."""
+"""Chooses a back end, and makes a program's engine on it. A back end reads a Program and nothing else."""
 
 from __future__ import annotations
 
-from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lstmext.backends import cpu
-from lstmext.backends.masking import MaskedEngine
 from lstmext.errors import InputError, ModelError, listed
 
 if TYPE_CHECKING:
-    from lstmext.arrays import Array, State
+    from lstmext.arrays import Array
     from lstmext.backends.signature import Signature
-    from lstmext.ir.spec import Spec
+    from lstmext.ir.program import Program
 
 BACKENDS = ("auto", "simd", "blas", "opencl")
 
@@ -25,17 +23,23 @@ class Engine(Protocol):
     def run(
         self,
         x: Any,
-        state: Any,
-        lengths: Any,
-        batch_first: bool | None,
-        out: Any,
-        workspace: cpu.Workspace | None,
-        threads: int | None,
-        wants_y: bool,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        batch_first: bool | None = None,
+        out: Any = None,
+        workspace: cpu.Workspace | None = None,
+        threads: int | None = None,
+        wants_y: bool = True,
+        memory: Any = None,
         profile: Array | None = None,
-        /,
-    ) -> tuple[Array, State]:
-        """y, (h, c). `profile` gains each stage's nanoseconds, in running order, and then the steps in all rows."""
+    ) -> tuple[Any, Any]:
+        """y, (h, c), from a user's arguments, none of which is changed but `out`.
+
+        `memory` is what the rows carry besides h and c, as (B, M) in the model's type, even for one sequence. If it is
+        given, y must be wanted, and the state comes back as (h, c, memory).
+        `profile` gains the nanoseconds of each of the program's stages, and then each clock's steps in all rows.
+        """
 
 
 def choose_backend(backend: str, dtype: str) -> str:
@@ -52,10 +56,9 @@ def choose_backend(backend: str, dtype: str) -> str:
     return "simd" if dtype == "float32" and has_kernels else "blas"
 
 
-def make_engine(spec: Spec, backend: str) -> Engine:
+def make_engine(program: Program, backend: str) -> Engine:
     if backend == "opencl":
-        from lstmext.backends.opencl import engine, masking
+        from lstmext.backends.opencl import engine
 
-        return masking.MaskedDeviceEngine(spec, engine.Engine) if spec.masking else engine.Engine(spec)
-    make = partial(cpu.make_engine, backend=backend)
-    return MaskedEngine(spec, make) if spec.masking else make(spec)
+        return engine.Engine(program)
+    return cpu.make_engine(program, backend)

@@ -1,81 +1,96 @@
-"""What a model takes and gives: its shapes, the conversion of arguments, and the words for a bad one.
+"""What a model takes and gives: the conversion of a call's arguments, and the words for a bad one.
 
-The engine accepts well-formed arrays by itself, and comes here for everything else.
+An engine may accept well-formed arrays by itself, and comes here for everything else.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import compress
 from typing import Any, NoReturn
 
 import numpy as np
 
+from lstmext.arguments import check_flag, integers, whole_number
 from lstmext.arrays import Array, State, real_array
-from lstmext.errors import InputError
-from lstmext.ir.checks import check_flag
-from lstmext.ir.spec import Spec
+from lstmext.backends import layouts
+from lstmext.backends.layouts import Layout, Shape, label
+from lstmext.errors import InputError, listed
+from lstmext.ir.program import Program
 
-Shape = tuple[int, ...]
 NOT_A_TOKEN = np.iinfo(np.int64).min
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(type(value), "__index__") or np.ndim(value) or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return operator.index(value)
-
-
-def integers(name: str, value: Any) -> Array:
-    """A private int64 copy, so that nothing can change the values once they are checked."""
-    array = real_array(name, value, InputError)
-    with np.errstate(invalid="ignore"):
-        converted = array.astype(np.int64, order="C")
-    if array.dtype.kind == "b":
-        raise InputError(f"{name} must hold integers, not booleans")
-    if array.dtype.kind != "i" and (wrong := array[converted != array]).size:
-        raise InputError(f"{name} must hold integers, but has {wrong[0]}")
-    return converted
-
-
-def tokens(value: Any) -> Array:
+def tokens(name: str, value: Any) -> Array:
     """A private int64 copy. What is not a whole number becomes NOT_A_TOKEN, which is an error unless it is padding."""
-    array = real_array("x", value, InputError)
+    array = real_array(name, value, InputError)
+    if array.dtype.kind == "i":
+        return array.astype(np.int64, order="C")
     with np.errstate(invalid="ignore"):
         converted = array.astype(np.int64, order="C")
-    return converted if array.dtype.kind == "i" else np.where(converted == array, converted, NOT_A_TOKEN)
+    return np.where(converted == array, converted, NOT_A_TOKEN)
+
+
+def alone_or_all(parts: Sequence[Any]) -> Any:
+    """As users see inputs and outputs: one stays plain, and several are a tuple."""
+    return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 class Signature:
-    def __init__(self, spec: Spec) -> None:
-        self.dtype = np.dtype(spec.dtype)
-        self.batch_first = bool(spec.batch_first)
-        self.input_size, self.output_size = spec.input_size, spec.output_size
-        self.tokens, self.pooled = spec.tokens, spec.pooled
-        self.cells = len(spec.cells)
-        self.h_width, self.c_width = spec.state_widths
-        self.features: Shape = () if self.tokens else (self.input_size,)
-        self.stored_state = None if spec.initial_h is None else (spec.initial_h, spec.initial_c)
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.dtype = np.dtype(program.dtype)
+        self.batch_first = bool(program.batch_first)
+        self.stored_state = None if program.initial_h is None else (program.initial_h, program.initial_c)
+        self._timed = [one.port.kind != "vector" for one in program.inputs]
+        self.layout = lru_cache(256)(partial(layouts.of_call, program))  # of (the shapes of x, batch_first)
+        self.step_layout = partial(layouts.of_step, program)  # of (the shapes of x, the stream's rows)
 
     def is_batch_first(self, asked: bool | None) -> bool:
         return self.batch_first if asked is None else bool(check_flag("batch_first", asked))
 
-    def output_shapes(self, x_shape: Sequence[int], batch_first: bool) -> tuple[Shape, Shape, Shape]:
-        if not isinstance(x_shape, Sequence) and np.ndim(x_shape) != 1:
-            raise InputError(f"x_shape must be a tuple of sizes, not {x_shape!r}")
-        shape = tuple(whole_number("each size in x_shape", size, 0) for size in x_shape)
-        axes = shape[: len(shape) - len(self.features)]
-        if len(axes) not in (1, 2) or shape != axes + self.features:
-            self.refuse_x(shape, batch_first)
-        batch = axes[:-1] if batch_first else axes[1:]
-        y = (*(batch if self.pooled else axes), self.output_size)
-        return y, (self.cells, *batch, self.h_width), (self.cells, *batch, self.c_width)
+    def output_shapes(self, x_shape: Any, batch_first: bool | None) -> tuple[Any, Shape, Shape]:
+        shapes = []
+        for number, shape in enumerate(self.each_input(x_shape, "x_shape")):
+            if not isinstance(shape, Sequence) and np.ndim(shape) != 1:
+                raise InputError(f"x_shape must be a tuple of sizes, not {shape!r}")
+            shapes.append(self.flat_shape(number, tuple(whole_number("each size in x_shape", n, 0) for n in shape)))
+        layout = self.layout(tuple(shapes), self.is_batch_first(batch_first))
+        return alone_or_all([form.shape for form in layout.y]), layout.h, layout.c
 
-    def convert_x(self, value: Any) -> Array:
-        """x in the compute type with each vector contiguous, or as tokens. It is copied only if it must be."""
-        if self.tokens:
-            return tokens(value)
-        x = real_array("x", value, InputError)
+    def each_input(self, value: Any, name: str = "x") -> Sequence[Any]:
+        names = [one.port.name for one in self.program.inputs]
+        if len(names) == 1:
+            return (value,)
+        if isinstance(value, Mapping) and sorted(map(str, value)) == sorted(names):
+            return [value[key] for key in names]
+        if isinstance(value, tuple | list) and len(value) == len(names):
+            return value
+        found = f"has {len(value)}" if isinstance(value, tuple | list) else f"is one {type(value).__name__}"
+        found = f"names {listed(value)}" if isinstance(value, Mapping) else found
+        raise InputError(f"this model has {len(names)} inputs, but {name} {found}; pass a tuple of ({listed(names)})")
+
+    def flat_shape(self, number: int, shape: Shape, timed: bool = True) -> Shape:
+        """An input's shape, with any inner axes that it has from the file made one."""
+        port, inner = self.program.inputs[number][:2]
+        fits_already = shape[-1:] == (port.width,) and len(shape) <= 2 + (timed and port.kind != "vector")
+        return (
+            (*shape[: -len(inner)], port.width)
+            if inner and shape[-len(inner) :] == inner and not fits_already
+            else shape
+        )
+
+    def convert_x(self, value: Any, timed: bool = True) -> tuple[Array, ...]:
+        """Each input in the compute type with its vectors contiguous, or as tokens. It is copied only if it must be."""
+        return tuple(self.convert_input(number, part, timed) for number, part in enumerate(self.each_input(value)))
+
+    def convert_input(self, number: int, value: Any, timed: bool = True) -> Array:
+        name = label("x", number, len(self.program.inputs))
+        if self.program.inputs[number].tokens:
+            return tokens(name, value)
+        x = real_array(name, value, InputError)
+        x = x.reshape(self.flat_shape(number, x.shape, timed))
         if x.dtype == self.dtype and x.flags.aligned and (x.shape[-1:] in ((), (1,)) or x.strides[-1] == x.itemsize):
             return x
         return x.astype(self.dtype, order="C")
@@ -86,8 +101,8 @@ class Signature:
             found = f"{len(state)} items" if isinstance(state, tuple | list) else type(state).__name__
             raise InputError(f"state must be a pair (h, c), not {found}")
         parts = []
-        for name, value, width in (("h", state[0], self.h_width), ("c", state[1], self.c_width)):
-            part, shape = real_array(f"state {name}", value, InputError), (self.cells, *batch, width)
+        for name, value, width in zip("hc", state, self.program.state_widths, strict=True):
+            part, shape = real_array(f"state {name}", value, InputError), (self.program.cells, *batch, width)
             if part.shape != shape:
                 axes = f"(layers * directions, {'batch, ' * len(batch)}width)"
                 raise InputError(f"state {name} has shape {part.shape}, but this call needs {shape}: {axes}")
@@ -97,7 +112,7 @@ class Signature:
     def default_state(self, batch: Shape) -> State:
         """A fresh copy of the state to start from: the file's, or zeros."""
         rows = batch[0] if batch else 1
-        h, c = (np.zeros((self.cells, rows, width), self.dtype) for width in (self.h_width, self.c_width))
+        h, c = (np.zeros((self.program.cells, rows, width), self.dtype) for width in self.program.state_widths)
         if self.stored_state:
             stored_rows = self.stored_state[0].shape[1]
             if stored_rows not in (1, rows):
@@ -108,33 +123,46 @@ class Signature:
             h[...], c[...] = self.stored_state
         return (h, c) if batch else (h[:, 0], c[:, 0])
 
-    def convert_lengths(self, value: Any, steps: int, batch: Shape, name: str = "lengths") -> Array:
-        lengths = integers(name, value)
-        if lengths.shape != batch and (batch or lengths.shape != (1,)):
-            raise InputError(f"{name} has shape {lengths.shape}, but needs one entry for each row: {batch or (1,)}")
-        lengths = lengths.reshape(-1)
-        if (wrong := np.flatnonzero((lengths < 0) | (lengths > steps))).size:
-            raise InputError(f"{name}[{wrong[0]}] is {lengths[wrong[0]]}, but must lie in 0..{steps}, the steps of x")
-        return lengths
+    def default_memory(self, rows: int) -> Array | None:
+        """What the rows carry besides h and c before their first step, if there is anything."""
+        return self.program.memory[None].repeat(rows, axis=0) if self.program.memory.size else None
 
-    def refuse_x(self, shape: Shape, batch_first: bool) -> NoReturn:
-        last = "" if self.tokens else f", {self.input_size}"
-        fits = f"({'batch, time' if batch_first else 'time, batch'}{last}), or (time{last or ','}) for one sequence"
-        if self.tokens:
-            raise InputError(f"x has shape {shape}, but this model takes token numbers: pass {fits}")
-        if len(shape) in (2, 3):
-            raise InputError(
-                f"x of shape {shape} has {shape[-1]} features, but this model takes {self.input_size}; pass {fits}"
-            )
-        raise InputError(f"x has shape {shape}; pass {fits}")
+    def convert_lengths(self, value: Any, layout: Layout, name: str = "lengths") -> tuple[Array | None, ...]:
+        """For each input, int64 of shape (B,), or None. One array serves every sequence, if they are equally long."""
+        timed = self._timed
+        if len(timed) > 1 and _is_one_for_each(value, layout):
+            found = tuple(self._lengths_of_each(self.each_input(value, name), layout, name))
+        else:
+            counts = set(compress(layout.steps, timed))
+            if len(counts) != 1:
+                problem = f"its sequences have {listed(sorted(counts))} steps" if counts else "x holds no sequence"
+                raise InputError(f"one array of {name} can't serve, as {problem}; pass a tuple with one for each input")
+            shared = _lengths(name, value, counts.pop(), layout.batch)
+            found = tuple([shared if has_steps else None for has_steps in timed])
+        layouts.check_agreements(self.program, layout, found)
+        return found
 
-    def refuse_step(self, shape: Shape, batch: int) -> NoReturn:
-        fits = f"{(batch, *self.features)}" + (f" or {self.features}" if batch == 1 else "")
-        raise InputError(f"x_t has shape {shape}, but a step of this stream takes {fits}; feed() takes several steps")
+    def _lengths_of_each(self, parts: Sequence[Any], layout: Layout, name: str) -> Iterator[Array | None]:
+        for number, part in enumerate(parts):
+            if part is not None and not self._timed[number]:
+                raise InputError(f"{name} must have None for an input that is a vector")
+            yield None if part is None else _lengths(f"{name}{number}", part, layout.steps[number], layout.batch)
 
-    def refuse_token(self, token: int) -> NoReturn:
+    def refuse_token(self, number: int, token: int) -> NoReturn:
+        inputs = self.program.inputs
         found = "a value that is not a whole number" if token == NOT_A_TOKEN else f"the token {token}"
-        raise InputError(f"x holds {found}, but the embedding has tokens 0..{self.tokens - 1}")
+        name = label("x", number, len(inputs))
+        raise InputError(f"{name} holds {found}, but the embedding has tokens 0..{inputs[number].tokens - 1}")
+
+    def each_out(self, out: Any, layout: Layout) -> Sequence[Any]:
+        """The checked array for each output."""
+        count = len(layout.y)
+        if count > 1 and not (isinstance(out, tuple | list) and len(out) == count):
+            raise InputError(f"this model has {count} outputs, so out must be a tuple of {count} arrays")
+        parts = out if count > 1 else (out,)
+        for part, form in zip(parts, layout.y, strict=True):
+            self.check_out(part, form.shape)
+        return parts
 
     def check_out(self, out: object, shape: Shape) -> None:
         found = type(out).__name__
@@ -145,3 +173,20 @@ class Signature:
                 return
             found = f"{flaw}{out.dtype} of shape {out.shape}"
         raise InputError(f"out must be a writable {self.dtype} array of shape {shape}, but is {found}")
+
+
+def _is_one_for_each(lengths: Any, layout: Layout) -> bool:
+    """Rather than one for each row."""
+    if not isinstance(lengths, tuple | list):
+        return isinstance(lengths, Mapping)
+    return any(part is None or np.ndim(part) for part in lengths) or (not layout.batch and len(lengths) > 1)
+
+
+def _lengths(name: str, value: Any, steps: int, batch: Shape) -> Array:
+    lengths = integers(name, value)
+    if lengths.shape != batch and (batch or lengths.shape != (1,)):
+        raise InputError(f"{name} has shape {lengths.shape}, but needs one entry for each row: {batch or (1,)}")
+    lengths = lengths.reshape(-1)
+    if (wrong := (lengths.view(np.uint64) > steps).nonzero()[0]).size:  # a negative one is huge
+        raise InputError(f"{name}[{wrong[0]}] is {lengths[wrong[0]]}, but must lie in 0..{steps}, the steps of x")
+    return lengths

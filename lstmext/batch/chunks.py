@@ -4,89 +4,109 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from lstmext.arrays import Array, State
+from lstmext.backends.layouts import Layout, features_of
 from lstmext.batch.inputs import Call, OnDisk
 from lstmext.io import npy
-from lstmext.runtime.model import LSTM
-from lstmext.runtime.stream import Stream
+from lstmext.runtime.core import Core
 
 CHUNK_BYTES = 8 << 20  # of x and y together
 
+Carried = tuple[Array, ...]  # h, c and maybe the memory
 
-def steps_in_a_chunk(model: LSTM) -> int:
+
+def steps_in_a_chunk(core: Core) -> int:
     """Of one row."""
-    return max(1, CHUNK_BYTES // ((model.input_size + model.output_size) * model.dtype.itemsize))
+    program = core.program
+    width = program.input_size + sum(one.port.width for one in program.outputs)
+    return max(1, CHUNK_BYTES // (width * core.signature.dtype.itemsize))
 
 
-def write_y(
-    model: LSTM,
-    call: Call,
-    file: IO[bytes],
-    threads: int | None,
-    keep_state: bool = False,
-    pause: Callable[[], None] | None = None,
-) -> State | None:
+def layout_of(core: Core, call: Call) -> Layout:
+    shapes = tuple([core.signature.flat_shape(number, x.shape) for number, x in enumerate(call.x)])
+    return core.signature.layout(shapes, core.signature.batch_first)
+
+
+def run_whole(core: Core, call: Call, threads: int | None) -> tuple[tuple[Array, ...], Carried]:
+    memory = _memory_of(core, call, layout_of(core, call).rows)
+    y, final = core.run(call.whole_x(), call.state, lengths=call.lengths, threads=threads, memory=memory)
+    return y if isinstance(y, tuple) else (y,), final
+
+
+def is_worth_chunks(core: Core, call: Call) -> bool:
+    x, program = call.x[0], core.program
+    if not isinstance(x, OnDisk) or x.header.fortran_order or program.looks_ahead or len(program.outputs) > 1:
+        return False
+    layout = layout_of(core, call)
+    return layout.rows * layout.steps[0] > steps_in_a_chunk(core)
+
+
+def write_in_chunks(
+    core: Core, call: Call, file: IO[bytes], threads: int | None, keep_state: bool, pause: Callable[[], None] | None
+) -> Carried:
     """Write y as a .npy, and return the final state if it is to be kept. `pause` may raise, between chunks, to stop."""
-    x, signature = call.x, model._engine.signature
-    axes = x.shape[: len(x.shape) - len(signature.features)]
-    in_order = isinstance(x, OnDisk) and not x.header.fortran_order
-    if not (in_order and model._spec.forward and math.prod(axes) > steps_in_a_chunk(model)):
-        y, final = model(call.whole_x(), call.state, lengths=call.lengths, threads=threads)
-        npy.write(file, y)
-        return final if keep_state else None
-
-    assert isinstance(x, OnDisk)
-    y_shape, h_shape, c_shape = model.output_shapes(x.shape)
-    batch, steps = h_shape[1:-1], axes[-1] if model.batch_first else axes[0]
-    lengths = np.broadcast_to(steps, batch or 1)
+    layout = layout_of(core, call)
+    lengths: Any = np.broadcast_to(layout.steps[0], layout.rows)
     if call.lengths is not None:
-        lengths = signature.convert_lengths(call.lengths, steps, batch)
-    h0, c0 = _initial_state(model, call.state, batch)
-    file.write(npy.header_bytes(y_shape, model.dtype))
+        (lengths,) = core.signature.convert_lengths(call.lengths, layout)
+    start = _initial_state(core, call, layout)
+    file.write(npy.header_bytes(layout.y[0].shape, core.signature.dtype))
 
     # In the order of both files: groups of rows if batch-first, else all rows by runs of steps.
-    room, finals = steps_in_a_chunk(model), []
-    rows_with_room = CHUNK_BYTES // (h0[:, 0].nbytes + c0[:, 0].nbytes)
-    group = max(1, min(room // steps, rows_with_room)) if model.batch_first else len(lengths)
-    for rows in (slice(first, first + group) for first in range(0, len(lengths), group)):
-        stream = model.stream(len(lengths[rows]), (h0[:, rows], c0[:, rows]), threads=threads)
-        for y in _feed(model, stream, x, steps, max(1, room // group), lengths[rows]):
+    room, finals = steps_in_a_chunk(core), []
+    rows_with_room = CHUNK_BYTES // sum(part[..., 0, :].nbytes for part in start)
+    group = max(1, min(room // layout.steps[0], rows_with_room)) if core.signature.batch_first else layout.rows
+    for rows in (slice(first, first + group) for first in range(0, layout.rows, group)):
+        state = [np.ascontiguousarray(part[..., rows, :]) for part in start]
+        for y in _feed(core, call, state, layout.steps[0], max(1, room // group), lengths[rows], threads):
             file.write(y.data)
             if pause:
                 pause()
-        finals += [stream.state] if keep_state else []
+        finals += [state] if keep_state else []
     if not keep_state:
+        return ()
+    h, c, *memory = (np.concatenate(parts, axis=-2) for parts in zip(*finals, strict=True))
+    return h.reshape(layout.h), c.reshape(layout.c), *memory
+
+
+def _memory_of(core: Core, call: Call, rows: int) -> Array | None:
+    """None where there is none, or where no later run could use it."""
+    if core.program.looks_ahead or not core.program.memory.size:
         return None
-    h, c = (np.concatenate(parts, axis=1) for parts in zip(*finals, strict=True))
-    return h.reshape(h_shape), c.reshape(c_shape)
+    return core.signature.default_memory(rows) if call.memory is None else call.memory
 
 
-def _initial_state(model: LSTM, given: State | None, batch: tuple[int, ...]) -> State:
+def _initial_state(core: Core, call: Call, layout: Layout) -> list[Array]:
     """With a batch axis. Rows that start alike take the memory of one."""
-    signature, stored = model._engine.signature, model._spec.initial_h
-    if given is not None:
-        state = signature.convert_state(given, batch)
+    signature, stored = core.signature, core.program.initial_h
+    state: State
+    if call.state is not None:
+        state = signature.convert_state(call.state, layout.batch)
     else:
-        state = signature.default_state(batch if stored is not None and stored.shape[1] > 1 else ())
-    h, c = (part.reshape(len(part), -1, part.shape[-1]) for part in state)
-    h, c = (np.broadcast_to(part, (len(part), math.prod(batch), part.shape[-1])) for part in (h, c))
-    return h, c
+        state = signature.default_state(layout.batch if stored is not None and stored.shape[1] > 1 else ())
+    parts = [part.reshape(len(part), -1, part.shape[-1]) for part in state]
+    parts += [] if (memory := _memory_of(core, call, 1)) is None else [memory]
+    return [np.broadcast_to(part, (*part.shape[:-2], math.prod(layout.batch), part.shape[-1])) for part in parts]
 
 
-def _feed(model: LSTM, stream: Stream, x: OnDisk, steps: int, run: int, lengths: Array) -> Iterator[Array]:
-    """The pieces of y for the stream's rows. A pooled y comes at the end, with nothing for each chunk before it."""
-    signature, pooled = model._engine.signature, None
+def _feed(
+    core: Core, call: Call, state: list[Array], steps: int, run: int, lengths: Array, threads: int | None
+) -> Iterator[Array]:
+    """The pieces of y for some rows, whose `state` is kept up to date. A vector comes after an empty piece for each."""
+    (x,), program, latest = call.x, core.program, None
+    assert isinstance(x, OnDisk)
     for start in range(0, steps, run):
         taken = min(run, steps - start)
-        chunk = x.read(((len(lengths), taken) if model.batch_first else (taken, len(lengths))) + signature.features)
-        left = np.clip(lengths - start, 0, taken)
-        y = stream.feed(chunk, lengths=left)
-        if signature.pooled:
-            pooled = y if pooled is None else np.where(left[:, None] > 0, y, pooled)
-        yield y[:0] if signature.pooled else y
-    if pooled is not None:
-        yield pooled
+        axes = (len(lengths), taken) if core.signature.batch_first else (taken, len(lengths))
+        chunk, left = x.read(axes + features_of(program.inputs[0].port)), np.clip(lengths - start, 0, taken)
+        memory = state[2] if len(state) > 2 else None
+        y, state[:] = core.run(chunk, state[:2], lengths=left, threads=threads, memory=memory)
+        if program.outputs[0].port.kind == "vector":
+            latest = y if latest is None or program.takes_lengths else np.where(left[:, None] > 0, y, latest)
+        yield y if latest is None else y[:0]
+    if latest is not None:
+        yield latest

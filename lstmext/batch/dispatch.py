@@ -15,24 +15,24 @@ from lstmext.batch.tasks import Failures, Item, Outcome, SavedModel, run_task
 from lstmext.formats import bundle
 from lstmext.io.atomic import Partial
 from lstmext.io.files import FilePath, writing
-from lstmext.runtime.model import LSTM
+from lstmext.runtime.core import Core
 
 SECONDS_BETWEEN_CHECKS = 1
 
 
 def outcomes(
-    model: LSTM, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
+    core: Core, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
 ) -> Generator[tuple[list[Item], Outcome], None, None]:
     """Each task as it ends. Closing this tells the workers to stop."""
     with ExitStack() as stack:
         executor = executor or stack.enter_context(ThreadPoolExecutor(workers))
-        sent: LSTM | SavedModel = model
+        sent: Core | SavedModel = core
         stop = None
         if isinstance(executor, ThreadPoolExecutor):
             stop = threading.Event()
             stack.callback(stop.set)
         else:
-            sent = stack.enter_context(_saved(model, out_dir))
+            sent = stack.enter_context(_saved(core, out_dir))
 
         pending: dict[Future[Failures], list[Item]] = {}
         ended: SimpleQueue[Future[Failures]] = SimpleQueue()
@@ -75,14 +75,14 @@ def _lost_scheduler(executor: Executor) -> Exception | None:
 
 
 @contextmanager
-def _saved(model: LSTM, out_dir: FilePath) -> Iterator[SavedModel]:
+def _saved(core: Core, out_dir: FilePath) -> Iterator[SavedModel]:
     """A bundle in a partial file that is never committed, so that it lasts only as long as the job."""
     name = os.path.join(os.getcwd(), out_dir, f"lstmext-model-{os.urandom(8).hex()}.npz")
     with Partial(name) as partial:
         with writing(partial, out_dir) as file:
-            np.savez(file, **bundle.to_arrays(model._spec))
+            np.savez(file, **bundle.to_arrays(core.spec))
         partial.admit_readers()
-        yield SavedModel(partial.path, model._requested_backend)
+        yield SavedModel(partial.path, core.requested_backend)
 
 
 def _absolute(task: list[Item]) -> list[Item]:

@@ -1,4 +1,4 @@
-"""Input files: a .npy that is x, or an .npz with x and maybe h0, c0 and lengths; and lengths or a state apart."""
+"""Input files: a .npy that is x, or an .npz with x (or x0, x1...); and the lengths and state, in it or apart."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
-from lstmext.arrays import Array, State
-from lstmext.errors import InputError, listed
+import numpy as np
+
+from lstmext.arrays import Array, State, real_array
+from lstmext.backends.layouts import label
+from lstmext.backends.signature import alone_or_all
+from lstmext.errors import InputError, listed, warn
 from lstmext.io import npy
 from lstmext.io.files import FilePath
+from lstmext.ir.program import Program
 
 
 @dataclass
@@ -32,14 +37,15 @@ class OnDisk:
 
 @dataclass
 class Call:
-    x: Array | OnDisk
+    x: tuple[Array | OnDisk, ...]
     state: State | None = None
-    lengths: Array | None = None
+    lengths: Array | tuple[Array | None, ...] | None = None
+    memory: Array | None = None
 
-    def whole_x(self) -> Array:
-        if isinstance(self.x, OnDisk):
-            self.x = self.x.read(self.x.shape)
-        return self.x
+    def whole_x(self) -> Any:
+        """As a model takes it."""
+        self.x = tuple(part.read(part.shape) if isinstance(part, OnDisk) else part for part in self.x)
+        return alone_or_all(self.x)
 
 
 @contextmanager
@@ -53,33 +59,79 @@ def opened(path: FilePath) -> Iterator[tuple[IO[bytes], int]]:
         yield file, os.fstat(file.fileno()).st_size
 
 
-def read_call(file: IO[bytes], size: int) -> Call:
+def read_call(file: IO[bytes], size: int, program: Program) -> Call:
+    count = len(program.inputs)
     if not npy.is_archive(file):
-        return Call(OnDisk(file, npy.read_header(file, size, InputError)))
+        header = npy.read_header(file, size, InputError)
+        if count > 1:
+            raise InputError(f"it is one array, but this model has {count} inputs; save an .npz of {_names(program)}")
+        return Call((OnDisk(file, header),))
     arrays = npy.read_archive(file, InputError)
-    if "x" not in arrays or arrays.keys() - {"x", "h0", "c0", "lengths"}:
-        raise InputError(f"it holds {listed(arrays) or 'nothing'}, but an input holds x and maybe h0, c0, lengths")
-    return Call(arrays["x"], _state_in(arrays) if arrays.keys() & {"h0", "c0"} else None, arrays.get("lengths"))
+    xs, each_lengths = ([label(stem, number, count) for number in range(count)] for stem in ("x", "lengths"))
+    if not set(xs) <= arrays.keys() <= {*xs, *each_lengths, "h0", "c0", "lengths"}:
+        raise InputError(
+            f"it holds {listed(arrays) or 'nothing'}, but an input holds {_names(program)} and maybe h0, c0, lengths"
+        )
+    state = _state_in(arrays) if arrays.keys() & {"h0", "c0"} else None
+    return Call(tuple(arrays[name] for name in xs), state, _lengths_in(arrays, count))
 
 
-def read_lengths(file: IO[bytes], size: int) -> Array:
+def _names(program: Program) -> str:
+    inputs = program.inputs
+    return "x" if len(inputs) == 1 else listed((f"x{n} ({one.port.name})" for n, one in enumerate(inputs)), len(inputs))
+
+
+def _lengths_in(arrays: dict[str, Array], count: int) -> Array | tuple[Array | None, ...] | None:
+    each = tuple(arrays.get(f"lengths{number}") for number in range(count))
+    if count == 1 or all(part is None for part in each):
+        return arrays.get("lengths")
+    if "lengths" in arrays:
+        raise InputError("it holds both lengths for every input and lengths for one; give only one kind")
+    return each
+
+
+def read_lengths(file: IO[bytes], size: int, program: Program) -> Array | tuple[Array | None, ...]:
     if not npy.is_archive(file):
         return npy.read_values(file, npy.read_header(file, size, InputError), InputError)
     arrays = npy.read_archive(file, InputError)
-    if "lengths" in arrays:
-        return arrays["lengths"]
+    if (lengths := _lengths_in(arrays, len(program.inputs))) is not None:
+        return lengths
     if len(arrays) != 1:
         raise InputError(f"it holds {listed(arrays) or 'nothing'}, but needs just one array, or one named lengths")
     return arrays.popitem()[1]
 
 
-def read_state(file: IO[bytes], size: int) -> State:
+def read_state(file: IO[bytes], size: int, program: Program) -> tuple[State, Array | None]:
+    """h and c, and the memory. h0 and c0 start a sequence; h and c carry one on, which must be exact."""
     if not npy.is_archive(file):
         shape = npy.read_header(file, size, InputError).shape
         raise InputError(
             f"it is a .npy, with one array of shape {shape}, but a state is h and c; use numpy.savez(path, h=h, c=c)"
         )
-    return _state_in(npy.read_archive(file, InputError))
+    arrays = npy.read_archive(file, InputError)
+    state = _state_in(arrays)
+    rows = state[0].shape[1] if state[0].ndim == 3 else 1
+    return state, _memory_to_carry_on(program, arrays.get("memory"), rows) if state[0] is arrays.get("h") else None
+
+
+def _memory_to_carry_on(program: Program, saved: Array | None, rows: int) -> Array | None:
+    way_out = "to start a new sequence from these h and c, name them h0 and c0"
+    if program.looks_ahead and not program.only_cells_look_ahead:
+        raise InputError(f"this model {program.looks_ahead}, so one run can't carry on from another; {way_out}")
+    if program.looks_ahead:
+        warn(f"this model {program.looks_ahead}, so it starts from this state, but does not carry the earlier run on")
+        return None
+    shape = (rows, program.memory.size)
+    if saved is not None:
+        if saved.shape != shape:
+            raise InputError(f"its memory has shape {saved.shape}, but this model's has {shape}")
+        return real_array("memory", saved, InputError).astype(program.dtype, order="C")
+    if program.implied_memory is None:
+        raise InputError(
+            "this model carries more than h and c, such as a convolution's history; "
+            f"use the .npz that -o wrote, which holds that as memory, or, {way_out}"
+        )
+    return np.tile(program.implied_memory, (rows, 1)) if program.memory.size else None
 
 
 def _state_in(arrays: dict[str, Array]) -> State:

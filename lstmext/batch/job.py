@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lstmext.arguments import whole_number
 from lstmext.backends.cpu import threads as cpu_threads
-from lstmext.backends.signature import whole_number
 from lstmext.batch import planning
 from lstmext.batch.tasks import Item, Outcome, run_task
 from lstmext.errors import InputError, listed, warn
 from lstmext.io import atomic
 from lstmext.io.files import FilePath, check_folder
-from lstmext.runtime.model import LSTM, check_model
+from lstmext.runtime.core import Core
+from lstmext.runtime.model import LSTM, core_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -42,6 +43,8 @@ def run_files(
 ) -> Report:
     """Run a model on .npy and .npz files, or folders of them, and write each y to `out_dir/STEM.npy`.
 
+    A model with several outputs writes `STEM.npz`.
+
     The work goes to `jobs` threads, by default one for each core, or to `executor`, whose workers must share this file
     system. A bad file is reported and the rest go on. `resume` skips inputs whose outputs exist, and warns
     of those that are older than their input or the model's file.
@@ -63,12 +66,12 @@ def run_job(
     """`run_files`, with a bound on the threads of each call. The report is in strings, which cost less than Paths."""
     import click
 
-    check_model(model)
+    core = core_of(model)
     check_folder(out_dir)
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise InputError(f"executor must be an instance of concurrent.futures.Executor, not {executor!r}")
     workers = cpu_threads.default_count() if jobs is None else whole_number("jobs", jobs, 1)
-    items = planning.plan(inputs, os.fspath(out_dir), model._path)
+    items = planning.plan(inputs, os.fspath(out_dir), core.path, ".npy" if len(core.program.outputs) == 1 else ".npz")
     todo = [item for item in items if not (resume and item.done)]
     if resume and (stale := [item.output for item in items if item.stale]):
         warn(
@@ -85,7 +88,7 @@ def run_job(
     hidden = not (progress and sys.stderr and not sys.stderr.closed and sys.stderr.isatty())
     with (
         click.progressbar(length=len(todo), show_pos=True, file=sys.stderr, hidden=hidden) as bar,
-        closing(_outcomes(model, tasks, out_dir, workers, executor, threads)) as outcomes,
+        closing(_outcomes(core, tasks, out_dir, workers, executor, threads)) as outcomes,
     ):
         for task, outcome in outcomes:
             if isinstance(outcome, Exception):
@@ -114,10 +117,10 @@ def _unwritten(lost: list[tuple[list[Item], Exception]]) -> dict[str, Exception]
 
 
 def _outcomes(
-    model: LSTM, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
+    core: Core, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
 ) -> Generator[tuple[list[Item], Outcome], None, None]:
     if not tasks or (executor is None and min(workers, len(tasks)) == 1):
-        return ((task, run_task(model, task, threads, None)) for task in tasks)
+        return ((task, run_task(core, task, threads, None)) for task in tasks)
     from lstmext.batch import dispatch  # concurrent.futures is slow to import
 
-    return dispatch.outcomes(model, tasks, out_dir, workers, executor, threads)
+    return dispatch.outcomes(core, tasks, out_dir, workers, executor, threads)

@@ -16,7 +16,7 @@ MOST_FILES_IN_A_TASK = 128
 TASKS_PER_WORKER = 4  # so that the workers finish together
 
 
-def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, model_path: str | None) -> list[Item]:
+def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, model_path: str | None, suffix: str) -> list[Item]:
     model = _status(model_path) if model_path else None
     sources = list(_expand([inputs] if isinstance(inputs, str | os.PathLike) else inputs, model))
     protected = {_identity(status): path for path, status in [*sources, (model_path, model)] if status}
@@ -24,7 +24,7 @@ def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, model_path: str | 
     folder, real_folder = os.path.join(out_dir, ""), os.path.join(os.path.realpath(out_dir), "")
     items: dict[str, Item] = {}
     for source, status in dict(sources).items():
-        name = os.path.splitext(os.path.basename(source))[0] + ".npy"
+        name = os.path.splitext(os.path.basename(source))[0] + suffix
         output = folder + name
         written = _status(output) if name.casefold() in existing else None
         if written and _identity(written) in protected:

@@ -18,12 +18,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.batch import chunks, small_files
+from lstmext.backends.layouts import features_of
+from lstmext.batch import chunks, outputs, small_files
 from lstmext.batch.inputs import opened, read_call
 from lstmext.errors import ModelError
 from lstmext.io import atomic, npy
 from lstmext.io.files import replacing
-from lstmext.runtime.model import LSTM
+from lstmext.ir.program import Program
+from lstmext.runtime.core import Core
+from lstmext.runtime.model import LSTM, core_of
 
 FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many like it
 
@@ -67,19 +70,19 @@ class _Short(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _loaded(saved: SavedModel) -> LSTM:
+def _loaded(saved: SavedModel) -> Core:
     with open(saved.path, "rb") as file:
-        return LSTM.from_arrays(npy.read_archive(file, ModelError), backend=saved.backend)
+        return core_of(LSTM.from_arrays(npy.read_archive(file, ModelError), backend=saved.backend))
 
 
 def run_task(
-    model: LSTM | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
+    core: Core | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
 ) -> Failures:
     saved = None
-    if isinstance(model, SavedModel):
-        model.keep_fresh()
+    if isinstance(core, SavedModel):
+        core.keep_fresh()
         with _loading:
-            saved, model = model, _loaded(model)
+            saved, core = core, _loaded(core)
 
     def check_stop() -> None:
         if stop and stop.is_set():
@@ -88,18 +91,19 @@ def run_task(
             saved.check_wanted()
 
     written: set[int] = set()
-    for batch in _batches(_read_shorts(model, items), chunks.steps_in_a_chunk(model)):
+    for batch in _batches(_read_shorts(core, items), chunks.steps_in_a_chunk(core)):
         check_stop()
-        written.update(_run_together(model, batch, items, threads, check_stop))
+        written.update(_run_together(core, batch, items, threads, check_stop))
 
     failures: Failures = {}
     for place in sorted(set(range(len(items))) - written):
         check_stop()
         try:
             with opened(items[place].source) as (file, size):
-                call = read_call(file, size)
+                call = read_call(file, size, core.program)
                 with replacing(items[place].output) as output:
-                    chunks.write_y(model, call, output, threads, pause=check_stop)
+                    contents: outputs.Contents = "y" if len(core.program.outputs) == 1 else "outputs"
+                    outputs.run_and_write(core, call, output, contents, threads, check_stop)
                     check_stop()
         except Exception as error:
             error.__cause__ = error.__context__ = None  # tracebacks would keep the file's arrays alive
@@ -107,18 +111,25 @@ def run_task(
     return failures
 
 
-def _read_shorts(model: LSTM, items: Sequence[Item]) -> Iterator[_Short]:
+def _can_share_a_batch(program: Program) -> bool:
+    """Whether a row, cut to its length, gives all of one .npy just as it would alone."""
+    one_each = len(program.inputs) == len(program.outputs) == 1
+    return one_each and program.inputs[0].port.kind != "vector" and not program.takes_lengths
+
+
+def _read_shorts(core: Core, items: Sequence[Item]) -> Iterator[_Short]:
+    if not _can_share_a_batch(core.program):
+        return
     places = [place for place, item in enumerate(items) if 0 < item.size <= chunks.CHUNK_BYTES // FEWEST_IN_A_BATCH]
     contents = small_files.read_all([(items[place].source, items[place].size) for place in places])
-    signature, shapes = model._engine.signature, lru_cache(model.output_shapes)
-    most_steps = chunks.steps_in_a_chunk(model) // FEWEST_IN_A_BATCH
+    most_steps, features = chunks.steps_in_a_chunk(core) // FEWEST_IN_A_BATCH, features_of(core.program.inputs[0].port)
     for place, data in zip(places, contents, strict=True):
         try:
-            call = read_call(io.BytesIO(data or b""), items[place].size)
-            y_shape, h_shape, _ = shapes(call.x.shape)
-            steps = call.x.shape[signature.batch_first and len(h_shape) == 3]
-            if call.state is None and call.lengths is None and h_shape[1:-1] in ((), (1,)) and steps <= most_steps:
-                yield _Short(place, signature.convert_x(call.whole_x()).reshape(steps, *signature.features), y_shape)
+            call = read_call(io.BytesIO(data or b""), items[place].size, core.program)
+            layout = chunks.layout_of(core, call)
+            if call.state is None and call.lengths is None and layout.rows == 1 and layout.steps[0] <= most_steps:
+                x = core.signature.convert_input(0, call.whole_x()).reshape(layout.steps[0], *features)
+                yield _Short(place, x, layout.y[0].shape)
         except Exception:
             continue
 
@@ -148,7 +159,7 @@ def _reused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def _run_together(
-    model: LSTM, batch: list[_Short], items: Sequence[Item], threads: int | None, check_stop: Callable[[], None]
+    core: Core, batch: list[_Short], items: Sequence[Item], threads: int | None, check_stop: Callable[[], None]
 ) -> list[int]:
     """Returns the places of the files that were written."""
     lengths, first = [len(short.x) for short in batch], batch[0].x
@@ -157,14 +168,14 @@ def _run_together(
         for row, short in zip(x, batch, strict=True):
             row[: len(short.x)] = short.x
         # Each is a single sequence, so a state stored for several rows fits none, whatever their number.
-        state = [np.repeat(part, len(x), axis=1) for part in model._engine.signature.default_state((1,))]
-        y = _reused(model.output_shapes(x.shape, batch_first=True)[0], model.dtype)
-        model(x, state, lengths=lengths, batch_first=True, out=y, threads=threads)
+        state = [np.repeat(part, len(x), axis=1) for part in core.signature.default_state((1,))]
+        y = _reused(core.signature.layout((x.shape,), True).y[0].shape, core.signature.dtype)
+        core.run(x, state, lengths=lengths, batch_first=True, out=y, threads=threads)
     except Exception:
         return []
     check_stop()
     files = []
     for row, short in zip(y, batch, strict=True):
-        output, values = items[short.place].output, row if y.ndim == 2 else row[: len(short.x)]
-        files.append((output, npy.header_bytes(short.y_shape, y.dtype), values.ravel().view("u1")))
+        values = row.ravel()[: math.prod(short.y_shape)]
+        files.append((items[short.place].output, npy.header_bytes(short.y_shape, y.dtype), values.view("u1")))
     return [short.place for short, done in zip(batch, atomic.write_all(files), strict=True) if done]

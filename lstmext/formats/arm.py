@@ -7,8 +7,8 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
 from lstmext.formats.tensors import Tensors
-from lstmext.ir.checks import Shape, weight
-from lstmext.ir.spec import SIGMOID, TANH, Activation, Cell
+from lstmext.ir.fields import Shape, weight
+from lstmext.ir.stages import SIGMOID, TANH, Activation, Cell
 
 _GATES = ("input", "forget", "cell", "output")
 _INPUT = {gate: f"input_to_{gate}_weights" for gate in _GATES}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lstmext.backends.signature import whole_number
+from lstmext.arguments import whole_number
 from lstmext.errors import ModelError
 from lstmext.formats import named
 from lstmext.ir.spec import Spec
@@ -21,4 +21,7 @@ def read(params: Iterable[Any], num_layers: int, has_biases: bool, bidirectional
             f"bidirectional={bidirectional} need {needed}: {', '.join(kinds)} for each layer and direction"
         )
     names = [f"{kind}_l{layer}{direction}" for layer in range(layers) for direction in directions for kind in kinds]
-    return named.read(dict(zip(names, tensors, strict=True)), None)
+    spec = named.read(dict(zip(names, tensors, strict=True)), None)
+    if (kind := spec.cells[0].family) != "lstm":
+        raise ModelError(f"params are shaped as for a {kind.upper()}, but an LSTM's w_hh is (4 * hidden, hidden)")
+    return spec

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lstmext import limits
-from lstmext.errors import ModelError, listed
-from lstmext.formats import bundle, pieces, selection
-from lstmext.formats.chain import spec_of
+from lstmext.errors import ModelError, listed, warn
+from lstmext.formats import bundle, pieces, pytorch, selection
+from lstmext.formats.chain import chain_of
 from lstmext.formats.parts import Part, describe, group, is_lstm, read_stages
 from lstmext.formats.wiring import Wiring
 from lstmext.ir.checks import prepare
-from lstmext.ir.spec import Spec, Stage
+from lstmext.ir.spec import Spec
+from lstmext.ir.stages import Stage
 
 
 def read(mapping: Mapping[str, Any], select: str | None, keeps_order: bool = True) -> Spec:
@@ -20,7 +21,7 @@ def read(mapping: Mapping[str, Any], select: str | None, keeps_order: bool = Tru
     limits.check("the number of tensors", len(mapping), limits.MOST_ENTRIES)
     if bundle.ENTRY in mapping:
         if select is not None:
-            raise ModelError("a bundle is already one chain of stages, so it takes no select")
+            raise ModelError("a bundle is already one model, so it takes no select")
         return bundle.from_arrays(mapping)
 
     parts = group(mapping)
@@ -30,6 +31,8 @@ def read(mapping: Mapping[str, Any], select: str | None, keeps_order: bool = Tru
     spec = _read_chain(names, parts)
     if 1 < len(parts.keys() & names) < len(parts):
         selection.warn_of_skipped(Wiring(parts, keeps_order).skipped(names))
+    if assumed := dict.fromkeys(filter(None, (pytorch.assumption(node.stage) for node in spec.nodes))):
+        warn(f"named weights record no settings, so PyTorch's defaults are assumed: {'; '.join(assumed)}")
     return spec
 
 
@@ -59,7 +62,7 @@ def _read_chain(names: Sequence[str], parts: Mapping[str, Part]) -> Spec:
             if len(kinds := [layer.kind for layer in layers if layer.unsupported]) > 1:
                 raise ModelError(f"{error}. In all, these parts can't be run: {selection.counted(kinds)}") from None
             raise
-    return spec_of(stages, None)
+    return chain_of(stages)
 
 
 def _unplaced(parts: Mapping[str, Part], wiring: Wiring) -> ModelError:

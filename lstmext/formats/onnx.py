@@ -32,9 +32,10 @@ from lstmext.formats.graph.operators import (
 )
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace
+from lstmext.formats.linear import Spec
 from lstmext.formats.onnx_data import load_external_data
-from lstmext.ir.checks import weight
-from lstmext.ir.spec import Activation, Dense, Spec
+from lstmext.ir.fields import weight
+from lstmext.ir.stages import Activation, Dense
 
 
 def read(path: Path, select: str | None) -> Spec:

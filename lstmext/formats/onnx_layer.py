@@ -8,8 +8,8 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
-from lstmext.ir.checks import weight
-from lstmext.ir.spec import Activation, Cell, Recurrent
+from lstmext.ir.fields import weight
+from lstmext.ir.stages import Activation, Cell, Recurrent
 
 _ATTRIBUTES = (
     *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "input_forget"),

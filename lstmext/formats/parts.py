@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from lstmext.errors import ModelError
 from lstmext.formats import arm, pytorch
 from lstmext.formats.tensors import Tensors, holds_floats, type_name
-from lstmext.ir.spec import Dense, Embedding, Recurrent, Spec, Stage
+from lstmext.ir.stages import Dense, Embedding, Recurrent, Stage
 
 ROOT = "."  # the name of the part whose keys have no prefix
-NORMS = ("BatchNorm", "norm")
+NORMS = ("BatchNorm", "LayerNorm")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 Part = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is ""
@@ -18,7 +18,7 @@ Part = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is "
 class Layer(NamedTuple):
     """What a part is, as far as its names and shapes tell."""
 
-    kind: str  # LSTM, matrix, tensor, or the name of something that is not supported
+    kind: str  # recurrent, one of NORMS, matrix, tensor, or the name of something that is not supported
     description: str
     inputs: int = 0
     outputs: int = 0
@@ -26,7 +26,7 @@ class Layer(NamedTuple):
 
     @property
     def unsupported(self) -> bool:
-        return self.kind not in ("LSTM", "matrix", "tensor")
+        return self.kind not in ("recurrent", "matrix", "tensor", *NORMS)
 
 
 def is_lstm_name(name: str) -> bool:
@@ -63,8 +63,13 @@ def read_stages(name: str, part: Part, first: bool) -> list[Stage]:
         stages = list(pytorch.read_layers(tensors))
     elif arm.TENSORS.intersection(part):
         stages = [Recurrent((arm.read_cell(tensors),))]
-    elif (layer := describe(part)).kind in (*NORMS, "convolution"):
-        raise ModelError(f"{name} ({layer.description}) is not supported")
+    elif (layer := describe(part)).kind in (*NORMS, "vector of weights"):
+        stages = [(pytorch.read_batch_norm if layer.kind == "BatchNorm" else pytorch.read_layer_norm)(tensors)]
+    elif layer.kind == "convolution":
+        raise ModelError(
+            f"{name} ({layer.description}) is not supported here, since a state dict records no stride or padding; "
+            "export the model to ONNX"
+        )
     else:
         matrix = tensors.take("" if "" in part else "weight", ("rows", "columns"))
         bias = tensors.take_optional("bias", (len(matrix),))
@@ -80,8 +85,8 @@ def describe(part: Part) -> Layer:
     shape = _shape(main)
     sizes = " x ".join(map(str, shape)) or "scalar"
     if "running_mean" in part or ("weight" in part and len(shape) == 1):
-        kind, width = "BatchNorm" if "running_mean" in part else "norm", shape[0] if shape else 0
-        return Layer(kind, f"{kind} {sizes}", width, width)
+        kind = "BatchNorm" if "running_mean" in part else "LayerNorm" if "bias" in part else "vector of weights"
+        return Layer(kind, f"{kind} {sizes}", sum(shape[:1]), sum(shape[:1]))
     if "weight" in part and len(shape) > 2:
         return Layer("convolution", f"convolution {sizes}")
     if len(shape) == 2 and holds_floats(main):
@@ -100,12 +105,11 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 def _describe_recurrent(part: Part) -> Layer:
     try:
-        spec = Spec(tuple(read_stages(ROOT, part, first=False)))
+        layers = [stage for stage in read_stages(ROOT, part, first=False) if isinstance(stage, Recurrent)]
     except ModelError:
-        shape = _shape(part.get("weight_hh_l0", part.get("weight_hh")))
-        others = {3 * shape[1]: "GRU", shape[1]: "plain RNN"} if len(shape) == 2 else {}
         types = [type_name(value) for name, value in part.items() if is_lstm_name(name) and not holds_floats(value)]
-        kind = others.get(shape[0] if shape else 0) or f"{types[0] if types else 'incomplete or damaged'} LSTM"
+        kind = f"{types[0] if types else 'incomplete or damaged'} LSTM"
         return Layer(kind, kind)
-    description = f"{'' if spec.forward else 'bidirectional '}LSTM {spec.input_size} -> {spec.output_size}"
-    return Layer("LSTM", description, spec.input_size, spec.output_size)
+    cells, inputs, outputs = layers[0].cells, layers[0].input_size, layers[-1].output_size
+    name = f"{'bidirectional ' * (len(cells) == 2)}{cells[0].family.upper()}"
+    return Layer("recurrent", f"{name} {inputs} -> {outputs}", inputs, outputs)

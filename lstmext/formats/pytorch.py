@@ -1,14 +1,18 @@
-"""The tensor names of torch.nn.LSTM and torch.nn.LSTMCell."""
+"""The tensor names of torch.nn's recurrent modules and their cells, and of its norms."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
+from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.tensors import Tensors
-from lstmext.ir.spec import Cell, Recurrent
+from lstmext.ir.stages import Cell, CellKind, LayerNorm, Recurrent, Scale, Stage
 
 NAME = re.compile(r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(?P<layer>0|[1-9]\d*)(?P<reverse>_reverse)?)?")
+EPSILON = 1e-5  # the default of both norms
+_KINDS: dict[float, CellKind] = {4: "lstm", 3: "gru", 1: "rnn"}  # by the number of gates
 
 
 def read_layers(tensors: Tensors) -> list[Recurrent]:
@@ -31,22 +35,70 @@ def read_layers(tensors: Tensors) -> list[Recurrent]:
 
 
 def _read_cell(tensors: Tensors, suffix: str, inputs: int | str, biased: bool, projected: bool) -> Cell:
-    recurrent = tensors.take("weight_hh" + suffix, ("4 * hidden_size", "hidden_size"))
+    recurrent = tensors.take("weight_hh" + suffix, ("gates * hidden_size", "hidden_size"))
     rows, outputs = recurrent.shape
-    if rows % 4 or not (projected or rows == 4 * outputs):
-        other = {3 * outputs: "; these look like a GRU's weights", 1 * outputs: "; these look like a plain RNN's"}
-        hint = "; it may be transposed" if outputs == 4 * rows else other.get(rows, "")
+    kind = "lstm" if projected and rows % 4 == 0 else None if projected else _KINDS.get(rows / outputs)
+    if kind is None:
         raise ModelError(
-            f"{tensors.prefix}weight_hh{suffix} has shape {recurrent.shape}, but an LSTM without "
-            f"weight_hr{suffix} needs (4 * hidden_size, hidden_size){hint}"
+            f"{tensors.prefix}weight_hh{suffix} has shape {recurrent.shape}, but an LSTM without weight_hr{suffix} "
+            "needs (4 * hidden_size, hidden_size), a GRU 3 times and a plain RNN once"
+            + "; it may be transposed"
+            * (outputs / rows in _KINDS)
         )
-    bias = np.zeros(rows)  # float64, so that the sum is exact whichever type is asked for
-    for name in ("bias_ih", "bias_hh") if biased else ():
-        bias += tensors.take(name + suffix, (rows,))
-    return Cell(
+    # In float64, so that their sum is exact whichever type is asked for.
+    input_bias, recurrent_bias = (
+        tensors.take(name + suffix, (rows,)).astype(np.float64) if biased else np.zeros(rows)
+        for name in ("bias_ih", "bias_hh")
+    )
+    cell = Cell(
         input_weights=tensors.take("weight_ih" + suffix, (rows, inputs)),
         recurrent_weights=recurrent,
-        bias=bias,
+        bias=input_bias + recurrent_bias,
         backward=suffix.endswith("_reverse"),
         projection=tensors.take("weight_hr" + suffix, (outputs, rows // 4)) if projected else None,
+        kind=kind,
     )
+    return _as_gru(cell, input_bias, recurrent_bias) if kind == "gru" else cell
+
+
+def _as_gru(cell: Cell, input_bias: Array, recurrent_bias: Array) -> Cell:
+    """PyTorch's blocks run reset, update, candidate."""
+    hidden = cell.hidden_size
+    order = np.r_[hidden : 2 * hidden, :hidden, 2 * hidden : 3 * hidden]
+    return replace(
+        cell,
+        input_weights=cell.input_weights[order],
+        recurrent_weights=cell.recurrent_weights[order],
+        bias=np.r_[cell.bias[: 2 * hidden], input_bias[2 * hidden :]][order],
+        reset_bias=recurrent_bias[2 * hidden :],
+    )
+
+
+def read_batch_norm(tensors: Tensors) -> Scale:
+    mean = tensors.take("running_mean", ("features",))
+    variance = tensors.take("running_var", mean.shape).astype(np.float64)
+    if "num_batches_tracked" in tensors.names:
+        tensors.take_raw("num_batches_tracked")
+    if variance.min() < 0:
+        raise ModelError(f"{tensors.prefix}running_var holds {variance.min():g}, which is no variance")
+    weights, bias = (tensors.take_optional(name, mean.shape) for name in ("weight", "bias"))
+    return Scale((1 if weights is None else weights) / np.sqrt(variance + EPSILON), bias, mean)
+
+
+def read_layer_norm(tensors: Tensors) -> LayerNorm:
+    weights = tensors.take("weight", ("features",))
+    if "bias" not in tensors.names:
+        raise ModelError(
+            f"{tensors.prefix}weight is a vector with no bias, which may be a PReLU, an RMSNorm or a LayerNorm; "
+            "export the model to ONNX, which records that"
+        )
+    return LayerNorm(weights, tensors.take("bias", weights.shape), EPSILON)
+
+
+def assumption(stage: Stage) -> str | None:
+    """What a state dict does not record of a stage."""
+    if isinstance(stage, Recurrent) and stage.cells[0].kind == "rnn":
+        return "an RNN with tanh"
+    if isinstance(stage, Scale | LayerNorm):
+        return f"a {'BatchNorm1d' if isinstance(stage, Scale) else 'LayerNorm'} over the features, with eps={EPSILON:g}"
+    return None

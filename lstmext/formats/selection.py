@@ -1,5 +1,6 @@
 """The `select` argument, as every format reads it."""
 
+import re
 import shlex
 import warnings
 from collections import Counter
@@ -8,15 +9,23 @@ from functools import partial
 from itertools import accumulate
 
 from lstmext.errors import InputError, ModelError, listed, warn
+from lstmext.formats.chain import FLATTEN
+from lstmext.formats.linear import Spec, network_of
 from lstmext.ir.checks import prepare
-from lstmext.ir.spec import Activation, Pooling, Spec, Stage
+from lstmext.ir.spec import Spec as Network
+from lstmext.ir.stages import FINAL, LAST, Activation, Softmax, Stage, Total
 
 _LONGEST_LIST = 720  # characters: nine lines of a terminal
-_PLAIN_FUNCTIONS = ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "softmax", "log_softmax")
+_PLAIN_FUNCTIONS = ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "gelu", "silu", "selu")
 BUILT_IN: dict[str, Stage] = {
-    "last": Pooling("last"),
-    "final": Pooling("final"),
+    "last": LAST,
+    "final": FINAL,
+    "mean": Total("mean"),
+    "max": Total("max"),
+    "flatten": FLATTEN,
     **{function: Activation(function) for function in _PLAIN_FUNCTIONS},
+    "softmax": Softmax(),
+    "log_softmax": Softmax(logarithm=True),
     "linear": Activation("identity"),
     "leaky_relu": Activation("leaky_relu", 0.01),
     "elu": Activation("elu", 1.0),
@@ -40,8 +49,8 @@ class SelectNeeded(ModelError):
 
 
 def foremost(parts: Mapping[str, str], most: int) -> dict[str, str]:
-    """As many parts as there is room to show, in the file's order. LSTMs are the last to be left out."""
-    kept = set(sorted(parts, key=lambda name: "lstm" not in parts[name].lower())[:most])
+    """As many parts as there is room to show, in the file's order. Cells are the last to be left out."""
+    kept = set(sorted(parts, key=lambda name: not re.search("lstm|gru|rnn", parts[name].lower()))[:most])
     return {name: kind for name, kind in parts.items() if name in kept}
 
 
@@ -63,18 +72,18 @@ def needed(reason: str, parts: Mapping[str, str], suggestion: str) -> SelectNeed
     return error
 
 
-def works(read: Callable[[], Spec]) -> bool:
+def works(read: Callable[[], Spec | Network]) -> bool:
     """Whether a select is fit to suggest."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            prepare(read())
+            prepare(network_of(read()))
     except ModelError:
         return False
     return True
 
 
-def first_working(read: Callable[[str], Spec], candidates: Iterable[str]) -> str | None:
+def first_working(read: Callable[[str], Spec | Network], candidates: Iterable[str]) -> str | None:
     """The first of some selects that runs. No other may be suggested."""
     return next((select for select in candidates if works(partial(read, select))), None)
 

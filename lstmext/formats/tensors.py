@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
-from lstmext.ir.checks import Shape, weight
+from lstmext.ir.fields import Shape, weight
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "float128")
 _CODES = ("int", "uint", "qint", "quint", "bits", "bool", "float")  # after _FLOATS, what is left of float is narrow

@@ -14,7 +14,6 @@ import tflite
 
 from lstmext.errors import ModelError, warn
 from lstmext.formats import arm, selection
-from lstmext.formats.chain import Rescale
 from lstmext.formats.graph import operators, reading, symbolic
 from lstmext.formats.graph.operators import (
     Compute,
@@ -28,10 +27,11 @@ from lstmext.formats.graph.operators import (
     is_constant,
 )
 from lstmext.formats.graph.symbolic import Tensor
+from lstmext.formats.linear import Rescale, Spec
 from lstmext.formats.tensors import Tensors
 from lstmext.formats.tflite_tensors import check_integers, contents, label_of, names_in, shape_of, type_of, vector
-from lstmext.ir.checks import weight
-from lstmext.ir.spec import Activation, Cell, Dense, Recurrent, Spec
+from lstmext.ir.fields import weight
+from lstmext.ir.stages import Activation, Cell, Dense, Recurrent
 
 _OPERATOR_NAMES, _OPTION_NAMES = names_in(tflite.BuiltinOperator), names_in(tflite.BuiltinOptions)
 _ACTIVATION_NAMES = names_in(tflite.ActivationFunctionType)

@@ -48,17 +48,21 @@ class Wiring:
     def _only_embeds(self, name: str, earlier: Layer) -> bool:
         """Whether it fits as an LSTM's embedding and not after it, and so was merely made late."""
         table = self.layers[name]
-        fits = earlier.kind == "LSTM" and earlier.inputs == table.inputs != earlier.outputs
+        fits = earlier.kind == "recurrent" and earlier.inputs == table.inputs != earlier.outputs
         return fits and table.kind == "matrix" and not table.biased
 
     def _norms(self, width: int) -> list[str]:
-        return [name for name, layer in self.layers.items() if layer.kind in NORMS and layer.inputs == width]
+        return [
+            name
+            for name, layer in self.layers.items()
+            if layer.kind in (*NORMS, "vector of weights") and layer.inputs == width
+        ]
 
     def selects(self) -> Iterator[str]:
         """Selects that are worth trying, the fullest first."""
-        lstms = [name for name in self._names if self.layers[name].kind == "LSTM"]
+        lstms = [name for name in self._names if self.layers[name].kind == "recurrent"]
         if not self._ordered:  # start from one that no other can feed
-            given = {layer.outputs for layer in self.layers.values() if layer.kind == "LSTM"}
+            given = {layer.outputs for layer in self.layers.values() if layer.kind == "recurrent"}
             lstms.sort(key=lambda name: self.layers[name].inputs in given)
         for lstm in lstms[:MOST_LSTMS_TRIED]:
             stack = self._stack(lstm, lstms)

@@ -1,183 +1,138 @@
-"""The one description of a model. Formats make it, `checks.prepare` vouches for it, back ends run it.
-
-Bundles store these classes by field name, so renaming a field needs a new bundle version.
-"""
+"""The one description of a model. Formats make it, `checks.prepare` vouches for it, and `lowering` reads it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from itertools import count
+from typing import Literal, NamedTuple
 
+from lstmext import limits
 from lstmext.arrays import Array
-
-ELEMENTWISE_FUNCTIONS = (
-    *("identity", "sigmoid", "tanh", "relu", "leaky_relu", "thresholded_relu", "elu", "softsign", "softplus"),
-    *("hard_sigmoid", "affine", "scaled_tanh", "clamp"),
-)
-FUNCTIONS = (*ELEMENTWISE_FUNCTIONS, "softmax", "log_softmax")
-
-GATES = ("input", "forget", "candidate", "output")
-NORM_EPSILON = 1e-8  # as in TFLite
-
-Merge = Literal["concat", "sum", "multiply", "average"]
+from lstmext.errors import ModelError, located
+from lstmext.ir.clocks import Clock
+from lstmext.ir.fields import check_count
+from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recurrent, Stage, Value
 
 
-@dataclass(frozen=True)
-class Activation:
-    function: str
-    alpha: float = 0.0
-    beta: float = 0.0
+class Node(NamedTuple):
+    stage: Stage
+    reads: tuple[int, ...] = ()  # the places of earlier nodes
 
 
-SIGMOID, TANH = Activation("sigmoid"), Activation("tanh")
+class Output(NamedTuple):
+    name: str
+    node: int
 
 
-@dataclass(frozen=True, eq=False)
-class Cell:
-    """Gate blocks run input, forget, candidate, output, less `derived_gate`: G is 4 or 3."""
-
-    input_weights: Array  # (G*H, I)
-    recurrent_weights: Array  # (G*H, P)
-    bias: Array  # (G*H,)
-    backward: bool = False
-    peepholes: Array | None = None  # ((G-1)*H,); the candidate has none
-    norm_weights: Array | None = None  # (G*H,)
-    projection: Array | None = None  # (P, H)
-    projection_bias: Array | None = None  # (P,)
-    derived_gate: Literal["input", "forget"] | None = None  # is one minus the other
-    gate_clip: float | None = None
-    cell_clip: float | None = None
-    projection_clip: float | None = None
-    gate_activation: Activation = SIGMOID
-    candidate_activation: Activation = TANH
-    output_activation: Activation = TANH
-
-    @property
-    def gates(self) -> int:
-        return 3 if self.derived_gate else 4
-
-    @property
-    def hidden_size(self) -> int:
-        return len(self.recurrent_weights) // self.gates
-
-    @property
-    def output_size(self) -> int:
-        return int(self.recurrent_weights.shape[1])
-
-
-@dataclass(frozen=True, eq=False)
-class Recurrent:
-    cells: tuple[Cell, ...]  # one, or two that read the same input
-    merge: Merge = "concat"
-    reverse_output: bool = False  # each row's outputs run from its last step to its first
-
-    @property
-    def output_size(self) -> int:
-        return sum(cell.output_size for cell in self.cells) if self.merge == "concat" else self.cells[0].output_size
-
-
-@dataclass(frozen=True, eq=False)
-class Embedding:
-    table: Array  # (tokens, width)
-
-
-@dataclass(frozen=True, eq=False)
-class Dense:
-    weights: Array  # (outputs, inputs)
-    bias: Array | None = None  # (outputs,)
-
-
-@dataclass(frozen=True)
-class Pooling:
-    keep: Literal["last", "final"]  # each row's last output, or each cell's final h
-
-
-Stage = Embedding | Dense | Activation | Recurrent | Pooling
-
-
-@dataclass(frozen=True)
-class Masking:
-    """A step of x is hidden if its token, or every one of its features, equals `value`.
-
-    With no value, the hidden steps are those past a row's length, which otherwise give zeros after the head too.
-    """
-
-    value: float | None
-    output: Literal["repeat", "zero"] = "repeat"  # what the last layer gives for a hidden step
+def value_of(node: Node, earlier: Sequence[Value]) -> Value:
+    """What a node gives, where it follows the nodes that gave `earlier`."""
+    if not isinstance(node.stage, Stage) or not isinstance(node.reads, tuple):
+        raise ModelError("it is not a stage")
+    for place in node.reads:
+        check_count("the place of a stage that it reads", place, 0, len(earlier) - 1)
+    reads = [earlier[place] for place in node.reads]
+    value = node.stage.output(reads)
+    if isinstance(node.stage, Input) and value.kind != "vector":
+        value = value._replace(clock=Clock(len(earlier)))
+    limits.check("its width", value.width, limits.MOST_FEATURES)
+    if value.clock.is_empty:
+        raise ModelError("it leaves no steps")
+    if len(counts := sorted({clock.offset for clock in node.stage.lined_up(reads) if clock.input is None})) > 1:
+        raise ModelError(f"it needs sequences of one length, but has {counts[0]} steps and {counts[-1]}")
+    return value
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    stages: tuple[Stage, ...]
+    nodes: tuple[Node, ...]  # the inputs, and then each stage after those that it reads
+    outputs: tuple[Output, ...]
     dtype: Literal["float32", "float64"] = "float32"
     batch_first: bool | None = None  # None: the file does not say
     initial_h: Array | None = None  # (cells, 1 or B, widest P)
     initial_c: Array | None = None  # (cells, 1 or B, widest H)
-    masking: Masking | None = None
 
-    @property
+    @cached_property
+    def values(self) -> list[Value]:
+        """What each node gives. Raises ModelError if one does not fit."""
+        values: list[Value] = []
+        for place, node in enumerate(self.nodes):
+            where = "an input" if place < len(self.inputs) else f"stage {self.labels[place]}"
+            with located(f"{where} ({type(node.stage).__name__.lower()})"):
+                values.append(value_of(node, values))
+        return values
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        return [node.stage for node in self.nodes if isinstance(node.stage, Input)]
+
+    @cached_property
     def layers(self) -> list[Recurrent]:
-        return [stage for stage in self.stages if isinstance(stage, Recurrent)]
+        return [node.stage for node in self.nodes if isinstance(node.stage, Recurrent)]
 
-    @property
+    @cached_property
     def cells(self) -> list[Cell]:
         return [cell for layer in self.layers for cell in layer.cells]
 
-    @property
-    def tokens(self) -> int:
-        """The size of the vocabulary; zero without an embedding."""
-        return len(self.stages[0].table) if isinstance(self.stages[0], Embedding) else 0
-
-    @property
-    def pooled(self) -> bool:
-        return any(isinstance(stage, Pooling) for stage in self.stages)
-
-    @property
-    def head_start(self) -> int:
-        """The place after the last recurrent layer."""
-        return 1 + max(index for index, stage in enumerate(self.stages) if isinstance(stage, Recurrent))
-
-    @property
-    def running_order(self) -> list[int]:
-        """The head treats each step alone, so pooling goes first and leaves it only one."""
-        head = range(self.head_start, len(self.stages))
-        return [*range(head.start), *sorted(head, key=lambda index: not isinstance(self.stages[index], Pooling))]
-
-    @property
-    def forward(self) -> bool:
-        """Whether each step's output depends on earlier steps alone."""
-        return not any(cell.backward for cell in self.cells) and not any(x.reverse_output for x in self.layers)
-
-    @property
-    def input_size(self) -> int:
-        """The width of the first vectors: of x, or of its embedding."""
-        return next(width for stage in self.stages if (width := width_taken(stage)))
-
-    @property
-    def output_size(self) -> int:
-        return next(width for stage in reversed(self.stages) if (width := width_given(stage)))
+    @cached_property
+    def readers(self) -> list[list[int]]:
+        """For each node, the places of those that read it. An output counts as the place past the last."""
+        readers: list[list[int]] = [[] for _ in self.nodes]
+        for place, node in enumerate(self.nodes):
+            for read in node.reads:
+                readers[read].append(place)
+        for output in self.outputs:
+            readers[output.node].append(len(self.nodes))
+        return readers
 
     @property
     def state_widths(self) -> tuple[int, int]:
         """The last axes of h and c."""
         return max(cell.output_size for cell in self.cells), max(cell.hidden_size for cell in self.cells)
 
+    @property
+    def takes_lengths(self) -> bool:
+        """Whether the file itself takes the lengths, and so says what padded steps give."""
+        return any(isinstance(node.stage, LengthMask) for node in self.nodes)
 
-def width_taken(stage: Stage) -> int | None:
-    """The input width that a stage needs, or None if it takes any."""
-    match stage:
-        case Embedding(table=matrix) | Dense(weights=matrix) | Recurrent(cells=(Cell(input_weights=matrix), *_)):
-            return int(matrix.shape[1])
-    return None
+    @property
+    def parameter_count(self) -> int:
+        """Weights that several stages share count once."""
+        return sum({id(array): array.size for node in self.nodes for array in node.stage.parameters}.values())
 
+    @cached_property
+    def looking_ahead(self) -> list[int]:
+        """The places of the stages that need later steps than the one that they give."""
+        places: list[int] = []
+        sees_time: list[bool] = []
+        for place, (node, value) in enumerate(zip(self.nodes, self.values, strict=True)):
+            summaries = [read for read in node.reads if sees_time[read] and self.values[read].kind == "vector"]
+            if node.stage.reach == "whole" or (summaries and value.kind == "sequence"):
+                places.append(place)
+            sees_time.append(value.kind != "vector" or any(sees_time[read] for read in node.reads))
+        return places
 
-def width_given(stage: Stage) -> int | None:
-    """A stage's output width, or None if it keeps its input's."""
-    match stage:
-        case Embedding(table=table):
-            return int(table.shape[1])
-        case Dense(weights=weights):
-            return len(weights)
-        case Recurrent():
-            return stage.output_size
-    return None
+    @cached_property
+    def tables(self) -> list[list[Array]]:
+        """For each input, those of the embeddings that read it."""
+        tables: list[list[Array]] = [[] for _ in self.inputs]
+        for stage, reads in self.nodes:
+            if isinstance(stage, Embedding):
+                tables[reads[0]].append(stage.table)
+        return tables
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """What users call each node: inputs are x0, x1 and so on, masks count from m1, and other stages from 1."""
+        counters = {"x": count(), "m": count(1), "": count(1)}
+        kinds = ("x" if isinstance(stage, Input) else "m" * isinstance(stage, AnyMask) for stage, _ in self.nodes)
+        labels = [f"{kind}{next(counters[kind])}" for kind in kinds]
+        return ["x", *labels[1:]] if len(self.inputs) == 1 else labels
+
+    def describe(self, place: int) -> str:
+        stage, reads = self.nodes[place]
+        return stage.describe([self.values[read] for read in reads])
+
+    def name(self, place: int) -> str:
+        return f"{self.labels[place]} {self.describe(place).partition(':')[0]}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,19 +14,24 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from lstmext import formats
 from lstmext.arrays import Array, State
-from lstmext.backends import Engine, choose_backend, make_engine
+from lstmext.backends import choose_backend
 from lstmext.backends.cpu import Workspace
-from lstmext.backends.signature import Shape
-from lstmext.errors import InputError, ModelError, located, warn
+from lstmext.backends.layouts import Shape, features_of
+from lstmext.errors import InputError, located
 from lstmext.formats import bundle, caffe2, named
 from lstmext.io.files import FilePath
 from lstmext.ir.checks import prepare
+from lstmext.ir.program import Port
 from lstmext.ir.spec import Spec
-from lstmext.runtime.observers import Event, Handle, Observers, observed
-from lstmext.runtime.stream import Stream
+from lstmext.runtime.core import Core
+from lstmext.runtime.observers import Event, Handle
+from lstmext.runtime.stream import Stream, open_stream
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+Inputs = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
+Lengths = ArrayLike | Sequence[ArrayLike | None] | None
 
 
 class LSTM:
@@ -36,28 +40,11 @@ class LSTM:
     Make one with `lstmext.load`, `LSTM.from_arrays` or `LSTM.from_flat`.
     """
 
-    __slots__ = (
-        "__weakref__", "_backend", "_engine", "_may_warn", "_observers", "_path", "_requested_backend", "_spec",
-    )  # fmt: skip
-    _backend: str
-    _engine: Engine
-    _may_warn: bool  # nobody has said what the layout is, and the user has not yet been told
-    _observers: Observers
-    _path: str | None  # of the file that it came from, which a batch job must not overwrite
-    _requested_backend: str
-    _spec: Spec
+    __slots__ = ("__weakref__", "_core")
+    _core: Core
 
     def __init__(self, *args: object, **options: object) -> None:
         raise TypeError("make an LSTM with lstmext.load, LSTM.from_arrays or LSTM.from_flat")
-
-    @classmethod
-    def _from_prepared(cls, spec: Spec, backend: str, path: str | None = None) -> LSTM:
-        model = cls.__new__(cls)
-        model._spec, model._requested_backend, model._path, model._observers = spec, backend, path, {}
-        model._may_warn = spec.batch_first is None
-        model._backend = choose_backend(backend, spec.dtype)
-        model._engine = make_engine(spec, model._backend)
-        return model
 
     @classmethod
     def from_arrays(
@@ -70,7 +57,7 @@ class LSTM:
         dtype: DTypeLike | None = None,
     ) -> LSTM:
         """Build a model from named arrays or CPU tensors, such as a PyTorch state dict. Weights are copied."""
-        return cls._from_prepared(prepare(named.read(mapping, select), dtype, batch_first), backend)
+        return model_of(prepare(named.read(mapping, select), dtype, batch_first), backend, kind=cls)
 
     @classmethod
     def from_flat(
@@ -86,143 +73,137 @@ class LSTM:
     ) -> LSTM:
         """Build a model from Caffe2's flat list: `w_ih, w_hh[, b_ih, b_hh]` for each layer and direction."""
         spec = caffe2.read(params, num_layers, has_biases, bidirectional)
-        return cls._from_prepared(prepare(replace(spec, batch_first=False), dtype, batch_first), backend)
+        return model_of(prepare(replace(spec, batch_first=False), dtype, batch_first), backend, kind=cls)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """Each input's `name`, `kind`, `width`, and `steps`: the length that the file was built for, or None."""
+        return tuple(one.port for one in self._core.program.inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The same of each output."""
+        return tuple(one.port for one in self._core.program.outputs)
 
     @property
     def input_size(self) -> int:
-        """The features in one step of x; with an embedding, the width of a token's vector."""
-        return self._engine.signature.input_size
+        """The features in one step of x, or of its first sequence; with an embedding, the width of a token's vector."""
+        return self._core.program.input_size
 
     @property
     def output_size(self) -> int:
-        """The last axis of y."""
-        return self._engine.signature.output_size
+        """The last axis of y, or of its first output."""
+        return self._core.program.outputs[0].port.width
 
     @property
     def batch_first(self) -> bool:
         """Whether x and y are (batch, time, ...) rather than (time, batch, ...)."""
-        return self._engine.signature.batch_first
+        return self._core.signature.batch_first
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the arithmetic and of the results."""
-        return self._engine.signature.dtype
+        return self._core.signature.dtype
 
     @property
     def backend(self) -> str:
         """The back end that was chosen."""
-        return self._backend
+        return self._core.backend
 
     def __call__(
         self,
-        x: ArrayLike,
+        x: Inputs,
         state: Sequence[ArrayLike] | None = None,
         *,
-        lengths: ArrayLike | None = None,
+        lengths: Lengths = None,
         batch_first: bool | None = None,
-        out: Array | None = None,
+        out: Array | Sequence[Array] | None = None,
         workspace: Workspace | None = None,
         threads: int | None = None,
-    ) -> tuple[Array, State]:
+    ) -> tuple[Any, State]:
         """Run whole sequences and return `y, (h, c)`, shaped as by torch.nn.LSTM.
 
         x is (T, B, I), or (B, T, I) when batch-first, or (T, I) for one sequence. `state` is the (h, c) to start
-        from, `lengths` gives each row's steps, and `out` receives y.
+        from, `lengths` gives each row's steps, and `out` receives y. Several inputs or outputs are tuples.
         """
-        if self._observers:
-            return self._run(self._engine, x, state, lengths, batch_first, out, workspace, threads, True)
-        result = self._engine.run(x, state, lengths, batch_first, out, workspace, threads, True)
-        if self._may_warn and batch_first is None and result[1][0].ndim == 3:
-            self._warn_of_layout()
+        core = self._core
+        run = core.run if core.observers else core.engine.run
+        result = run(x, state, lengths=lengths, batch_first=batch_first, out=out, workspace=workspace, threads=threads)
+        if core.may_warn and batch_first is None and result[1][0].ndim == 3:
+            core.warn_of_layout()
         return result
 
     def final_state(
         self,
-        x: ArrayLike,
+        x: Inputs,
         state: Sequence[ArrayLike] | None = None,
         *,
-        lengths: ArrayLike | None = None,
+        lengths: Lengths = None,
         batch_first: bool | None = None,
         workspace: Workspace | None = None,
         threads: int | None = None,
     ) -> State:
         """Return `(h, c)` alone; y is never stored."""
-        return self._run(self._engine, x, state, lengths, batch_first, None, workspace, threads, False)[1]
-
-    def _run(self, engine: Engine, *arguments: Any) -> tuple[Array, State]:
-        """`arguments` are those of `engine.run`, of which the fourth is batch_first."""
-        if self._observers:
-            result = observed(self._spec, self._observers, engine.run, *arguments)
-        else:
-            result = engine.run(*arguments)
-        if self._may_warn and arguments[3] is None and result[1][0].ndim == 3:
-            self._warn_of_layout()
-        return result
-
-    def _warn_of_layout(self) -> None:
-        """x had a batch axis. Jobs and commands call models too, and speak for themselves."""
-        if _called_by_user() and self._may_warn:
-            self._may_warn = False
-            warn(
-                "the model records no layout, so x was read as time-major: (time, batch, ...). "
-                "Pass batch_first=True or batch_first=False when loading it, to choose"
-            )
+        _, (h, c) = self._core.run(
+            x, state, lengths=lengths, batch_first=batch_first, workspace=workspace, threads=threads, wants_y=False
+        )
+        if batch_first is None and h.ndim == 3:
+            self._core.warn_of_layout()
+        return h, c
 
     def submit(
-        self, x: ArrayLike | Future[tuple[Array, State]], state: Sequence[ArrayLike] | None = None, **options: Any
-    ) -> Future[tuple[Array, State]]:
+        self, x: Inputs | Future[tuple[Any, State]], state: Sequence[ArrayLike] | None = None, **options: Any
+    ) -> Future[tuple[Any, State]]:
         """Make the call in the background. x may be another call's future, whose y is then used.
 
         Errors arrive through the future. Leave the arrays unchanged until it is done.
         """
         from lstmext.runtime import background  # concurrent.futures is slow to import
 
-        has_batch_axis = getattr(x, "ndim", None) == 2 + len(self._engine.signature.features)
-        if self._may_warn and has_batch_axis and options.get("batch_first") is None:
-            self._warn_of_layout()  # from here, the warning can name the caller's line
+        has_batch_axis = getattr(x, "ndim", None) == 2 + len(features_of(self.inputs[0]))
+        if has_batch_axis and options.get("batch_first") is None:
+            self._core.warn_of_layout()  # from here, the warning can name the caller's line
         return background.submit(partial(self, state=state, **options), x)
 
     def add_observer(self, fn: Callable[[Event], object]) -> Handle:
         """After each call, `fn(event)` gets each stage's `name`, `seconds` and `flops`. Returns a handle."""
         if not callable(fn):
             raise InputError(f"an observer must be a function of one event, not {fn!r}")
-        handle = Handle(self._observers)
-        self._observers[handle] = fn
+        handle = Handle(self._core.observers)
+        self._core.observers[handle] = fn
         return handle
 
-    def output_shapes(self, x_shape: Sequence[int], *, batch_first: bool | None = None) -> tuple[Shape, Shape, Shape]:
+    def output_shapes(self, x_shape: Sequence[Any], *, batch_first: bool | None = None) -> tuple[Any, Shape, Shape]:
         """Return the shapes of y, h and c for an x of this shape, without running."""
-        signature = self._engine.signature
-        return signature.output_shapes(x_shape, signature.is_batch_first(batch_first))
+        return self._core.signature.output_shapes(x_shape, batch_first)
 
     def stream(self, batch: int = 1, state: Sequence[ArrayLike] | None = None, *, threads: int | None = None) -> Stream:
         """Return a `Stream`, which takes a step or a chunk at a time and carries the state between them."""
-        if not self._spec.forward:
-            raise ModelError("this model reads time backwards, so it can't stream; call it on whole sequences")
-        return Stream._open(self, self._engine, batch, state, threads)
+        return open_stream(self._core, batch, state, threads)
 
     def save(self, path: FilePath) -> None:
         """Write a bundle: a plain .npz that `load` opens on any machine."""
-        bundle.write(self._spec, Path(path))
+        bundle.write(self._core.spec, Path(path))
 
     def __reduce__(self) -> tuple[Callable[..., LSTM], tuple[object, ...]]:
-        return _unpickle, (bundle.to_arrays(self._spec), self._requested_backend)
+        return _unpickle, (bundle.to_arrays(self._core.spec), self._core.requested_backend)
 
     def __repr__(self) -> str:
         names = ("input_size", "output_size", "batch_first", "dtype", "backend")
         return f"<lstmext.LSTM {' '.join(f'{name}={getattr(self, name)}' for name in names)}>"
 
 
-def _called_by_user() -> bool:
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") in (__name__, Stream.__module__, "lstmext.runtime.background"):
-        frame = frame.f_back
-    return not (frame and frame.f_globals.get("__name__", "").startswith("lstmext."))
+def model_of(spec: Spec, backend: str, path: str | None = None, kind: type[LSTM] = LSTM) -> LSTM:
+    """`spec` comes from `checks.prepare`."""
+    model = kind.__new__(kind)
+    model._core = Core(spec, backend, path)
+    return model
 
 
-def check_model(model: object) -> None:
+def core_of(model: object) -> Core:
     if not isinstance(model, LSTM):
         raise InputError(f"model must be an lstmext.LSTM, from lstmext.load, not a {type(model).__name__}")
+    return model._core
 
 
 def _unpickle(arrays: dict[str, Array], backend: str) -> LSTM:
@@ -246,7 +227,7 @@ def load(
     the file records, else time-major. `dtype` overrides the arithmetic, which is float64 for float64 weights and
     float32 for all others.
     """
-    return LSTM._from_prepared(read_spec(path, select, dtype, batch_first), backend, os.path.abspath(path))
+    return model_of(read_spec(path, select, dtype, batch_first), backend, os.path.abspath(path))
 
 
 def validate(

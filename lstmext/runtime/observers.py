@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmext.arrays import Array, State
-from lstmext.ir.spec import Spec
-from lstmext.ir.summary import name_stage, stage_flops
+from lstmext.backends import Engine
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,16 @@ class Handle:
         self._observers.pop(self, None)
 
 
-def observed(
-    spec: Spec, observers: Observers, run: Callable[..., tuple[Array, State]], *arguments: Any
-) -> tuple[Array, State]:
-    """run(*arguments), with an event for each stage that ran."""
-    order = spec.running_order
-    profile = np.zeros(len(order) + 1, np.int64)  # nanoseconds in that order, then the number of steps in all rows
-    y, (h, c) = run(*arguments, profile)
-    flops = stage_flops(spec, int(profile[-1]), h.shape[1] if h.ndim == 3 else 1)
-    ran = len(order) if y is not None else spec.head_start
-    for index, stage in enumerate(spec.stages[:ran]):
-        event = Event(f"{index + 1} {name_stage(stage)}", float(profile[order.index(index)]) / 1e9, flops[index])
-        for observer in tuple(observers.values()):
-            observer(event)
-    return y, (h, c)
+def observed(engine: Engine, observers: Observers, x: Any, state: Any, **options: Any) -> tuple[Any, Any]:
+    """`engine.run`, with an event for each stage that ran, masks apart."""
+    program = engine.signature.program
+    profile = np.zeros(len(program.stages) + len(program.clocks), np.int64)
+    y, final = engine.run(x, state, profile=profile, **options)
+    counts = profile.tolist()
+    flops = program.flops(dict(zip(program.clocks, counts[len(program.stages) :], strict=True)))
+    for stage, nanoseconds, work in zip(program.stages, counts, flops, strict=False):
+        if (y is not None or stage.for_state) and not stage.is_mask:
+            event = Event(stage.name, nanoseconds / 1e9, work)
+            for observer in tuple(observers.values()):
+                observer(event)
+    return y, final

@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 
 from lstmext.arrays import Array, real_array
 from lstmext.errors import InputError
-from lstmext.formats.chain import spec_of
+from lstmext.formats.chain import chain_of
 from lstmext.formats.onnx_layer import read_flag, read_layer
 from lstmext.ir.checks import prepare
-from lstmext.runtime.model import LSTM
+from lstmext.runtime.core import Core
 
 
 def onnx_lstm(
@@ -30,11 +30,11 @@ def onnx_lstm(
     """
     attributes = {name: value for name, value in attributes.items() if value is not None}
     layer, batch_first = read_layer(W, R, B, P, attributes), read_flag(attributes, "layout")
-    model = LSTM._from_prepared(prepare(spec_of([layer], batch_first)), "auto")
+    core = Core(prepare(chain_of([layer], batch_first)), "auto")
     x = real_array("X", X, InputError)
-    if x.ndim != 3 or x.shape[2] != model.input_size:
+    if x.ndim != 3 or x.shape[2] != layer.input_size:
         axes = "batch_size, seq_length" if batch_first else "seq_length, batch_size"
-        raise InputError(f"X has shape {x.shape}, but this layout and W need ({axes}, {model.input_size})")
+        raise InputError(f"X has shape {x.shape}, but this layout and W need ({axes}, {layer.input_size})")
     steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
     directions, hidden = len(layer.cells), layer.cells[0].hidden_size
 
@@ -43,7 +43,7 @@ def onnx_lstm(
 
     def initial(name: str, value: ArrayLike | None) -> Array:
         shape = (batch, directions, hidden) if batch_first else (directions, batch, hidden)
-        state = np.zeros(shape, model.dtype) if value is None else real_array(name, value, InputError)
+        state = np.zeros(shape, core.signature.dtype) if value is None else real_array(name, value, InputError)
         if state.shape != shape:
             raise InputError(f"{name} has shape {state.shape}, but this call needs {shape}")
         return swapped(state)
@@ -51,8 +51,9 @@ def onnx_lstm(
     state = initial("initial_h", initial_h), initial("initial_c", initial_c)
     lengths = None
     if sequence_lens is not None:
-        lengths = model._engine.signature.convert_lengths(sequence_lens, steps, (batch,), "sequence_lens")
-    y, (h, c) = model(x, state, lengths=lengths)
+        layout = core.signature.layout((x.shape,), batch_first)
+        (lengths,) = core.signature.convert_lengths(sequence_lens, layout, "sequence_lens")
+    y, (h, c) = core.run(x, state, lengths=lengths)
     empty = np.full(batch, steps == 0) if lengths is None else lengths == 0
     h[:, empty] = c[:, empty] = 0  # as ONNX Runtime does
     y = y.reshape(*x.shape[:2], directions, hidden)

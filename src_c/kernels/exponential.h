@@ -74,10 +74,16 @@ INLINE vec vec_tanh(vec x) {
     return x / (x + 2);
 }
 
-/* max(x, 0) + ln(1 + u) with u = e^-|x|, where ln(1 + u) = 2 atanh(s) and s = u / (2 + u) <= 1/3. */
-INLINE vec vec_softplus(vec x) {
-    vec u = vec_decay_plus(-vec_abs(x), 0), s = u / (u + 2), series = {0};
+/* 2 atanh(s) + offset, for |s| <= 1/3. */
+INLINE vec twice_atanh_plus(vec s, vec offset) {
+    vec series = {0};
     UNROLL (done, ATANH_TERMS)
         series = vec_fma(series, s * s, vec_splat(2 / (real)(2 * (ATANH_TERMS - done) - 1)));
-    return vec_fma(series, s, vec_at_least(x, vec_splat(0)));
+    return vec_fma(series, s, offset);
+}
+
+/* max(x, 0) + ln(1 + u) with u = e^-|x|, where ln(1 + u) = 2 atanh(u / (2 + u)). */
+INLINE vec vec_softplus(vec x) {
+    const vec u = vec_decay_plus(-vec_abs(x), 0);
+    return twice_atanh_plus(u / (u + 2), vec_at_least(x, vec_splat(0)));
 }

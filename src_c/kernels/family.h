@@ -2,9 +2,15 @@
  * instruction set's header and this file. The order below matters. */
 #include "exponential.h"
 
+#include "functions.h"
+
 #include "pointwise.h"
 
+#include "reductions.h"
+
 #include "gates.h"
+
+#include "simple_gates.h"
 
 #include "multiply.h"
 
@@ -15,8 +21,14 @@ const lstmext_kernels KERNEL(kernels) = {
     .multiply = KERNEL(multiply),
     .plain_gates = KERNEL(plain_gates),
     .general_gates = KERNEL(general_gates),
+    .reset_gates = KERNEL(reset_gates),
+    .simple_gates = KERNEL(simple_gates),
     .activate = KERNEL(activate),
-    .merge = KERNEL(merge),
+    .combine = KERNEL(combine),
+    .fold = KERNEL(fold),
+    .normalize = KERNEL(normalize),
+    .exponentiate = KERNEL(exponentiate),
+    .accumulate = KERNEL(accumulate),
 };
 
 #ifdef END_OF_TARGET

@@ -1,4 +1,4 @@
-/* From the gates' sums to the new c and h. z has the column order drawn in pack.c. */
+/* From the gates' sums to the new c and h. z has the column order drawn in model/pack.c. */
 
 /* The last group of units may be narrow. Its spare lanes compute garbage that nothing reads. */
 INLINE size_t group_width(size_t units, size_t first) {
@@ -66,6 +66,8 @@ static void KERNEL(plain_gates)(const lstmext_gates *gates) {
         if (count && count == left) update_groups(&job, &next, count);
 }
 
+static const double NORM_EPSILON = 1e-8; /* as in TFLite */
+
 /* One gate of one row, through its peephole, norm, clip and activation, into its row of scratch. */
 static const real *finish_gate(const lstmext_gates *job, size_t row, size_t gate) {
     const lstmext_gate_settings *cell = job->settings;
@@ -81,8 +83,8 @@ static const real *finish_gate(const lstmext_gates *job, size_t row, size_t gate
         vec_store(out + unit, sum);
     }
     if (cell->norm_weights)
-        normalize_row(out, units, (const real *)cell->norm_weights + start,
-                      (const real *)cell->norm_bias + start);
+        normalize_row(out, out, units, (const real *)cell->norm_weights + start,
+                      (const real *)cell->norm_bias + start, NORM_EPSILON);
     const double clip = cell->options.gate_clip;
     if (!__builtin_isinf(clip)) activate_row(out, units, &(lstmext_activation){LSTMEXT_CLAMP, -clip, clip});
     activate_row(out, units, candidate ? &cell->options.candidate : &cell->options.gate);

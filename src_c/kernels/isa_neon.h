@@ -18,6 +18,7 @@
 #endif
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return INTRINSIC(vfmaq)(c, a, b); }
+INLINE vec vec_sqrt(vec x) { return INTRINSIC(vsqrtq)(x); }
 
 /* Unlike their "nm" forms, these return NaN when either operand is NaN. */
 INLINE vec vec_at_least(vec x, vec low) { return INTRINSIC(vmaxq)(x, low); }

@@ -19,6 +19,7 @@ PRAGMA(GCC target(X86_TARGET))
 #endif
 
 INLINE vec vec_fma(vec a, vec b, vec c) { return INTRINSIC(fmadd)(a, b, c); }
+INLINE vec vec_sqrt(vec x) { return INTRINSIC(sqrt)(x); }
 
 /* These instructions return their second operand when either is NaN. */
 INLINE vec vec_at_least(vec x, vec low) { return INTRINSIC(max)(low, x); }

@@ -1,74 +1,73 @@
-/* Activations, layer norm and merging, on scratch rows that are padded to whole vectors. */
-
-static void softmax_row(real *row, size_t width, bool logarithm) {
-    real top = row[0];
-    for (size_t at = 1; at < width; at++) top = row[at] > top ? row[at] : top;
-    vec sums = {0};
-    for (size_t at = 0; at < width; at += LANES) {
-        vec shifted = vec_load(row + at) - top, power = vec_decay_plus(shifted, 0);
-        sums += vec_first(power, width - at, 0);
-        vec_store(row + at, logarithm ? shifted : power);
-    }
-    real sum = vec_total(sums), log_sum = logarithm ? (real)__builtin_log(sum) : 0;
-    for (size_t at = 0; at < width; at += LANES)
-        vec_store(row + at, logarithm ? vec_load(row + at) - log_sum : vec_load(row + at) / sum);
-}
+/* Functions of one or two values, element by element. */
 
 #define FOR_EACH_X(result)                                                                                   \
-    for (size_t at = 0; at < width; at += LANES) {                                                           \
-        vec x = vec_load(row + at);                                                                          \
-        vec_store(row + at, result);                                                                         \
-    }                                                                                                        \
+    for (size_t row = 0; row < rows; row++)                                                                  \
+        for (size_t at = 0; at < width; at += LANES) {                                                       \
+            const vec x = vec_load(row_of(in, row) + at);                                                    \
+            vec_store(row_of(out, row) + at, result);                                                        \
+        }                                                                                                    \
     break
 
-static void activate_row(real *row, size_t width, const lstmext_activation *how) {
+static void KERNEL(activate)(lstmext_rows in, lstmext_rows out, size_t rows, size_t width,
+                             const lstmext_activation *how) {
     const real alpha = (real)how->alpha, beta = (real)how->beta;
     const vec zero = {0};
     switch (how->function) {
-    case LSTMEXT_IDENTITY: break;
+    case LSTMEXT_IDENTITY: FOR_EACH_X(x);
     case LSTMEXT_SIGMOID: FOR_EACH_X(vec_sigmoid(x));
     case LSTMEXT_TANH: FOR_EACH_X(vec_tanh(x));
     case LSTMEXT_RELU: FOR_EACH_X(vec_at_least(x, zero));
     case LSTMEXT_LEAKY_RELU: FOR_EACH_X(VEC_WHERE(x < zero, x * alpha, x));
     case LSTMEXT_THRESHOLDED_RELU: FOR_EACH_X(VEC_WHERE(x <= alpha, zero, x));
-    case LSTMEXT_ELU: FOR_EACH_X(VEC_WHERE(x < zero, vec_decay_plus(x, -1) * alpha, x));
+    case LSTMEXT_ELU: FOR_EACH_X(vec_elu(x, alpha));
     case LSTMEXT_SOFTSIGN: FOR_EACH_X(x / (vec_abs(x) + 1));
     case LSTMEXT_SOFTPLUS: FOR_EACH_X(vec_softplus(x));
     case LSTMEXT_HARD_SIGMOID: FOR_EACH_X(vec_clamp(x * alpha + beta, 0, 1));
     case LSTMEXT_AFFINE: FOR_EACH_X(x * alpha + beta);
     case LSTMEXT_SCALED_TANH: FOR_EACH_X(vec_tanh(x * beta) * alpha);
     case LSTMEXT_CLAMP: FOR_EACH_X(vec_clamp(x, alpha, beta));
-    case LSTMEXT_SOFTMAX: softmax_row(row, width, false); break;
-    case LSTMEXT_LOG_SOFTMAX: softmax_row(row, width, true); break;
+    case LSTMEXT_GELU: FOR_EACH_X(vec_gelu(x));
+    case LSTMEXT_GELU_TANH: FOR_EACH_X(vec_gelu_tanh(x));
+    case LSTMEXT_SILU: FOR_EACH_X(gated(x, x));
+    case LSTMEXT_SELU: FOR_EACH_X(vec_selu(x));
+    case LSTMEXT_ERF: FOR_EACH_X(vec_erf(x));
+    case LSTMEXT_EXP: FOR_EACH_X(vec_exp(x));
+    case LSTMEXT_LOG: FOR_EACH_X(vec_log(x));
+    case LSTMEXT_ABS: FOR_EACH_X(vec_abs(x));
+    case LSTMEXT_SQUARE: FOR_EACH_X(x * x);
+    case LSTMEXT_SQRT: FOR_EACH_X(vec_sqrt(x));
+    case LSTMEXT_DIFFERS: FOR_EACH_X(vec_differs(x, vec_splat(alpha)));
     }
 }
 
-/* Two passes and this epsilon, as in TFLite. */
-static void normalize_row(real *row, size_t width, const real *weights, const real *bias) {
-    const double epsilon = 1e-8;
-    vec sums = {0}, squares = {0};
-    for (size_t at = 0; at < width; at += LANES) sums += vec_first(vec_load(row + at), width - at, 0);
-    real mean = vec_total(sums) / (real)width;
-    for (size_t at = 0; at < width; at += LANES) {
-        vec offset = vec_first(vec_load(row + at) - mean, width - at, 0);
-        squares = vec_fma(offset, offset, squares);
-    }
-    real scale = (real)(1 / __builtin_sqrt((double)vec_total(squares) / (double)width + epsilon));
-    for (size_t at = 0; at < width; at += LANES) {
-        vec standard = (vec_load(row + at) - mean) * scale;
-        vec_store(row + at, vec_fma(standard, vec_load(weights + at), vec_load(bias + at)));
-    }
+INLINE void activate_row(real *row, size_t width, const lstmext_activation *how) {
+    KERNEL(activate)((lstmext_rows){row, 0}, (lstmext_rows){row, 0}, 1, width, how);
 }
 
-static void KERNEL(activate)(lstmext_rows values, size_t rows, size_t width, const lstmext_activation *how) {
-    for (size_t row = 0; row < rows; row++) activate_row(row_of(values, row), width, how);
+INLINE vec operand_at(lstmext_operand operand, size_t row, size_t column) {
+    const real *values = row_of(operand.rows, row);
+    return operand.width == 1 ? vec_splat(*values) : vec_load(values + column);
 }
 
-static void KERNEL(merge)(lstmext_rows in, lstmext_rows out, size_t rows, size_t width, lstmext_merge mode) {
-    const real scale = mode == LSTMEXT_AVERAGE ? (real)0.5 : 1;
-    for (size_t row = 0; row < rows; row++)
-        for (size_t at = 0; at < width; at += LANES) {
-            vec a = vec_load(row_of(in, row) + at), b = vec_load(row_of(in, row) + width + at);
-            vec_store(row_of(out, row) + at, mode == LSTMEXT_MULTIPLY ? a * b : (a + b) * scale);
-        }
+#define FOR_EACH_PAIR(result)                                                                                \
+    for (size_t row = 0; row < rows; row++)                                                                  \
+        for (size_t at = 0; at < width; at += LANES) {                                                       \
+            const vec a = operand_at(first, row, at), b = operand_at(second, row, at);                       \
+            vec_store(row_of(out, row) + at, result);                                                        \
+        }                                                                                                    \
+    break
+
+static void KERNEL(combine)(lstmext_operand first, lstmext_operand second, lstmext_rows out, size_t rows,
+                            lstmext_operation how) {
+    const size_t width = first.width > second.width ? first.width : second.width;
+    switch (how) {
+    case LSTMEXT_ADD: FOR_EACH_PAIR(a + b);
+    case LSTMEXT_SUBTRACT: FOR_EACH_PAIR(a - b);
+    case LSTMEXT_MULTIPLY: FOR_EACH_PAIR(a * b);
+    case LSTMEXT_DIVIDE: FOR_EACH_PAIR(a / b);
+    case LSTMEXT_MAXIMUM: FOR_EACH_PAIR(vec_larger(a, b));
+    case LSTMEXT_MINIMUM: FOR_EACH_PAIR(-vec_larger(-a, -b));
+    case LSTMEXT_PRELU: FOR_EACH_PAIR(VEC_WHERE(a < 0, a * b, a));
+    case LSTMEXT_WHERE: FOR_EACH_PAIR(VEC_WHERE(b != 0, a, vec_splat(0)));
+    }
 }

@@ -2,7 +2,7 @@
 #ifndef LSTMEXT_KERNEL_TABLE_H
 #define LSTMEXT_KERNEL_TABLE_H
 
-#include "../lstmext.h"
+#include "include/lstmext.h"
 
 enum { LSTMEXT_PANEL_VECTORS = 2 };
 
@@ -46,17 +46,39 @@ typedef struct {
     size_t rows, first_unit, units;
     lstmext_rows z, c, h; /* all begin at first_unit */
     void *scratch;        /* (4, padded), used only at these units */
+    /* For a GRU or a plain RNN: z is the inputs' sums, and `recurrent` those of the previous h. */
+    lstmext_rows recurrent, previous_h;
 } lstmext_gates;
 
+/* Rows of `width` values. An operand of Combine may have a stride of 0, or a width of 1. */
+typedef struct {
+    lstmext_rows rows;
+    size_t width;
+} lstmext_operand;
+
+/* Every kernel may read and write a vector past a row's width, and writes no row but its output's. */
 struct lstmext_kernels {
     size_t element_size, lanes;
     size_t tile_rows; /* of the tallest tile */
     void (*multiply)(const lstmext_product *product);
     void (*plain_gates)(const lstmext_gates *gates);
     void (*general_gates)(const lstmext_gates *gates);
-    void (*activate)(lstmext_rows values, size_t rows, size_t width, const lstmext_activation *how);
-    /* Combines the two halves of each (2 * width) input row. */
-    void (*merge)(lstmext_rows in, lstmext_rows out, size_t rows, size_t width, lstmext_merge mode);
+    /* Finishes a GRU's update and reset gates in `recurrent`, and leaves reset * previous_h in h. */
+    void (*reset_gates)(const lstmext_gates *gates);
+    /* The rest of a GRU's or a plain RNN's step. */
+    void (*simple_gates)(const lstmext_gates *gates);
+
+    void (*activate)(lstmext_rows in, lstmext_rows out, size_t rows, size_t width,
+                     const lstmext_activation *how);
+    void (*combine)(lstmext_operand a, lstmext_operand b, lstmext_rows out, size_t rows,
+                    lstmext_operation how);
+    void (*fold)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op);
+    void (*normalize)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op,
+                      const void *weights, const void *bias);
+    void (*exponentiate)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op);
+    /* Adds one step to each row of `totals`, whose compensation follows at the next whole vector. */
+    void (*accumulate)(lstmext_rows in, lstmext_rows totals, size_t rows, size_t width,
+                       lstmext_operation how);
 };
 
 #endif

@@ -4,6 +4,7 @@
  *   vec_fma(a, b, c)        a * b + c
  *   vec_at_least(x, low)    NaN in x stays NaN
  *   vec_at_most(x, high)    likewise
+ *   vec_sqrt(x)
  * The build turns contraction off, so these are the only fused operations and every tile rounds alike.
  */
 #include "table.h"
@@ -61,5 +62,8 @@ INLINE real vec_total(vec x) {
     for (size_t lane = 0; lane < LANES; lane++) total += x[lane];
     return total;
 }
+
+/* NaN in either wins. */
+INLINE vec vec_larger(vec a, vec b) { return VEC_WHERE((b > a) | (b != b), b, a); }
 
 INLINE real *row_of(lstmext_rows rows, size_t row) { return (real *)rows.data + row * rows.stride; }

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 import reference
-from builders import assert_close, assert_matches_reference, normal, random_call, torch_model
+from builders import assert_close, assert_matches_reference, normal, random_call, spec_of, torch_model
 from strategies import given_on_each_backend
 
 # Either side of a vector (2 to 16 lanes), a panel, a piece of a step, a tile of rows, a block and a run.
@@ -45,7 +45,7 @@ def test_several_runs_and_blocks(backend, steps, batch, bidirectional, ragged):
 
 def test_error_over_a_long_sequence_is_under_one_millionth(family, backend):
     model, x = torch_model(backend, inputs=128, hidden=128), normal(1000, 2, 128)
-    (y, (h, c)), (true_y, (true_h, true_c)) = model(x), reference.run(model._spec, x)
+    (y, (h, c)), (true_y, (true_h, true_c)) = model(x), reference.run(spec_of(model), x)
     assert max(np.abs(y - true_y).max(), np.abs(h - true_h).max(), np.abs(c - true_c).max()) <= 1e-6
 
 
@@ -57,7 +57,7 @@ def test_saturated_gates(family, backend, scale):
 
 def test_quiet_signals_keep_their_relative_precision(family, backend):
     model, x = torch_model(backend, bias=False), normal(5, 2, 5) * np.float32(1e-20)
-    y, want = model(x)[0], reference.run(model._spec, x)[0]
+    y, want = model(x)[0], reference.run(spec_of(model), x)[0]
     assert np.abs(y - want).max() < 1e-6 * np.abs(want).max()
 
 

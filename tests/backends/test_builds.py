@@ -13,11 +13,25 @@ import pytest
 from hypothesis import given, settings
 
 from lstmext.backends import cpu
-from lstmext.ir.spec import FUNCTIONS, Activation, Dense, Embedding, Pooling
+from lstmext.backends.cpu.describing import describe
+from lstmext.backends.signature import alone_or_all
+from lstmext.runtime.model import core_of
 
 import reference
-from builders import TOLERANCE, assert_close, assert_same_bits, model_of, random_call, torch_model
-from strategies import SLACK, specs
+from builders import (
+    TOLERANCE,
+    assert_close,
+    assert_same_bits,
+    each,
+    lengths_of,
+    model_of,
+    program_of,
+    random_call,
+    rows_of,
+    spec_of,
+    torch_model,
+)
+from strategies import SLACK, chains, networks
 
 pytestmark = pytest.mark.builds
 ROOT = Path(__file__).parents[2]
@@ -38,37 +52,42 @@ def counted(array):
     return [0] if array is None else [array.size, array]
 
 
-def encode_activation(activation):
-    return [FUNCTIONS.index(activation.function), activation.alpha, activation.beta]
+def numbers_in(struct):
+    """In the order of its fields."""
+    parts = struct.values() if isinstance(struct, dict) else struct
+    return (
+        [number for part in parts for number in numbers_in(part)]
+        if isinstance(struct, dict | list | tuple)
+        else [struct]
+    )
 
 
-def encode_cell(cell):
-    yield from (cell.hidden_size, cell.output_size, cell.backward, [None, "input", "forget"].index(cell.derived_gate))
-    for name in ("input_weights", "recurrent_weights", "bias", "peepholes", "norm_weights", "projection"):
-        yield from counted(getattr(cell, name))
-    yield from counted(cell.projection_bias)
-    yield from (clip or math.inf for clip in (cell.gate_clip, cell.cell_clip, cell.projection_clip))
-    yield from map(encode_activation, (cell.gate_activation, cell.candidate_activation, cell.output_activation))
+def encode_model(model):
+    description = describe(program_of(model))
+    yield from (model.dtype.itemsize, *numbers_in(description.outline), *counted(description.memory))
+    yield from numbers_in([clock | {"most": min(clock["most"], 2**53)} for clock in description.clocks])
+    for values in description.constants:
+        yield from (*values.shape, *counted(values))
+    yield from numbers_in(description.outputs)
+    for sweep in description.passes:
+        yield from (sweep.phase, sweep.clock, sweep.backward, len(sweep.ops))
+        for spec, arrays in sweep.ops:
+            yield from (*numbers_in(spec), *(part for array in arrays.values() for part in counted(array)))
 
 
-def encode_stage(stage):
-    match stage:
-        case Embedding():
-            return [0, len(stage.table), *counted(stage.table)]
-        case Dense():
-            return [1, len(stage.weights), *counted(stage.weights), *counted(stage.bias)]
-        case Activation():
-            return [2, 0, encode_activation(stage)]
-        case Pooling():
-            return [4, 1 if stage.keep == "last" else 2]
-    cells = [part for cell in stage.cells for part in encode_cell(cell)]
-    return [
-        3,
-        len(stage.cells),
-        *cells,
-        ["concat", "sum", "multiply", "average"].index(stage.merge),
-        stage.reverse_output,
-    ]
+def encode_call(model, x, state, lengths, threads):
+    """Returns it, and the shapes of its results."""
+    signature = core_of(model).signature
+    layout = signature.layout(tuple(part.shape for part in each(x)), False)
+    ends = [None] * len(layout.x) if lengths is None else signature.convert_lengths(lengths, layout)
+    words = [layout.rows, threads, len(layout.x)]
+    for port, part, steps, own in zip(model.inputs, each(x), layout.steps, ends, strict=True):
+        words += [port.kind == "tokens", port.kind != "vector", port.width, steps]
+        words += [*counted(np.maximum(part, 0) if port.kind == "tokens" else part), *counted(own)]
+    words += [*counted(state[0]), *counted(state[1])]
+    for port, form in zip(model.outputs, layout.y, strict=True):
+        words += [port.kind != "vector", port.width, math.prod(form.shape)]
+    return [*words, state[0].size, state[1].size], [*(form.shape for form in layout.y), layout.h, layout.c]
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +95,8 @@ def cases():
     """Each model with three calls: a batch on one thread, the same on three, and its first row alone."""
     found = []
 
-    @settings(max_examples=80)
-    @given(specs())
+    @settings(max_examples=200)
+    @given(chains() | networks() | networks())
     def add_random_spec(spec):
         found.append((model_of(spec, dtype=("float32", "float64")[len(found) % 2]), 4, 1 + len(found) % 9))
 
@@ -92,16 +111,15 @@ def cases():
     ]
     stream, expectations = [], []
     for number, (model, steps, batch) in enumerate(found):
-        spec, (x, (h, c), lengths) = model._spec, random_call(model, steps, batch, ragged=number % 3 == 0)
-        stream += [model.dtype.itemsize, spec.tokens, spec.input_size, spec.output_size, len(spec.stages)]
-        stream += [*(part for stage in spec.stages for part in encode_stage(stage)), 3]
-        shapes = []
-        for rows, threads in ((batch, 1), (batch, 3), (1, 1)):
-            shapes.append(model.output_shapes(x[:, :rows].shape))
-            arrays = x[:, :rows], None if lengths is None else lengths[:rows], h[:, :rows], c[:, :rows]
-            stream += [steps, rows, threads, *(part for array in arrays for part in counted(array))]
-            stream += map(math.prod, shapes[-1])
-        expectations.append((model.dtype, shapes, reference.run(spec, x, (h, c), lengths)))
+        x, (h, c), lengths = random_call(model, steps, batch, ragged=number % 3 == 0)
+        stream += [*encode_model(model), 3]
+        calls = []
+        for rows, threads in ((slice(None), 1), (slice(None), 3), (slice(1), 1)):
+            some_x, ends = rows_of(x, model.inputs, rows), lengths_of(lengths, rows)
+            words, shapes = encode_call(model, some_x, (h[:, rows], c[:, rows]), ends, threads)
+            stream += words
+            calls.append(shapes)
+        expectations.append((model, calls, reference.run(spec_of(model), x, (h, c), lengths)))
     return np.concatenate([np.ravel(part) for part in (*stream, 0)], dtype=np.float64).tobytes(), expectations
 
 
@@ -126,11 +144,9 @@ def test_matches_the_reference_with_the_same_bits(tmp_path, cases, name):
         with (tmp_path / "results").open("w+b") as results:
             subprocess.run([*launcher, driver, family], input=stream, stdout=results, check=True)
             results.seek(0)
-            for dtype, calls, want in expectations:
-                arrays = [
-                    [np.fromfile(results, dtype, math.prod(shape)).reshape(shape) for shape in call] for call in calls
-                ]
-                (y, (h, c)), threaded, row = ((y, (h, c)) for y, h, c in arrays)
-                assert_close((y, (h, c)), want, SLACK * TOLERANCE[dtype.name])
+            for model, calls, want in expectations:
+                arrays = [[np.fromfile(results, model.dtype, math.prod(n)).reshape(n) for n in call] for call in calls]
+                (y, (h, c)), threaded, row = ((alone_or_all(ys), (h, c)) for *ys, h, c in arrays)
+                assert_close((y, (h, c)), want, SLACK * TOLERANCE[model.dtype.name])
                 assert_same_bits(threaded, (y, (h, c)))
-                assert_same_bits(row, (y[..., :1, :], (h[:, :1], c[:, :1])))
+                assert_same_bits(row, (rows_of(y, model.outputs, slice(1)), (h[:, :1], c[:, :1])))

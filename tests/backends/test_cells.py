@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import lstmext
-from lstmext.ir.spec import ELEMENTWISE_FUNCTIONS, Activation, Cell, Recurrent, Spec
+from lstmext.formats.chain import chain_of
+from lstmext.ir.spec import Node, Output, Spec
+from lstmext.ir.stages import FUNCTIONS, Activation, Cell, Input, Recurrent
 
 import reference
-from builders import assert_same_bits, model_of, normal, random_call, torch_model
+from builders import assert_same_bits, model_of, normal, random_call, spec_of, torch_layer, torch_model
 from peer_models import arm_weights
 
 
@@ -22,12 +24,12 @@ def function_of(activation, dtype):
     cell = Cell(
         weights, np.zeros((4, 1)), bias, gate_activation=same, candidate_activation=activation, output_activation=same
     )
-    model = model_of(Spec((Recurrent((cell,)),)), "simd", dtype)
+    model = model_of(chain_of([Recurrent((cell,))]), "simd", dtype)
     return lambda x: model(x[None, :, None])[0].ravel()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("function", ELEMENTWISE_FUNCTIONS)
+@pytest.mark.parametrize("function", FUNCTIONS[: FUNCTIONS.index("gelu")])
 def test_activation_is_right_to_a_few_roundings(family, function, dtype):
     activation, magnitudes = Activation(function, 0.5, 2.0), np.r_[0, 0.5, np.geomspace(1e-12, 1e30, 4000)]
     x = np.r_[magnitudes, -magnitudes, np.linspace(-20, 20, 4001)].astype(dtype)
@@ -38,15 +40,33 @@ def test_activation_is_right_to_a_few_roundings(family, function, dtype):
     assert (np.abs(function_of(activation, dtype)(x) - want) <= rounding * np.abs(want) + floor).all()
 
 
-@pytest.mark.parametrize("function", ELEMENTWISE_FUNCTIONS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("function", FUNCTIONS[FUNCTIONS.index("gelu") :])
+def test_a_function_is_right_over_the_whole_range(family, backend, function, dtype):
+    activation, limits = Activation(function, 0.5), np.finfo(dtype)
+    magnitudes = np.r_[0, 0.5, 1, np.geomspace(limits.tiny * 1e3, limits.max / 2, 3000), np.linspace(0, 100, 4001)]
+    x = np.r_[magnitudes, -magnitudes, np.inf, np.nan].astype(dtype)
+    nodes = (Node(Input("x", "sequence", 1)), Node(activation, (0,)), Node(torch_layer(inputs=1), (0,)))
+    got = model_of(Spec(nodes, (Output("y", 1),)), backend, dtype)(x[:, None])[0].ravel()
+    with np.errstate(all="ignore"):
+        want = reference.activate(activation, x.astype(np.float64))
+        # An exponential magnifies the rounding of its argument. erf is exact only beside 1.
+        argument = {"exp": x, "silu": x, "gelu": x * x, "gelu_tanh": x * x * x}.get(function, 0 * x)
+        rounding = limits.eps * (8 + np.minimum(np.abs(np.nan_to_num(argument)), -2 * np.log(limits.tiny)))
+        floor = 4 * limits.eps if function == "erf" else 1e3 * limits.tiny
+        is_close = np.abs(got - want) <= rounding * np.abs(want) + floor
+        assert (is_close | (got == want.astype(dtype)) | (np.isnan(got) & np.isnan(want))).all(), x[~is_close]
+
+
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name != "differs"])
 def test_activations_and_clips_keep_nan(family, function):
     activation = Activation(function, 0.5, 2.0)
-    (cell,) = torch_model(projection=3)._spec.cells
+    (cell,) = spec_of(torch_model(projection=3)).cells
     clips = {"gate_clip": 1.0, "cell_clip": 1.0, "projection_clip": 1.0}
     cell = replace(
         cell, gate_activation=activation, candidate_activation=activation, output_activation=activation, **clips
     )
-    y, (_, c) = model_of(Spec((Recurrent((cell,)),)), "simd")(np.full((1, 5), np.nan))
+    y, (_, c) = model_of(chain_of([Recurrent((cell,))]), "simd")(np.full((1, 5), np.nan))
     assert np.isnan(y).all() and np.isnan(c).all()
 
 

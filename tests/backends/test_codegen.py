@@ -14,35 +14,91 @@ from hypothesis import strategies as st
 import lstmext
 from lstmext import InputError, ModelError, limits
 from lstmext.cli.main import main
-from lstmext.ir.spec import FUNCTIONS, Activation, Dense, Embedding, Masking, Pooling, Recurrent, Spec
+from lstmext.formats.chain import chain_of
+from lstmext.ir import stages
+from lstmext.ir.spec import Node, Output, Spec
+from lstmext.ir.stages import FINAL, FUNCTIONS, LAST, Activation, Dense, Embedding, Input, Recurrent, Window
 
 import reference
 from builders import (
     TOLERANCE,
     assert_close,
     assert_same_bits,
+    each,
     model_of,
     normal,
+    program_of,
     random_call,
+    rows_of,
+    spec_of,
     torch_model,
     torch_weights,
 )
 from generated import SANITIZE, Generated, build
-from strategies import SLACK, specs
+from strategies import SLACK, chains, networks
 
 ROOT = Path(__file__).parents[2]
-PLAIN, BOTH_WAYS = torch_model()._spec, torch_model(bidirectional=True)._spec
+TOO_MANY_STEPS, BAD_TOKEN, TOO_FEW_STEPS, MISMATCHED_STEPS = 1, 2, 4, 5
+FAST_MATH = [pytest.param(f"{cc} -O3 -ffast-math -march=native", marks=pytest.mark.builds) for cc in ("gcc", "clang")]
 some = settings(max_examples=max(1, settings().max_examples // 5))  # each example is compiled
 
 
-def chain(spec, before=(), after=(), **changes):
-    return model_of(replace(spec, stages=(*before, *spec.stages, *after), **changes), "simd")
+def layer(**sizes):
+    return spec_of(torch_model(**sizes)).layers[0]
+
+
+PLAIN, BOTH_WAYS = layer(), layer(bidirectional=True)
+
+
+def chain(*parts, **changes):
+    return model_of(replace(chain_of(parts), **changes), "simd")
+
+
+def network(*nodes, outputs=(-1,)):
+    """Each node is a stage and the places that it reads."""
+    made = tuple(Node(stage, tuple(reads)) for stage, *reads in nodes)
+    return model_of(Spec(made, tuple(Output(f"out{at}", at % len(made)) for at in outputs)), "simd")
+
+
+def sequence(width, name="x"):
+    return (Input(name, "sequence", width),)
+
+
+def masked(recurrent, value, output, *head):
+    nodes = [sequence(5), (stages.Mask(value), 0), (replace(recurrent, masked=output), 0, 1)]
+    return network(*nodes, *((stage, place) for place, stage in enumerate(head, 2)))
 
 
 def call_for(model, steps):
     """Rows of every step, of none and of some. A call of no steps leaves even the state's padding as it is."""
     x, state, _ = random_call(model, steps, 3)
     return x, model.final_state(x[:0], state), [steps, 0, steps // 2]
+
+
+def assert_matches_on_a_random_call(model, folder, compiler, steps, seed):
+    """With random lengths, in chunks if the model never looks ahead, and in place if that is allowed."""
+    program, (x, state, lengths) = program_of(model), random_call(model, steps, 4, seed % 4 > 0, seed)
+    for cell, h, c in zip(spec_of(model).cells, *state, strict=True):
+        h[:, cell.output_size :] = c[:, cell.hidden_size :] = 0
+    max_steps = max(max(len(part), one.fewest_steps) for part, one in zip(each(x), program.inputs, strict=True))
+    generated = Generated(model, folder, compiler, max_steps=max_steps)
+    y, (h, c) = got = generated(x, state, lengths)
+    want_y, (want_h, want_c) = reference.run(spec_of(model), x, state, lengths)
+
+    short, by_input = np.zeros(4, bool), lengths if isinstance(lengths, tuple) else [lengths] * len(program.inputs)
+    for one, ends in zip(program.inputs, by_input, strict=True):
+        if ends is not None and not program.takes_lengths:
+            short |= (ends > 0) & (ends < one.fewest_steps)
+    assert generated.statuses == list(TOO_FEW_STEPS * short)
+    assert_close(
+        (rows_of(y, model.outputs, ~short), (h[:, ~short], c[:, ~short])),
+        (rows_of(want_y, model.outputs, ~short), (want_h[:, ~short], want_c[:, ~short])),
+        SLACK * TOLERANCE["float32"],
+    )
+    for chunk in () if program.looks_ahead else (1, 7):
+        assert_same_bits(generated(x, state, lengths, chunk), got)
+    if len(model.inputs + model.outputs) == 2 and model.output_size <= model.inputs[0].width and not short.any():
+        assert_same_bits(generated(x, state, lengths, in_place=True), got)
 
 
 @pytest.mark.parametrize(
@@ -56,13 +112,12 @@ def call_for(model, steps):
         pytest.param("clang++ -x c++ -std=c++11 -O0", marks=pytest.mark.builds),
     ],
 )
+@pytest.mark.parametrize("specs", [chains, networks])
 @some
-@given(spec=specs() | specs(forward=True), steps=st.sampled_from([1, 4, 6, 11]))
-def test_any_chain_matches_the_reference(tmp_path, compiler, spec, steps):
-    model = model_of(spec)
-    call = call_for(model, steps)
-    got = Generated(model, tmp_path, compiler, max_steps=steps)(*call)
-    assert_close(got, reference.run(model._spec, *call), SLACK * TOLERANCE["float32"])
+@given(steps=st.sampled_from([9, 0, 1, 4, 13, 47]), seed=st.integers(0, 999), data=st.data())
+def test_any_model_matches_the_reference(tmp_path, compiler, specs, steps, seed, data):
+    model = model_of(data.draw(specs() | specs(forward=True)), dtype="float32")
+    assert_matches_on_a_random_call(model, tmp_path, compiler, steps, seed)
 
 
 @pytest.mark.parametrize(
@@ -70,48 +125,58 @@ def test_any_chain_matches_the_reference(tmp_path, compiler, spec, steps):
     [
         torch_model(inputs=128, hidden=128),
         torch_model(inputs=9, hidden=52, layers=2, bidirectional=True, projection=21),
-        chain(torch_model(hidden=70)._spec, after=[Pooling("last"), Dense(normal(3, 70) / 8)]),
+        chain(layer(hidden=70), LAST, Dense(normal(3, 70) / 8)),
     ],
 )
 def test_a_long_sequence_is_within_one_millionth(tmp_path, model):
     call = call_for(model, 1000)
-    assert_close(Generated(model, tmp_path, "cc -O3")(*call), reference.run(model._spec, *call), 1e-6)
+    assert_close(Generated(model, tmp_path, "cc -O3")(*call), reference.run(spec_of(model), *call), 1e-6)
 
 
 @pytest.mark.builds
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("squashing", ["tanh", "sigmoid"])
 def test_saturated_gates_survive_fast_math(tmp_path, compiler, squashing):
-    cell = torch_model(inputs=1, hidden=19)._spec.cells[0]
-    model = model_of(Spec((Recurrent((replace(cell, candidate_activation=Activation(squashing)),)),)))
+    cell = layer(inputs=1, hidden=19).cells[0]
+    model = chain(Recurrent((replace(cell, candidate_activation=Activation(squashing)),)))
     x = np.sign(normal(40, 3, 1)) * np.float32(1e4)
     got = Generated(model, tmp_path, f"{compiler} -O3 -ffast-math -march=native")(x)
-    assert_close(got, reference.run(model._spec, x), 4 * TOLERANCE["float32"])
+    assert_close(got, reference.run(spec_of(model), x), 4 * TOLERANCE["float32"])
 
 
-def test_chunks_and_single_steps_give_the_same_bits(tmp_path):
-    model = torch_model(layers=2, hidden=20)
-    program, call = Generated(model, tmp_path), call_for(model, 23)
-    for chunk in (1, 7):
-        assert_same_bits(program(*call, chunk=chunk), program(*call))
+@pytest.mark.parametrize("compiler", ["cc -O2", *FAST_MATH])
+def test_a_long_mean_does_not_drift_and_a_maximum_starts_below_everything(tmp_path, compiler):
+    pool = stages.Pool("max", Window(3, before=2))
+    nodes = [sequence(1), (stages.Total("mean"), 0), (pool, 0), (stages.Total("max"), 2), (layer(inputs=1), 0)]
+    model, x = network(*nodes, (FINAL, 4), outputs=(1, 3, 5)), normal(300_000, 1, 1) / 100 - np.float32(7.1)
+    (mean, largest, _), _ = Generated(model, tmp_path, compiler)(x, chunk=1000)
+    np.testing.assert_allclose(mean, x.mean(axis=0, dtype=np.float64), rtol=2e-7)
+    assert largest == x.max()
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
-def test_each_activation_on_extreme_values(tmp_path, function):
-    values = np.float32([0, -0.0, 0.5, -0.5, 1e-20, -1e-20, 9, -9, 45, -45, 89, -89, 1e30, -1e30, np.nan])
-    table = Dense(np.zeros((len(values), 7)), np.nan_to_num(values))
-    model = chain(PLAIN, after=[table, Activation(function, 0.5, 0.75)])
-    x = np.float32([0, np.nan])[:, None, None] + normal(2, 1, 5)
-    y, want = Generated(model, tmp_path)(x)[0], reference.run(model._spec, x[:1])[0]
-    np.testing.assert_allclose(y[:1], want, rtol=2e-6, atol=1e-25)
-    assert np.isnan(y[1]).all()
+@pytest.mark.parametrize("compiler", ["cc -std=c99 -O1", *FAST_MATH])
+def test_each_function_over_the_whole_range(tmp_path, compiler):
+    """The bound is a few roundings of the result, and a few of x, by which a steep function magnifies any."""
+    functions = [Activation(name, 0.5, 0.75) for name in FUNCTIONS]
+    nodes = [sequence(1), *((one, 0) for one in functions), (layer(inputs=1), 0)]
+    model = network(*nodes, outputs=range(1, len(nodes)))
+    sizes = np.concatenate([[0, 0.5], np.geomspace(1e-30, 1e38, 700), np.linspace(0, 110, 2201)])
+    x = np.float32([*sizes, *-sizes, np.nan])
+    results = Generated(model, tmp_path, compiler)(x[:, None, None])[0]
+    for function, y in zip(functions, results, strict=False):
+        with np.errstate(all="ignore"):
+            want, nearby = (reference.activate(function, np.float64(x) * factor) for factor in (1, 1 - 1e-9))
+            steepness = np.minimum(np.abs(nearby - want) * 1e9, 200 * np.abs(want) + 1)
+            close = np.abs(y.ravel() - want) <= 5e-7 * np.abs(want) + 2e-7 * steepness + 1e-35
+            same = (y.ravel() == np.float32(want)) | (np.isnan(y.ravel()) & np.isnan(want))
+            excused = ~(np.maximum(np.abs(x), np.abs(want)) < 1e37) & ("fast-math" in compiler)
+        assert not x[~(close | same | excused)].size, function
 
 
 MASKED = {
-    "repeat": chain(PLAIN, after=[Dense(normal(2, 7), normal(2))], masking=Masking(0.1)),
-    "zero": chain(BOTH_WAYS, after=[Dense(normal(2, 14), normal(2))], masking=Masking(0.1, "zero")),
-    "reversed": model_of(replace(PLAIN, stages=(replace(PLAIN.stages[0], reverse_output=True),), masking=Masking(0.1))),
-    "tokens": chain(PLAIN, [Embedding(normal(11, 5))], [Pooling("final")], masking=Masking(-1)),
+    "repeat": masked(PLAIN, 0.1, "repeat", Dense(normal(2, 7), normal(2))),
+    "zero": masked(BOTH_WAYS, 0.1, "zero", Dense(normal(2, 14), normal(2))),
+    "reversed": masked(replace(PLAIN, reverse_output=True), 0.1, "repeat"),
 }
 
 
@@ -119,9 +184,35 @@ MASKED = {
 def test_masks(tmp_path, name):
     model = MASKED[name]
     x, state, lengths = call_for(model, 19)
-    x[np.random.default_rng(0).random(x.shape[:2]) < 0.5] = x[:7, 0] = x[10:17, 0] = model._spec.masking.value
-    got = Generated(model, tmp_path, f"cc -std=c99 {SANITIZE}")(x, state, lengths, 6 if model._spec.forward else 19)
-    assert_close(got, model(x, state, lengths=lengths), 3e-6)
+    x[:7, 0] = x[10:17, 0] = 0.1
+    got = Generated(model, tmp_path, f"cc -std=c99 {SANITIZE}")(x, state, lengths, 6 if name == "repeat" else 19)
+    assert_close(got, reference.run(spec_of(model), x, state, lengths), 3e-6)
+
+
+IN_PLACE = {
+    "forward": chain(layer(inputs=14)),
+    "both ways": chain(layer(inputs=14, bidirectional=True)),
+    "two layers": torch_model(inputs=14, layers=2, bidirectional=True),
+    "backward": chain(Recurrent(layer(inputs=14, bidirectional=True).cells[1:])),
+    "padded": chain(stages.Pad(7, 0), layer(inputs=14, hidden=14)),
+    "tokens": chain(Embedding(normal(11, 5)), PLAIN, Dense(normal(1, 7))),
+    "x after y": network(
+        sequence(14), (layer(inputs=14), 0), (stages.Select(np.arange(7)), 0), (stages.Concatenate(), 1, 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_y_may_be_x(tmp_path, name):
+    model = IN_PLACE[name]
+    x = random_call(model, 23, 2)[0]
+    assert_close(Generated(model, tmp_path, "cc -O3")(x, in_place=True), reference.run(spec_of(model), x), 3e-6)
+
+
+def test_a_model_that_looks_ahead_carries_only_h_and_c(tmp_path):
+    model, x = chain(BOTH_WAYS, stages.Total("mean")), normal(6, 5)
+    ((_, (_, (y,))),), _ = Generated(model, tmp_path).run([[[(x, 6)], [(x, 6)]]])
+    np.testing.assert_allclose(y, model(x, model.final_state(x))[0], atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*for each of 3 rows")
@@ -132,27 +223,56 @@ def test_reset_takes_the_stored_state(tmp_path, rows):
 
 
 def test_a_call_that_fails_changes_nothing(tmp_path):
-    model = chain(BOTH_WAYS, [Embedding(normal(11, 5))])
+    model = chain(Embedding(normal(11, 5)), BOTH_WAYS)
     program, (x, state, _) = Generated(model, tmp_path, max_steps=5), random_call(model, 6, 4)
     x[4, 1], x[4, 2] = 11, -1
     y, (h, c) = program(x, state, [6, 5, 5, 5])
-    assert program.statuses == [1, 2, 2, 0]
+    assert program.statuses == [TOO_MANY_STEPS, BAD_TOKEN, BAD_TOKEN, 0]
     assert np.isnan(y[:5, :3]).all() and np.isfinite(y[:, 3]).all()
     np.testing.assert_array_equal([h[:, :3], c[:, :3]], [part[:, :3] for part in state])
+
+
+def test_lengths_that_do_not_fit_change_nothing(tmp_path):
+    convolution = stages.Convolution(normal(5, 3, 5), None, Window(3))
+    model = network(sequence(5, "a"), sequence(5, "b"), (convolution, 0), (stages.Join("add"), 2, 1), (PLAIN, 3))
+    state, lengths = (normal(1, 4, 7), normal(1, 4, 7, seed=2)), [(2, 0), (6, 6), (6, 9), (6, 4)]
+    rows = [[[(normal(steps, 5), steps) for steps in pair]] for pair in lengths]
+    results, (h, c) = Generated(model, tmp_path, max_steps=8).run(rows, state)
+    statuses, outputs = zip(*(calls[0] for calls in results), strict=True)
+    assert statuses == (TOO_FEW_STEPS, MISMATCHED_STEPS, TOO_MANY_STEPS, 0)
+    assert all(np.isnan(y).all() for (y,) in outputs[:3]) and np.isfinite(outputs[3][0].reshape(4, 7)).all()
+    np.testing.assert_array_equal([h[:, :3], c[:, :3]], [part[:, :3] for part in state])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "floats"),
+    [({}, 0), ({"layers": 2}, 5 * 7), ({"bidirectional": True}, 0), ({"bidirectional": True, "layers": 3}, 100 * 28)],
+)
+def test_a_plain_lstm_stores_only_what_lies_between_its_layers(tmp_path, sizes, floats):
+    header, source = lstmext.generate_c(torch_model(**sizes), tmp_path, name="model", max_steps=100)
+    members = dict(re.findall(r"float (\w+)\[(\d+)\];", header.read_text()))
+    assert sum(int(size) for name, size in members.items() if name not in ("sums", "h", "c")) == floats
+    assert "copy_rows" not in source.read_text()
+
+
+def test_a_shared_layer_is_written_once(tmp_path):
+    square = layer(inputs=7)
+    _, source = lstmext.generate_c(chain(square, square), tmp_path, name="model")
+    assert len(re.findall(r"const float weights_\w+_(input|recurrent)\[", source.read_text())) == 2
 
 
 def test_weights_are_embedded_bit_for_bit(tmp_path):
     bits = np.random.default_rng(0).integers(0x7F800000, size=5000, dtype=np.uint32)
     bits[:6] = 0, 1, 0x007FFFFF, 0x00800000, 0x7F7FFFFF, 0x15AE43FD  # the last is misread by way of a double
     table = np.concatenate([bits, bits | 0x80000000]).view(np.float32).reshape(-1, 5)
-    lstmext.generate_c(chain(PLAIN, [Embedding(table)]), tmp_path, name="model")
+    lstmext.generate_c(chain(Embedding(table), PLAIN), tmp_path, name="model")
     build("cc -c", tmp_path / "model.c", "-o", tmp_path / "model.o")
     assert table.tobytes() in (tmp_path / "model.o").read_bytes()
 
 
 def test_two_models_link_into_one_cxx_program_and_have_no_mutable_data(tmp_path):
     objects = [tmp_path / "lstm1.o", tmp_path / "Second.o"]
-    for model, path in zip((MASKED["repeat"], MASKED["tokens"]), objects, strict=True):
+    for model, path in zip((MASKED["repeat"], chain(Embedding(normal(11, 5)), PLAIN, FINAL)), objects, strict=True):
         build("cc -std=c99 -O2 -c", lstmext.generate_c(model, tmp_path, name=path.stem)[1], "-o", path)
     (tmp_path / "main.cc").write_text(
         '#include "lstm1.h"\n#include "Second.h"\nlstm1_session a;\nSecond_session b;\n'
@@ -167,12 +287,45 @@ def test_two_models_link_into_one_cxx_program_and_have_no_mutable_data(tmp_path)
     assert imports <= {"memcpy", "memmove", "memset"}
 
 
+RELEASED_PROGRAM = """
+#include "m.h"
+static m_session session;
+static float y[M_MAX_STEPS][M_OUTPUTS];
+int main(void) {
+    void (*reset)(m_session *) = m_reset;
+    int (*reset_to_row)(m_session *, size_t) = m_reset_to_row;
+    int (*run)(m_session *, const int32_t *, size_t, float *) = m_run;
+    float(*h)[M_CELLS][M_H_WIDTH] = &session.h, (*c)[M_CELLS][M_C_WIDTH] = &session.c;
+    const int32_t x[3 * M_INPUTS] = {0, M_TOKENS - 1, M_TOKENS};
+    reset(&session);
+    return !(reset_to_row(&session, M_STORED_ROWS) == 3 && M_BAD_ROW == 3 && reset_to_row(&session, 1) == 0 &&
+             run(&session, x, M_MAX_STEPS + 1, y[0]) == 1 && M_TOO_MANY_STEPS == 1 &&
+             run(&session, x, 3, y[0]) == 2 && M_BAD_TOKEN == 2 &&
+             run(&session, x, 2, y[0]) == 0 && y[1][0] == (*h)[0][0] && (*c)[1][6] != 0);
+}
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*for each of 2 rows")
+def test_a_program_for_the_first_release_still_runs(tmp_path):
+    model = chain(Embedding(normal(11, 5)), BOTH_WAYS, initial_h=normal(2, 2, 7), initial_c=normal(2, 2, 7))
+    _, source = lstmext.generate_c(model, tmp_path, name="m")
+    (tmp_path / "main.c").write_text(RELEASED_PROGRAM)
+    build("cc -std=c99", tmp_path / "main.c", source, "-o", tmp_path / "main", "-lm")
+    subprocess.run(tmp_path / "main", check=True)
+
+
 def test_a_files_name_stays_in_its_comment(tmp_path):
     path = tmp_path / 'é*??\\\n#error "$name".npz'
     np.savez(path, **torch_weights())
     header, source = lstmext.generate_c(lstmext.load(path), tmp_path, name="model")
     assert '"%C3%A9%2A%3F%3F%5C%0A%23error %22%24name%22.npz"' in header.read_text().splitlines()[0]
     build("cc -std=c99 -fsyntax-only", source)
+
+
+def test_a_ports_name_stays_in_its_comment(tmp_path):
+    model = network(sequence(5, "*/ é\n#error \ud800"), sequence(5, "unused"), (PLAIN, 0))
+    build("cc -std=c99 -fsyntax-only", lstmext.generate_c(model, tmp_path, name="model")[1])
 
 
 @pytest.mark.parametrize("name", ["", "1a", "a-b", "a\n", "../a", "é", "int", "time", None])
@@ -194,15 +347,17 @@ def test_only_generated_files_are_replaced(tmp_path):
 
 def test_numbers_do_not_follow_numpys_print_options(tmp_path):
     with np.printoptions(legacy="1.13"):
-        _, source = lstmext.generate_c(chain(PLAIN, masking=Masking(-9999.123)), tmp_path, name="model")
-    assert "!= -9999.123f" in source.read_text()
+        _, source = lstmext.generate_c(masked(PLAIN, -9999.123, "zero"), tmp_path, name="model")
+    assert ", -9999.123f)" in source.read_text()
 
 
 def test_other_refusals_and_warnings(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="max_steps must be a whole number"):
         lstmext.generate_c(torch_model(), tmp_path, name="a", max_steps=0)
     with pytest.raises(InputError, match=r"max_steps=1000000000, a session's size .* past the limit"):
-        lstmext.generate_c(chain(BOTH_WAYS), tmp_path, name="a", max_steps=10**9)
+        lstmext.generate_c(IN_PLACE["two layers"], tmp_path, name="a", max_steps=10**9)
+    with pytest.raises(InputError, match="needs more steps than max_steps=8"):
+        lstmext.generate_c(chain(PLAIN, stages.Flatten(9)), tmp_path, name="a", max_steps=8)
     with pytest.raises(InputError, match="model must be"):
         lstmext.generate_c("weights.npz", tmp_path, name="a")
     with pytest.warns(UserWarning, match="weights were rounded"):

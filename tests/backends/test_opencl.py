@@ -2,7 +2,6 @@
 
 import copy
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,15 +10,23 @@ from click.testing import CliRunner
 import lstmext
 from lstmext import InputError, ModelError
 from lstmext.cli.main import main
-from lstmext.ir.spec import Embedding, Masking, Pooling
+from lstmext.formats.chain import chain_of
+from lstmext.ir import stages
+from lstmext.ir.building import Builder
+from lstmext.ir.spec import Output
+from lstmext.runtime.model import core_of
 
 from builders import (
     assert_close,
     assert_same_bits,
+    each,
+    mapped,
     model_of,
     normal,
     random_call,
     run_script,
+    spec_of,
+    steps_of,
     torch_model,
     torch_weights,
 )
@@ -28,7 +35,26 @@ cl = pytest.importorskip("pyopencl")
 cl_array = pytest.importorskip("pyopencl.array")
 discovery = pytest.importorskip("lstmext.backends.opencl.discovery")
 pytestmark = pytest.mark.usefixtures("opencl")
-PLAIN = torch_model()._spec
+(LAYER,) = spec_of(torch_model()).layers
+
+
+def masked_spec(x, embedding=None):
+    builder = Builder()
+    x = builder.add(x)
+    features = builder.add(embedding, x) if embedding else x
+    y = builder.add(stages.Recurrent(LAYER.cells, masked="repeat"), features, builder.add(stages.Mask(3), x))
+    return builder.spec([x], [Output("y", y)], False)
+
+
+def spec_that_remembers():
+    """Two inputs, two outputs, and every kind of memory."""
+    builder = Builder()
+    x, start = builder.add(stages.Input("x", "sequence", 6, inner=(2, 3))), builder.add(stages.Input("h", "vector", 7))
+    past = builder.add(stages.Convolution(normal(5, 3, 6) / 4, None, stages.Window(3, before=2)), x)
+    y = builder.add(
+        stages.Recurrent(LAYER.cells, masked="repeat", starts="h"), past, builder.add(stages.Mask(0), x), start
+    )
+    return builder.spec([x, start], [Output("y", y), Output("mean", builder.add(stages.Total("mean"), y))], False)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +65,7 @@ def queue():
 
 def fetched(result):
     y, (h, c) = result
-    return y.get(), (h.get(), c.get())
+    return tuple(part.get() for part in each(y)), (h.get(), c.get())
 
 
 def test_device_arrays_chain_without_a_copy(queue, monkeypatch):
@@ -89,9 +115,10 @@ def test_the_results_are_of_the_kind_that_x_is(queue):
 @pytest.mark.parametrize(
     "spec",
     [
-        PLAIN,
-        replace(PLAIN, stages=(Embedding(normal(11, 5)), *PLAIN.stages, Pooling("last"))),
-        replace(PLAIN, stages=(Embedding(normal(11, 5)), *PLAIN.stages), masking=Masking(3)),
+        chain_of([LAYER]),
+        chain_of([stages.Embedding(normal(11, 5)), LAYER, stages.LAST]),
+        masked_spec(stages.Input("x", "tokens", 1), stages.Embedding(normal(11, 5))),
+        masked_spec(stages.Input("x", "sequence", 5)),
     ],
 )
 @pytest.mark.parametrize("batch", [1, 3])
@@ -104,8 +131,8 @@ def test_calls_and_streams_on_the_device(queue, spec, batch):
     assert not out[0].get().any()
     assert_same_bits((y, [part.get() for part in model.final_state(there, state)]), (y, final))
 
-    stream, last = model.stream(batch, state), y if spec.pooled else y[5]
-    stream.feed(there[:3, 0] if batch == 1 and not spec.tokens else there[:3])
+    stream, last = model.stream(batch, state), y if y.ndim == 2 else y[5]
+    stream.feed(there[:3, 0] if batch == 1 and x.ndim == 3 else there[:3])
     stream.step(there[3])
     stream = copy.copy(stream)
     stream.step(x[4])
@@ -114,6 +141,33 @@ def test_calls_and_streams_on_the_device(queue, spec, batch):
     assert_close((frame.get(), stream.state), (last, final), 1e-6)
     stream.reset([0])
     assert not stream.state[0][:, 0].any() and stream.state[0][:, 1:].all()
+
+
+def test_several_inputs_and_outputs_on_the_device(queue):
+    model = model_of(spec_that_remembers(), "opencl")
+    (x, start), state, lengths = random_call(model, 6, 3, ragged=True)
+    want = model((x, start), state, lengths=lengths)
+    out = tuple(cl_array.empty(queue, part.shape, np.float32) for part in want[0])
+    inputs = {"x": cl_array.to_device(queue, x.reshape(6, 3, 2, 3)), "h": start}  # one device array decides the kind
+    result = model(inputs, state, lengths=lengths, out=out)
+    assert result[0][1] is out[1]
+    assert_same_bits(fetched(result), want)
+    with pytest.raises(InputError, match="must both be"):
+        model(inputs, out=(out[0], want[0][1]))
+
+
+def test_a_stream_keeps_its_mask_and_memory_on_the_device(queue, monkeypatch):
+    model = model_of(spec_that_remembers(), "opencl")
+    x, state, _ = random_call(model, 7, 3)
+    (y, mean), final = model(x, state)
+    there, stream = mapped(lambda part, _: cl_array.to_device(queue, part), x, model.inputs), model.stream(3, state)
+    stream.feed(steps_of(there, model.inputs, slice(1)))
+    with monkeypatch.context() as patch:
+        patch.delattr(cl, "enqueue_copy")
+        stream.feed(steps_of(there, model.inputs, slice(1, 5)))
+        frame = stream.step(steps_of(there, model.inputs, 5))[0]
+    np.testing.assert_array_equal(frame.get(), y[5])
+    assert_same_bits((stream.step(steps_of(x, model.inputs, 6)), stream.state), ((y[6], mean), final))
 
 
 def test_out_may_be_x(queue):
@@ -157,7 +211,7 @@ def test_a_shape_of_numpy_integers():
 def test_spare_memory_is_given_back(monkeypatch):
     monkeypatch.setattr("lstmext.backends.opencl.queues.MOST_SPARE_BYTES", 10_000)
     model = torch_model("opencl")
-    pool = model._engine._home.pool
+    pool = core_of(model).engine._home.pool
     model(normal(500, 8, 5))
     assert pool.managed_bytes - pool.active_bytes <= 10_000
 
@@ -187,7 +241,7 @@ def test_bad_device_arrays(queue):
 
 def test_buffers_are_reused():
     model, x = torch_model("opencl"), normal(50, 4, 5)
-    pool, sizes = model._engine._home.pool, []
+    pool, sizes = core_of(model).engine._home.pool, []
     pool.free_held()
     for _ in range(3):
         model(x)
@@ -204,7 +258,7 @@ def test_buffers_are_reused():
     ],
 )
 def test_a_device_that_falls_short(monkeypatch, fact, value, error, message):
-    monkeypatch.setattr(torch_model("opencl")._engine._home.device, fact, value)
+    monkeypatch.setattr(core_of(torch_model("opencl")).engine._home.device, fact, value)
     with pytest.raises(error, match=message):
         torch_model("opencl", "float64")(normal(1000, 9, 5))
 

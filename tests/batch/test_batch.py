@@ -22,10 +22,9 @@ import lstmext
 from lstmext import InputError, run_files
 from lstmext.batch import chunks
 from lstmext.cli.main import main
-from lstmext.ir.spec import Masking
 
-from builders import model_of, normal, random_call, torch_model, torch_weights, wait_until
-from strategies import specs
+from builders import model_of, named, normal, random_call, torch_model, torch_weights, wait_until
+from strategies import chains, networks
 
 MODEL = torch_model("simd")
 LSTM_RUN = Path(sys.executable).with_name("lstm-run")
@@ -62,7 +61,7 @@ def test_short_files_run_together_and_give_their_own_results(inputs, jobs):
 
 
 @settings(max_examples=25)
-@given(specs(), st.booleans())
+@given(chains(), st.booleans())
 def test_every_kind_of_input_and_model(spec, batch_first):
     model = model_of(replace(spec, batch_first=batch_first), "simd")
     (x, (h0, c0), _), lengths = random_call(model, 4, 3), [4, 0, 2]
@@ -251,13 +250,11 @@ def test_a_stopped_job_leaves_the_old_file(stop):
     assert stop == "kill" or os.listdir("out") == ["a.npy"]
 
 
-@given(specs(forward=True), st.booleans(), st.sampled_from([2, 9, 25]), st.booleans())
-def test_chunks_give_the_whole_calls_result(monkeypatch, spec, batch_first, room, masked):
-    masking = Masking(0.0) if masked and not spec.pooled else None
-    model = model_of(replace(spec, batch_first=batch_first, masking=masking), "simd")
+@given(chains(forward=True) | networks(forward=True, plain_ends=True), st.booleans(), st.sampled_from([2, 9, 25]))
+def test_chunks_give_the_whole_calls_result(monkeypatch, spec, batch_first, room):
+    model = model_of(replace(spec, batch_first=batch_first), "simd")
     monkeypatch.setattr(chunks, "steps_in_a_chunk", lambda model: room)
     x, (h, c), lengths = random_call(model, 11, 5, ragged=True)
-    x[::2] = 0
     model.save("model.npz")
     for given_x, state, ends in [
         (x.swapaxes(0, 1) if batch_first else x, (h, c), lengths),
@@ -265,12 +262,24 @@ def test_chunks_give_the_whole_calls_result(monkeypatch, spec, batch_first, room
     ]:
         np.save("x.npy", np.ascontiguousarray(given_x))
         np.save("lengths.npy", ends)
-        np.savez("state.npz", h=state[0], c=state[1])
+        np.savez("state.npz", h0=state[0], c0=state[1])
         line = "run model.npz x.npy -o r.npz --state state.npz --lengths lengths.npy --backend simd"
         assert CliRunner().invoke(main, line.split(), catch_exceptions=False).exit_code == 0
         y, final = model(given_x, state, lengths=ends)
         for name, want in zip("yhc", (y, *final), strict=True):
             np.testing.assert_array_equal(np.load("r.npz")[name], want, strict=True)
+
+
+@given(networks() | networks(plain_ends=True))
+def test_a_job_on_any_network_gives_what_each_file_gives_alone(spec):
+    model = model_of(spec, "simd")
+    calls = [random_call(model, steps, 1, seed=steps)[0] for steps in (9, 12, 15)]
+    for number, x in enumerate(calls):
+        np.savez(f"{number}.npz", **named("x", x))
+    report = run_files(model, ["0.npz", "1.npz", "2.npz"], "out", jobs=1)
+    for x, path in zip(calls, report.written, strict=True):
+        found = np.load(path) if len(model.outputs) > 1 else {"y": np.load(path)}
+        np.testing.assert_equal(dict(found), named("y", model(x)[0]))
 
 
 @pytest.mark.parametrize("output", ["y.npy", "out/"])

@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lstmext.h"
+#include "include/lstmext.h"
 
-enum { EMBEDDING, DENSE, ACTIVATION, RECURRENT, POOLING };
+enum { MOST_PORTS = 64 };
 
 static size_t element_size;
 static void *held[4096]; /* freed after each model */
@@ -28,6 +28,8 @@ static double number(void) {
 }
 
 static size_t whole(void) { return (size_t)number(); }
+
+static ptrdiff_t integer(void) { return (ptrdiff_t)number(); }
 
 /* Filled with NaN. */
 static void *allocate(size_t bytes) {
@@ -58,63 +60,139 @@ static lstmext_activation read_activation(void) {
     return activation;
 }
 
-static lstmext_cell_spec read_cell(void) {
-    lstmext_cell_spec cell = {.hidden = whole()};
-    cell.output = whole();
-    cell.backward = whole();
-    cell.options.coupling = (lstmext_coupling)whole();
-    const void **arrays[] = {&cell.input_weights,  &cell.recurrent_weights, &cell.bias,
-                             &cell.peepholes,      &cell.norm_weights,      &cell.projection,
-                             &cell.projection_bias};
-    for (size_t at = 0; at < sizeof arrays / sizeof *arrays; at++) *arrays[at] = array(false);
-    cell.options.gate_clip = number();
-    cell.options.cell_clip = number();
-    cell.options.projection_clip = number();
-    cell.options.gate = read_activation();
-    cell.options.candidate = read_activation();
-    cell.options.output = read_activation();
+static lstmext_part read_part(void) {
+    lstmext_part part = {.role = (lstmext_role)whole()};
+    part.number = whole();
+    part.column = whole();
+    part.width = whole();
+    return part;
+}
+
+static lstmext_taps read_taps(void) {
+    lstmext_taps taps = {.size = whole()};
+    taps.stride = integer();
+    taps.dilation = integer();
+    taps.offset = integer();
+    taps.anchor = (lstmext_anchor)whole();
+    taps.fill = number();
+    return taps;
+}
+
+static lstmext_cell_options read_cell(void) {
+    lstmext_cell_options cell = {.kind = (lstmext_cell_kind)whole()};
+    cell.coupling = (lstmext_coupling)whole();
+    cell.gate = read_activation();
+    cell.candidate = read_activation();
+    cell.output = read_activation();
+    cell.gate_clip = number();
+    cell.cell_clip = number();
+    cell.projection_clip = number();
     return cell;
 }
 
-static lstmext_status read_stage(lstmext_model *model) {
-    const size_t kind = whole(), size = whole();
-    if (kind == EMBEDDING) return lstmext_add_embedding(model, array(false), size);
-    if (kind == DENSE) {
-        const void *weights = array(false);
-        return lstmext_add_dense(model, weights, array(false), size);
-    }
-    if (kind == RECURRENT) {
-        lstmext_cell_spec cells[2];
-        for (size_t at = 0; at < size; at++) cells[at] = read_cell();
-        const lstmext_merge merge = (lstmext_merge)whole();
-        return lstmext_add_recurrent(model, cells, size, merge, whole());
-    }
-    if (kind == ACTIVATION) lstmext_add_activation(model, read_activation());
-    if (kind == POOLING) lstmext_add_pooling(model, (lstmext_keep)size);
-    return LSTMEXT_OK;
+static lstmext_status read_op(lstmext_model *model) {
+    lstmext_op_spec op = {.primitive = (lstmext_primitive)whole()};
+    op.stage = whole();
+    op.for_state = whole();
+    op.source = read_part();
+    op.target = read_part();
+    op.other = read_part();
+    op.groups = whole();
+    op.hop = whole();
+    op.size = whole();
+    op.inner = whole();
+    op.operation = (lstmext_operation)whole();
+    op.activation = read_activation();
+    op.logarithm = whole();
+    op.epsilon = number();
+    op.taps = read_taps();
+    op.clock = whole();
+    op.pitch = whole();
+    op.one_step = whole();
+    op.step = integer();
+    op.memory = whole();
+    for (size_t at = 0; at < 4; at++) (at < 2 ? op.initial : op.final)[at % 2] = read_part();
+    op.cell = read_cell();
+
+    lstmext_arrays arrays;
+    const void **reals[] = {&arrays.weights,    &arrays.bias,           &arrays.recurrent_weights,
+                            &arrays.reset_bias, &arrays.peepholes,      &arrays.norm_weights,
+                            &arrays.projection, &arrays.projection_bias};
+    for (size_t at = 0; at < sizeof reals / sizeof *reals; at++) *reals[at] = array(false);
+    arrays.indices = array(true);
+    return lstmext_add_op(model, &op, &arrays);
 }
 
-/* x and y are time-major. The workspace is fresh, so that a sanitizer sees where it ends. */
-static void run_call(const lstmext_model *model, bool tokens, size_t inputs, size_t outputs) {
-    lstmext_call call = {.steps = whole()};
-    call.batch = whole();
+static lstmext_model *read_model(const lstmext_kernels *kernels, lstmext_outline *count) {
+    size_t *const counts[] = {&count->clocks,    &count->constants,     &count->outputs,
+                              &count->passes,    &count->ops,           &count->stages,
+                              &count->run_slots, &count->between_slots, &count->memory};
+    for (size_t at = 0; at < sizeof counts / sizeof *counts; at++) *counts[at] = whole();
+    lstmext_model *model = lstmext_model_new(kernels, NULL, *count, array(false));
+    require(model, "out of memory");
+    for (size_t at = 0; at < count->clocks; at++) {
+        lstmext_clock clock = {.input = integer()};
+        clock.offset = integer();
+        clock.stride = integer();
+        clock.least = integer();
+        clock.most = integer();
+        clock.padded = whole();
+        lstmext_add_clock(model, clock);
+    }
+    for (size_t at = 0; at < count->constants; at++) {
+        const size_t rows = whole(), width = whole();
+        require(lstmext_add_constant(model, array(false), rows, width) == LSTMEXT_OK, "out of memory");
+    }
+    for (size_t at = 0; at < count->outputs; at++) {
+        const size_t width = whole(), clock = whole();
+        lstmext_add_output(model, width, clock, whole());
+    }
+    for (size_t at = 0; at < count->passes; at++) {
+        const size_t phase = whole(), clock = whole();
+        lstmext_add_pass(model, phase, clock, whole());
+        for (size_t ops = whole(); ops > 0; ops--) require(read_op(model) == LSTMEXT_OK, "out of memory");
+    }
+    return model;
+}
+
+/* Time-major, and with no data yet. */
+static lstmext_sequence read_strides(size_t batch) {
+    const bool timed = whole();
+    const ptrdiff_t width = integer();
+    return (lstmext_sequence){NULL, timed ? (ptrdiff_t)batch * width : 0, width};
+}
+
+/* The workspace is fresh, so that a sanitizer sees where it ends. */
+static void run_call(const lstmext_model *model, lstmext_outline count) {
+    lstmext_input x[MOST_PORTS];
+    lstmext_sequence y[MOST_PORTS];
+    lstmext_call call = {.batch = whole(), .x = x, .y = y};
     call.threads = whole();
-    const ptrdiff_t batch = (ptrdiff_t)call.batch, width = tokens ? 1 : (ptrdiff_t)inputs;
-    call.x = (lstmext_sequence){array(tokens), batch * width, width};
-    call.lengths = array(true);
+    for (size_t at = 0, inputs = whole(); at < inputs; at++) {
+        const bool tokens = whole();
+        x[at].values = read_strides(call.batch);
+        x[at].steps = whole();
+        x[at].values.data = array(tokens);
+        if (!x[at].values.data) x[at].values.data = allocate(0);
+        x[at].lengths = array(true);
+    }
     call.h0 = array(false);
     call.c0 = array(false);
+    call.memory = allocate(call.batch * count.memory * element_size);
 
-    void *results[3];
-    size_t bytes[3];
-    for (size_t at = 0; at < 3; at++) results[at] = allocate(bytes[at] = whole() * element_size);
-    call.y = (lstmext_sequence){results[0], batch * (ptrdiff_t)outputs, (ptrdiff_t)outputs};
-    call.h = results[1];
-    call.c = results[2];
+    void *results[MOST_PORTS + 2];
+    size_t bytes[MOST_PORTS + 2];
+    for (size_t at = 0; at < count.outputs + 2; at++) {
+        if (at < count.outputs) y[at] = read_strides(call.batch);
+        results[at] = allocate(bytes[at] = whole() * element_size);
+        if (at < count.outputs) y[at].data = results[at];
+    }
+    call.h = results[count.outputs];
+    call.c = results[count.outputs + 1];
     lstmext_workspace workspace = {0};
     require(lstmext_run(model, &call, &workspace) == LSTMEXT_OK, "the call failed");
     lstmext_workspace_release(&workspace);
-    for (size_t at = 0; at < 3; at++)
+    for (size_t at = 0; at < count.outputs + 2; at++)
         require(fwrite(results[at], 1, bytes[at], stdout) == bytes[at], "can't write");
 }
 
@@ -126,12 +204,10 @@ int main(int count, char **arguments) {
     lstmext_set_thread_budget(8, false);
 
     while ((element_size = whole())) {
-        const size_t tokens = whole(), inputs = whole(), outputs = whole(), stages = whole();
-        const lstmext_kernels *kernels = lstmext_family_kernels(family, element_size == sizeof(double));
-        lstmext_model *model = lstmext_model_new(kernels, NULL, inputs, stages);
-        require(model, "out of memory");
-        for (size_t at = 0; at < stages; at++) require(read_stage(model) == LSTMEXT_OK, "out of memory");
-        for (size_t calls = whole(); calls > 0; calls--) run_call(model, tokens, inputs, outputs);
+        lstmext_outline outline;
+        lstmext_model *model =
+            read_model(lstmext_family_kernels(family, element_size == sizeof(double)), &outline);
+        for (size_t calls = whole(); calls > 0; calls--) run_call(model, outline);
         lstmext_model_free(model);
         while (held_count) free(held[--held_count]);
     }

@@ -10,9 +10,8 @@ from click.testing import CliRunner
 
 import lstmext
 from lstmext.cli.main import main
-from lstmext.ir.summary import stage_flops
 
-from builders import normal, random_call, torch_model, torch_weights
+from builders import normal, program_of, random_call, torch_model, torch_weights
 
 X = normal(6, 3, 5)
 MODEL = torch_model()
@@ -186,8 +185,13 @@ def test_bench_times_the_call_and_for_a_forward_model_the_step():
     assert [line.split(":")[0] for line in lines[1:]] == ["call", "step"] and "median of 5" in lines[1]
     np.savez("both.npz", **torch_weights(bidirectional=True), embed=normal(9, 5), fc=normal(2, 14))
     assert "step:" not in lstmext_command("bench both.npz --select embed,.,last,fc --seconds 0").stdout
-    spec = lstmext.load("both.npz", select="embed,.,last,fc")._spec
-    assert stage_flops(spec, 10, 1) == [0, 2 * 10 * 2 * 28 * (5 + 7), 0, 2 * 2 * 14]
+    program = program_of(lstmext.load("both.npz", select="embed,.,last,fc"))
+    assert program.flops({clock: clock.steps(10) for clock in program.clocks}) == [
+        0,
+        2 * 10 * 2 * 28 * (5 + 7),
+        0,
+        2 * 2 * 14,
+    ]
 
 
 def test_info_version_and_help(family):

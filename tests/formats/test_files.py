@@ -97,7 +97,7 @@ def test_damaged_copies_load_or_raise_model_error(tmp_path, name, copies):
         except ModelError:
             refused += 1
         else:
-            x = np.zeros(2) if model._spec.tokens else np.ones((2, model.input_size))
+            x = np.zeros(2) if model.inputs[0].kind == "tokens" else np.ones((2, model.input_size))
             y_shape, *state_shapes = model.output_shapes(x.shape)
             assert model(x, list(map(np.zeros, state_shapes)))[0].shape == y_shape
     assert refused >= copies // 6

@@ -10,6 +10,8 @@ from onnx_graphs import X, graph, load, oracle
 import lstmext
 from lstmext.cli.main import main
 
+from generated import Generated
+
 LENGTHS = np.array([2, 5, 0], np.int32)
 HEAD = "s = Squeeze(full, one) p = MatMul(s, M) q = Add(p, b) y = Softmax(q)"
 
@@ -52,11 +54,8 @@ def test_the_command_line_pads_alike(tmp_path):
     assert "padding gives what the head makes of zeros" in CliRunner().invoke(main, ["inspect", model]).stdout
 
 
-def test_generated_c_is_that_of_the_file_without_lengths(tmp_path):
-    sources = []
-    for model in (ragged(), graph(f"full = LSTM(x, W, R) {HEAD}")):
-        sources.append(lstmext.generate_c(load(tmp_path, model), tmp_path, name="m")[1].read_text())
-    assert sources[0] == sources[1]
+def test_generated_c_takes_the_lengths_too(tmp_path):
+    assert_close(Generated(load(tmp_path, ragged()), tmp_path)(X, lengths=LENGTHS)[0], oracle(ragged(), n=LENGTHS))
 
 
 def test_a_file_without_lengths_pads_with_zeros(tmp_path):

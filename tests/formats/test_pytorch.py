@@ -78,13 +78,8 @@ def test_no_file_runs_code(tmp_path):
 
 
 def test_near_misses_among_state_dicts():
-    for module, message in (
-        (nn.GRU(4, 4), "GRU"),
-        (nn.RNN(4, 4), "plain RNN"),
-        (Net(None), "don't say how their parts"),
-    ):
-        with pytest.raises(ModelError, match=message):
-            lstmext.LSTM.from_arrays(module.state_dict())
+    with pytest.raises(ModelError, match="don't say how their parts"):
+        lstmext.LSTM.from_arrays(Net(None).state_dict())
     with pytest.raises(ModelError, match="parametrizations"):
         lstmext.LSTM.from_arrays(nn.utils.parametrizations.weight_norm(nn.LSTM(4, 4), "weight_hh_l0").state_dict())
 

@@ -295,7 +295,8 @@ def test_only_an_order_that_means_something_counts(request, tmp_path):
         (lstm() | batch_norm() | dense(), "lstm"),
         (NET | {"fc.weight_mask": W}, "lstm"),
         (NET | {"fc.bias": np.full(3, np.nan, "f4")}, "lstm"),
-        ({"a.weight_ih_l0": normal(21, 5), "a.weight_hh_l0": normal(21, 7)} | lstm(), "lstm"),
+        ({"a.weight_ih_l0": normal(21, 5), "a.weight_hh_l0": normal(21, 7)} | dense(), "a,fc"),
+        ({"a.weight_ih_l0": normal(14, 5), "a.weight_hh_l0": normal(14, 7)} | lstm(), "lstm"),
     ],
 )
 def test_the_suggested_select_runs_and_has_what_can_be_told(load, weights, suggestion):
@@ -321,8 +322,48 @@ def test_a_large_file_is_counted_and_fits_a_screen(tmp_path):
             lstmext.load(path, select=select)
         refusals.append(str(refusal.value))
     assert max(map(len, refusals)) < 20 * 80
-    assert "convolution (1), BatchNorm (1)" in refusals[2]
+    assert "convolution 5 x 5 x 3) is not supported" in refusals[2]
     shown, whole = (CliRunner().invoke(main, ["inspect", str(path), *more]).stdout for more in ([], ["--all"]))
     for text in (refusals[0], shown):
-        assert "convolution (300), BatchNorm (300)" in text and "LSTM 5 -> 7" in text and "--select lstm,fc" in text
+        assert "convolution (300)" in text and "LSTM 5 -> 7" in text and "--select lstm,fc" in text
     assert len(shown.splitlines()) <= 22 and whole.count("BatchNorm 5") == 300
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize("pooling", ["mean", "max", "flatten"])
+@pytest.mark.parametrize("word", ["gelu", "silu", "selu"])
+def test_cells_norms_and_words_mean_what_pytorch_means(kind, pooling, word):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    cell = getattr(torch.nn, kind)(5, 4, 2, bias=pooling != "max", bidirectional=True, batch_first=True)
+    before, after = torch.nn.BatchNorm1d(5, affine=pooling != "max"), torch.nn.LayerNorm(8)
+    head = torch.nn.Linear(8 * (6 if pooling == "flatten" else 1), 3)
+    net = torch.nn.ModuleDict({"before": before, "cell": cell, "after": after, "head": head}).eval()
+    for tensor in (*before.parameters(), before.running_mean, before.running_var, *after.parameters()):
+        tensor.data.uniform_(0.5, 1.5)
+    x = torch.from_numpy(normal(2, 6, 5))
+    y, final = cell(before(x.mT).mT)
+    y = getattr(torch.nn.functional, word)(after(y))
+    want = head({"mean": y.mean(1), "max": y.amax(1), "flatten": y.flatten(1)}[pooling])
+
+    assumed = f"eps=1e-05; {'an RNN with tanh; ' * (kind == 'RNN')}a LayerNorm"
+    with pytest.warns(UserWarning, match=f"defaults are assumed: a BatchNorm1d .*{assumed}"):
+        model = LSTM.from_arrays(net.state_dict(), select=f"before,cell,after,{word},{pooling},head", batch_first=True)
+    y, (h, c) = model(x)
+    true_h, true_c = final if kind == "LSTM" else (final, torch.zeros_like(final))
+    for got, true in ((y, want), (h, true_h), (c, true_c)):
+        np.testing.assert_allclose(got, true.detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("weights", "select", "message"),
+    [
+        (lstm() | {"act.weight": normal(7)}, "lstm,act", "may be a PReLU, an RMSNorm or a LayerNorm"),
+        (lstm() | {"conv.weight": normal(5, 5, 3)}, "conv,lstm", "records no stride or padding"),
+        (lstm(), "lstm,flatten", "needs a layer after it"),
+        (lstm() | dense(inputs=15), "lstm,flatten,fc", "takes 15 features, but a step has 7"),
+    ],
+)
+def test_what_a_state_dict_leaves_open_is_refused(weights, select, message):
+    with pytest.raises(ModelError, match=message):
+        LSTM.from_arrays(weights, select=select)

@@ -125,7 +125,7 @@ def test_nothing_is_dropped_silently():
         ({"weight_ih_l0_reverse": np.zeros((28, 6))}, r"weight_ih_l0_reverse has shape \(28, 6\), but \(28, 5\)"),
         ({"weight_ih_l0": np.zeros((28, 0))}, r"weight_ih_l0 has shape \(28, 0\)"),
         ({"bias_ih_l0": np.zeros((1, 28))}, r"bias_ih_l0 has shape \(1, 28\), but \(28,\)"),
-        ({"weight_hh_l0": np.zeros((21, 7))}, "look like a GRU's"),
+        ({"weight_hh_l0": np.zeros((14, 7))}, "a GRU 3 times"),
         ({"weight_hh_l0": np.zeros((7, 28))}, "may be transposed"),
         ({"bias_ih_l1": np.r_[np.zeros(27), np.nan]}, r"bias_ih_l1 holds nan at \[27\]"),
         ({"weight_hh_l0": np.full((28, 7), -np.inf)}, r"weight_hh_l0 holds -inf at \[0, 0\]"),

@@ -15,19 +15,20 @@ from builders import (
     model_of,
     normal,
     random_call,
+    steps_of,
     torch_weights,
 )
-from strategies import SLACK, given_on_each_backend, specs
+from strategies import SLACK, chains, given_on_each_backend
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@given_on_each_backend(specs(), st.integers(0, 4), st.sampled_from([1, 2, 3, 7]), st.booleans(), st.booleans())
+@given_on_each_backend(chains(), st.integers(0, 4), st.sampled_from([1, 2, 3, 7]), st.booleans(), st.booleans())
 def test_matches_the_reference(family, backend, dtype, spec, steps, batch, ragged, batch_first):
     model = model_of(spec, backend, dtype)
     assert_matches_reference(model, *random_call(model, steps, batch, ragged), batch_first, slack=SLACK)
 
 
-@given(specs())
+@given(chains())
 def test_same_bits_from_a_bundle_for_one_row_and_without_y(tmp_path, spec):
     model = model_of(spec, "simd")
     x, (h0, c0), lengths = random_call(model, 4, 7, ragged=True)
@@ -38,7 +39,7 @@ def test_same_bits_from_a_bundle_for_one_row_and_without_y(tmp_path, spec):
     assert_same_bits(row, (y[..., 2, :], (h[:, 2], c[:, 2])))
 
 
-@given_on_each_backend(specs(forward=True))
+@given_on_each_backend(chains(forward=True))
 def test_streams(backend, spec):
     model = model_of(spec, backend)
     x, state, _ = random_call(model, 4, 3)
@@ -46,11 +47,11 @@ def test_streams(backend, spec):
     stream = model.stream(3, state)
     stream.feed(x[:3])
     assert_close(
-        (stream.step(x[3]), stream.state), (y if spec.pooled else y[3], final), 0 if backend == "simd" else 3e-5
+        (stream.step(x[3]), stream.state), (steps_of(y, model.outputs, 3), final), 0 if backend == "simd" else 3e-5
     )
 
 
-@given(specs(forward=True), st.integers(1, 3))
+@given(chains(forward=True), st.integers(1, 3))
 def test_threads_keep_the_bits_of_any_chain(many_threads, spec, batch):
     model = model_of(spec, "simd")
     x, state, lengths = random_call(model, 3000, batch, ragged=batch > 1)
@@ -63,7 +64,7 @@ def classifier(**sizes):
     return weights | {"embed.weight": normal(11, 5), "fc.weight": normal(4, outputs), "fc.bias": normal(4)}
 
 
-@pytest.mark.parametrize("select", ["rnn,last,fc", "rnn,fc,last", "rnn,final,fc,softmax"])
+@pytest.mark.parametrize("select", ["rnn,last,fc", "rnn,fc,last", "rnn,final,fc,softmax", "rnn,mean,fc", "rnn,max"])
 def test_a_pooled_top_layer_stores_no_sequence(select):
     model, workspace = lstmext.LSTM.from_arrays(classifier(bidirectional=True), select=select), lstmext.Workspace()
     model(normal(1000, 1, 5), workspace=workspace, threads=1)
@@ -100,7 +101,7 @@ def test_bad_token(x, message):
         ("rnn,relu,final", "'final' must directly follow an LSTM"),
         ("last,rnn", "needs a sequence"),
         ("rnn,last,last", "needs a sequence"),
-        ("rnn,gelu", "the other choices are last, final"),
+        ("rnn,mish", "the other choices are last, final"),
     ],
 )
 def test_bad_chain(select, message):

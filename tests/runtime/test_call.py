@@ -9,6 +9,7 @@ import pytest
 
 import lstmext
 from lstmext import InputError
+from lstmext.runtime.model import core_of
 
 from builders import assert_same_bits, normal, on_the_cpu, random_call, torch_model
 
@@ -58,7 +59,7 @@ def test_memory_mapped_and_broadcast_input(model, tmp_path):
 
 def test_a_single_feature_is_read_where_it_lies(backend):
     model, x = torch_model(backend, inputs=1, hidden=1), normal(6, 3)[..., None]
-    assert model._engine.signature.convert_x(x) is x
+    assert np.shares_memory(core_of(model).signature.convert_input(0, x), x)
     assert_same_bits(model(x, out=np.empty((6, 3), np.float32)[..., None]), model(x.copy()))
 
 

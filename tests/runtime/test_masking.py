@@ -3,24 +3,24 @@
 import copy
 import itertools
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from lstmext import InputError
-from lstmext.ir.spec import Dense, Masking
+from lstmext.formats.chain import chain_of
+from lstmext.ir.stages import Dense
 
-from builders import assert_close, assert_same_bits, model_of, normal, torch_model
+from builders import assert_close, assert_same_bits, masked_chain, model_of, normal, spec_of, torch_model
 
 HEAD = Dense(normal(2, 7), normal(2))
 VISIBLE = np.array([[0, 0, 1, 0, 1, 1, 0], [1, 1, 1, 0, 0, 0, 1], [0] * 7], bool).T
 X = np.where(VISIBLE[..., None], normal(7, 3, 5), np.float32(0.1))
-PLAIN = replace(torch_model()._spec, stages=(*torch_model()._spec.stages, HEAD))
+PLAIN = chain_of([*spec_of(torch_model()).layers, HEAD])
 
 
 def masked(output, backend="simd"):
-    return model_of(replace(PLAIN, masking=Masking(0.1, output)), backend)
+    return model_of(masked_chain(output, 0.1, HEAD), backend)
 
 
 @pytest.mark.parametrize("output", ["repeat", "zero"])
@@ -85,7 +85,7 @@ def test_ctrl_c_at_any_call_leaves_a_stream_as_it_was(method, argument):
             assert_same_future(stream, twin)
         finally:
             sys.settrace(tracer)
-    assert number > 3
+    assert number > (0 if method == "step" else 3)  # a step runs Python only for the first x of each shape
 
 
 def test_every_form_of_call():

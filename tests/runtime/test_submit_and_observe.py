@@ -69,7 +69,7 @@ def test_an_observer_gets_every_stage_until_it_is_removed(backend):
 
 
 def test_without_an_observer_nothing_is_timed(monkeypatch):
-    monkeypatch.delattr(lstmext.runtime.model, "observed")
+    monkeypatch.delattr(lstmext.runtime.core, "observed")
     model = torch_model()
     model.add_observer(print).remove()
     assert_same_bits((model(X)[0], model.final_state(X)), model(X))

@@ -1,1 +1,1 @@
-"""Turns a model into two C files that need nothing else. The C is in templates/."""
+"""Turns a Program into two C files that need nothing else. The C is in templates/."""

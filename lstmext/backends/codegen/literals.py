@@ -1,32 +1,40 @@
 """Numbers as C text. Nine digits name a float exactly, and unlike hexadecimal they are valid in every C++."""
 
+from urllib.parse import quote
+
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.ir.spec import Activation
+from lstmext.ir.stages import Activation
 
 PER_LINE = 6
 _PARAMETERS = {
-    "leaky_relu": 1,
-    "thresholded_relu": 1,
-    "elu": 1,
-    "hard_sigmoid": 2,
-    "affine": 2,
-    "scaled_tanh": 2,
-    "clamp": 2,
+    **dict.fromkeys(("leaky_relu", "thresholded_relu", "elu", "differs"), 1),
+    **dict.fromkeys(("hard_sigmoid", "affine", "scaled_tanh", "clamp"), 2),
+}
+_RENAMED = {
+    **{name: f"vector_{name}" for name in ("tanh", "exp", "erf")},  # libm has these names, but does not vectorise
+    **{"log": "logf", "abs": "fabsf", "sqrt": "sqrtf"},
 }
 
 
 def literal(value: float) -> str:
     """As short as will do, for a number that people read."""
-    return f"{float(np.format_float_scientific(np.float32(value), unique=True))!r}f"
+    with np.errstate(over="ignore"):
+        text = f"{float(np.format_float_scientific(np.float32(value), unique=True))!r}f"
+    return text.replace("inff", "UNBOUNDED")
 
 
 def initialiser(array: Array) -> str:
-    values = array.ravel().tolist()
+    values, form = array.ravel().tolist(), " % .8ef," if array.dtype.kind == "f" else " %d,"
     lines, rest = divmod(len(values), PER_LINE)
-    layout = ["   " + " % .8ef," * PER_LINE] * lines + ["   " + " % .8ef," * rest] * bool(rest)
-    return "\n".join(layout) % tuple(values)
+    layout = ["   " + form * PER_LINE] * lines + ["   " + form * rest] * bool(rest)
+    return ("\n".join(layout) % tuple(values)).replace("inff", "UNBOUNDED")
+
+
+def quoted(text: str) -> str:
+    """A name that comes from a user, in a form that can't end a comment or a line."""
+    return f'"{quote(text, safe=" :", errors="replace")}"'
 
 
 def applied(activation: Activation, value: str, clip: float | None = None) -> str:
@@ -36,5 +44,4 @@ def applied(activation: Activation, value: str, clip: float | None = None) -> st
     if activation.function == "identity":
         return value
     parameters = map(literal, (activation.alpha, activation.beta)[: _PARAMETERS.get(activation.function, 0)])
-    function = "vector_tanh" if activation.function == "tanh" else activation.function  # libm has the name
-    return f"{function}({', '.join([value, *parameters])})"
+    return f"{_RENAMED.get(activation.function, activation.function)}({', '.join([value, *parameters])})"

@@ -5,10 +5,13 @@ that value is true. `//== name` begins a named part of a file.
 """
 
 import re
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import resources
 from string import Template
+
+_COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 
 
 @cache
@@ -39,10 +42,25 @@ def render(text: str, values: Mapping[str, object]) -> str:
     return Template("\n".join(kept)).substitute(values)
 
 
-def helpers_for(code: str, values: Mapping[str, object]) -> str:
+def indented(lines: Iterable[str], depth: int = 1) -> str:
+    return textwrap.indent("\n".join(lines), "    " * depth)
+
+
+def mentions(code: str, name: str) -> bool:
+    """Whether the code, outside its comments, uses a name that is not a struct's member."""
+    return bool(re.search(rf"(?<![\w.]){name}\b", _COMMENT.sub("", code)))
+
+
+def helpers_for(code: str) -> str:
     """Those that the code calls, and those that they call. Compilers warn of any other."""
     needed: list[str] = []
+    called = _called_in(code)
     for name, text in reversed(parts("helpers.c").items()):
-        if re.search(rf"\b{name}\(", re.sub(r"/\*.*?\*/", "", "\n".join([code, *needed]), flags=re.DOTALL)):
-            needed.insert(0, render(text, values))
+        if name in called:
+            needed.insert(0, text)
+            called |= _called_in(text)
     return "\n\n".join(needed)
+
+
+def _called_in(code: str) -> set[str]:
+    return set(re.findall(r"(\w+)\(", _COMMENT.sub("", code)))

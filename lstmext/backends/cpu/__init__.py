@@ -4,7 +4,7 @@ import os
 
 from lstmext.backends.signature import Signature
 from lstmext.errors import InputError, listed
-from lstmext.ir.spec import Spec
+from lstmext.ir.program import Program
 
 try:
     from lstmext.backends.cpu import threads
@@ -28,9 +28,9 @@ def family() -> str:
     return name
 
 
-def make_engine(spec: Spec, backend: str) -> Engine:
+def make_engine(program: Program, backend: str) -> Engine:
     if backend == "simd":
-        return Engine(spec, Signature(spec), family(), None)
+        return Engine(Signature(program), family(), None)
     from lstmext.backends.cpu import blas  # importing SciPy takes longer than most runs
 
-    return Engine(spec, Signature(spec), family(), blas.routines(spec.dtype))
+    return Engine(Signature(program), family(), blas.routines(program.dtype))

@@ -1,26 +1,14 @@
-# src_c/lstmext.h, which documents each of these.
+# src_c/include/lstmext.h, which documents each of these.
 
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int64_t
 
 
-cdef extern from "lstmext.h" nogil:
+cdef extern from "include/lstmext.h" nogil:
     ctypedef bint c_bool "bool"
 
     ctypedef enum lstmext_status:
         LSTMEXT_OK, LSTMEXT_NO_MEMORY, LSTMEXT_INTERRUPTED
-
-    ctypedef enum lstmext_function:
-        pass
-
-    ctypedef enum lstmext_coupling:
-        LSTMEXT_UNCOUPLED, LSTMEXT_DERIVE_INPUT, LSTMEXT_DERIVE_FORGET
-
-    ctypedef enum lstmext_merge:
-        LSTMEXT_CONCAT, LSTMEXT_SUM, LSTMEXT_MULTIPLY, LSTMEXT_AVERAGE
-
-    ctypedef enum lstmext_keep:
-        LSTMEXT_KEEP_LAST, LSTMEXT_KEEP_FINAL
 
     ctypedef struct lstmext_kernels:
         pass
@@ -36,26 +24,57 @@ cdef extern from "lstmext.h" nogil:
         c_bool wide_integers
         count_function thread_count
 
+    # describing.py numbers the members of enumerations, so here they are ints.
     ctypedef struct lstmext_activation:
-        lstmext_function function
+        int function
         double alpha, beta
 
+    ctypedef struct lstmext_clock:
+        ptrdiff_t input
+        int64_t offset, stride, least, most
+        c_bool padded
+
+    ctypedef struct lstmext_part:
+        int role
+        size_t number, column, width
+
+    ctypedef struct lstmext_taps:
+        size_t size
+        ptrdiff_t stride, dilation, offset
+        int anchor
+        double fill
+
     ctypedef struct lstmext_cell_options:
-        lstmext_coupling coupling
+        int kind, coupling
         lstmext_activation gate, candidate, output
         double gate_clip, cell_clip, projection_clip
 
-    ctypedef struct lstmext_cell_spec:
-        size_t hidden, output
-        const void *input_weights
-        const void *recurrent_weights
+    ctypedef struct lstmext_op_spec:
+        int primitive, operation
+        size_t stage, groups, hop, size, inner, clock, pitch, memory
+        c_bool for_state, logarithm, one_step
+        lstmext_part source, target, other
+        lstmext_part initial[2]
+        lstmext_part final[2]
+        lstmext_activation activation
+        double epsilon
+        lstmext_taps taps
+        ptrdiff_t step
+        lstmext_cell_options cell
+
+    ctypedef struct lstmext_arrays:
+        const void *weights
         const void *bias
+        const void *recurrent_weights
+        const void *reset_bias
         const void *peepholes
         const void *norm_weights
         const void *projection
         const void *projection_bias
-        c_bool backward
-        lstmext_cell_options options
+        const int64_t *indices
+
+    ctypedef struct lstmext_outline:
+        size_t clocks, constants, outputs, passes, ops, stages, run_slots, between_slots, memory
 
     ctypedef struct lstmext_workspace:
         size_t bytes
@@ -64,14 +83,21 @@ cdef extern from "lstmext.h" nogil:
         void *data
         ptrdiff_t step_stride, row_stride
 
-    ctypedef struct lstmext_call:
-        size_t steps, batch
-        lstmext_sequence x, y
+    ctypedef struct lstmext_input:
+        lstmext_sequence values
+        size_t steps
         const int64_t *lengths
+
+    ctypedef struct lstmext_call:
+        size_t batch
+        const lstmext_input *x
+        const lstmext_sequence *y
         const void *h0
         const void *c0
         void *h
         void *c
+        const void *memory0
+        void *memory
         size_t threads
         int64_t *profile
         c_bool (*interrupted)(void *context) noexcept nogil
@@ -80,13 +106,13 @@ cdef extern from "lstmext.h" nogil:
     const char *lstmext_family_name(size_t index)
     const lstmext_kernels *lstmext_family_kernels(size_t index, c_bool float64)
 
-    lstmext_model *lstmext_model_new(const lstmext_kernels *, const lstmext_blas *, size_t input_size, size_t stages)
+    lstmext_model *lstmext_model_new(const lstmext_kernels *, const lstmext_blas *, lstmext_outline, const void *memory)
     void lstmext_model_free(lstmext_model *)
-    lstmext_status lstmext_add_embedding(lstmext_model *, const void *table, size_t tokens)
-    lstmext_status lstmext_add_dense(lstmext_model *, const void *weights, const void *bias, size_t outputs)
-    lstmext_status lstmext_add_recurrent(lstmext_model *, const lstmext_cell_spec *, size_t, lstmext_merge, c_bool)
-    void lstmext_add_activation(lstmext_model *, lstmext_activation)
-    void lstmext_add_pooling(lstmext_model *, lstmext_keep)
+    void lstmext_add_clock(lstmext_model *, lstmext_clock)
+    lstmext_status lstmext_add_constant(lstmext_model *, const void *values, size_t rows, size_t width)
+    void lstmext_add_output(lstmext_model *, size_t width, size_t clock, size_t filled_clock)
+    void lstmext_add_pass(lstmext_model *, size_t phase, size_t clock, c_bool backward)
+    lstmext_status lstmext_add_op(lstmext_model *, const lstmext_op_spec *, const lstmext_arrays *)
 
     void lstmext_workspace_release(lstmext_workspace *)
     lstmext_status lstmext_run(const lstmext_model *, const lstmext_call *, lstmext_workspace *)

@@ -1,11 +1,8 @@
 from typing import Any, final
 
-from numpy.typing import ArrayLike
-
-from lstmext.arrays import Array, State
+from lstmext.arrays import Array
 from lstmext.backends.cpu.blas import Routines
 from lstmext.backends.signature import Signature
-from lstmext.ir.spec import Spec
 
 def families() -> list[str]: ...
 def has_openmp() -> bool: ...
@@ -18,21 +15,23 @@ class Workspace:
 
 @final
 class Engine:
-    def __new__(cls, spec: Spec, signature: Signature, family: str, routines: Routines | None) -> Engine: ...
+    def __new__(cls, signature: Signature, family: str, routines: Routines | None) -> Engine: ...
     @property
     def signature(self) -> Signature: ...
     def run(
         self,
         x: Any,
-        state: Any,
-        lengths: Any,
-        batch_first: bool | None,
-        out: Array | None,
-        workspace: Workspace | None,
-        threads: int | None,
-        wants_y: bool,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        batch_first: bool | None = None,
+        out: Any = None,
+        workspace: Workspace | None = None,
+        threads: int | None = None,
+        wants_y: bool = True,
+        memory: Array | None = None,
         profile: Array | None = None,
-    ) -> tuple[Array, State]: ...
+    ) -> tuple[Any, Any]: ...
 
 @final
 class Guard:
@@ -40,10 +39,10 @@ class Guard:
     def __exit__(self, *error: object) -> None: ...
 
 class Stepper:
-    _state: State
+    _state: tuple[Array, ...]
     _threads: int | None
     @property
     def _workspace(self) -> Workspace: ...
     @property
     def _guard(self) -> Guard: ...
-    def step(self, x_t: ArrayLike, *, out: Array | None = None) -> Array: ...
+    def step(self, x_t: Any, *, out: Any = None) -> Any: ...

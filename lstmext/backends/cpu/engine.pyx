@@ -4,9 +4,9 @@
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from cpython.pythread cimport PyThread_get_thread_ident
-from libc.math cimport INFINITY
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int64_t
 from libc.string cimport memset
@@ -15,15 +15,20 @@ from lstmext.backends.cpu.api cimport *
 
 import threading
 
-from lstmext.ir import spec as specs
-from lstmext.ir.checks import check_flag
+from lstmext.arguments import check_flag, whole_number
+from lstmext.backends.cpu.describing import describe
 from lstmext.errors import InputError
-from lstmext.backends.signature import whole_number
-from lstmext.ir.summary import stage_flops
 
 cnp.import_array()
 
+include "arrays.pxi"
 include "building.pxi"
+
+cdef enum:
+    MOST_PORTS = 64  # as in limits.py
+    MOST_FRAMES = 1024  # shapes of x that an engine remembers
+    TIME_MAJOR = -1
+    BATCH_FIRST = -2
 
 cdef size_t default_threads = 1
 cdef unsigned long main_thread
@@ -86,216 +91,171 @@ cdef c_bool signal_arrived(void *context) noexcept nogil:
     return False
 
 
-cdef inline bint has_type(cnp.ndarray array, int type_number) noexcept:
-    return cnp.PyArray_TYPE(array) == type_number and cnp.PyArray_ISNOTSWAPPED(array)
-
-
-cdef inline bint has_contiguous_vectors(cnp.ndarray array) noexcept:
-    cdef int last = array.ndim - 1
-    if last < 0 or not cnp.PyArray_ISALIGNED(array):
-        return False
-    return array.shape[last] == 1 or array.strides[last] == cnp.PyArray_ITEMSIZE(array)
-
-
-cdef inline bint has_shape(cnp.ndarray array, int ndim, cnp.npy_intp *shape) noexcept:
-    return array.ndim == ndim and cnp.PyArray_CompareLists(array.shape, shape, ndim)
-
-
-cdef tuple shape_of(cnp.ndarray array):
-    return (<object> array).shape
-
-
-cdef (size_t, size_t) extent(cnp.ndarray array) noexcept:
-    """The address of an array's lowest byte, and the one past its highest."""
-    cdef size_t low = <size_t> cnp.PyArray_DATA(array), high = low + cnp.PyArray_ITEMSIZE(array)
-    cdef int axis
-    for axis in range(array.ndim):
-        if array.strides[axis] < 0:
-            low += array.strides[axis] * (array.shape[axis] - 1)
-        else:
-            high += array.strides[axis] * (array.shape[axis] - 1)
-    return low, high
-
-
-cdef bint may_overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
-    if b is None:
-        return False
-    cdef (size_t, size_t) first = extent(a), second = extent(b)
-    return first[0] < second[1] and second[0] < first[1]
-
-
-cdef lstmext_sequence sequence_of(cnp.ndarray array, int time_axis, int batch_axis) noexcept:
-    """An axis of -1 is absent."""
-    cdef ptrdiff_t size = cnp.PyArray_ITEMSIZE(array)
-    return lstmext_sequence(
-        cnp.PyArray_DATA(array),
-        array.strides[time_axis] // size if time_axis >= 0 else 0,
-        array.strides[batch_axis] // size if batch_axis >= 0 else 0,
-    )
-
-
-cdef int state_shape(cnp.npy_intp *shape, cnp.npy_intp cells, cnp.npy_intp batch, cnp.npy_intp width) noexcept:
-    """Fills in the shape and returns its length. A batch of -1 is absent."""
-    cdef int ndim = 2 + (batch >= 0)
-    shape[0], shape[1] = cells, batch
-    shape[ndim - 1] = width
-    return ndim
-
-
 @cython.final
 cdef class Engine:
-    """A packed model. Immutable, so any number of threads may run it."""
+    """A packed model. Any number of threads may run it."""
 
     cdef lstmext_model *model
     cdef readonly object signature
     cdef int type_number
-    cdef cnp.npy_intp input_size, output_size, tokens, cells, h_width, c_width
-    cdef bint batch_first, pooled, stores_state
-    cdef double row_flops
+    cdef Py_ssize_t input_count, output_count
+    cdef int64_t tokens[MOST_PORTS]  # the size of each input's vocabulary
+    cdef bint batch_first, stores_state, takes_plain_arrays
+    cdef double row_flops  # of one step
+    cdef dict frames
+    cdef Frame latest_frame
 
-    def __cinit__(self, spec, signature, family, routines):
+    def __cinit__(self, signature, family, routines):
         cdef lstmext_blas blas
         memset(&blas, 0, sizeof(blas))
         if routines:
             blas = describe_blas(routines)
-        self.signature = signature
-        self.type_number = signature.dtype.num
-        self.input_size, self.output_size = signature.input_size, signature.output_size
-        self.cells, self.h_width, self.c_width = signature.cells, signature.h_width, signature.c_width
-        self.tokens, self.batch_first, self.pooled = signature.tokens, signature.batch_first, signature.pooled
+        program, self.signature, self.frames = signature.program, signature, {}
+        self.type_number, self.batch_first = signature.dtype.num, signature.batch_first
+        self.input_count, self.output_count = len(program.inputs), len(program.outputs)
+        assert max(self.input_count, self.output_count) <= MOST_PORTS
+        for number, given in enumerate(program.inputs):
+            self.tokens[number] = given.tokens
+        self.takes_plain_arrays = not any([given.tokens or given.inner for given in program.inputs])
         self.stores_state = signature.stored_state is not None
-        self.row_flops = sum(stage_flops(spec, 1, 1)) + FLOPS_PER_CELL * self.cells
+        self.row_flops = sum(program.flops(dict.fromkeys(program.clocks, 1))) + FLOPS_PER_CELL * program.cells
 
+        description = describe(program)
         kernels = lstmext_family_kernels(families().index(family), self.type_number == cnp.NPY_FLOAT64)
-        self.model = lstmext_model_new(kernels, &blas, self.input_size, len(spec.stages))
+        self.model = lstmext_model_new(kernels, &blas, description.outline, data_of(description.memory))
         if not self.model:
             raise MemoryError("there is not enough memory for the model")
-        for index in spec.running_order:
-            add_stage(self.model, spec.stages[index])
+        fill_model(self.model, description)
 
     def __dealloc__(self):
         lstmext_model_free(self.model)
 
-    def run(self, x, state, lengths, batch_first, out, workspace, threads, bint wants_y, cnp.ndarray profile=None):
-        """Runs whole sequences and returns y, (h, c). `profile` is as in lstmext.h."""
+    def run(
+        self, x, state=None, *, lengths=None, batch_first=None, out=None, workspace=None, threads=None,
+        bint wants_y=True, cnp.ndarray memory=None, cnp.ndarray profile=None,
+    ):
+        """As in backends.Engine."""
         cdef bint rows_first = self.batch_first if batch_first is None else check_flag("batch_first", batch_first)
-        cdef cnp.ndarray inputs = self.read_x(x)
-        cdef int axes = self.leading_axes(inputs)
-        if axes != 1 and axes != 2:
-            self.signature.refuse_x(shape_of(inputs), rows_first)
-        cdef int time_axis = axes == 2 and rows_first
-        cdef int batch_axis = 1 - time_axis if axes == 2 else -1
-        cdef cnp.npy_intp batch = inputs.shape[batch_axis] if axes == 2 else -1
-
+        cdef tuple inputs = self.read_x(x, True)
+        cdef Frame frame = self.frame_of(inputs, BATCH_FIRST if rows_first else TIME_MAJOR)
         cdef lstmext_call call
-        memset(&call, 0, sizeof(call))
-        call.steps, call.batch = inputs.shape[time_axis], abs(batch)
-        call.x = sequence_of(inputs, time_axis, batch_axis)
+        cdef lstmext_input xs[MOST_PORTS]
+        cdef lstmext_sequence ys[MOST_PORTS]
+        start_call(&call, xs, inputs, frame)
+        cdef Py_ssize_t number
         if lengths is not None:
-            lengths = self.signature.convert_lengths(lengths, call.steps, (batch,) if axes == 2 else ())
-            call.lengths = <const int64_t *> data_of(lengths)
+            lengths = self.signature.convert_lengths(lengths, frame.layout)
+            for number in range(self.input_count):
+                xs[number].lengths = <const int64_t *> data_of(lengths[number])
 
-        cdef cnp.ndarray h0 = None, c0 = None
+        cdef tuple initial = ()
         if state is not None or self.stores_state:
-            h0, c0 = self.read_state(state, batch)
-        cdef cnp.ndarray h = self.new_state(batch, self.h_width), c = self.new_state(batch, self.c_width)
-        call.h0, call.c0, call.h, call.c = data_of(h0), data_of(c0), cnp.PyArray_DATA(h), cnp.PyArray_DATA(c)
+            initial = self.read_state(state, frame)
+            call.h0, call.c0 = data_of(initial[0]), data_of(initial[1])
+        cdef tuple final = (empty(&frame.h, self.type_number), empty(&frame.c, self.type_number))
+        if memory is not None:
+            call.memory0 = data_of(memory)
+            final += (like(memory),)
+        leave_state_in(&call, final)
 
-        cdef cnp.ndarray y = None
-        if wants_y and self.pooled:
-            y = self.make_y(axes - 1, &batch, out, inputs, h0, c0)
-            call.y = sequence_of(y, -1, axes - 2)
-        elif wants_y:
-            y = self.make_y(axes, inputs.shape, out, inputs, h0, c0)
-            call.y = sequence_of(y, time_axis, batch_axis)
-
+        cdef tuple outputs = None
+        if wants_y:
+            outputs, call.y = self.make_y(ys, frame, out, inputs, initial), ys
         call.profile = <int64_t *> data_of(profile)
         self.execute_until_signal(&call, workspace, threads)
-        return deliver(y, out), (h, c)
+        return None if outputs is None else deliver(outputs, out), final
 
     cdef step(self, x, Stepper stream, out):
-        """Runs one step and returns y. A short one updates the stream's contiguous (h, c) in place."""
-        cdef cnp.ndarray inputs = self.read_x(x), h = stream._state[0], c = stream._state[1]
-        cdef int axes = self.leading_axes(inputs)
-        cdef cnp.npy_intp batch = h.shape[1]
-        if not (axes == 1 and inputs.shape[0] == batch or axes == 0 and batch == 1):
-            self.signature.refuse_step(shape_of(inputs), batch)
-        cdef cnp.ndarray y = self.make_y(axes, inputs.shape, out, inputs, None, None)
-
+        """Runs one step and returns y. A short one updates the stream's contiguous state in place."""
+        cdef tuple inputs = self.read_x(x, False), state = stream._state
+        cdef Frame frame = self.frame_of(inputs, (<cnp.ndarray> state[0]).shape[1])
         cdef lstmext_call call
-        memset(&call, 0, sizeof(call))
-        call.steps, call.batch = 1, batch
-        call.x, call.y = sequence_of(inputs, -1, axes - 1), sequence_of(y, -1, axes - 1)
-        call.h0 = call.h = cnp.PyArray_DATA(h)
-        call.c0 = call.c = cnp.PyArray_DATA(c)
-        if batch * self.row_flops < LONG_STEP_FLOPS:
+        cdef lstmext_input xs[MOST_PORTS]
+        cdef lstmext_sequence ys[MOST_PORTS]
+        start_call(&call, xs, inputs, frame)
+        cdef tuple outputs = self.make_y(ys, frame, out, inputs, ())
+        leave_state_in(&call, state)
+        call.y, call.h0, call.c0, call.memory0 = ys, call.h, call.c, call.memory
+        if frame.rows * self.row_flops < LONG_STEP_FLOPS:
             self.execute(&call, stream._workspace, stream._threads)
-            return deliver(y, out)
+            return deliver(outputs, out)
 
-        h, c = self.new_state(batch, self.h_width), self.new_state(batch, self.c_width)
-        call.h, call.c = cnp.PyArray_DATA(h), cnp.PyArray_DATA(c)
+        cdef tuple final = tuple([like(part) for part in state])
+        leave_state_in(&call, final)
         self.execute_until_signal(&call, stream._workspace, stream._threads)
-        result = deliver(y, out)
+        result = deliver(outputs, out)
         PyErr_CheckSignals()  # for one that came after the last look
-        stream._state = h, c
+        stream._state = final
         return result
 
-    cdef cnp.ndarray read_x(self, x):
-        if not self.tokens and type(x) is cnp.ndarray and has_type(x, self.type_number) and has_contiguous_vectors(x):
-            return x
-        return self.signature.convert_x(x)
+    cdef tuple read_x(self, x, bint timed):
+        given = (x,) if self.input_count == 1 else x
+        if self.takes_plain_arrays and type(given) is tuple and len(<tuple> given) == self.input_count:
+            for part in <tuple> given:
+                if not (type(part) is cnp.ndarray and has_type(part, self.type_number) and has_contiguous_vectors(part)):
+                    break
+            else:
+                return given
+        return self.signature.convert_x(x, timed)
 
-    cdef int leading_axes(self, cnp.ndarray x) noexcept:
-        """The number of axes before the features, or -1 if those don't fit."""
-        if self.tokens:
-            return x.ndim
-        return x.ndim - 1 if x.ndim and x.shape[x.ndim - 1] == self.input_size else -1
+    cdef Frame frame_of(self, tuple inputs, Py_ssize_t mode):
+        cdef Frame frame = self.latest_frame
+        if frame is not None and frame.fits(inputs, mode):
+            return frame
+        shapes = tuple([part.shape for part in inputs])
+        if (frame := self.frames.get((shapes, mode))) is None:
+            if len(self.frames) >= MOST_FRAMES:
+                self.frames.clear()
+            signature = self.signature
+            layout = signature.step_layout(shapes, mode) if mode >= 0 else signature.layout(shapes, mode == BATCH_FIRST)
+            frame = self.frames[shapes, mode] = Frame(layout, mode)
+        self.latest_frame = frame
+        return frame
 
-    cdef tuple read_state(self, state, cnp.npy_intp batch):
+    cdef tuple read_state(self, state, Frame frame):
         if type(state) is tuple and len(<tuple> state) == 2:
-            if self.state_fits(state[0], batch, self.h_width) and self.state_fits(state[1], batch, self.c_width):
+            if self.is_ready(state[0], &frame.h) and self.is_ready(state[1], &frame.c):
                 return state
-        rows = (batch,) if batch >= 0 else ()
-        return self.signature.default_state(rows) if state is None else self.signature.convert_state(state, rows)
+        batch = frame.layout.batch
+        return self.signature.default_state(batch) if state is None else self.signature.convert_state(state, batch)
 
-    cdef bint state_fits(self, part, cnp.npy_intp batch, cnp.npy_intp width):
-        cdef cnp.npy_intp shape[3]
-        cdef int ndim = state_shape(shape, self.cells, batch, width)
+    cdef bint is_ready(self, array, Form *form):
         return (
-            type(part) is cnp.ndarray and has_type(part, self.type_number)
-            and cnp.PyArray_ISCARRAY_RO(part) and has_shape(part, ndim, shape)
+            type(array) is cnp.ndarray and has_type(array, self.type_number)
+            and cnp.PyArray_ISCARRAY_RO(array) and has_shape(array, form)
         )
 
-    cdef cnp.ndarray new_state(self, cnp.npy_intp batch, cnp.npy_intp width):
-        cdef cnp.npy_intp shape[3]
-        return cnp.PyArray_EMPTY(state_shape(shape, self.cells, batch, width), shape, self.type_number, 0)
-
-    cdef cnp.ndarray make_y(self, int axes, cnp.npy_intp *sizes, out, cnp.ndarray x, cnp.ndarray h0, cnp.ndarray c0):
-        """The array for C to fill: `out` itself, unless C can't address it or would overwrite an input."""
-        cdef cnp.npy_intp shape[3]
-        cdef int axis
-        for axis in range(axes):
-            shape[axis] = sizes[axis]
-        shape[axes] = self.output_size
+    cdef tuple make_y(self, lstmext_sequence *ys, Frame frame, out, tuple inputs, tuple state):
+        """The arrays for C to fill: those of `out`, unless C can't address one or would overwrite something."""
+        cdef tuple outputs = ()
+        cdef Py_ssize_t number
+        cdef cnp.ndarray y
         if out is not None:
-            if not (
-                isinstance(out, cnp.ndarray) and has_type(out, self.type_number)
-                and has_shape(out, axes + 1, shape) and cnp.PyArray_ISCARRAY(out)
+            is_plain = self.output_count == 1 and self.is_ready(out, frame.y) and cnp.PyArray_ISWRITEABLE(out)
+            out = (out,) if is_plain else self.signature.each_out(out, frame.layout)
+        for number in range(self.output_count):
+            y = None if out is None else out[number]
+            if (
+                y is None or not has_contiguous_vectors(y)
+                or may_overlap(y, inputs) or may_overlap(y, state) or may_overlap(y, outputs)
             ):
-                self.signature.check_out(out, tuple([shape[axis] for axis in range(axes + 1)]))
-            is_an_input = may_overlap(out, x) or may_overlap(out, h0) or may_overlap(out, c0)
-            if has_contiguous_vectors(out) and not is_an_input:
-                return out
-        return cnp.PyArray_EMPTY(axes + 1, shape, self.type_number, 0)
+                y = empty(&frame.y[number], self.type_number)
+            ys[number] = sequence_of(y, &frame.y[number])
+            outputs = outputs + (y,) if number else (y,)
+        return outputs
 
-    cdef check_tokens(self, const lstmext_call *call):
+    cdef check_tokens(self, Py_ssize_t number, const lstmext_input *x, ptrdiff_t rows):
+        """Padding may hold anything. A model that takes lengths looks it up too, and so finds token 0 there."""
         cdef ptrdiff_t row, step
-        cdef int64_t token
-        for row in range(<ptrdiff_t> call.batch):
-            for step in range(call.lengths[row] if call.lengths else <ptrdiff_t> call.steps):
-                token = (<const int64_t *> call.x.data)[step * call.x.step_stride + row * call.x.row_stride]
-                if not 0 <= token < self.tokens:
-                    self.signature.refuse_token(token)
+        cdef int64_t *token
+        for row in range(rows):
+            for step in range(<ptrdiff_t> x.steps):
+                token = <int64_t *> x.values.data + step * x.values.step_stride + row * x.values.row_stride
+                if 0 <= token[0] < self.tokens[number]:
+                    continue
+                if not x.lengths or step < x.lengths[row]:
+                    self.signature.refuse_token(number, token[0])
+                token[0] = 0  # in a private copy
 
     cdef execute_until_signal(self, lstmext_call *call, workspace, threads):
         cdef list raised = []
@@ -306,8 +266,10 @@ cdef class Engine:
             raise raised.pop()
 
     cdef execute(self, lstmext_call *call, workspace, threads):
-        if self.tokens:
-            self.check_tokens(call)
+        cdef Py_ssize_t number
+        for number in range(self.input_count):
+            if self.tokens[number]:
+                self.check_tokens(number, &call.x[number], call.batch)
         call.threads = default_threads if threads is None else read_threads(threads)
         cdef Workspace memory = borrow(workspace)
         cdef lstmext_status status
@@ -317,7 +279,27 @@ cdef class Engine:
         if workspace is None and memory.scratch.bytes <= LARGEST_SPARE:
             spare_workspaces.append(memory)
         if status == LSTMEXT_NO_MEMORY:
-            raise MemoryError(f"there is not enough scratch memory for {call.steps} steps of {call.batch} rows")
+            raise MemoryError(f"there is not enough scratch memory for {call.x.steps} steps of {call.batch} rows")
+
+
+cdef void start_call(lstmext_call *call, lstmext_input *xs, tuple inputs, Frame frame) noexcept:
+    cdef Py_ssize_t number
+    cdef Form *form
+    memset(call, 0, sizeof(call[0]))
+    call.batch, call.x = frame.rows, xs
+    for number in range(len(inputs)):
+        form = &frame.x[number]
+        xs[number].values, xs[number].lengths = sequence_of(<cnp.ndarray> inputs[number], form), NULL
+        xs[number].steps = form.shape[form.time_axis] if form.time_axis >= 0 else 1
+
+
+cdef void leave_state_in(lstmext_call *call, tuple state) noexcept:
+    call.h, call.c = cnp.PyArray_DATA(<cnp.ndarray> state[0]), cnp.PyArray_DATA(<cnp.ndarray> state[1])
+    call.memory = cnp.PyArray_DATA(<cnp.ndarray> state[2]) if len(state) > 2 else NULL
+
+
+cdef cnp.ndarray like(cnp.ndarray array):
+    return cnp.PyArray_EMPTY(array.ndim, array.shape, cnp.PyArray_TYPE(array), 0)
 
 
 cdef size_t read_threads(threads) except 0:
@@ -339,11 +321,13 @@ cdef Workspace borrow(workspace):
     return memory
 
 
-cdef deliver(y, out):
-    if out is None or out is y:
-        return y
-    out[...] = y
-    return out
+cdef deliver(tuple outputs, out):
+    if out is None or out is outputs[0]:
+        return outputs if len(outputs) > 1 else outputs[0]
+    for y, place in zip(outputs, out if len(outputs) > 1 else (out,)):
+        if y is not place:
+            place[...] = y
+    return tuple(out) if len(outputs) > 1 else out
 
 
 include "stepping.pxi"

@@ -1,30 +1,45 @@
-"""Takes a call's arrays to a device, runs the model there, and gives back arrays of the kind that x is."""
+"""Takes a call's arrays to a device, runs the program there, and gives back arrays of the kind that x is."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from lstmext.arrays import Array, State, on_device, real_array
+from lstmext.arguments import whole_number
+from lstmext.arrays import Array, on_device, real_array
 from lstmext.backends.cpu import Workspace
-from lstmext.backends.opencl import discovery, transfer, tuning
-from lstmext.backends.opencl.chain import Chain
+from lstmext.backends.layouts import Form, Layout, Shape
+from lstmext.backends.opencl import discovery, pieces, transfer
+from lstmext.backends.opencl.call import Call, Clocks, Whole
 from lstmext.backends.opencl.device import NOWHERE, is_forked_child, refuse_forked_child, reporting
+from lstmext.backends.opencl.network import Network
+from lstmext.backends.opencl.pieces import Arguments
 from lstmext.backends.opencl.queues import Queue, queue_for
-from lstmext.backends.opencl.stages import Call
-from lstmext.backends.opencl.transfer import DeviceArray
-from lstmext.backends.signature import Shape, Signature, whole_number
+from lstmext.backends.signature import Signature, alone_or_all
 from lstmext.errors import InputError
-from lstmext.ir.spec import Spec, width_given
+from lstmext.ir.program import Program
 
 
 class DeviceSignature(Signature):
     """Leaves a device's arrays where they are."""
 
-    def convert_x(self, value: Any) -> Any:
-        return value if on_device(value) else super().convert_x(value)
+    def convert_input(self, number: int, value: Any, timed: bool = True) -> Any:
+        if on_device(value):
+            shape = self.flat_shape(number, value.shape, timed)
+            if shape == value.shape or value.flags.c_contiguous:
+                return value if shape == value.shape else value.reshape(shape)
+        return super().convert_input(number, value, timed)
+
+    def input_for(self, queue: Queue, number: int, value: Any) -> Any:
+        """Tokens, and an array that the queue's kernels can't use where it lies, come to the host."""
+        if on_device(value) and not self.program.inputs[number].tokens:
+            value = self.convert_input(number, value)
+            if transfer.is_ready(value, queue, self.dtype):
+                return value
+        return super().convert_input(number, value)
 
     def check_out(self, out: Any, shape: Shape) -> None:
         if not on_device(out):
@@ -35,157 +50,137 @@ class DeviceSignature(Signature):
 
 
 class Engine:
-    def __init__(self, spec: Spec) -> None:
-        self.signature, self._forward = DeviceSignature(spec), spec.forward
-        self._widest = max(spec.input_size, *(width_given(stage) or 0 for stage in spec.stages))
-        self._shapes = lru_cache(64)(self.signature.output_shapes)
-        self._visiting = lru_cache(4)(partial(Chain, spec))  # the weights, in the contexts of the caller's arrays
+    def __init__(self, program: Program) -> None:
+        self.signature, self._widest = DeviceSignature(program), pieces.widest_step(program)
+        self._visiting = lru_cache(4)(partial(Network, program))  # the weights, in the contexts of the caller's arrays
         if is_forked_child():
             return  # a call will raise; an error in unpickling would kill a pool's worker and hang its parent
         device = discovery.chosen_device()
         with reporting(device.name.strip()):
             self._home = queue_for(discovery.own_queue(device))
-            self._chain = Chain(spec, self._home.device)
+            self._network = Network(program, self._home.device)
 
     def run(
         self,
         x: Any,
-        state: Any,
-        lengths: Any,
-        batch_first: bool | None,
-        out: Any,
-        workspace: Workspace | None,
-        threads: int | None,
-        wants_y: bool,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        batch_first: bool | None = None,
+        out: Any = None,
+        workspace: Workspace | None = None,
+        threads: int | None = None,
+        wants_y: bool = True,
+        memory: Any = None,
         profile: Array | None = None,
-    ) -> tuple[Any, State]:
+    ) -> tuple[Any, Any]:
+        """As in backends.Engine."""
         refuse_forked_child()
         signature = self.signature
         if threads is not None:
             whole_number("threads", threads, 1)
         if not (workspace is None or isinstance(workspace, Workspace)):
             raise InputError(f"workspace must be an lstmext.Workspace, not {type(workspace).__name__}")
-        rows_first = signature.is_batch_first(batch_first)
-        resident = on_device(x)
-        queue = transfer.queue_of(x) if resident else self._home
-        transfer.check_together(x, out)
+        rows_first, inputs = signature.is_batch_first(batch_first), signature.each_input(x)
+        resident = next(filter(on_device, inputs), None)
+        queue = self._home if resident is None else transfer.queue_of(resident)
+        for part in out if isinstance(out, tuple | list) else (out,):
+            transfer.check_together(resident, part)
         with reporting(queue.device.name):
-            if signature.tokens or not transfer.is_ready(x, queue, signature.dtype):
-                x = signature.convert_x(real_array("x", x, InputError))
-            y_shape, h_shape, _ = self._shapes(x.shape, rows_first)
-            batch = h_shape[1:-1]
-            time_axis = int(rows_first and bool(batch))
-            steps = x.shape[time_axis]
-            if lengths is not None:
-                lengths = signature.convert_lengths(lengths, steps, batch)
-            elif not steps:
-                lengths = np.zeros(batch or 1, np.int64)  # so that `last` gives zeros
-            if signature.tokens:
-                self._check_tokens(x, lengths, time_axis)
-            state = self._read_state(queue, state, batch)
-            if out is not None:
-                signature.check_out(out, y_shape)
+            given = self._read_arguments(queue, inputs, state, lengths, memory, rows_first)
+            outs = () if out is None else signature.each_out(out, given.layout)
             if profile is not None:
-                profile[-1] = steps * np.prod(batch) if lengths is None else lengths.sum()
+                self._count_steps(given, profile)
+            whole = Whole(Clocks(queue, given.layout, given.lengths))
+            run = partial(self._queue_call, queue, whole, wants_y, profile)
+            if resident is not None:
+                y, final = run(given, outs)
+            else:
+                y, final = pieces.run_from_the_host(run, signature, self._widest, rows_first, given)
+                for place, part in zip(outs, y, strict=False):
+                    place[...] = part
+                del run, whole  # which hold buffers
+                with queue.device.lock:
+                    queue.tidy()
+        return alone_or_all(outs or y) if wants_y else None, tuple(final)
 
-            run = partial(self._queue_call, queue, time_axis, wants_y, profile)
-            if resident:
-                return run(x, state, lengths, out)
-            result = self._run_from_host(run, x, state, lengths, out, time_axis, y_shape, batch)
-            with queue.device.lock:
-                queue.tidy()
-            return result
+    def _read_arguments(
+        self, queue: Queue, inputs: Sequence[Any], state: Any, lengths: Any, memory: Any, batch_first: bool
+    ) -> Arguments:
+        signature = self.signature
+        x = [signature.input_for(queue, number, part) for number, part in enumerate(inputs)]
+        layout = signature.layout(tuple([part.shape for part in x]), batch_first)
+        lengths = () if lengths is None else signature.convert_lengths(lengths, layout)
+        for number, inlet in enumerate(signature.program.inputs):
+            if inlet.tokens:
+                self._check_tokens(number, x[number], layout.x[number], lengths[number] if lengths else None)
+        if not (memory is None or transfer.is_ready(memory, queue, signature.dtype)):
+            memory = real_array("memory", memory, InputError)
+        return Arguments(layout, x, lengths, (*self._read_state(queue, state, layout), memory))
 
-    def _check_tokens(self, tokens: Array, lengths: Array | None, time_axis: int) -> None:
-        """Clears the padding of our private copy."""
-        by_step = tokens[:, None] if tokens.ndim == 1 else tokens.swapaxes(0, time_axis)
-        if lengths is not None:
-            by_step[np.arange(len(by_step))[:, None] >= lengths] = 0
-        if (wrong := tokens[(tokens < 0) | (tokens >= self.signature.tokens)]).size:
-            self.signature.refuse_token(int(wrong[0]))
+    def _check_tokens(self, number: int, tokens: Array, form: Form, lengths: Array | None) -> None:
+        """Padding may hold anything. What is no token there becomes token 0, in our private copy."""
+        by_row = np.atleast_2d(tokens.T if form.batch_axis else tokens)
+        wrong = (by_row < 0) | (by_row >= self.signature.program.inputs[number].tokens)
+        if wrong.any():
+            inside = wrong if lengths is None else wrong & (np.arange(by_row.shape[1]) < lengths[:, None])
+            if inside.any():
+                self.signature.refuse_token(number, int(by_row[inside][0]))
+            by_row[wrong] = 0
 
-    def _read_state(self, queue: Queue, state: Any, batch: Shape) -> Any:
+    def _read_state(self, queue: Queue, state: Any, layout: Layout) -> Sequence[Any]:
         signature = self.signature
         if state is None:
-            return signature.default_state(batch) if signature.stored_state else None
-        shapes = [(signature.cells, *batch, width) for width in (signature.h_width, signature.c_width)]
+            return signature.default_state(layout.batch) if signature.stored_state else (None, None)
         ready = isinstance(state, tuple | list) and all(transfer.is_ready(x, queue, signature.dtype) for x in state)
-        return state if ready and [part.shape for part in state] == shapes else signature.convert_state(state, batch)
+        fits = ready and [part.shape for part in state] == [layout.h, layout.c]
+        return state if fits else signature.convert_state(state, layout.batch)
 
-    def _run_from_host(
-        self,
-        run: Any,
-        x: Array,
-        state: Any,
-        lengths: Array | None,
-        out: Array | None,
-        time_axis: int,
-        y_shape: Shape,
-        batch: Shape,
-    ) -> tuple[Any, State]:
-        """A forward model takes a long x in pieces, so that T has no limit."""
-        steps, pooled = x.shape[time_axis], self.signature.pooled
-        step_bytes = max((1, *batch)) * self._widest * self.signature.dtype.itemsize
-        most = max(1, tuning.RUN_BYTES // step_bytes) if self._forward else steps
-        whole = None
-        for start in range(0, steps, most) if steps else [0]:
-            times = (slice(None),) * time_axis + (slice(start, start + most),)
-            left = None if lengths is None else np.clip(lengths - start, 0, min(most, steps - start))
-            y, state = run(x[times], state, left, None)
-            if y is None:
-                continue
-            piece = y.get()
-            if start == 0 and (pooled or steps <= most):
-                whole = piece
-            elif pooled:
-                whole = piece if left is None else np.where((left > 0).reshape(*batch, 1), piece, whole)
-            else:
-                whole = np.empty(y_shape, piece.dtype) if whole is None else whole
-                whole[times] = piece
-        final = state[0].get(), state[1].get()
-        if out is None:
-            return whole, final
-        out[...] = whole
-        return out, final
+    def _count_steps(self, given: Arguments, profile: Array) -> None:
+        program, layout = self.signature.program, given.layout
+        for place, clock in enumerate(program.clocks, len(program.stages)):
+            profile[place] += np.broadcast_to(layout.count(clock, given.lengths), layout.rows).sum()
 
     def _queue_call(
         self,
         queue: Queue,
-        time_axis: int,
+        whole: Whole,
         wants_y: bool,
         profile: Array | None,
-        x: Any,
-        state: Any,
-        lengths: Array | None,
-        out: DeviceArray | None,
-    ) -> tuple[Any, Any]:
-        """Returns device arrays without waiting for them."""
-        dtype = self.signature.dtype
-        y_shape, h_shape, c_shape = self._shapes(x.shape, bool(time_axis))
-        batch_axis = 1 - time_axis if len(h_shape) == 3 else None
-        y_axes = (None, None if batch_axis is None else 0) if self.signature.pooled else (time_axis, batch_axis)
-        state_axes = (0, None if batch_axis is None else 1)
+        given: Arguments,
+        outs: Sequence[Any] = (),
+    ) -> tuple[list[Any], list[Any]]:
+        """Returns each y and the state, as device arrays, without waiting for them."""
+        dtype, layout = self.signature.dtype, given.layout
         with queue.device.lock:
-            chain = self._chain if queue.device is self._home.device else self._visiting(queue.device)
-            given = (x, *(state or (None, None)), lengths, out)
-            x, h0, c0, ends, out = (transfer.to_device(queue, array) for array in given)
-            y = transfer.empty(queue, y_shape, dtype) if wants_y else None
-            h, c = transfer.empty(queue, h_shape, dtype), transfer.empty(queue, c_shape, dtype)
-            if h.size:
+            network = self._network if queue.device is self._home.device else self._visiting(queue.device)
+            x = [transfer.to_device(queue, array) for array in given.x]
+            h0, c0, memory0, *outs = [transfer.to_device(queue, array) for array in (*given.state, *outs)]
+            y = [transfer.empty(queue, form.shape, dtype) for form in layout.y if wants_y]
+            shapes = (layout.h, layout.c) if memory0 is None else (layout.h, layout.c, memory0.shape)
+            final = [transfer.empty(queue, shape, dtype) for shape in shapes]
+            if layout.rows:
+                row_axis = 1 if layout.batch else None
                 call = Call(
                     queue,
                     dtype,
-                    int(x.shape[time_axis]),  # a kernel's argument types follow Python's, and a shape may hold NumPy's
-                    1 if batch_axis is None else h_shape[1],
-                    None if ends is None else ends.base_data,
-                    *(NOWHERE if part is None else transfer.view(part, *state_axes) for part in (h0, c0, h, c)),
+                    int(layout.rows),
+                    whole.clocks if layout is whole.clocks.layout else Clocks(queue, layout, given.lengths),
+                    whole,
+                    h0=NOWHERE if h0 is None else transfer.view(h0, 0, row_axis),
+                    c0=NOWHERE if c0 is None else transfer.view(c0, 0, row_axis),
+                    memory0=network.first_memory if memory0 is None else transfer.view(memory0, None, 0),
+                    h=transfer.view(final[0], 0, row_axis),
+                    c=transfer.view(final[1], 0, row_axis),
+                    memory=NOWHERE if memory0 is None else transfer.view(final[2], None, 0),
                 )
-                target = None if y is None else transfer.view(y, *y_axes)
-                chain.run(call, transfer.view(x, time_axis, batch_axis), target, profile)
-                if out is not None:  # it may overlap an input, so it is not written until the end
-                    call.each_element("copy", call.steps, transfer.view(out, *y_axes), target)
-            y = y if out is None else out
+                targets = transfer.views(y, layout.y)
+                network.run(call, transfer.views(x, layout.x), targets, profile)
+                # An `out` may overlap an input, so it is not written until the end.
+                for place, target, form in zip(transfer.views(outs, layout.y), targets, layout.y, strict=False):
+                    steps = 1 if form.time_axis is None else int(form.shape[form.time_axis])
+                    call.each_element("copy", steps, place, target)
             done = queue.end_call()
-            for result in (h, c) if y is None else (y, h, c):
+            for result in (*(outs or y), *final):
                 result.add_event(done)
-        return y, (h, c)
+        return y, final

@@ -4,26 +4,43 @@ from __future__ import annotations
 
 import math
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from lstmext.ir.spec import Activation
+from lstmext.ir.program import Anchor
+from lstmext.ir.stages import FUNCTIONS, Activation, Operation
+from lstmext.ir.stages.cell import CellKind
 
 Constant = bool | int | float | Activation
 
+# The kernels know each of these words by its capitals.
+NUMBERS = {
+    word: number
+    for words in (FUNCTIONS, get_args(Operation), get_args(Anchor), get_args(CellKind))
+    for number, word in enumerate(words)
+}
 
-class Program(NamedTuple):
+
+class Variant(NamedTuple):
+    """The kernels of some files, as they are built for one type, work-group and set of constants."""
+
     files: tuple[str, ...]
     group: int
     definitions: str
 
     def source(self) -> str:
         folder = resources.files("lstmext.backends.opencl") / "kernels"
-        return self.definitions + "".join((folder / f"{name}.cl").read_text("utf-8") for name in self.files)
+        words = "".join(f"#define {word.upper()} {number}\n" for word, number in NUMBERS.items())
+        return words + self.definitions + "".join((folder / f"{name}.cl").read_text("utf-8") for name in self.files)
 
 
-def specialise(files: str, dtype: np.dtype[Any], group: int, **constants: Constant) -> Program:
+def in_type(dtype: np.dtype[Any], value: float) -> Any:
+    with np.errstate(over="ignore"):
+        return dtype.type(value)
+
+
+def specialise(files: str, dtype: np.dtype[Any], group: int, **constants: Constant) -> Variant:
     """`files` are the .cl files that follow common.cl, and `group` is the size of a work-group."""
 
     def literal(value: Constant) -> str:
@@ -31,8 +48,9 @@ def specialise(files: str, dtype: np.dtype[Any], group: int, **constants: Consta
             return f"{value.function.upper()}, {literal(float(value.alpha))}, {literal(float(value.beta))}"
         if not isinstance(value, float):
             return str(int(value))
-        return "INFINITY" if math.isinf(value) else float(dtype.type(value)).hex() + "f" * (dtype.itemsize == 4)
+        number = float(in_type(dtype, value))
+        return "-" * (number < 0) + "INFINITY" if math.isinf(number) else number.hex() + "f" * (dtype.itemsize == 4)
 
     constants |= {"REAL_BITS": 8 * dtype.itemsize, "GROUP": group}
     definitions = "".join(f"#define {name} {literal(value)}\n" for name, value in constants.items())
-    return Program(("common", *files.split()), group, definitions)
+    return Variant(("common", *files.split()), group, definitions)

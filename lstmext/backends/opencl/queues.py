@@ -11,8 +11,8 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from lstmext.backends.opencl.device import Buffer, View, device_in
-from lstmext.backends.opencl.programs import Program
+from lstmext.backends.opencl.device import Memory, View, device_in
+from lstmext.backends.opencl.programs import Variant
 
 MOST_SPARE_BYTES = 1 << 30  # that a queue keeps for later calls
 
@@ -28,7 +28,7 @@ class Queue:
         self._borrowed: list[object] = []
         self._in_flight: deque[tuple[cl.Event, list[object]]] = deque()
 
-    def allocate(self, dtype: np.dtype[Any], *shape: int) -> Buffer:
+    def allocate(self, dtype: np.dtype[Any], *shape: int) -> Memory:
         size = math.prod(shape) * dtype.itemsize
         self.device.check_room(size, self.device.largest_buffer, "one of this call's arrays")
         if size > self.device.largest_buffer // 2:  # the pool would round it up, maybe past the limit
@@ -36,7 +36,7 @@ class Queue:
         return self.pool(size) if size else None
 
     def sequence(self, dtype: np.dtype[Any], steps: int, batch: int, width: int) -> View:
-        return View(self.allocate(dtype, steps, batch, width), 0, batch * width, width, width)
+        return View(self.allocate(dtype, steps, batch, width), 0, batch * width * (steps > 1), width, width)
 
     def borrow(self, thing: object) -> None:
         """Keep it alive until the device has finished the call that is being queued."""
@@ -58,15 +58,15 @@ class Queue:
         if self.pool.managed_bytes - self.pool.active_bytes > min(MOST_SPARE_BYTES, self.device.memory // 4):
             self.pool.free_held()
 
-    def launch(self, program: Program, name: str, groups: int, *arguments: View | int | Buffer) -> None:
+    def launch(self, variant: Variant, name: str, groups: int, *arguments: object) -> None:
         if groups:
-            kernel = self.device.kernels(program)[name].bind(*arguments)
-            cl.enqueue_nd_range_kernel(self.commands, kernel, (groups * program.group,), (program.group,))
+            kernel = self.device.kernels(variant)[name].bind(*arguments)
+            cl.enqueue_nd_range_kernel(self.commands, kernel, (groups * variant.group,), (variant.group,))
 
-    def repeat(self, program: Program, groups: dict[str, int], rounds: int, *arguments: View | int | Buffer) -> None:
+    def repeat(self, variant: Variant, groups: dict[str, int], rounds: int, *arguments: object) -> None:
         """Launch the named kernels in turn, round after round. The global offset is the round's number."""
-        kernels, group = self.device.kernels(program), (program.group,)
-        launches = [(kernels[name].bind(*arguments), (count * program.group,)) for name, count in groups.items()]
+        kernels, group = self.device.kernels(variant), (variant.group,)
+        launches = [(kernels[name].bind(*arguments), (count * variant.group,)) for name, count in groups.items()]
         for count in range(rounds):
             for kernel, size in launches:
                 cl.enqueue_nd_range_kernel(self.commands, kernel, size, group, (count,))

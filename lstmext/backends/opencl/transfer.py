@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,10 @@ from pyopencl.array import Array as DeviceArray
 from pyopencl.tools import PooledBuffer
 
 from lstmext.arrays import on_device
+from lstmext.backends.layouts import Form, Shape
 from lstmext.backends.opencl.device import View
 from lstmext.backends.opencl.queues import Queue, queue_for
-from lstmext.backends.signature import Shape
 from lstmext.errors import InputError
-
-__all__ = ["DeviceArray"]
 
 MOST_PATTERNS = 64
 LARGEST_STAGED_BYTES = 1 << 20
@@ -33,7 +33,7 @@ def is_ready(array: Any, queue: Queue, dtype: np.dtype[Any]) -> bool:
     """Whether it is in the queue's context, in the model's type, with contiguous vectors."""
     if not on_device(array) or array.dtype != dtype or array.context != queue.device.context or not array.shape:
         return False
-    aligned = not any(size % dtype.itemsize for size in (array.offset, *array.strides))
+    aligned = math.gcd(array.offset, *array.strides) % dtype.itemsize == 0
     return aligned and (array.shape[-1] == 1 or array.strides[-1] == dtype.itemsize or not array.size)
 
 
@@ -43,19 +43,25 @@ def check_together(x: Any, out: Any) -> None:
 
 
 def view(array: DeviceArray, step_axis: int | None, row_axis: int | None) -> View:
-    size = array.dtype.itemsize
-    step_stride, row_stride = (0 if axis is None else array.strides[axis] // size for axis in (step_axis, row_axis))
-    return View(array.base_data, array.offset // size, step_stride, row_stride, array.shape[-1])
+    size, shape, strides = array.dtype.itemsize, array.shape, array.strides
+    step_stride = 0 if step_axis is None or shape[step_axis] == 1 else strides[step_axis] // size
+    row_stride = 0 if row_axis is None else strides[row_axis] // size
+    return View(array.base_data, array.offset // size, step_stride, row_stride, shape[-1])
+
+
+def views(arrays: Sequence[DeviceArray], forms: Sequence[Form]) -> list[View]:
+    return [view(array, form.time_axis, form.batch_axis) for array, form in zip(arrays, forms, strict=False)]
 
 
 def empty(queue: Queue, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
     """A copy of a pattern that has no memory, because PyOpenCL takes as long to check a shape as to launch a kernel."""
     buffer = queue.allocate(dtype, *shape)
-    if (shape, dtype) not in queue.patterns:
+    if (pattern := queue.patterns.get((shape, dtype))) is None:
         if len(queue.patterns) == MOST_PATTERNS:
             queue.patterns.clear()
-        queue.patterns[shape, dtype] = DeviceArray(queue.commands, shape, dtype, allocator=queue.allocator, data=False)
-    array = queue.patterns[shape, dtype].with_queue(queue.commands)
+        pattern = DeviceArray(queue.commands, shape, dtype, allocator=queue.allocator, data=False)
+        queue.patterns[shape, dtype] = pattern
+    array = pattern.with_queue(queue.commands)
     array.base_data, array.events = buffer, []
     return array
 

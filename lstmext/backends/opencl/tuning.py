@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from lstmext.ir.spec import Cell
+from lstmext.ir.stages import Cell
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
 LARGEST_GROUP = 256  # the most that GPUs of every vendor run, and that leaves a work-item all of its registers
 DENSE_SIDE = 16  # ACROSS in dense.cl
+REDUCING_GROUP = 32  # for a softmax or a layer norm, most of which are narrow
 WIDEST_STEP_TILE = 16
 HELD_BYTES = 640  # of weights in a work-item's registers: 160 of the 255 that NVIDIA and AMD allow
 BYTES_PER_LAUNCH = 512 << 10  # of weights that one work-group streams in the time that a launch takes
@@ -52,11 +53,17 @@ def dense_tile(limits: Limits, rows: int, columns: int) -> tuple[int, int]:
     return rows_each, groups
 
 
+def has_second_product(cell: Cell) -> bool:
+    """A GRU that resets before its candidate's product takes that as an LSTM takes its projection."""
+    return cell.projection is not None or cell.kind == "gru_reset_before"
+
+
 def takes_one_launch(limits: Limits, cell: Cell, sequences: int) -> bool:
     if cell.hidden_size > limits.group or cell.output_size > MOST_LOCAL_OUTPUTS:
         return False
-    weights = cell.recurrent_weights.nbytes + (0 if cell.projection is None else cell.projection.nbytes)
-    worth = BYTES_PER_LAUNCH * (1 + (cell.norm_weights is not None) + (cell.projection is not None))
+    projects = has_second_product(cell)
+    weights = (4 + projects) * cell.hidden_size * cell.output_size * cell.bias.itemsize
+    worth = BYTES_PER_LAUNCH * (1 + (cell.norm_weights is not None) + projects)
     return weights <= worth and weights * divide_up(sequences, limits.compute_units) <= MOST_WAVES * worth
 
 

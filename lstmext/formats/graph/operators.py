@@ -11,11 +11,11 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.chain import Rescale
 from lstmext.formats.graph import symbolic
 from lstmext.formats.graph.symbolic import Tensor, check_size, constant, distinct
-from lstmext.ir.checks import weight
-from lstmext.ir.spec import Embedding, Merge, Recurrent, Stage
+from lstmext.formats.linear import Rescale
+from lstmext.ir.fields import weight
+from lstmext.ir.stages import Embedding, Merge, Recurrent, Stage
 
 
 @dataclass(frozen=True)

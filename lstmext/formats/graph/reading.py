@@ -9,14 +9,14 @@ from functools import partial
 from lstmext import limits
 from lstmext.errors import ModelError, listed, warn
 from lstmext.formats import selection
-from lstmext.formats.chain import spec_of, with_padding
 from lstmext.formats.graph import resolving
 from lstmext.formats.graph.operators import Graph, Opaque
 from lstmext.formats.graph.selecting import read_selected
 from lstmext.formats.graph.suggesting import candidates
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace, best_trace
-from lstmext.ir.spec import Recurrent, Spec, Stage
+from lstmext.formats.linear import Spec, spec_of, with_padding
+from lstmext.ir.stages import Recurrent, Stage
 
 
 def read(graph: Graph, select: str | None, words: Mapping[str, Stage] = selection.BUILT_IN) -> Spec:

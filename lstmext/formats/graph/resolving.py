@@ -7,7 +7,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph.symbolic import CHAIN_STRIDE, Chain, Tensor, check_size, concatenate
-from lstmext.ir.spec import Dense, Merge, Pooling, Recurrent, Stage
+from lstmext.ir.stages import FINAL, LAST, Dense, Merge, Recurrent, Stage
 
 _BRANCHES = "it combines branches, as a residual connection does, but a model must be one chain"
 
@@ -57,7 +57,7 @@ def _with_pooling(chain: Chain) -> tuple[Stage, ...]:
         raise ModelError("it computes with the cell state c, which can only be returned")
     if chain.tap == "first":
         raise ModelError("it uses the first step, where only the last step can be kept")
-    return (*chain.stages, Pooling("last" if chain.tap == "last" else "final")) if chain.tap else chain.stages
+    return (*chain.stages, LAST if chain.tap == "last" else FINAL) if chain.tap else chain.stages
 
 
 def _concatenating_layer(chain: Chain) -> Recurrent | None:

@@ -10,12 +10,12 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, located, warn
 from lstmext.formats import selection
-from lstmext.formats.chain import Rescale, spec_of, with_padding
 from lstmext.formats.graph import resolving
 from lstmext.formats.graph.operators import Compute, Graph, Node, Opaque, Recur, is_constant
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace, check_axis, is_given, stored_state
-from lstmext.ir.spec import Activation, Cell, Dense, Spec, Stage
+from lstmext.formats.linear import Rescale, Spec, spec_of, with_padding
+from lstmext.ir.stages import Activation, Cell, Dense, Stage
 
 
 def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select: str) -> Spec:

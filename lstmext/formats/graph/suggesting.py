@@ -12,7 +12,8 @@ from lstmext.formats.graph import resolving
 from lstmext.formats.graph.operators import Compute, Graph, Node, Recur
 from lstmext.formats.graph.symbolic import Tensor
 from lstmext.formats.graph.tracing import Trace, best_trace
-from lstmext.ir.spec import Pooling, Recurrent, Spec, Stage, width_given, width_taken
+from lstmext.formats.linear import Pooling, Spec, width_given, width_taken
+from lstmext.ir.stages import LAST, Recurrent, Stage
 
 _MOST_STARTS, _MOST_ENDS = 4, 16  # each try passes over the whole graph
 
@@ -77,7 +78,11 @@ def _select_up_to(graph: Graph, trace: Trace, end: Node) -> str:
         if names and isinstance(source := operator.source, Tensor):
             if source.reversed or not resolving.is_in_order(source):
                 raise ModelError("no select reorders steps or features")
-            if not pooled and (kept := [x.keep for x in resolving.stages_of(source) if isinstance(x, Pooling)]):
+            if not pooled and (
+                kept := [
+                    "last" if x == LAST else "final" for x in resolving.stages_of(source) if isinstance(x, Pooling)
+                ]
+            ):
                 pooled = True
                 names += kept
         names.append(graph.handle(node))

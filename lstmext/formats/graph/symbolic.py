@@ -21,7 +21,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.ir.spec import Stage
+from lstmext.ir.stages import Stage
 
 MOST_ELEMENTS = 1 << 27  # in a tensor that the graph computes
 MOST_STRETCHED = 1_000_000  # in one whose size follows the input's, which is only a stand-in

@@ -9,12 +9,12 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.chain import Rescale, extended
 from lstmext.formats.graph import operators, resolving, symbolic
 from lstmext.formats.graph.operators import Combine, Compute, Graph, Node, Opaque, Outcome, Recur, Value, fixed
 from lstmext.formats.graph.symbolic import OPEN_BATCH, OPEN_STEPS, Chain, Span, Tensor
-from lstmext.ir.checks import weight
-from lstmext.ir.spec import Cell, Dense, Embedding, Pooling, Recurrent, Stage, width_given, width_taken
+from lstmext.formats.linear import Pooling, Rescale, extended, width_given, width_taken
+from lstmext.ir.fields import weight
+from lstmext.ir.stages import Cell, Dense, Embedding, Recurrent, Stage
 
 
 class Input(NamedTuple):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from lstmext.errors import ModelError, located, warn
 from lstmext.formats import selection
-from lstmext.formats.chain import spec_of
 from lstmext.formats.keras import bare, containers, layers, masks, topology
 from lstmext.formats.keras.containers import Layer, Saved
-from lstmext.ir.spec import Pooling, Spec, Stage
+from lstmext.formats.linear import Pooling, Spec, spec_of
+from lstmext.ir.stages import FINAL, Stage
 
 
 def read(path: Path, select: str | None) -> Spec:
@@ -51,10 +51,10 @@ def _read_layers(saved: Saved, names: list[str], final_of: Collection[str] = ())
             layer = saved.layers[name]
             with located(f"the layer {name!r} ({layer.kind})"):
                 stages += layers.stages_of(layer, saved.weights[name], saved.version)
-            stages += [Pooling("final")] * (name in final_of and stages[-1] != Pooling("final"))
+            stages += [FINAL] * (name in final_of and stages[-1] != FINAL)
         elif stages[-1:] != [stage := layers.word(name, saved.layers, saved.version)]:
             stages.append(stage)
-        elif stage != Pooling("final"):  # which a layer without return_sequences has kept already
+        elif stage != FINAL:  # which a layer without return_sequences has kept already
             raise ModelError(f"select names {name!r}, but the layer before it applies that itself")
         if stages and isinstance(stages[-1], Pooling):
             on_sequences = on_sequences[: number + 1]

@@ -11,11 +11,11 @@ from typing import Any
 
 from lstmext.errors import ModelError, listed, located, warn
 from lstmext.formats import selection
-from lstmext.formats.chain import spec_of
 from lstmext.formats.keras import layers
 from lstmext.formats.keras.containers import Layer, Saved, release
 from lstmext.formats.keras.weights import Weights
-from lstmext.ir.spec import Dense, Embedding, Recurrent, Spec, Stage, width_given
+from lstmext.formats.linear import Spec, spec_of, width_given
+from lstmext.ir.stages import Dense, Embedding, Recurrent, Stage
 
 _CLASSES = (None, "lstm", "rnn", "bidirectional", "time_distributed", "dense", "embedding")
 _WITHOUT_EFFECT = re.compile("input|dropout|noise")  # in the name that Keras gives such a layer

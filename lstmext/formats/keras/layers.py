@@ -14,9 +14,10 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
 from lstmext.formats.keras.containers import Layer, layer_of, release
 from lstmext.formats.keras.weights import Weights
+from lstmext.formats.linear import Masking
 from lstmext.formats.selection import BUILT_IN, built_in
-from lstmext.ir.checks import Shape, weight
-from lstmext.ir.spec import Activation, Cell, Dense, Embedding, Masking, Merge, Pooling, Recurrent, Stage
+from lstmext.ir.fields import Shape, weight
+from lstmext.ir.stages import FINAL, Activation, Cell, Dense, Embedding, Merge, Recurrent, Softmax, Stage
 
 MOST_SUGGESTED = 30  # layers in a select, so that a refusal fits a screen
 RECURRENT = ("LSTM", "Bidirectional")
@@ -95,7 +96,7 @@ def stages_of(layer: Layer, weights: Weights, version: str) -> list[Stage]:
             sequences = config["return_sequences"]
             return [
                 Recurrent((cell,), reverse_output=cell.backward and sequences),
-                *[Pooling("final")] * (not sequences),
+                *[FINAL] * (not sequences),
             ]
         case "Bidirectional":
             return _bidirectional(config, weights, version)
@@ -179,7 +180,7 @@ def _with_lora(config: dict[str, Any], weights: Weights, matrix: str, *others: s
     return arrays | {matrix: base + (config.get("lora_alpha") or rank) / rank * (a.astype(np.float64) @ b)}
 
 
-def _activation(name: Any, version: str) -> Activation:
+def _activation(name: Any, version: str) -> Any:
     if name == "hard_sigmoid":
         if not version:
             raise ModelError("hard_sigmoid differs between Keras 2 and 3, and the file names no version")
@@ -187,7 +188,7 @@ def _activation(name: Any, version: str) -> Activation:
     if isinstance(name, dict):  # a function or an object that is not among Keras's activations, whatever it is called
         called = name.get("registered_name") or name.get("class_name")
         raise _unsupported(f"the custom activation {reprlib.repr(called)}")
-    if not isinstance(found := _WORDS.get(name), Activation):
+    if not isinstance(found := _WORDS.get(name), Activation | Softmax):
         raise _unsupported(f"the activation {name!r}")
     return found
 
@@ -219,4 +220,4 @@ def _bidirectional(config: dict[str, Any], weights: Weights, version: str) -> li
     # Keras flips the second layer's output whichever way it read, so a swapped pair comes out reversed.
     cells, sequences = (forward, replace(other_cell, backward=not forward.backward)), first["return_sequences"]
     layer = Recurrent(cells, _MERGES[config["merge_mode"]], reverse_output=forward.backward and sequences)
-    return [layer] if sequences else [layer, Pooling("final")]
+    return [layer] if sequences else [layer, FINAL]

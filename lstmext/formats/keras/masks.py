@@ -8,7 +8,7 @@ from lstmext.errors import ModelError, located
 from lstmext.formats.keras import layers, topology
 from lstmext.formats.keras.containers import Layer, Saved, release
 from lstmext.formats.keras.topology import Output
-from lstmext.ir.spec import Masking
+from lstmext.formats.linear import Masking
 
 _NOT_EQUAL = ("NotEqual", "math.not_equal", "__operators__.ne")
 _ANY = ("Any", "math.reduce_any")

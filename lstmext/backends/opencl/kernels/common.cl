@@ -1,13 +1,16 @@
-/* What every kernel begins with. The host defines REAL_BITS, and GROUP, the work-items in a work-group.
+/* What every kernel begins with. The host defines REAL_BITS; GROUP, the work-items in a work-group; and the
+ * names of functions, operations, anchors and kinds of cell.
  *
  * Ranges have one dimension, because drivers limit the others. Work-groups never wait for each other. */
 #if REAL_BITS == 64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 typedef double real;
 typedef double4 real4;
+#define REAL(number) number
 #else
 typedef float real;
 typedef float4 real4;
+#define REAL(number) number##f
 #endif
 
 #define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
@@ -36,25 +39,10 @@ INLINE real4 add_chunk(real4 sum, real4 inputs, const real4 *weights) {
 /* Unlike clamp, fmin and fmax, this keeps NaN. */
 INLINE real between(real x, real low, real high) { return x < low ? low : x > high ? high : x; }
 
-enum {
-    IDENTITY,
-    SIGMOID,
-    TANH,
-    RELU,
-    LEAKY_RELU,
-    THRESHOLDED_RELU,
-    ELU,
-    SOFTSIGN,
-    SOFTPLUS,
-    HARD_SIGMOID,
-    AFFINE,
-    SCALED_TANH,
-    CLAMP
-};
-
-/* `function` is a constant wherever this is inlined. */
+/* In a cell, `function` is a constant, and the switch is compiled away. */
 INLINE real activate(real x, const int function, real alpha, real beta) {
     switch (function) {
+    case IDENTITY: return x;
     case SIGMOID: return 1 / (1 + exp(-x));
     case TANH: return tanh(x);
     case RELU: return x < 0 ? 0 : x;
@@ -67,6 +55,17 @@ INLINE real activate(real x, const int function, real alpha, real beta) {
     case AFFINE: return alpha * x + beta;
     case SCALED_TANH: return alpha * tanh(beta * x);
     case CLAMP: return between(x, alpha, beta);
-    default: return x;
+    case GELU: return x * (erfc(x * REAL(-0.70710678118654752440)) / 2);
+    case GELU_TANH: return x / (1 + exp(x * REAL(-1.5957691216057307118) * (1 + REAL(0.044715) * x * x)));
+    case SILU: return x / (1 + exp(-x));
+    case SELU: return REAL(1.0507009873554804934) * (x < 0 ? REAL(1.6732632423543772848) * expm1(x) : x);
+    case ERF: return erf(x);
+    case EXP: return exp(x);
+    case LOG: return log(x);
+    case ABS: return fabs(x);
+    case SQUARE: return x * x;
+    case SQRT: return sqrt(x);
+    case DIFFERS: return x != alpha;
+    default: return NAN;
     }
 }

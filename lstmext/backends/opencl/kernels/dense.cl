@@ -1,32 +1,36 @@
-/* out = in * weights + bias for every step of every row, in tiles that pass through local memory.
+/* out = in * weights + bias for every group of every step of every row, in tiles that pass through local
+ * memory.
  *
  * weights is (depth padded to TILE_DEPTH, columns padded to 4 * ACROSS), and then one row of bias.
+ * The views are of the first group. The next lies `hop` further on in `in`, and just after it in `out`.
  * A work-item sums four columns of ROWS_EACH rows. */
 #define ACROSS 16
 #define DOWN (GROUP / ACROSS)
 #define TILE_DEPTH ACROSS
 #define WEIGHTS_EACH (TILE_DEPTH / DOWN)
 
-/* The (step, row) after this one. Division is slow on a GPU. */
-INLINE long2 next_pair(long2 pair, long batch) {
-    return pair.y + 1 < batch ? (long2)(pair.x, pair.y + 1) : (long2)(pair.x + 1, 0);
+/* The (step, row, group) after this one. Division is slow on a GPU. */
+INLINE long3 next_vector(long3 at, long batch, long groups) {
+    if (at.z + 1 < groups) return (long3)(at.x, at.y, at.z + 1);
+    return at.y + 1 < batch ? (long3)(at.x, at.y + 1, 0) : (long3)(at.x + 1, 0, 0);
 }
 
-KERNEL dense(const long steps, const long batch, VIEW(in), VIEW(out), __global const real4 *weights) {
+KERNEL dense(const long4 sizes, VIEW(in), VIEW(out), __global const real4 *weights) {
+    const long steps = sizes.x, batch = sizes.y, groups = sizes.z, hop = sizes.w;
     __local real4 input_tile[DOWN * ROWS_EACH][TILE_DEPTH / 4], weight_tile[TILE_DEPTH][ACROSS];
     const int across = get_local_id(0) % ACROSS, down = get_local_id(0) / ACROSS;
     const int depth = WIDTH(in), column_tiles = DIVIDE_UP(WIDTH(out), 4 * ACROSS);
     const long stride = column_tiles * ACROSS;
     const long column = get_group_id(0) % column_tiles * ACROSS + across;
     const long first_row = (get_group_id(0) / column_tiles * DOWN + down) * ROWS_EACH;
-    const long2 first_pair = (long2)(first_row / batch, first_row % batch);
+    const long3 first = (long3)(first_row / groups / batch, first_row / groups % batch, first_row % groups);
 
-    long2 pair = first_pair;
+    long3 where = first;
     long sources[ROWS_EACH];
     real4 sums[ROWS_EACH], next_weights[WEIGHTS_EACH];
     real next_inputs[ROWS_EACH];
-    UNROLLED for (int at = 0; at < ROWS_EACH; at++, pair = next_pair(pair, batch)) {
-        sources[at] = PLACE(in, min(pair.x, steps - 1), pair.y);
+    UNROLLED for (int at = 0; at < ROWS_EACH; at++, where = next_vector(where, batch, groups)) {
+        sources[at] = PLACE(in, min(where.x, steps - 1), where.y) + where.z * hop;
         sums[at] = weights[DIVIDE_UP(depth, TILE_DEPTH) * TILE_DEPTH * stride + column];
         next_inputs[at] = across < depth ? in[sources[at] + across] : 0;
     }
@@ -63,10 +67,10 @@ KERNEL dense(const long steps, const long batch, VIEW(in), VIEW(out), __global c
     }
 
     const long room = WIDTH(out) - 4 * column;
-    pair = first_pair;
-    UNROLLED for (int at = 0; at < ROWS_EACH; at++, pair = next_pair(pair, batch)) {
-        const long place = PLACE(out, pair.x, pair.y) + 4 * column;
-        if (pair.x >= steps || room <= 0) continue;
+    where = first;
+    UNROLLED for (int at = 0; at < ROWS_EACH; at++, where = next_vector(where, batch, groups)) {
+        const long place = PLACE(out, where.x, where.y) + where.z * WIDTH(out) + 4 * column;
+        if (where.x >= steps || room <= 0) continue;
         if (room >= 4 && place % 4 == 0) {
             *(__global real4 *)(out + place) = sums[at];
         } else {

@@ -14,13 +14,11 @@ INLINE real project(__global const real4 *weights, __local const real *unproject
     __global const real *column = (__global const real *)(weights + PROJECTION_AT) + output;
     real sum = ((__global const real *)(weights + PROJECTION_BIAS_AT))[output];
     for (int unit = 0; unit < HIDDEN; unit++) sum += unprojected[unit] * column[unit * 4 * PROJECTION_STRIDE];
-    return clip(sum, PROJECTION_CLIP);
+    return sum;
 }
 
-/* h0 and c0 may be null, or h and c themselves. y may be null. */
-KERNEL whole_run(const long first_visit, const long visits, const long steps, const long batch,
-                 __global const real4 *weights, __global const real4 *z, __global const long *lengths,
-                 VIEW(h0), VIEW(c0), VIEW(h), VIEW(c), VIEW(y)) {
+/* h0 and c0 may be null, or h and c themselves. */
+KERNEL whole_run(RUN_ARGUMENTS, VIEW(h0), VIEW(c0), VIEW(h), VIEW(c)) {
     __local real4 h_chunks[SPLITS * CHUNKS_EACH], partial[GROUP], scratch[NORM_SCRATCH];
     __local real unprojected[PROJECTED ? HIDDEN : 1];
     __local real *latest_h = (__local real *)h_chunks;
@@ -44,7 +42,9 @@ KERNEL whole_run(const long first_visit, const long visits, const long steps, co
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (long visit = begin; visit < end; visit++) {
-        real4 sum = ahead;
+        const long time = time_of(direction, visit, steps);
+        const bool visible = IS_VISIBLE(time, row);
+        real4 sum = input_sums(ahead);
         next += batch * HIDDEN;
         if (owns_unit && visit + 1 < end) ahead = z[next]; /* it has a whole step to arrive */
         UNROLLED for (int at = 0; at < HELD; at++) {
@@ -61,20 +61,20 @@ KERNEL whole_run(const long first_visit, const long visits, const long steps, co
 
         if (owns_unit)
             for (int other = 1; other < SPLITS; other++) sum += partial[other * HIDDEN + unit];
-        real value = 0;
-        finish_units(&sum, &cell, &value, id, weights, scratch);
-        const long time = output_time(time_of(direction, visit, steps), length);
-        const long place = PLACE(y, time, row) + direction * OUTPUTS;
+        real value = owns_unit && !(KIND == LSTM || KIND == RNN) ? latest_h[unit] : 0, next_cell = cell;
+        finish_units(&sum, &next_cell, &value, id, weights, scratch);
+        if (visible) cell = next_cell;
+        const long place = Y_PLACE(time, row);
 #if PROJECTED
         if (owns_unit) unprojected[unit] = value;
         barrier(CLK_LOCAL_MEM_FENCE);
         for (int at = id; at < OUTPUTS; at += GROUP) {
-            latest_h[at] = project(weights, unprojected, at);
-            if (y) y[place + at] = latest_h[at];
+            if (visible) latest_h[at] = finish_output(project(weights, unprojected, at), sum, latest_h[at]);
+            if (Y) Y[place + at] = latest_h[at];
         }
 #else
-        if (owns_unit) latest_h[unit] = value;
-        if (owns_unit && y) y[place + unit] = value;
+        if (owns_unit && visible) latest_h[unit] = value;
+        if (owns_unit && Y) Y[place + unit] = latest_h[unit];
 #endif
         barrier(CLK_LOCAL_MEM_FENCE);
     }

@@ -1,5 +1,5 @@
-/* One step in a launch, for cells too large for a work-group. Layer norm and a projection each need all of
- * a row's units, and so a launch more.
+/* One step in a launch, for cells too large for a work-group. Layer norm and a second product each need all
+ * of a row's units, and so a launch more.
  *
  * A work-group takes a tile of TILE_ROWS rows by TILE_COLUMNS real4s. Its work-items split the depth SPLITS
  * ways, and each sums one column of ROWS_EACH rows. */
@@ -8,30 +8,29 @@
 #define SPLITS (GROUP / (ROW_GROUPS * TILE_COLUMNS))
 
 /* h is (2, direction, row, OUTPUTS): steps read one half and write the other. unprojected is (direction, row,
- * HIDDEN). The rows of both are padded to whole real4s. y may be null. */
-#define STEP_KERNEL(name)                                                                                    \
-    KERNEL name(const long first_visit, const long visits, const long steps, const long batch,               \
-                __global const real4 *weights, __global real4 *z, __global const long *lengths,              \
-                __global real *h, __global real *unprojected, VIEW(c), VIEW(y))
+ * HIDDEN). The rows of both are padded to whole real4s. */
+#define STEP_KERNEL(name) KERNEL name(RUN_ARGUMENTS, __global real *h, __global real *unprojected, VIEW(c))
 
 #define VISIT (first_visit + (long)get_global_offset(0)) /* so that a step sets no argument */
 #define PADDED(width) (4 * DIVIDE_UP(width, 4))
 #define H_ROW(visit, row) (h + (((visit) % 2 * DIRECTIONS + direction) * batch + (row)) * PADDED(OUTPUTS))
 #define UNPROJECTED_ROW(row) (unprojected + (direction * batch + (row)) * PADDED(HIDDEN))
 #define Z_ROW(row) (z + ((direction * visits + VISIT - first_visit) * batch + (row)) * HIDDEN)
-#define IS_LIVE(row) (time_of(direction, VISIT, steps) < length_of(lengths, row, steps))
+#define TIME time_of(direction, VISIT, steps)
+#define IS_INSIDE(row) (TIME < length_of(lengths, row, steps))
+#define IS_LIVE(row) (IS_INSIDE(row) && IS_VISIBLE(TIME, row))
 
-/* A row that has ended, or not yet begun, keeps its h. */
+/* A row that has ended, has not yet begun or is hidden keeps its h. */
 #define SET_H(row, column, value)                                                                            \
     do {                                                                                                     \
-        const long time = output_time(time_of(direction, VISIT, steps), length_of(lengths, row, steps));     \
-        H_ROW(VISIT + 1, row)[column] = IS_LIVE(row) ? (value) : H_ROW(VISIT, row)[column];                  \
-        if (y && IS_LIVE(row)) VECTOR(y, time, row)[direction * OUTPUTS + (column)] = (value);               \
+        const real next_h = IS_LIVE(row) ? (value) : H_ROW(VISIT, row)[column];                              \
+        H_ROW(VISIT + 1, row)[column] = next_h;                                                              \
+        if (Y && IS_INSIDE(row)) Y[Y_PLACE(TIME, row) + (column)] = next_h;                                  \
     } while (0)
 
 #define SET_UNIT(row, unit, cell, value)                                                                     \
     do {                                                                                                     \
-        if (IS_LIVE(row)) VECTOR(c, direction, row)[unit] = (cell);                                          \
+        if (KIND == LSTM && IS_LIVE(row)) VECTOR(c, direction, row)[unit] = (cell);                          \
         if (PROJECTED)                                                                                       \
             UNPROJECTED_ROW(row)[unit] = (value);                                                            \
         else                                                                                                 \
@@ -95,13 +94,15 @@ STEP_KERNEL(take_step) {
     const tile_place place = find_place(HIDDEN, batch);
     const int direction = place.direction, unit = place.column;
     weights += direction * CELL_STRIDE;
-    real4 sum = place.finishes ? Z_ROW(place.row)[unit] : (real4)0;
+    real4 sum = place.finishes ? input_sums(Z_ROW(place.row)[unit]) : (real4)0;
     sum += multiply_tile(place, H_ROW(VISIT, 0), batch, OUTPUTS, weights, RECURRENT_STRIDE, partial);
     if (place.finishes) {
 #if LAYER_NORM
         Z_ROW(place.row)[unit] = sum;
 #else
-        real cell = VECTOR(c, direction, place.row)[unit], value;
+        real cell = KIND == LSTM ? VECTOR(c, direction, place.row)[unit] : 0;
+        real value = KIND == LSTM ? 0 : H_ROW(VISIT, place.row)[unit];
+        if (KIND == GRU_RESET_BEFORE) Z_ROW(place.row)[unit] = sum;
         finish_units(&sum, &cell, &value, unit, weights, partial);
         SET_UNIT(place.row, unit, cell, value);
 #endif
@@ -137,7 +138,9 @@ STEP_KERNEL(project_step) {
     const real four[4] = {sum.x, sum.y, sum.z, sum.w};
     UNROLLED for (int k = 0; k < 4; k++) {
         const int output = 4 * place.column + k;
-        if (place.finishes && output < OUTPUTS) SET_H(place.row, output, clip(four[k], PROJECTION_CLIP));
+        if (!place.finishes || output >= OUTPUTS) continue;
+        const real4 sums = KIND == GRU_RESET_BEFORE ? Z_ROW(place.row)[output] : (real4)0;
+        SET_H(place.row, output, finish_output(four[k], sums, H_ROW(VISIT, place.row)[output]));
     }
 }
 #endif

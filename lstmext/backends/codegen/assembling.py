@@ -1,0 +1,109 @@
+"""Puts a program's header and source together."""
+
+from __future__ import annotations
+
+from lstmext import __version__, limits
+from lstmext.backends.codegen.interface import Interface, using_all
+from lstmext.backends.codegen.literals import quoted
+from lstmext.backends.codegen.operations import Functions, PassWriter
+from lstmext.backends.codegen.placement import Placement, Rows
+from lstmext.backends.codegen.rendering import helpers_for, indented, mentions, render, template
+from lstmext.backends.codegen.weights import PANEL, TILE
+from lstmext.errors import InputError
+from lstmext.ir.program import Pass, Program
+
+
+def write_program(program: Program, name: str, max_steps: int, file_name: str | None) -> tuple[str, str]:
+    """The header and the source, of a program in float32."""
+    interface = Interface(program, name, max_steps)
+    places = Placement(program, interface)
+    if places.spoils_x():
+        places = Placement(program, interface, holds_y=True)
+    values = _facts(program) | interface.values() | {"name": name, "NAME": name.upper(), "max_steps": max_steps}
+    values |= {"piece": places.piece, "source": quoted(file_name) if file_name else "weights in memory"}
+
+    functions = Functions(program, values)
+    passes = dict(
+        _write_pass(number, one, interface, places, functions) for number, one in enumerate(program.passes, 1)
+    )
+    session, weights = places.session, places.weights
+    what = f"with max_steps={max_steps}, a session's size in bytes"
+    limits.check(what, session.size, limits.MOST_SESSION_BYTES, InputError)
+    if program.initial_h is not None and program.initial_c is not None:
+        for part, state in (("initial_h", program.initial_h), ("initial_c", program.initial_c)):
+            values[part] = weights.add(part, state.swapaxes(0, 1))
+
+    afresh = ["clear_memory(session);"] if session.memory and not interface.forward else []
+    body = [*interface.checks(), *afresh, *passes, *_finish_outputs(program, interface, places)]
+    values |= {
+        "body": indented(using_all(list(interface.parameters), body)),
+        "size": f"{-(-session.size // 1024):,} KiB",
+        "scratch": indented(session.scratch, 2),
+        "memory": indented(session.memory, 2),
+        "memory_fills": indented(session.fills),
+    }
+    sections = {"stages": "\n\n".join(functions.texts), "passes": "\n\n".join(passes.values())}
+    sections["driver"] = render(template("driver.c"), values)
+    sections |= {"helpers": helpers_for("\n".join(sections.values())), "weights": weights.definitions()}
+    for fact, macro in (("has_infinities", "UNBOUNDED"), ("has_long_sums", "AS_WRITTEN")):
+        values[fact] = any(macro in text for text in sections.values())
+    return render(template("header.h"), values) + "\n", render(template("source.c"), values | sections) + "\n"
+
+
+def _write_pass(
+    number: int, one: Pass, interface: Interface, places: Placement, functions: Functions
+) -> tuple[str, str]:
+    """The call of its function, and the function, which takes those of the caller's arguments that it needs."""
+    writer = PassWriter(one, interface, places, functions)
+    for op in one.ops:
+        writer.add(op)
+    if (held := places.held_y) and not held.stored and writer.timed:
+        writer.copy(Rows("y", held.stride), held, held.stride)
+
+    stages = [op.stage + 1 for op in one.ops]
+    span = f"stage {stages[0]}" if len(set(stages)) == 1 else f"stages {min(stages)} to {max(stages)}"
+    direction = "Once" if not writer.timed else "Backward" if one.backward else "Forward"
+    total, name = interface.count(one.clock), f"pass_{number}"
+    code = "\n".join([total, *writer.before, *writer.each, *writer.after])
+    used = {argument: declared for argument, declared in interface.parameters.items() if mentions(code, argument)}
+    values = {
+        "description": f"{direction}, in {span}",
+        "stage": name,
+        "parameters": ", ".join(used.values()),
+        "timed": writer.timed,
+        "backward": one.backward,
+        "total": total,
+        "before": indented(writer.before),
+        "each": indented(writer.each, 1 + writer.timed),
+        "after": indented(writer.after),
+    }
+    return f"{name}({', '.join(used)});", render(template("pass.c"), values)
+
+
+def _finish_outputs(program: Program, interface: Interface, places: Placement) -> list[str]:
+    lines = []
+    for number, (port, clock, filled) in enumerate(program.outputs):
+        y, width = interface.of_output("y", number), port.width
+        if (held := places.held_y) and held.stored:
+            lines.append(f"copy_rows({y}, {width}, {held.array}, {width}, {interface.count(clock)}, {width});")
+        if filled != clock and filled.input is not None:  # a vector that comes from one step, which there may not be
+            lines.append(f"if ({interface.count(filled)} == 0) fill({y}, {width}, 0);")
+    return lines
+
+
+def _facts(program: Program) -> dict[str, object]:
+    stored_rows = 0 if program.initial_h is None else program.initial_h.shape[1]
+    return {
+        "version": __version__,
+        "summary": "\n".join(f" * {number:3} {stage.description}" for number, stage in enumerate(program.stages, 1)),
+        "panel": PANEL,
+        "tile": TILE,
+        "cells": program.cells,
+        "h_width": program.state_widths[0],
+        "c_width": program.state_widths[1],
+        "forward": not program.looks_ahead,
+        "looks_ahead": program.looks_ahead,
+        "takes_lengths": program.takes_lengths,
+        "stored_rows": stored_rows,
+        "several_rows": stored_rows > 1,
+    }

@@ -1,0 +1,90 @@
+"""A cell's packed weights and scratch, and the values that fill in its templates."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.backends.codegen.literals import applied, literal
+from lstmext.backends.codegen.session import Session
+from lstmext.backends.codegen.weights import PANEL, Weights, padded, round_up
+from lstmext.ir.stages.cell import NORM_EPSILON, Cell
+
+UNIT_GRAIN = 8  # a gate's loop then has no scalar remainder
+
+
+def cell_values(cell: Cell, owner: str, weights: Weights, session: Session, steps: int) -> dict[str, object]:
+    """`steps` is the most that it is given at once."""
+    units = round_up(cell.hidden_size, UNIT_GRAIN)
+    columns, output_columns = round_up(cell.gates * units, PANEL), round_up(cell.output_size, PANEL)
+    session.reserve("sums", steps * columns)
+    session.reserve("h", output_columns)
+    if cell.kind == "lstm":
+        session.reserve("c", units)
+    if cell.family == "gru" or cell.projection is not None:
+        session.reserve("spare", columns if cell.kind == "gru" else units)
+    return {
+        **{kind: kind == cell.kind for kind in ("lstm", "gru", "gru_reset_before", "rnn")},
+        "inputs": cell.input_size,
+        "hidden": cell.hidden_size,
+        "padded": units,
+        "outputs": cell.output_size,
+        "columns": columns,
+        "output_columns": output_columns,
+        "projection_clip": cell.projection_clip and literal(cell.projection_clip),
+        **_add_weights(cell, owner, weights),
+        **(_lstm_gates(cell, units) if cell.kind == "lstm" else _simple_gates(cell)),
+    }
+
+
+def _add_weights(cell: Cell, owner: str, weights: Weights) -> dict[str, str | None]:
+    def by_gate(blocks: Array) -> Array:
+        gates = np.split(blocks, len(blocks) // cell.hidden_size)
+        return np.concatenate([padded(block, UNIT_GRAIN) for block in gates])
+
+    bias = by_gate(cell.bias)
+    matrices = {"input": by_gate(cell.input_weights), "recurrent": by_gate(cell.recurrent_weights)}
+    biases: dict[str, tuple[Array | None, int]] = {"bias": (bias, len(bias))}
+    vectors = {} if cell.peepholes is None else {"peepholes": by_gate(cell.peepholes)}
+    if cell.norm_weights is not None:  # the bias is added after the norm
+        biases["bias"] = None, len(bias)
+        vectors |= {"norm_weights": by_gate(cell.norm_weights), "norm_bias": bias}
+    if cell.projection is not None:
+        matrices["projection"], biases["projection_bias"] = cell.projection, (cell.projection_bias, cell.output_size)
+    if cell.kind == "gru":
+        shift = None if cell.reset_bias is None else by_gate(np.pad(cell.reset_bias, (2 * cell.hidden_size, 0)))
+        biases["recurrent_bias"] = shift, len(bias)
+    if cell.kind == "gru_reset_before":
+        matrices["recurrent"], matrices["after_reset"] = np.split(matrices["recurrent"], [2 * len(bias) // 3])
+    return {
+        **dict.fromkeys(("peepholes", "norm_weights", "projection")),
+        **{part: weights.add_matrix(f"{owner}_{part}", matrix) for part, matrix in matrices.items()},
+        **{part: weights.add_bias(f"{owner}_{part}", *shift) for part, shift in biases.items()},
+        **{part: weights.add(f"{owner}_{part}", vector) for part, vector in vectors.items()},
+    }
+
+
+def _lstm_gates(cell: Cell, units: int) -> dict[str, object]:
+    return {
+        "derived": cell.derived_gate,
+        "derives_input": cell.derived_gate == "input",
+        "derives_forget": cell.derived_gate == "forget",
+        "forget_at": (cell.gates - 3) * units,
+        "candidate_at": (cell.gates - 2) * units,
+        "output_at": (cell.gates - 1) * units,
+        "epsilon": literal(NORM_EPSILON),
+        "cell_clip": cell.cell_clip and literal(cell.cell_clip),
+        **{
+            f"{gate}_gate": applied(cell.gate_activation, f"{gate}[unit]", cell.gate_clip)
+            for gate in ("input", "forget", "output")
+        },
+        "candidate": applied(cell.candidate_activation, "candidate[unit]", cell.gate_clip),
+        "squashed_cell": applied(cell.output_activation, "c[unit]"),
+    }
+
+
+def _simple_gates(cell: Cell) -> dict[str, object]:
+    return {
+        **{f"{gate}_gate": applied(cell.gate_activation, gate, cell.gate_clip) for gate in ("update", "reset")},
+        "candidate": applied(cell.candidate_activation, "candidate", cell.gate_clip),
+    }

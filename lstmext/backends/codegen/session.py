@@ -1,0 +1,46 @@
+"""The members of a session besides h and c."""
+
+from __future__ import annotations
+
+from lstmext.backends.codegen.literals import literal
+from lstmext.ir.program import Program
+
+_COUNTER_BYTES = 8
+
+
+class Session:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._scratch: dict[str, int] = {}
+        self._memory_bytes = 0
+        self.memory: list[str] = []  # declarations
+        self.fills: list[str] = []  # statements, for the memory that does not start at zero
+
+    def reserve(self, member: str, floats: int) -> str:
+        """Scratch, which is as large as its largest user needs."""
+        self._scratch[member] = max(self._scratch.get(member, 1), floats)
+        return f"session->scratch.{member}"
+
+    def remember(self, member: str, place: int, floats: int) -> str:
+        """The part of the program's memory that starts at `place`."""
+        self.memory.append(f"float {member}[{floats}];")
+        self._memory_bytes += 4 * floats
+        if initial := float(self._program.memory[place]):
+            self.fills.append(f"fill(session->memory.{member}, {floats}, {literal(initial)});")
+        return f"session->memory.{member}"
+
+    def add_counter(self, member: str) -> str:
+        """Memory too, which starts at zero."""
+        self.memory.append(f"size_t {member};")
+        self._memory_bytes += _COUNTER_BYTES
+        return f"session->memory.{member}"
+
+    @property
+    def scratch(self) -> list[str]:
+        return [f"float {member}[{floats}];" for member, floats in self._scratch.items()]
+
+    @property
+    def size(self) -> int:
+        """In bytes, without the compiler's padding."""
+        state = self._program.cells * sum(self._program.state_widths)
+        return 4 * (state + sum(self._scratch.values())) + self._memory_bytes

@@ -1,0 +1,100 @@
+# Part of engine.pyx: what it asks of NumPy's arrays, and a Layout in a form that costs no Python to use.
+
+cdef inline bint has_type(cnp.ndarray array, int type_number) noexcept:
+    return cnp.PyArray_TYPE(array) == type_number and cnp.PyArray_ISNOTSWAPPED(array)
+
+
+cdef inline bint has_contiguous_vectors(cnp.ndarray array) noexcept:
+    cdef int last = array.ndim - 1
+    if last < 0 or not cnp.PyArray_ISALIGNED(array):
+        return False
+    return array.shape[last] == 1 or array.strides[last] == cnp.PyArray_ITEMSIZE(array)
+
+
+cdef (size_t, size_t) extent(cnp.ndarray array) noexcept:
+    """The address of an array's lowest byte, and the one past its highest."""
+    cdef size_t low = <size_t> cnp.PyArray_DATA(array), high = low + cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    for axis in range(array.ndim):
+        if array.strides[axis] < 0:
+            low += array.strides[axis] * (array.shape[axis] - 1)
+        else:
+            high += array.strides[axis] * (array.shape[axis] - 1)
+    return low, high
+
+
+cdef bint may_overlap(cnp.ndarray array, tuple others) noexcept:
+    cdef (size_t, size_t) first = extent(array), second
+    for other in others:
+        second = extent(<cnp.ndarray> other)
+        if first[0] < second[1] and second[0] < first[1]:
+            return True
+    return False
+
+
+cdef struct Form:
+    int ndim, time_axis, batch_axis  # an axis of -1 is absent
+    cnp.npy_intp shape[3]
+
+
+cdef Form form_of(tuple shape, time_axis=None, batch_axis=None) except *:
+    cdef Form form
+    form.ndim = len(shape)
+    form.time_axis = -1 if time_axis is None else time_axis
+    form.batch_axis = -1 if batch_axis is None else batch_axis
+    for axis, size in enumerate(shape):
+        form.shape[axis] = size
+    return form
+
+
+cdef inline bint has_shape(cnp.ndarray array, Form *form) noexcept:
+    cdef int axis
+    if array.ndim != form.ndim:
+        return False
+    for axis in range(form.ndim):
+        if array.shape[axis] != form.shape[axis]:
+            return False
+    return True
+
+
+cdef inline cnp.ndarray empty(Form *form, int type_number):
+    return cnp.PyArray_EMPTY(form.ndim, form.shape, type_number, 0)
+
+
+cdef inline lstmext_sequence sequence_of(cnp.ndarray array, Form *form) noexcept:
+    cdef int shift = 2 + (cnp.PyArray_ITEMSIZE(array) == 8)
+    return lstmext_sequence(
+        cnp.PyArray_DATA(array),
+        array.strides[form.time_axis] >> shift if form.time_axis >= 0 else 0,
+        array.strides[form.batch_axis] >> shift if form.batch_axis >= 0 else 0,
+    )
+
+
+@cython.final
+cdef class Frame:
+    cdef object layout
+    cdef Py_ssize_t mode  # a stream's rows for a step, or else TIME_MAJOR or BATCH_FIRST
+    cdef size_t rows
+    cdef Form h, c
+    cdef Form *x
+    cdef Form *y
+
+    def __cinit__(self, layout, mode):
+        self.layout, self.mode, self.rows = layout, mode, layout.rows
+        self.h, self.c = form_of(layout.h), form_of(layout.c)
+        self.x = <Form *> PyMem_Malloc((len(layout.x) + len(layout.y)) * sizeof(Form))
+        if not self.x:
+            raise MemoryError
+        self.y = self.x + len(layout.x)
+        for place, form in enumerate(layout.x + layout.y):
+            self.x[place] = form_of(form.shape, form.time_axis, form.batch_axis)
+
+    def __dealloc__(self):
+        PyMem_Free(self.x)
+
+    cdef bint fits(self, tuple inputs, Py_ssize_t mode) noexcept:
+        cdef Py_ssize_t number
+        for number in range(len(inputs)):
+            if not has_shape(<cnp.ndarray> inputs[number], &self.x[number]):
+                return False
+        return mode == self.mode

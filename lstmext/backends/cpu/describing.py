@@ -1,0 +1,161 @@
+"""A program in the terms of src_c/include/lstmext.h: each of its structs as a dict, with the fields in order."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.ir import program as ops
+from lstmext.ir.clocks import Clock
+from lstmext.ir.program import Anchor, Part, Primitive, Program, Role, Taps
+from lstmext.ir.stages import FUNCTIONS, IDENTITY, Activation, Cell, CellKind, Operation
+from lstmext.ir.unreachable import assert_never
+
+Struct = dict[str, Any]
+ARRAYS = (
+    *("weights", "bias", "recurrent_weights", "reset_bias", "peepholes", "norm_weights", "projection"),
+    *("projection_bias", "indices"),
+)
+
+
+class Sweep(NamedTuple):
+    phase: int
+    clock: int
+    backward: bool
+    ops: list[tuple[Struct, dict[str, Array | None]]]
+
+
+class Description(NamedTuple):
+    outline: Struct
+    memory: Array
+    clocks: list[Struct]
+    constants: list[Array]  # each (rows, width)
+    outputs: list[tuple[int, int, int]]
+    passes: list[Sweep]
+
+
+def describe(program: Program) -> Description:
+    clocks = {clock: number for number, clock in enumerate(program.clocks)}
+    passes = [
+        Sweep(phase, clocks[one.clock], one.backward, [_op(op, op in program.for_state, clocks) for op in one.ops])
+        for phase, together in enumerate(program.phases)
+        for one in together
+    ]
+    buffers = {buffer for one in program.passes for op in one.ops for buffer in op.written}
+    outline = {
+        "clocks": len(clocks),
+        "constants": len(program.constants),
+        "outputs": len(program.outputs),
+        "passes": len(passes),
+        "ops": sum(len(one.ops) for one in passes),
+        "stages": len(program.stages),
+        **{f"{role}_slots": len({one.number for one in buffers if one.role == role}) for role in ("run", "between")},
+        "memory": program.memory.size,
+    }
+    constants = [np.reshape(one.values, (-1, one.width)) for one in program.constants if one.values is not None]
+    outputs = [(one.port.width, clocks[one.clock], clocks[one.filled]) for one in program.outputs]
+    return Description(outline, program.memory, list(map(_clock, clocks)), constants, outputs, passes)
+
+
+def _clock(clock: Clock) -> Struct:
+    return vars(clock) | {
+        "input": -1 if clock.input is None else clock.input,
+        "most": np.iinfo(np.int64).max if clock.most is None else clock.most,
+    }
+
+
+def _part(part: Part | None = None) -> Struct:
+    if part is None:
+        return {"role": 0, "number": 0, "column": 0, "width": 0}
+    role = get_args(Role).index(part.buffer.role)
+    return {"role": role, "number": part.buffer.number, "column": part.column, "width": part.width}
+
+
+def _activation(activation: Activation) -> Struct:
+    return {"function": FUNCTIONS.index(activation.function), "alpha": activation.alpha, "beta": activation.beta}
+
+
+def _operation(name: str) -> int:
+    return get_args(Operation).index({"sum": "add", "max": "maximum"}.get(name, name))
+
+
+def _taps(taps: Taps) -> Struct:
+    return taps._asdict() | {"anchor": get_args(Anchor).index(taps.anchor)}
+
+
+def _cell(cell: Cell) -> Struct:
+    return {
+        "kind": get_args(CellKind).index(cell.kind),
+        "coupling": (None, "input", "forget").index(cell.derived_gate),
+        **{name: _activation(getattr(cell, f"{name}_activation")) for name in ("gate", "candidate", "output")},
+        **{name: getattr(cell, name) or math.inf for name in ("gate_clip", "cell_clip", "projection_clip")},
+    }
+
+
+_UNUSED: Struct = {
+    **dict.fromkeys(("primitive", "stage", "for_state"), 0),
+    **dict.fromkeys(("source", "target", "other"), _part()),
+    **dict.fromkeys(("groups", "hop", "size", "inner", "operation"), 0),
+    "activation": _activation(IDENTITY),
+    **dict.fromkeys(("logarithm", "epsilon"), 0),
+    "taps": _taps(Taps()),
+    **dict.fromkeys(("clock", "pitch", "one_step", "step", "memory"), 0),
+    **{name: [_part(), _part()] for name in ("initial", "final")},
+    "cell": _cell(Cell(np.empty(0), np.empty(0), np.empty(0))),
+}
+
+
+def _op(op: Primitive, for_state: bool, clocks: dict[Clock, int]) -> tuple[Struct, dict[str, Array | None]]:
+    common = {"primitive": get_args(Primitive).index(type(op)), "stage": op.stage, "for_state": for_state}
+    own = _own_fields(op, clocks)
+    arrays = {name: own.pop(name, None) for name in ARRAYS}
+    spec = _UNUSED | common | {"source": _part(op.source), "target": _part(op.target)} | own
+    return spec, {name: None if array is None else np.ascontiguousarray(array) for name, array in arrays.items()}
+
+
+def _own_fields(op: Primitive, clocks: dict[Clock, int]) -> Struct:
+    match op:
+        case ops.Read():
+            places = {"clock": clocks[op.clock], "pitch": op.pitch, "hop": op.hop}
+            return {"other": _part(op.tokens), "taps": _taps(op.taps), **places}
+        case ops.Write():
+            return {"one_step": op.step is not None, "step": op.step or 0}
+        case ops.Copy():
+            return {}
+        case ops.Pick():
+            return {"indices": op.indices}
+        case ops.Product():
+            sizes = {"groups": op.groups, "hop": op.hop, "size": op.weights.shape[1], "inner": len(op.weights)}
+            return {"weights": op.weights, "bias": op.bias, **sizes}
+        case ops.Apply():
+            return {"activation": _activation(op.activation)}
+        case ops.Combine():
+            return {"other": _part(op.other), "operation": _operation(op.operation)}
+        case ops.Fold():
+            sizes = {"groups": op.groups, "hop": op.hop, "size": op.size, "inner": op.inner}
+            return {"operation": _operation(op.operation), **sizes}
+        case ops.Normalize():
+            sizes = {"size": len(op.weights), "groups": op.source.width // len(op.weights)}
+            return {"weights": op.weights, "bias": op.bias, "epsilon": op.epsilon, **sizes}
+        case ops.Exponentiate():
+            return {"logarithm": op.logarithm, "size": op.source.width // op.groups, "groups": op.groups}
+        case ops.Recall():
+            return {"taps": _taps(Taps(op.taps, dilation=op.dilation)), "memory": op.memory}
+        case ops.Accumulate():
+            return {"operation": _operation(op.operation), "memory": op.memory, "final": [_part(op.final), _part()]}
+        case ops.Recur():
+            return {name: getattr(op.cell, name, None) for name in ARRAYS} | {
+                "weights": op.cell.input_weights,
+                "other": _part(op.mask),
+                "size": op.cell.hidden_size,
+                "inner": op.index,
+                "memory": op.memory or 0,
+                "initial": [_part(op.initial_h), _part(op.initial_c)],
+                "final": [_part(op.final_h), _part(op.final_c)],
+                "cell": _cell(op.cell),
+            }
+        case _:
+            assert_never(op)

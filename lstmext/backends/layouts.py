@@ -1,0 +1,131 @@
+"""From the shapes of a call's inputs to where its steps and rows lie, and to the shapes of its results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import InputError
+from lstmext.ir.clocks import Clock
+from lstmext.ir.program import Port, Program
+
+Shape = tuple[int, ...]
+
+
+class Form(NamedTuple):
+    """One array of a call. An axis that it lacks is None."""
+
+    shape: Shape
+    time_axis: int | None
+    batch_axis: int | None
+
+
+class Layout(NamedTuple):
+    batch: Shape  # (B,), or () for a single sequence
+    steps: tuple[int, ...]  # of each input; 1 for a vector
+    x: tuple[Form, ...]
+    y: tuple[Form, ...]
+    h: Shape
+    c: Shape
+
+    @property
+    def rows(self) -> int:
+        return self.batch[0] if self.batch else 1
+
+    def count(self, clock: Clock, lengths: Sequence[Array | None] = ()) -> Any:
+        """A clock's steps for the whole of x; or an array of them by row, if it follows any of these lengths."""
+        if clock.input is None:
+            return clock.offset
+        given = lengths[clock.input] if lengths and not clock.padded else None
+        return clock.steps(self.steps[clock.input] if given is None else given)
+
+
+def features_of(port: Port) -> Shape:
+    return () if port.kind == "tokens" else (port.width,)
+
+
+def label(letter: str, number: int, count: int) -> str:
+    """x alone, or x0, x1 and so on."""
+    return letter if count == 1 else f"{letter}{number}"
+
+
+def _form(port: Port, steps: int | None, batch: Shape, batch_first: bool) -> Form:
+    if port.kind == "vector" or steps is None:
+        return Form((*batch, *features_of(port)), None, 0 if batch else None)
+    if batch and batch_first:
+        return Form((*batch, steps, *features_of(port)), 1, 0)
+    return Form((steps, *batch, *features_of(port)), 0, 1 if batch else None)
+
+
+def _layout(program: Program, batch: Shape, steps: tuple[int, ...], batch_first: bool, timed: bool) -> Layout:
+    h, c = ((program.cells, *batch, width) for width in program.state_widths)
+    bare = Layout(batch, steps, (), (), h, c)
+    x = (
+        _form(one.port, n if timed else None, batch, batch_first) for one, n in zip(program.inputs, steps, strict=True)
+    )
+    y = (_form(one.port, bare.count(one.clock) if timed else None, batch, batch_first) for one in program.outputs)
+    return bare._replace(x=tuple(x), y=tuple(y))
+
+
+def of_call(program: Program, shapes: Sequence[Shape], batch_first: bool) -> Layout:
+    batches, steps = [], []
+    for number, (given, shape) in enumerate(zip(program.inputs, shapes, strict=True)):
+        features, timed = features_of(given.port), given.port.kind != "vector"
+        axes = shape[: len(shape) - len(features)]
+        if len(axes) - timed not in (0, 1) or shape != axes + features:
+            _refuse(program, number, shape, batch_first)
+        batches.append(axes if not timed else axes[:-1] if batch_first else axes[1:])
+        steps.append((axes[-1] if batch_first else axes[0]) if timed else 1)
+        if batches[-1] != batches[0]:
+            first, other = (f"{rows[0]} rows" if rows else "no batch axis" for rows in (batches[0], batches[-1]))
+            raise InputError(f"x0 of shape {shapes[0]} has {first}, but x{number} of shape {shape} has {other}")
+        if 0 < steps[-1] < given.fewest_steps:
+            name = label("x", number, len(shapes))
+            raise InputError(f"{name} has {steps[-1]} steps, but this model needs at least {given.fewest_steps}")
+    layout = _layout(program, batches[0], tuple(steps), batch_first, True)
+    check_agreements(program, layout, ())
+    return layout
+
+
+def of_step(program: Program, shapes: Sequence[Shape], rows: int) -> Layout:
+    """One step of a stream, whose arrays have no time axis."""
+    batch = () if rows == 1 and shapes[0] == features_of(program.inputs[0].port) else (rows,)
+    layout = _layout(program, batch, (1,) * len(shapes), False, False)
+    for number, (shape, form) in enumerate(zip(shapes, layout.x, strict=True)):
+        if shape != form.shape:
+            fits = f"{form.shape}" + (f" or {form.shape[1:]}" if rows == 1 and not number else "")
+            raise InputError(
+                f"{label('x', number, len(shapes))}_t has shape {shape}, but a step of this stream takes {fits}; "
+                "feed() takes several steps"
+            )
+    return layout
+
+
+def check_agreements(program: Program, layout: Layout, lengths: Sequence[Array | None]) -> None:
+    for first, second, stage in program.agreements:
+        a, b = np.broadcast_arrays(*(np.atleast_1d(layout.count(clock, lengths)) for clock in (first, second)))
+        if (wrong := np.flatnonzero(a != b)).size:
+            row, name = int(wrong[0]), program.stages[stage].name
+            problem = f"stage {name} needs sequences of {b[row]} steps, but gets one of {a[row]}"
+            built = [one.port.steps for one in program.inputs if one.port.kind != "vector"] or [None]
+            hint = f"; the file was built for {' and '.join(map(str, built))} steps of x" if all(built) else ""
+            raise InputError(f"with these lengths, in row {row}, {problem}" if lengths else problem + hint)
+
+
+def _refuse(program: Program, number: int, shape: Shape, batch_first: bool) -> NoReturn:
+    port, name = program.inputs[number].port, label("x", number, len(program.inputs))
+    if port.kind == "vector":
+        fits = f"(batch, {port.width}), or ({port.width},) for one sequence"
+        raise InputError(f"{name} has shape {shape}, but it is one vector for each row: pass {fits}")
+    last = "" if port.kind == "tokens" else f", {port.width}"
+    fits = f"({'batch, time' if batch_first else 'time, batch'}{last}), or (time{last or ','}) for one sequence"
+    if port.kind == "tokens":
+        raise InputError(f"{name} has shape {shape}, but this model takes token numbers: pass {fits}")
+    if len(shape) in (2, 3):
+        raise InputError(
+            f"{name} of shape {shape} has {shape[-1]} features, but this model takes {port.width}; pass {fits}"
+        )
+    raise InputError(f"{name} has shape {shape}; pass {fits}")

@@ -1,0 +1,54 @@
+"""Output files: a .npy that is y, or an .npz with y (or y0, y1...) and maybe the final state."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import IO, Literal
+
+from lstmext.arrays import Array
+from lstmext.backends.layouts import label
+from lstmext.batch import chunks
+from lstmext.batch.chunks import Carried
+from lstmext.batch.inputs import Call
+from lstmext.io import npy
+from lstmext.runtime.core import Core
+
+Contents = Literal["y", "outputs", "outputs and state"]  # the first is a .npy
+Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
+
+
+def run_and_write(
+    core: Core, call: Call, file: IO[bytes], contents: Contents, threads: int | None, pause: Callable[[], None] | None
+) -> None:
+    if not chunks.is_worth_chunks(core, call):
+        write(file, contents, *chunks.run_whole(core, call, threads))
+        return
+    with _members(file, contents) as member:
+        with member("y") as y_file:
+            final = chunks.write_in_chunks(core, call, y_file, threads, contents == "outputs and state", pause)
+        _write_state(member, final)
+
+
+def write(file: IO[bytes], contents: Contents, ys: tuple[Array, ...], final: Carried) -> None:
+    with _members(file, contents) as member:
+        for number, y in enumerate(ys):
+            with member(label("y", number, len(ys))) as y_file:
+                npy.write(y_file, y)
+        _write_state(member, final if contents == "outputs and state" else ())
+
+
+def _write_state(member: Opener, final: Carried) -> None:
+    for name, part in zip(("h", "c", "memory"), final, strict=False):
+        with member(name) as file:
+            npy.write(file, part)
+
+
+@contextmanager
+def _members(file: IO[bytes], contents: Contents) -> Iterator[Opener]:
+    if contents == "y":
+        yield lambda _: nullcontext(file)
+        return
+    with zipfile.ZipFile(file, "w") as archive:
+        yield lambda name: archive.open(f"{name}.npy", "w", force_zip64=True)

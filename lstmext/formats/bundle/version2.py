@@ -1,0 +1,65 @@
+"""Format version 2: a network of nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lstmext.arrays import Array
+from lstmext.formats.bundle.records import Record, Take, decode, encode
+from lstmext.ir import stages
+from lstmext.ir.spec import Node, Output, Spec
+
+RECORDS = {
+    "network": Record(Spec, "nodes outputs dtype batch_first initial_h initial_c"),
+    "node": Record(Node, "stage reads"),
+    "output": Record(Output, "name node"),
+    "input": Record(stages.Input, "name kind width steps step_shape=inner"),
+    "constant": Record(stages.Constant, "values"),
+    "embedding": Record(stages.Embedding, "table"),
+    "mask": Record(stages.Mask, "value"),
+    "length_mask": Record(stages.LengthMask),
+    "activation": Record(stages.Activation, "function alpha beta"),
+    "dense": Record(stages.Dense, "weights bias groups"),
+    "scaling": Record(stages.Scale, "centre scale shift"),
+    "layer_norm": Record(stages.LayerNorm, "weights bias epsilon groups"),
+    "softmax": Record(stages.Softmax, "log=logarithm groups"),
+    "reduce_features": Record(stages.Reduce, "operation size inner"),
+    "select_features": Record(stages.Select, "indices"),
+    "join": Record(stages.Join, "operation"),
+    "concatenate": Record(stages.Concatenate),
+    "window": Record(stages.Window, "size stride dilation before after padding positions"),
+    "convolution": Record(stages.Convolution, "weights bias window"),
+    "pooling": Record(stages.Pool, "operation window counts_padding"),
+    "crop": Record(stages.Crop, "start stop"),
+    "pad": Record(stages.Pad, "before after value"),
+    "reverse": Record(stages.Reverse),
+    "softmax_over_time": Record(stages.TimeSoftmax),
+    "step": Record(stages.Step, "index"),
+    "reduce_time": Record(stages.Total, "operation"),
+    "flatten": Record(stages.Flatten, "steps"),
+    "unflatten": Record(stages.Unflatten, "steps"),
+    "repeat": Record(stages.Repeat, "steps"),
+    "recurrent": Record(stages.Recurrent, "cells merge reverse_output hidden_output=masked starts_from=starts"),
+    "final": Record(stages.Final, "state=part"),
+    "cell": Record(
+        stages.Cell,
+        """kind input_weights recurrent_weights bias reset_bias backward derived_gate peepholes norm_weights projection
+        projection_bias gate_clip cell_clip projection_clip gate_activation candidate_activation output_activation""",
+    ),
+}
+
+
+def write(spec: Spec) -> tuple[Any, dict[str, Array]]:
+    arrays: dict[str, Array] = {}
+    return encode(spec, RECORDS, arrays), arrays
+
+
+def read(model: Any, take: Take) -> Spec:
+    spec = decode(model, RECORDS, take)
+    if not isinstance(spec, Spec) or not (_are_all(spec.nodes, Node) and _are_all(spec.outputs, Output)):
+        raise TypeError("it does not describe a model")
+    return spec
+
+
+def _are_all(parts: object, kind: type) -> bool:
+    return type(parts) is tuple and all(isinstance(part, kind) for part in parts)

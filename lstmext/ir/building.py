@@ -1,0 +1,94 @@
+"""How a format puts a spec together: a stage at a time, each checked as it comes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from lstmext import limits
+from lstmext.arrays import Array
+from lstmext.ir.simplifying import simplified
+from lstmext.ir.spec import Node, Output, Spec, value_of
+from lstmext.ir.stages import Cell, Input, Stage, Value
+
+StoredStates = Mapping[Cell, tuple[Array, Array]]  # h and c, each (1 or B, width)
+
+
+class Builder:
+    """Nodes are named by their places. Those that no output needs are dropped at the end, so trying costs little."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.values: list[Value] = []
+
+    def add(self, stage: Stage, *reads: int) -> int:
+        """The place of a node that gives the stage's result. It may be an earlier or a simpler one."""
+        limits.check("the number of stages, used or not", len(self.nodes) + 1, limits.MOST_STAGES_TRIED)
+        node = Node(stage, reads)
+        value = value_of(node, self.values)
+        simpler = simplified(node, self.nodes, self.values)
+        if isinstance(simpler, int):
+            return simpler
+        if simpler is not None:
+            return self.add(simpler.stage, *simpler.reads)
+        self.nodes.append(node)
+        self.values.append(value)
+        return len(self.nodes) - 1
+
+    def chain(self, place: int, stages: Iterable[Stage]) -> int:
+        for stage in stages:
+            place = self.add(stage, place)
+        return place
+
+    def spec(
+        self,
+        inputs: Iterable[int],
+        outputs: Iterable[Output],
+        batch_first: bool | None,
+        stored: StoredStates | None = None,
+        also: Iterable[int] = (),
+    ) -> Spec:
+        """`inputs` are in the caller's order. `also` are layers to keep for their state alone."""
+        outputs = list(outputs)
+        needed = self.ancestors([*(output.node for output in outputs), *also])
+        order = list(dict.fromkeys([*inputs, *sorted(needed, key=lambda at: (not self._is_input(at), at))]))
+        places = {old: new for new, old in enumerate(order)}
+        nodes = (
+            Node(stage, tuple(places[read] for read in reads)) for stage, reads in (self.nodes[at] for at in order)
+        )
+        spec = Spec(tuple(nodes), tuple(Output(name, places[at]) for name, at in outputs), batch_first=batch_first)
+        return with_type_and_state(spec, stored or {})
+
+    def ancestors(self, places: Iterable[int]) -> set[int]:
+        """These nodes, and all that they depend on."""
+        found, waiting = set(), list(places)
+        while waiting:
+            if (place := waiting.pop()) not in found:
+                found.add(place)
+                waiting += self.nodes[place].reads
+        return found
+
+    def _is_input(self, place: int) -> bool:
+        return isinstance(self.nodes[place].stage, Input)
+
+
+def with_type_and_state(spec: Spec, stored: StoredStates) -> Spec:
+    """The cells' own weights decide the type, and a stored state of zeros counts as none."""
+    if any(cell.input_weights.dtype.type is np.float64 for cell in spec.cells):
+        spec = replace(spec, dtype="float64")
+    states = {index: stored[cell] for index, cell in enumerate(spec.cells) if cell in stored}
+    if not any(part.any() for state in states.values() for part in state):
+        return spec
+    states = {index: (_without_repeats(h), _without_repeats(c)) for index, (h, c) in states.items()}
+    rows = max(len(part) for state in states.values() for part in state)
+    initial_h, initial_c = (np.zeros((len(spec.cells), rows, width)) for width in spec.state_widths)
+    for index, (h, c) in states.items():
+        initial_h[index, :, : h.shape[1]], initial_c[index, :, : c.shape[1]] = h, c
+    return replace(spec, initial_h=initial_h, initial_c=initial_c)
+
+
+def _without_repeats(rows: Array) -> Array:
+    """Rows that are all alike serve any batch size."""
+    return rows[:1] if (rows == rows[:1]).all() else rows

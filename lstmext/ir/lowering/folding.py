@@ -1,0 +1,88 @@
+"""Folds scalings, batch norm among them, into the product before or after them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.ir.spec import Spec
+from lstmext.ir.stages import IDENTITY, Convolution, Dense, Recurrent, Scale, Stage
+
+# Folded forwards, a shift becomes terms of the sum that cancel, and their rounding stays. This keeps it under 1e-6.
+LARGEST_CANCELLING = 8.0
+
+
+def with_scalings_folded(spec: Spec) -> list[Stage]:
+    """Each node's stage. A scaling that was folded is the identity."""
+    stages = [node.stage for node in spec.nodes]
+    scalings = [(place, stage) for place, stage in enumerate(stages) if isinstance(stage, Scale)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        homes: dict[int, int] = {}  # the product that each folded scaling became part of
+        for place, scaling in scalings:
+            (read,) = spec.nodes[place].reads
+            home = homes.get(read, read)
+            if len(spec.readers[read]) == 1 and (folded := _after(stages[home], scaling)):
+                stages[home], stages[place], homes[place] = folded, IDENTITY, home
+
+        homes = {}
+        for place, scaling in reversed(scalings):
+            reader, *others = spec.readers[place] or [len(stages)]
+            if stages[place] is IDENTITY or others or reader == len(stages) or spec.nodes[reader].reads[0] != place:
+                continue
+            home = homes.get(reader, reader)
+            if folded := _before(scaling, stages[home]):
+                stages[home], stages[place], homes[place] = folded, IDENTITY, home
+    return stages
+
+
+def _parts(scaling: Scale, width: int) -> tuple[Array, Array, Array] | None:
+    """The scale, shift and centre in float64. None if they vary over more features than a product's own."""
+    given = ((scaling.scale, 1), (scaling.shift, 0), (scaling.centre, 0))
+    if any(part is not None and len(part) not in (1, width) for part, _ in given):
+        return None
+    scale, shift, centre = (np.full(width, absent if part is None else part, np.float64) for part, absent in given)
+    return scale, shift, centre
+
+
+def _narrowed(like: Array, weights: Array, bias: Array) -> tuple[Array, Array] | None:
+    weights, bias = weights.astype(like.dtype, order="C"), bias.astype(like.dtype)
+    return (weights, bias) if np.isfinite(weights).all() and np.isfinite(bias).all() else None
+
+
+def _after(product: Stage, scaling: Scale) -> Stage | None:
+    if not isinstance(product, Dense | Convolution) or not (parts := _parts(scaling, len(product.weights))):
+        return None
+    scale, shift, centre = parts
+    bias = ((0 if product.bias is None else product.bias) - centre) * scale + shift
+    arrays = _narrowed(product.weights, (product.weights.T * scale).T, bias)
+    return arrays and replace(product, weights=arrays[0], bias=arrays[1])
+
+
+def _before(scaling: Scale, product: Stage) -> Stage | None:
+    if isinstance(product, Recurrent):
+        cells = []
+        for cell in product.cells:
+            # Under layer norm, the bias is added after it.
+            if cell.norm_weights is not None or not (arrays := _scaled(scaling, cell.input_weights, cell.bias)):
+                return None
+            cells.append(replace(cell, input_weights=arrays[0], bias=arrays[1]))
+        return replace(product, cells=tuple(cells))
+    if isinstance(product, Dense) or (isinstance(product, Convolution) and not product.window.may_pad):
+        arrays = _scaled(scaling, product.weights, product.bias)
+        return arrays and replace(product, weights=arrays[0], bias=arrays[1])
+    return None
+
+
+def _scaled(scaling: Scale, weights: Array, bias: Array | None) -> tuple[Array, Array] | None:
+    if not (parts := _parts(scaling, weights.shape[-1])):
+        return None
+    scale, shift, centre = parts
+
+    def times(matrix: Array, vector: Array) -> Array:
+        return np.asarray((matrix * vector).reshape(len(matrix), -1).sum(axis=1))
+
+    if times(np.abs(weights), np.abs(shift) + np.abs(centre * scale)).max() > LARGEST_CANCELLING:
+        return None
+    return _narrowed(weights, weights * scale, times(weights, shift - centre * scale) + (0 if bias is None else bias))

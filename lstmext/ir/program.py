@@ -1,0 +1,361 @@
+"""What every back end runs: a few primitives, grouped in passes over time.
+
+A pass takes each row through its operations, in order, for every step of one clock. An operation reads only the same
+step of `run` buffers, plus a state of its own, so a back end may take a pass a few steps at a time or all at once.
+Anything else goes through a stored buffer, which an earlier phase has finished. A phase's passes are independent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from lstmext.arrays import Array
+from lstmext.ir.clocks import ONCE, Clock
+from lstmext.ir.stages import Activation, Cell, Kind, Operation
+
+Role = Literal["run", "input", "output", "between", "constant"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A `run` buffer belongs to one pass. The other roles are stored: they hold every step of their clock.
+
+    `number` is the place of an input, an output or a constant. For the other roles it is a slot, which buffers share
+    if their lives don't overlap: `between` buffers of one clock, and `run` buffers whose clocks are both ONCE or both
+    not. Inside a pass, no operation's target shares a slot with what it reads.
+    """
+
+    role: Role
+    width: int
+    clock: Clock = ONCE  # a stored buffer whose clock is ONCE gives its one vector for every step
+    number: int = 0
+    values: Array | None = None  # of a constant, the same for every row: (width,), or (tokens, width) for a table
+
+    @property
+    def whole(self) -> Part:
+        return Part(self, 0, self.width)
+
+
+class Part(NamedTuple):
+    buffer: Buffer
+    column: int
+    width: int
+
+    def columns(self, first: int, width: int) -> Part:
+        return Part(self.buffer, self.column + first, width)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Primitive:
+    """Unless a primitive says otherwise, it reads parts of run buffers, and its target is the whole of one."""
+
+    stage: int = 0  # its place in Program.stages
+
+    def parts(self) -> Iterator[tuple[str, Part]]:
+        return ((one.name, value) for one in fields(self) if isinstance(value := getattr(self, one.name), Part))
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [part.buffer for name, part in self.parts() if name == "target" or name.startswith("final")]
+
+    @property
+    def read(self) -> list[Buffer]:
+        return [part.buffer for name, part in self.parts() if name != "target" and not name.startswith("final")]
+
+
+# Where step 0 of a Read begins, for a row with n steps in the source and m in the pass. With
+# short = max(0, (m - 1) * stride + (size - 1) * dilation + 1 - n):
+#   start: 0      end: n - m      last: n - 1      same: -(short // 2)      same_lower: -((short + 1) // 2)
+Anchor = Literal["start", "end", "last", "same", "same_lower"]
+
+
+class Taps(NamedTuple):
+    """Tap k of step t is the source's step anchor + offset + t * stride + k * dilation, or `fill` if it has none."""
+
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    offset: int = 0
+    anchor: Anchor = "start"
+    fill: float = 0.0  # may be minus infinity
+
+
+@dataclass(frozen=True, eq=False)
+class Read(_Primitive):
+    """From a stored buffer to part of a run buffer. Tap k goes `k * pitch` columns after the target."""
+
+    source: Part
+    target: Part
+    clock: Clock  # counts the source's steps
+    taps: Taps = field(default_factory=Taps)
+    pitch: int = 0
+    hop: int = 0  # step t reads t * hop columns further on
+    tokens: Part | None = None  # an input, whose steps are tapped instead, and choose rows of the source, a table
+
+    def is_plain(self, pass_clock: Clock) -> bool:
+        """Whether each step just reads that step."""
+        return self.clock == pass_clock and self.taps == Taps() and not self.hop
+
+
+@dataclass(frozen=True, eq=False)
+class Write(_Primitive):
+    """To part of an output or a `between` buffer: every step, or one, counted as in Python, to a vector."""
+
+    source: Part
+    target: Part
+    step: int | None = None  # a row that has no such step gets zeros
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(_Primitive):
+    """The target may be part of a buffer."""
+
+    source: Part
+    target: Part
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(_Primitive):
+    source: Part
+    target: Part
+    indices: Array  # int64, into the source
+
+
+@dataclass(frozen=True, eq=False)
+class Product(_Primitive):
+    """Group g of the target is weights @ source[g * hop :][:inputs] + bias."""
+
+    source: Part
+    target: Part
+    weights: Array  # (outputs, inputs)
+    bias: Array | None
+    groups: int = 1
+    hop: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(_Primitive):
+    source: Part
+    target: Part
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False)
+class Combine(_Primitive):
+    """Either operand may be a constant, and may have one column, which then counts for all."""
+
+    source: Part
+    other: Part
+    target: Part
+    operation: Operation
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(_Primitive):
+    """target[g * inner + i] is the sum or maximum, over k < size, of source[g * hop + k * inner + i]. NaN wins."""
+
+    source: Part
+    target: Part
+    operation: Literal["sum", "max"]
+    size: int
+    inner: int
+    groups: int
+    hop: int
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(_Primitive):
+    """Layer norm of each group of len(weights) features, in two passes."""
+
+    source: Part
+    target: Part
+    weights: Array
+    bias: Array
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Exponentiate(_Primitive):
+    """The softmax of each of `groups` equal parts, or its logarithm."""
+
+    source: Part
+    target: Part
+    logarithm: bool
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
+class Recall(_Primitive):
+    """The steps t - (taps - 1) * dilation, ..., t - dilation, t, side by side. Only in a forward pass.
+
+    Its memory is the `history` steps before the call's first, oldest first.
+    """
+
+    source: Part
+    target: Part
+    taps: int
+    dilation: int
+    memory: int  # where its part of a row's memory starts
+
+    @property
+    def history(self) -> int:
+        return (self.taps - 1) * self.dilation
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate(_Primitive):
+    """A running sum or maximum, in the pass's direction. NaN wins.
+
+    Its memory is the result so far, and then, for a sum, as many terms of Kahan's compensation, without which a long
+    sequence's mean would drift. A term that is not finite counts as zero.
+    """
+
+    source: Part
+    operation: Literal["sum", "max"]
+    memory: int
+    target: Part | None = None  # the result up to each step
+    final: Part | None = None  # a `between` vector: the result at the end, even of no steps
+
+
+@dataclass(frozen=True, eq=False)
+class Recur(_Primitive):
+    """A cell, in a pass of its own direction. The target gets h at every step, hidden or not.
+
+    The initial and final parts are stored vectors. A cell that is not an LSTM ignores the given c, and leaves zeros.
+    """
+
+    source: Part
+    target: Part
+    cell: Cell
+    index: int  # of its entry in h and c
+    mask: Part | None = None  # one column: a step where it is zero keeps the state, and its source is never used
+    initial_h: Part | None = None  # takes the place of the call's entry, unless the row has started
+    initial_c: Part | None = None
+    memory: int | None = None  # with either of those, one value: nonzero once the row has started, and 1 after a call
+    final_h: Part | None = None
+    final_c: Part | None = None
+
+
+Primitive = (
+    Read
+    | Write
+    | Copy
+    | Pick
+    | Product
+    | Apply
+    | Combine
+    | Fold
+    | Normalize
+    | Exponentiate
+    | Recall
+    | Accumulate
+    | Recur
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    clock: Clock
+    backward: bool
+    ops: tuple[Primitive, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model, as users see it."""
+
+    name: str
+    kind: Kind
+    width: int  # 1 for tokens
+    steps: int | None  # the length that the file was built for
+
+
+class Inlet(NamedTuple):
+    port: Port
+    inner: tuple[int, ...]  # a step's axes in the file
+    tokens: int  # the size of the vocabulary, or zero
+    fewest_steps: int  # that leave every window and crop something
+
+
+class Outlet(NamedTuple):
+    port: Port
+    clock: Clock  # its steps for the whole of x
+    filled: Clock  # how many of them a row keeps; the back end makes the rest zero, whatever was written
+
+
+class Agreement(NamedTuple):
+    """Two clocks that a call must make equal, for the whole of x and in each row. Back ends rely on it."""
+
+    first: Clock
+    second: Clock
+    stage: int
+
+
+class StageNote(NamedTuple):
+    name: str
+    description: str
+    for_state: bool  # h or c depends on it
+    is_mask: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    dtype: Literal["float32", "float64"]
+    batch_first: bool | None
+    inputs: tuple[Inlet, ...]
+    outputs: tuple[Outlet, ...]
+    input_size: int  # of the first sequence, or of its embedding
+    phases: tuple[tuple[Pass, ...], ...]
+    constants: tuple[Buffer, ...]
+    agreements: tuple[Agreement, ...]
+    stages: tuple[StageNote, ...]
+    parameter_count: int
+
+    cells: int
+    state_widths: tuple[int, int]
+    initial_h: Array | None  # (cells, 1 or B, widest P)
+    initial_c: Array | None
+    memory: Array  # (M,): all that a row carries from call to call besides h and c, as it is before the first
+    implied_memory: Array | None  # what it is after some steps, if h and c are enough to tell
+
+    takes_lengths: bool  # they reach only a mask, and every other clock is padded
+    looks_ahead: str | None  # why it can't be run a piece at a time
+    only_cells_look_ahead: bool
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [one for phase in self.phases for one in phase]
+
+    @cached_property
+    def clocks(self) -> tuple[Clock, ...]:
+        """All that a back end needs to work out."""
+        clocks = [ONCE, *(clock for output in self.outputs for clock in output[1:])]
+        for one in self.passes:
+            clocks += [one.clock, *(op.clock for op in one.ops if isinstance(op, Read))]
+        return tuple(dict.fromkeys(clocks))
+
+    @cached_property
+    def for_state(self) -> frozenset[Primitive]:
+        """The operations that h and c depend on. A call that wants no y runs these alone."""
+        ops: set[Primitive] = set()
+        wanted: set[Buffer] = set()
+        for op in reversed([op for one in self.passes for op in one.ops]):
+            if isinstance(op, Recur) or wanted.intersection(op.written):
+                ops.add(op)
+                wanted.update(op.read)
+        return frozenset(ops)
+
+    def flops(self, steps: dict[Clock, int]) -> list[int]:
+        """Of each stage's matrix products, given each clock's steps in all rows together."""
+        flops = [0] * len(self.stages)
+        for one in self.passes:
+            for op in one.ops:
+                if isinstance(op, Product):
+                    flops[op.stage] += 2 * steps[one.clock] * op.groups * op.weights.size
+                if isinstance(op, Recur):
+                    matrices = (op.cell.input_weights, op.cell.recurrent_weights, op.cell.projection)
+                    flops[op.stage] += 2 * steps[one.clock] * sum(m.size for m in matrices if m is not None)
+        return flops

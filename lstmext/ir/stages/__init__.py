@@ -1,0 +1,80 @@
+"""Every stage. Each states its own shape rule, its reach in time and its description."""
+
+from lstmext.ir.stages.cell import GATES, NORM_EPSILON, Cell, CellKind
+from lstmext.ir.stages.recurrent import FINAL, Final, Merge, Recurrent
+from lstmext.ir.stages.sources import Constant, Embedding, Input, LengthMask, Mask
+from lstmext.ir.stages.stepwise import (
+    FUNCTIONS,
+    IDENTITY,
+    SIGMOID,
+    TANH,
+    Activation,
+    Concatenate,
+    Dense,
+    Join,
+    LayerNorm,
+    Operation,
+    Reduce,
+    Reduction,
+    Scale,
+    Select,
+    Softmax,
+)
+from lstmext.ir.stages.temporal import LAST, Crop, Flatten, Pad, Repeat, Reverse, Step, TimeSoftmax, Total, Unflatten
+from lstmext.ir.stages.values import Kind, Value
+from lstmext.ir.stages.windows import Convolution, Pool, Window
+
+AnyMask = Mask | LengthMask
+Source = Input | Constant | Embedding | AnyMask
+Stepwise = Activation | Dense | Scale | LayerNorm | Softmax | Reduce | Select | Join | Concatenate
+Temporal = Crop | Pad | Reverse | TimeSoftmax | Step | Total | Flatten | Unflatten | Repeat
+Stage = Source | Stepwise | Temporal | Convolution | Pool | Recurrent | Final
+
+__all__ = [
+    "FINAL",
+    "FUNCTIONS",
+    "GATES",
+    "IDENTITY",
+    "LAST",
+    "NORM_EPSILON",
+    "SIGMOID",
+    "TANH",
+    "Activation",
+    "AnyMask",
+    "Cell",
+    "CellKind",
+    "Concatenate",
+    "Constant",
+    "Convolution",
+    "Crop",
+    "Dense",
+    "Embedding",
+    "Final",
+    "Flatten",
+    "Input",
+    "Join",
+    "Kind",
+    "LayerNorm",
+    "LengthMask",
+    "Mask",
+    "Merge",
+    "Operation",
+    "Pad",
+    "Pool",
+    "Recurrent",
+    "Reduce",
+    "Reduction",
+    "Repeat",
+    "Reverse",
+    "Scale",
+    "Select",
+    "Softmax",
+    "Source",
+    "Stage",
+    "Step",
+    "TimeSoftmax",
+    "Total",
+    "Unflatten",
+    "Value",
+    "Window",
+]

@@ -1,0 +1,8 @@
+"""`typing.assert_never`, which Python 3.10 lacks."""
+
+from typing import NoReturn
+
+
+def assert_never(value: NoReturn) -> NoReturn:
+    """Ends a `match`, so that the type checker finds a missing case."""
+    raise AssertionError(f"{value!r} was not handled")

@@ -1,0 +1,43 @@
+"""What stands behind a model. The rest of the package uses this, so that `LSTM` shows users its own interface alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lstmext.backends import choose_backend, make_engine
+from lstmext.errors import ModelError, warn
+from lstmext.ir.lowering import lower
+from lstmext.ir.spec import Spec
+from lstmext.runtime.observers import Observers, observed
+
+
+class Core:
+    def __init__(self, spec: Spec, backend: str, path: str | None = None) -> None:
+        """`spec` comes from `checks.prepare`."""
+        self.spec, self.requested_backend = spec, backend
+        self.path = path  # of the file that it came from, which a batch job must not overwrite
+        self.backend = choose_backend(backend, spec.dtype)
+        self.program = lower(spec)
+        self.engine = make_engine(self.program, self.backend)
+        self.signature = self.engine.signature
+        self.observers: Observers = {}
+        self.may_warn = spec.batch_first is None  # nobody has said what the layout is, and the user has not been told
+
+    def run(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
+        """`Engine.run`, observed."""
+        if self.observers:
+            return observed(self.engine, self.observers, x, state, **options)
+        return self.engine.run(x, state, **options)
+
+    def check_streams(self) -> None:
+        if reason := self.program.looks_ahead:
+            raise ModelError(f"this model {reason}, so it can't stream; call it on whole sequences")
+
+    def warn_of_layout(self) -> None:
+        """For a user's call whose x has a batch axis, and which names no layout."""
+        if self.may_warn:
+            self.may_warn = False
+            warn(
+                "the model records no layout, so x was read as time-major: (time, batch, ...). "
+                "Pass batch_first=True or batch_first=False when loading it, to choose"
+            )

@@ -1,0 +1,105 @@
+/* A built model: a program whose weights are packed, and what planning needs to know of it. */
+#ifndef LSTMEXT_MODEL_H
+#define LSTMEXT_MODEL_H
+
+#include "include/sizes.h"
+#include "kernels/table.h"
+
+enum { VECTOR_CLOCK = 0 };
+
+typedef struct {
+    lstmext_matrix matrix;
+    void *bias; /* (columns) */
+} lstmext_dense;
+
+typedef struct {
+    lstmext_dense input;     /* its bias is zero with layer norm, which adds its own */
+    lstmext_dense recurrent; /* an LSTM's has no bias */
+    lstmext_dense second; /* an LSTM's projection, or the candidate's part of a GRU that resets before it */
+    lstmext_gate_settings settings;
+    void (*gates)(const lstmext_gates *gates);
+    size_t index; /* of its entry in h and c */
+} lstmext_cell;
+
+typedef struct {
+    lstmext_op_spec spec;
+    bool plain;       /* a read of each step's own step */
+    size_t memory_at; /* where its memory lies in a lane, which pads each piece to whole vectors */
+    union {
+        lstmext_cell cell;
+        lstmext_dense dense;
+        struct {
+            const void *weights, *bias;
+        } norm;
+        const int64_t *indices;
+    };
+} lstmext_op;
+
+typedef struct {
+    const lstmext_op *ops;
+    size_t op_count, phase, clock;
+    size_t cells, weights;
+    bool backward, for_state;
+} lstmext_pass;
+
+typedef struct {
+    size_t clock;
+    size_t widths[2]; /* that a call needs without y, and with it */
+} lstmext_slot;
+
+typedef struct {
+    const void *values;
+    size_t width;
+} lstmext_constant;
+
+typedef struct {
+    size_t width, clock, filled_clock;
+} lstmext_outlet;
+
+struct lstmext_model {
+    const lstmext_kernels *kernels;
+    lstmext_blas blas;     /* no gemm: the kernels multiply */
+    lstmext_outline count; /* of what has been added so far */
+    lstmext_clock *clocks;
+    lstmext_constant *constants;
+    lstmext_outlet *outputs;
+    lstmext_pass *passes;
+    lstmext_op *ops;
+    lstmext_slot *run_slots, *between_slots;
+    const void *memory; /* (count.memory) before a row's first step */
+    void **blocks;      /* every allocation of weights */
+    size_t block_count;
+
+    size_t cell_count, widest_h, widest_c, widest_z;
+    size_t widest_simple_z, widest_masked_x; /* zero without such a cell */
+    size_t memory_room;
+    size_t run_width;             /* of all the slots of sequences together */
+    size_t weights, largest_cell; /* of all products over time, and the most in one recurrent matrix */
+    size_t main_clock, heaviest;  /* that of the pass over time with the most weights, and their number */
+    size_t cell_passes;
+    bool paired; /* some phase has two passes with cells */
+};
+
+static inline void *lstmext_offset(const lstmext_model *model, const void *data, size_t elements) {
+    return (char *)data + elements * model->kernels->element_size;
+}
+
+/* The rows that start at (row, column). */
+static inline lstmext_rows lstmext_rows_at(const lstmext_model *model, lstmext_rows rows, size_t row,
+                                           size_t column) {
+    return (lstmext_rows){lstmext_offset(model, rows.data, row * rows.stride + column), rows.stride};
+}
+
+static inline void *lstmext_row_at(const lstmext_model *model, lstmext_rows rows, size_t row) {
+    return lstmext_offset(model, rows.data, row * rows.stride);
+}
+
+static inline bool lstmext_blas_has_threads(const lstmext_model *model) {
+    return model->blas.gemm && (!model->blas.thread_count || model->blas.thread_count() != 1);
+}
+
+static inline size_t lstmext_panel_width(const lstmext_model *model) {
+    return LSTMEXT_PANEL_VECTORS * model->kernels->lanes;
+}
+
+#endif

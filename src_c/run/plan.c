@@ -1,0 +1,177 @@
+/* The driver's tuning choices. None of them changes what the kernels compute. */
+#include "run/plan.h"
+
+#include "threads/budget.h"
+
+/* Work is counted in vector multiply-adds, of which a core does about 5000 a microsecond. */
+enum {
+    WORK_PER_THREAD = 200000,           /* repays waking a thread */
+    WORK_PER_CROWDED_THREAD = 50000000, /* repays waiting out another program's time slice */
+    MEETING = 5000,                     /* of threads, on cores that share no cache */
+    WORK_PER_SLICE = 3 * MEETING,
+    STREAMING_ROWS = 2, /* with fewer rows, reading the weights costs more than using them */
+};
+
+enum {
+    L1_BYTES = 32 << 10, /* the smallest caches of the CPUs that have kernels */
+    L2_BYTES = 512 << 10,
+    REUSING_ROWS = 24, /* enough rows to hide reading weights from beyond L2 */
+    BLOCK_ROWS = 66,
+    BLAS_BLOCK_ROWS = 512, /* BLAS packs the weights at every call, so it wants many rows */
+    FEWEST_RUN_ROWS = 132,
+    MOST_RUN_ROWS = 528,
+    MOST_RUN_BYTES = 64 << 20,
+    RUNS_PER_STAGE = 8, /* so that a pipeline is full most of the time */
+    FEWEST_STAGED_ROWS = 12,
+};
+
+static double work_of(const lstmext_model *model, size_t rows, size_t weights) {
+    return (double)larger(rows, STREAMING_ROWS) * (double)weights / (double)model->kernels->lanes;
+}
+
+static size_t threads_for(double work, double work_each, size_t threads) {
+    return work >= work_each * (double)threads ? threads : larger(1, (size_t)(work / work_each));
+}
+
+static size_t bytes_of(const lstmext_model *model, size_t elements) {
+    return elements * model->kernels->element_size;
+}
+
+size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *call) {
+    /* A threaded BLAS must never be called from several threads at once. */
+    if (lstmext_blas_has_threads(model)) return 1;
+    if (call->threads == 1) return 1;
+    double work = 0;
+    for (const lstmext_pass *pass = model->passes; pass < model->passes + model->count.passes; pass++)
+        work +=
+            (double)lstmext_all_steps(model, call, pass->clock) * work_of(model, call->batch, pass->weights);
+    const size_t threads = threads_for(work, WORK_PER_THREAD, call->threads);
+    return threads > 1 && !model->blas.gemm && lstmext_cores_are_crowded()
+               ? threads_for(work, WORK_PER_CROWDED_THREAD, threads)
+               : threads;
+}
+
+size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights) {
+    return threads == 1 ? 1 : threads_for(work_of(model, rows, weights), WORK_PER_SLICE, threads);
+}
+
+typedef struct {
+    lstmext_split split;
+    size_t threads;
+    double gain; /* the expected speed over one thread's */
+} option;
+
+/* Each thread reads all of the weights, which costs as much as a few more rows unless they are cached. */
+static option split_rows(const lstmext_model *model, size_t batch, size_t threads) {
+    const double reading = bytes_of(model, model->largest_cell) <= L2_BYTES / 2 ? 0.5 : 3;
+    const size_t rows_each = divide_up(batch, threads);
+    const double gain = ((double)larger(batch, STREAMING_ROWS) + reading) /
+                        ((double)larger(rows_each, STREAMING_ROWS) + reading);
+    return (option){SPLIT_ROWS, divide_up(batch, rows_each), gain};
+}
+
+static option split_units(const lstmext_model *model, size_t batch, size_t threads) {
+    const size_t slices = lstmext_slice_count(model, threads, batch, model->largest_cell);
+    const double recurrent = work_of(model, batch, model->largest_cell);
+    const double all = work_of(model, batch, larger(model->weights / model->cell_count, model->largest_cell));
+    const size_t useful = threads_for(all, WORK_PER_SLICE, threads);
+    const double shared =
+        (all - recurrent) / (double)useful + recurrent / (double)slices + (slices > 1) * MEETING;
+    return (option){SPLIT_UNITS, useful, 0.9 * all / shared}; /* every meeting waits for the slowest */
+}
+
+static size_t staged_run_rows(size_t row_steps, size_t batch, size_t stages) {
+    return larger(row_steps / (RUNS_PER_STAGE * stages), larger(FEWEST_STAGED_ROWS, batch));
+}
+
+static option split_layers(const lstmext_model *model, size_t batch, size_t row_steps, size_t threads) {
+    const size_t layers_each = divide_up(model->cell_count, smaller(threads, MOST_STAGES));
+    const size_t stages = divide_up(model->cell_count, layers_each);
+    const size_t runs = divide_up(row_steps, staged_run_rows(row_steps, batch, stages));
+    const bool one_pass = model->cell_passes == 1 && batch <= BLOCK_ROWS;
+    const double gain =
+        (double)(model->cell_count * runs) / (double)(layers_each * larger(runs + stages - 1, 1));
+    return (option){SPLIT_LAYERS, stages, one_pass ? 0.85 * gain : 0}; /* layers differ in cost */
+}
+
+static option best_split(const lstmext_model *model, size_t batch, size_t row_steps, size_t threads) {
+    if (model->blas.gemm) return split_rows(model, batch, threads);
+    const option options[] = {
+        split_rows(model, batch, threads),
+        {SPLIT_DIRECTIONS, 2, model->paired ? 1.95 : 0},
+        split_layers(model, batch, row_steps, threads),
+        split_units(model, batch, threads),
+    };
+    option best = {SPLIT_ROWS, 1, 1.1};
+    /* On crowded cores every meeting may cost a time slice, which rules out the last two. */
+    const size_t count = lstmext_cores_are_crowded() ? 2 : sizeof options / sizeof *options;
+    for (size_t at = 0; at < count; at++)
+        if (options[at].gain > best.gain) best = options[at];
+    return best;
+}
+
+lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t wanted,
+                               size_t granted) {
+    /* BLAS rounds differently for each block size, which should therefore not depend on what else is running.
+     */
+    const size_t threads = model->blas.gemm ? wanted : granted;
+    const size_t row_steps = lstmext_row_steps(model, call, model->main_clock);
+    const bool ragged = row_steps != call->batch * lstmext_all_steps(model, call, model->main_clock);
+    lstmext_plan plan = {.split = SPLIT_ROWS,
+                         .threads = 1,
+                         .lanes = 1,
+                         .shares = 1,
+                         .block_rows = call->batch,
+                         .row_steps = row_steps};
+    if (threads > 1) {
+        const option best = best_split(model, call->batch, row_steps, threads);
+        plan.split = best.split;
+        plan.threads = smaller(best.threads, granted);
+        plan.assisting = !model->blas.gemm && !lstmext_cores_are_crowded();
+        if (best.split == SPLIT_ROWS) plan.shares = best.threads;
+        if (best.split == SPLIT_DIRECTIONS || best.split == SPLIT_LAYERS) plan.lanes = best.threads;
+        /* Threads share steps equally, so a block of short rows needs more than its share of rows. */
+        if (best.split == SPLIT_ROWS)
+            plan.block_rows = smaller(call->batch, divide_up(call->batch, best.threads) * (ragged ? 2 : 1));
+    }
+    const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : BLOCK_ROWS;
+    plan.block_rows = smaller(plan.block_rows, most_rows);
+
+    const size_t cached_rows = L2_BYTES / 4 / bytes_of(model, model->widest_z + model->run_width / 2);
+    const size_t run_rows = larger(most_rows, larger(FEWEST_RUN_ROWS, smaller(cached_rows, MOST_RUN_ROWS)));
+    size_t longest = 1;
+    for (size_t clock = 0; clock < model->count.clocks; clock++)
+        longest = larger(longest, lstmext_all_steps(model, call, clock));
+    const size_t affordable = larger(plan.block_rows, MOST_RUN_BYTES / bytes_of(model, model->run_width + 1));
+    plan.run_rows = smaller(smaller(run_rows, affordable), plan.block_rows * longest);
+    if (plan.split == SPLIT_LAYERS)
+        plan.run_rows = smaller(plan.run_rows, staged_run_rows(row_steps, call->batch, plan.threads));
+    return plan;
+}
+
+bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,
+                            size_t row_steps) {
+    if (cell->settings.options.kind != LSTMEXT_LSTM) return true; /* their gates need the two sums apart */
+    if (steps == 1) return false;
+    if (model->blas.gemm) return true;
+    /* So few inputs cost less than storing and fetching the sums. */
+    const size_t few_inputs = 4;
+    const size_t depth = cell->input.matrix.depth;
+    const bool cached = bytes_of(model, (depth + cell->recurrent.matrix.depth) *
+                                            cell->recurrent.matrix.columns) <= L2_BYTES / 2;
+    return depth > few_inputs && row_steps < steps * (cached ? model->kernels->tile_rows : REUSING_ROWS);
+}
+
+size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows) {
+    const lstmext_gate_settings *settings = &cell->settings;
+    const size_t groups = settings->padded / model->kernels->lanes;
+    if (model->blas.gemm) return groups;
+    /* The sums should stay in L1, and a step in several pieces can walk them in alternate orders. */
+    size_t most = rows <= model->kernels->tile_rows ? 6 : 2;
+    /* The general kernel makes several calls for each row, which a narrow piece would not repay. */
+    if (cell->gates != model->kernels->plain_gates) most = 16;
+    const bool small =
+        bytes_of(model, cell->recurrent.matrix.columns * (cell->recurrent.matrix.depth + rows)) <= L1_BYTES;
+    /* An even number, so that each piece starts on a panel. */
+    return small || groups <= most ? groups : round_up(divide_up(groups, divide_up(groups, most)), 2);
+}

@@ -1,0 +1,50 @@
+/* Decisions made once per call: how threads divide the work, and how much is done at a time. */
+#ifndef LSTMEXT_PLAN_H
+#define LSTMEXT_PLAN_H
+
+#include "run/steps.h"
+
+enum { MOST_STAGES = 8 }; /* of a pipeline of layers */
+
+typedef enum {
+    SPLIT_ROWS,       /* each thread takes whole blocks of rows through the model */
+    SPLIT_DIRECTIONS, /* two threads take a phase's passes, two at a time */
+    SPLIT_LAYERS,     /* threads take the layers of a forward model, a run apart */
+    SPLIT_UNITS       /* threads take columns of every product, and meet after each step */
+} lstmext_split;
+
+typedef struct {
+    lstmext_split split;
+    bool assisting; /* a thread that runs out of rows, or ends its direction, takes units from another */
+    size_t threads;
+    size_t shares;     /* the blocks number a multiple of this */
+    size_t lanes;      /* that work on one block */
+    size_t block_rows; /* the most batch rows that go through the model together */
+    size_t run_rows;   /* the most (step, row) pairs that go through a pass together */
+    size_t row_steps;  /* all the (step, row) pairs of the model's main clock */
+} lstmext_plan;
+
+/* How many of the call's threads its work can keep busy. */
+size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *call);
+
+/* The plan may use fewer threads than were granted. */
+lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t wanted,
+                               size_t granted);
+
+/* Into how many slices, up to `threads`, a product of `rows` by `weights` is worth cutting. */
+size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights);
+
+/* Whether to multiply a whole run's inputs first, rather than each step's along with its h. */
+bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,
+                            size_t row_steps);
+
+/* Whether a step should start where the last one ended, and find those weights still in the cache. With many
+ * rows there is time to prefetch them instead, which only looks forward. */
+static inline bool lstmext_alternates(const lstmext_model *model, size_t rows) {
+    return rows < 2 * model->kernels->tile_rows;
+}
+
+/* How many groups of units to sum before finishing their gates. */
+size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows);
+
+#endif

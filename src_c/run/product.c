@@ -1,0 +1,106 @@
+/* Matrix products, by our kernels or by BLAS. */
+#include <string.h>
+
+#include "run/lane.h"
+#include "threads/float_mode.h"
+
+typedef union {
+    int32_t narrow;
+    int64_t wide;
+} blas_integer;
+
+typedef void fortran_gemm(const char *, const char *, const blas_integer *m, const blas_integer *n,
+                          const blas_integer *k, const void *alpha, const void *a, const blas_integer *lda,
+                          const void *b, const blas_integer *ldb, const void *beta, void *c,
+                          const blas_integer *ldc);
+
+typedef void fortran_gemv(const char *, const blas_integer *m, const blas_integer *n, const void *alpha,
+                          const void *a, const blas_integer *lda, const void *x, const blas_integer *incx,
+                          const void *beta, void *y, const blas_integer *incy);
+
+/* out += input * matrix. Fortran sees each row-major matrix transposed, so the operands swap. */
+static void add_with_blas(const lstmext_model *model, const lstmext_product *product,
+                          const lstmext_term *term) {
+    static const float one32 = 1;
+    static const double one64 = 1;
+    const void *one = model->kernels->element_size == sizeof one32 ? (const void *)&one32 : &one64;
+    enum { M, N, K, LDA, LDB, LDC, UNIT, COUNT };
+    const size_t sizes[COUNT] = {product->columns,
+                                 product->rows,
+                                 term->matrix->depth,
+                                 term->matrix->columns,
+                                 term->input.stride,
+                                 product->out.stride,
+                                 1};
+    blas_integer is[COUNT];
+    for (size_t at = 0; at < COUNT; at++)
+        is[at] = model->blas.wide_integers ? (blas_integer){.wide = (int64_t)sizes[at]}
+                                           : (blas_integer){.narrow = (int32_t)sizes[at]};
+    const void *weights = lstmext_offset(model, term->matrix->panels, product->first_column);
+    if (product->rows == 1) /* gemm would pack all of the weights for this one row */
+        ((fortran_gemv *)model->blas.gemv)("N", &is[M], &is[K], one, weights, &is[LDA], term->input.data,
+                                           &is[UNIT], one, product->out.data, &is[UNIT]);
+    else
+        ((fortran_gemm *)model->blas.gemm)("N", "N", &is[M], &is[N], &is[K], one, weights, &is[LDA],
+                                           term->input.data, &is[LDB], one, product->out.data, &is[LDC]);
+}
+
+void lstmext_multiply(const lstmext_model *model, const lstmext_product *product) {
+    if (!model->blas.gemm) {
+        model->kernels->multiply(product);
+        return;
+    }
+    for (size_t row = 0; product->start.data != product->out.data && row < product->rows; row++)
+        memcpy(lstmext_rows_at(model, product->out, row, 0).data,
+               lstmext_rows_at(model, product->start, row, 0).data,
+               product->columns * model->kernels->element_size);
+    /* BLAS may start its threads in any call, and they would keep our mode for the whole process. */
+    const lstmext_float_mode ours = lstmext_enter_float_mode(!lstmext_blas_has_threads(model));
+    for (size_t at = 0; at < product->term_count; at++) add_with_blas(model, product, &product->terms[at]);
+    lstmext_restore_float_mode(ours);
+}
+
+typedef struct {
+    const lstmext_model *model;
+    const lstmext_dense *dense;
+    size_t rows;
+    lstmext_rows in, out;
+} dense_job;
+
+static void dense_slice(void *context, size_t slice, size_t slices) {
+    const dense_job *job = context;
+    const lstmext_model *model = job->model;
+    const size_t width = lstmext_panel_width(model), panels = job->dense->matrix.columns / width;
+    const size_t first = panels * slice / slices * width, end = panels * (slice + 1) / slices * width;
+    lstmext_multiply(model, &(lstmext_product){
+                                .rows = job->rows,
+                                .first_column = first,
+                                .columns = end - first,
+                                .start = {lstmext_offset(model, job->dense->bias, first), 0},
+                                .out = lstmext_rows_at(model, job->out, 0, first),
+                                .term_count = 1,
+                                .terms = {{job->in, &job->dense->matrix}},
+                            });
+}
+
+void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, size_t rows, lstmext_rows in,
+                         lstmext_rows out) {
+    const size_t weights = dense->matrix.depth * dense->matrix.columns;
+    dense_job job = {lane->model, dense, rows, in, out};
+    lstmext_share_product(lane, rows, weights, dense_slice, &job);
+}
+
+/* A group's last panel spills into the next group, which is why they go in rising order. */
+void lstmext_run_product(const lstmext_lane *lane, const lstmext_op *op, size_t rows, lstmext_rows in,
+                         lstmext_rows out) {
+    const lstmext_model *model = lane->model;
+    const size_t groups = op->spec.groups, hop = op->spec.hop, outputs = op->spec.inner;
+    if (groups > rows && outputs == op->dense.matrix.columns && !model->blas.gemm)
+        for (size_t row = 0; row < rows; row++)
+            lstmext_apply_dense(lane, &op->dense, groups, (lstmext_rows){lstmext_row_at(model, in, row), hop},
+                                (lstmext_rows){lstmext_row_at(model, out, row), outputs});
+    else
+        for (size_t group = 0; group < groups; group++)
+            lstmext_apply_dense(lane, &op->dense, rows, lstmext_rows_at(model, in, 0, group * hop),
+                                lstmext_rows_at(model, out, 0, group * outputs));
+}

@@ -1,0 +1,117 @@
+/* The one loop over time: take a cache-sized run of steps through every operation, and repeat. */
+#include "run/sweep.h"
+
+#include "run/elements.h"
+#include "threads/budget.h"
+
+/* Charges the time since the lane's last lap to a stage, if the call is being profiled. */
+static void lap(lstmext_lane *lane, size_t stage) {
+    if (!lane->call->profile) return;
+    const double now = lstmext_wall_seconds();
+    __atomic_fetch_add(&lane->call->profile[stage], (int64_t)((now - lane->lap_start) * 1e9),
+                       __ATOMIC_RELAXED);
+    lane->lap_start = now;
+}
+
+/* The block is in order already, unless this pass follows other lengths than the main clock's. */
+lstmext_sweep lstmext_start_sweep(lstmext_lane *lane, const lstmext_pass *pass, lstmext_block block,
+                                  const lstmext_sequence *between) {
+    for (size_t seat = 0; seat < block.count; seat++) {
+        const size_t index = block.rows[seat].index;
+        const size_t length = lstmext_length(lane->model, lane->call, pass->clock, index);
+        size_t place = seat;
+        for (; place > 0 && lane->order[place - 1].length < length; place--)
+            lane->order[place] = lane->order[place - 1];
+        lane->order[place] = (lstmext_row){length, index, seat};
+    }
+    return (lstmext_sweep){
+        lane,    pass,        pass->ops, pass->ops + pass->op_count, {lane->order, block.count},
+        between, lane->slots, 0};
+}
+
+/* As many steps as the lane has room for. */
+static lstmext_run_shape next_run(const lstmext_sweep *sweep) {
+    const lstmext_block block = sweep->block;
+    const size_t left = lstmext_steps_of(sweep) - sweep->visited, room = sweep->lane->plan->run_rows;
+    lstmext_run_shape run = {.live = sweep->lane->live};
+    for (size_t live = block.count; run.steps < left;) {
+        const size_t time = lstmext_time_of(sweep, run.steps);
+        while (live < block.count && block.rows[live].length > time) live++;
+        while (block.rows[live - 1].length <= time) live--;
+        if (run.rows + live > room) break;
+        run.live[run.steps++] = live;
+        run.rows += live;
+    }
+    return run;
+}
+
+/* A constant is the same in every row. Any other stored part has no rows here. */
+static inline lstmext_rows rows_of(const lstmext_sweep *sweep, lstmext_part part) {
+    const lstmext_model *model = sweep->lane->model;
+    if (part.role == LSTMEXT_RUN && part.width)
+        return lstmext_rows_at(model, sweep->slots[part.number], 0, part.column);
+    if (part.role != LSTMEXT_CONSTANT) return (lstmext_rows){NULL, 0};
+    return (lstmext_rows){lstmext_offset(model, model->constants[part.number].values, part.column), 0};
+}
+
+static void apply(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_run_shape *run) {
+    lstmext_lane *lane = sweep->lane;
+    const lstmext_kernels *kernels = lane->model->kernels;
+    const lstmext_op_spec *spec = &op->spec;
+    const lstmext_rows in = rows_of(sweep, spec->source), out = rows_of(sweep, spec->target);
+    const size_t rows = run->rows, width = spec->source.width;
+    switch (spec->primitive) {
+    case LSTMEXT_READ: lstmext_read(sweep, op, *run, out); break;
+    case LSTMEXT_WRITE: lstmext_write(sweep, op, *run, in); break;
+    case LSTMEXT_COPY: lstmext_copy_rows(lane->model, out, in, rows, width); break;
+    case LSTMEXT_PICK: lstmext_pick(lane->model, op, rows, in, out); break;
+    case LSTMEXT_PRODUCT: lstmext_run_product(lane, op, rows, in, out); break;
+    case LSTMEXT_APPLY: kernels->activate(in, out, rows, width, &spec->activation); break;
+    case LSTMEXT_COMBINE:
+        kernels->combine((lstmext_operand){in, width},
+                         (lstmext_operand){rows_of(sweep, spec->other), spec->other.width}, out, rows,
+                         spec->operation);
+        break;
+    case LSTMEXT_FOLD: kernels->fold(in, out, rows, spec); break;
+    case LSTMEXT_NORMALIZE: kernels->normalize(in, out, rows, spec, op->norm.weights, op->norm.bias); break;
+    case LSTMEXT_EXPONENTIATE: kernels->exponentiate(in, out, rows, spec); break;
+    case LSTMEXT_RECALL: lstmext_recall(sweep, op, *run, in, out); break;
+    case LSTMEXT_ACCUMULATE: lstmext_accumulate(sweep, op, *run, in, out); break;
+    case LSTMEXT_RECUR:
+        if (spec->other.width)
+            lstmext_run_masked_cell(lane, &op->cell, run, in, rows_of(sweep, spec->other), out);
+        else
+            lstmext_run_cell(lane, &op->cell, run, in, out);
+        break;
+    }
+}
+
+/* Looking at the clock costs as much as a small operation, so it is left to those that can take long. */
+static bool multiplies(const lstmext_op *op) {
+    return op->spec.primitive == LSTMEXT_RECUR || op->spec.primitive == LSTMEXT_PRODUCT;
+}
+
+bool lstmext_advance(lstmext_sweep *sweep) {
+    lstmext_lane *lane = sweep->lane;
+    if (lane->call->profile) lane->lap_start = lstmext_wall_seconds();
+    if (sweep->visited == 0) lstmext_load_states(sweep);
+    const lstmext_run_shape run = next_run(sweep);
+    bool multiplied = false;
+    for (const lstmext_op *op = sweep->ops; run.steps > 0 && op < sweep->end; op++) {
+        if (!lstmext_is_needed(sweep, op)) continue;
+        if (multiplied && multiplies(op) && lstmext_should_stop(lane->team)) return false;
+        multiplied |= multiplies(op);
+        apply(sweep, op, &run);
+        lap(lane, op->spec.stage);
+    }
+    sweep->visited += run.steps;
+    lane->steps_taken += run.steps;
+    const bool more = sweep->visited < lstmext_steps_of(sweep);
+    if (!more) lstmext_store_states(sweep);
+    return more;
+}
+
+void lstmext_sweep_to_end(lstmext_sweep sweep) {
+    while (lstmext_advance(&sweep) && !lstmext_should_stop(sweep.lane->team)) {
+    }
+}

@@ -1,0 +1,43 @@
+"""Runs every float32 case that loads, in the given folders, through generated C."""
+
+import argparse
+import json
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import lstmext
+
+from generated import assert_case_through_generated_c, load_case
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, help="cases, or folders that hold them")
+    cases = sorted(meta.parent for folder in parser.parse_args().folders for meta in folder.rglob("case.json"))
+    warnings.simplefilter("ignore")
+    passed = failed = 0
+    for case in cases:
+        meta = json.loads((case / "case.json").read_text())
+        path = min(case.glob("model.*"), key=lambda path: len(path.name))  # not the .onnx.data beside it
+        try:
+            if load_case(path, meta).dtype != "float32":
+                continue
+        except lstmext.ModelError:
+            continue
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                assert_case_through_generated_c(path, meta, Path(folder))
+            passed += 1
+        except Exception as error:
+            failed += 1
+            print(f"{case.name}: {type(error).__name__}: {error}", flush=True)
+    if left := len(cases) - passed - failed:
+        print(f"{left} left out, which are refused or are not float32")
+    print(f"{passed} passed, {failed} failed")
+    return int(failed > 0 or not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
