@@ -2,109 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from lstmext.errors import ModelError, located, warn
+from lstmext.errors import ModelError, warn
 from lstmext.formats import selection
-from lstmext.formats.keras import bare, containers, layers, masks, topology
-from lstmext.formats.keras.containers import Layer, Saved
-from lstmext.formats.linear import Pooling, Spec, spec_of
-from lstmext.ir.stages import FINAL, Stage
+from lstmext.formats.keras import bare, containers, topology, whole
+from lstmext.formats.keras.config import RECURRENT, Layer, release
+from lstmext.formats.keras.layers.core import WITHOUT_EFFECT
+from lstmext.formats.keras.selecting import MOST_SUGGESTED, Chain
+from lstmext.formats.keras.tracing import Tracer
+from lstmext.ir.spec import Spec
 
 
 def read(path: Path, select: str | None) -> Spec:
     saved = containers.read(path)
-    if saved.layers is None:
+    if (model := saved.model) is None:
         return bare.read(saved, select, path)
-    if select is not None:
-        spec, mask = _read_layers(saved, names := selection.split(select))
-        skipped = {name: saved.layers[name] for name in topology.between(saved, names)}
-        selection.warn_of_skipped({name: layer.kind for name, layer in skipped.items() if _matters(saved, layer)})
-        if mask.doubt:
-            here = "the mask reaches every selected layer" if mask.masking else "there is no mask, so pass lengths="
-            warn(f"{mask.doubt}; here {here}")
-        return spec
-    try:
-        chain, final_of = topology.chain_of(saved)
-        spec, mask = _read_layers(saved, chain, final_of)
-    except ModelError as error:
-        raise _refusal(saved, str(error)) from None
-    if mask.lost_in_3_16:
-        reason = f"{mask.doubt}. Selecting every layer masks them all, as earlier releases do, and unlike Keras 3.16"
-        every = ",".join(name for name in chain if name in _parts(saved))
-        if selection.works(lambda: _read_layers(saved, selection.split(every))[0]):
-            raise selection.needed(reason, _parts(saved), every)
-    if mask.doubt:
-        raise _refusal(saved, mask.doubt)
-    return spec
-
-
-def _read_layers(saved: Saved, names: list[str], final_of: Collection[str] = ()) -> tuple[Spec, masks.Mask]:
-    assert saved.layers is not None
-    stages: list[Stage] = []
-    on_sequences = names  # the layers that a mask could reach
-    for number, name in enumerate(names):
-        if name in saved.layers:
-            layer = saved.layers[name]
-            with located(f"the layer {name!r} ({layer.kind})"):
-                stages += layers.stages_of(layer, saved.weights[name], saved.version)
-            stages += [FINAL] * (name in final_of and stages[-1] != FINAL)
-        elif stages[-1:] != [stage := layers.word(name, saved.layers, saved.version)]:
-            stages.append(stage)
-        elif stage != FINAL:  # which a layer without return_sequences has kept already
-            raise ModelError(f"select names {name!r}, but the layer before it applies that itself")
-        if stages and isinstance(stages[-1], Pooling):
-            on_sequences = on_sequences[: number + 1]
-    mask = masks.mask_of(saved, names, on_sequences)
-    spec = replace(spec_of(stages, True), masking=mask.masking)
-    if not spec.layers:
-        raise ModelError("there is no LSTM layer")
-    return spec, mask
-
-
-def _parts(saved: Saved) -> dict[str, str]:
-    return {name: layer.kind for name, layer in (saved.layers or {}).items() if layer.kind != "InputLayer"}
-
-
-def _matters(saved: Saved, layer: Layer) -> bool:
-    has_mask = any(layers.mask_value(each) is not None for each in (saved.layers or {}).values())
-    return layer.kind not in layers.WITHOUT_EFFECT or (has_mask and masks.ends_mask(layer, saved.version))
-
-
-def _refusal(saved: Saved, reason: str) -> ModelError:
-    usable, unsupported = [], []
-    for name, layer in (saved.layers or {}).items():
+    tracer = Tracer(saved.version)
+    if select is None:
         try:
-            layers.stages_of(layer, saved.weights[name], saved.version)
-            usable.append(name)
+            return whole.read(model, tracer)
         except ModelError as error:
-            if not masks.is_mask_operation(layer):
-                unsupported.append(error.what if isinstance(error, layers.Unsupported) else f"unreadable {layer.kind}")
-    if unsupported:
-        reason += f". In all, these are not supported: {selection.counted(unsupported)}"
-    suggestion = selection.first_working(partial(_without_doubt, saved), _candidates(saved, usable))
-    if not suggestion:  # a lone LSTM can do without its mask, given lengths
-        alone = (name for name in usable if _parts(saved).get(name) in layers.RECURRENT)
-        suggestion = selection.first_working(lambda name: _read_layers(saved, selection.split(name))[0], alone)
-    return selection.needed(reason, _parts(saved), suggestion) if suggestion else ModelError(reason)
-
-
-def _without_doubt(saved: Saved, select: str) -> Spec:
-    spec, mask = _read_layers(saved, selection.split(select))
-    if mask.doubt:
-        raise ModelError(mask.doubt)
+            raise _refusal(model, tracer, str(error)) from None
+    chain = Chain(model, names := selection.split(select), tracer)
+    spec, matter = chain.spec(), _that_matter(model, saved.version)
+    selection.warn_of_skipped(
+        {name: model.parts[name].kind for name in topology.between(model, names) if name in matter}
+    )
+    if chain.doubt:
+        warn(chain.doubt)
     return spec
 
 
-def _candidates(saved: Saved, usable: list[str]) -> Iterator[str]:
+def _that_matter(model: Layer, version: str) -> set[str]:
+    """Keras 2's Identity does, where there is a mask for it to end."""
+    has_mask = any(layer.kind == "Masking" or layer.config.get("mask_zero") for layer in model.walk())
+    idle = set(WITHOUT_EFFECT) - ({"Identity"} if has_mask and release(version) < (3,) else set())
+    return {name for name, layer in model.parts.items() if layer.kind not in idle}
+
+
+def _refusal(model: Layer, tracer: Tracer, reason: str) -> ModelError:
+    problems = {name: list(tracer.problems(layer)) for name, layer in model.parts.items()}
+    if unsupported := [problem for each in problems.values() for problem in each]:
+        reason += f". In all, these are not supported: {selection.counted(unsupported)}"
+    usable = [name for name in problems if not problems[name]]
+    suggestion = selection.first_working(partial(_without_doubt, model, tracer), _candidates(model, usable, tracer))
+    if not suggestion:  # a lone LSTM can do without its mask, given lengths
+        alone = (name for name in usable if _is_recurrent(model.parts[name]))
+        suggestion = selection.first_working(lambda name: Chain(model, selection.split(name), tracer).spec(), alone)
+    parts = {name: layer.kind for name, layer in model.parts.items() if layer.kind != "InputLayer"}
+    return selection.needed(reason, parts, suggestion) if suggestion else ModelError(reason)
+
+
+def _is_recurrent(layer: Layer) -> bool:
+    return any(part.kind in RECURRENT for part in layer.walk())
+
+
+def _without_doubt(model: Layer, tracer: Tracer, select: str) -> Spec:
+    spec = (chain := Chain(model, selection.split(select), tracer)).spec()
+    if chain.doubt:
+        raise ModelError(chain.doubt)
+    return spec
+
+
+def _candidates(model: Layer, usable: list[str], tracer: Tracer) -> Iterator[str]:
     """Each unbroken stretch around an LSTM, with as much of the head as possible."""
-    known = saved.layers or {}
-    for whole_run in topology.runs(saved, usable):
-        run = [name for name in whole_run if _matters(saved, known[name])]
-        for first in [number for number, name in enumerate(run) if known[name].kind in layers.RECURRENT]:
+    matter = _that_matter(model, tracer.version)
+    for whole_run in topology.runs(model, usable):
+        run = [name for name in whole_run if name in matter]
+        for first in [number for number, name in enumerate(run) if _is_recurrent(model.parts[name])]:
             for start in dict.fromkeys((0, first)):
-                for end in range(min(len(run), start + layers.MOST_SUGGESTED), first, -1):
+                for end in range(min(len(run), start + MOST_SUGGESTED), first, -1):
                     yield ",".join(run[start:end])

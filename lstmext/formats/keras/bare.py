@@ -7,33 +7,40 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from lstmext.errors import ModelError, listed, located, warn
 from lstmext.formats import selection
-from lstmext.formats.keras import layers
-from lstmext.formats.keras.containers import Layer, Saved, release
-from lstmext.formats.keras.weights import Weights
-from lstmext.formats.linear import Spec, spec_of, width_given
-from lstmext.ir.stages import Dense, Embedding, Recurrent, Stage
+from lstmext.formats.keras.config import RECURRENT, Layer
+from lstmext.formats.keras.containers import Saved
+from lstmext.formats.keras.defaults import cell_in, default_gate, with_defaults
+from lstmext.formats.keras.selecting import MOST_SUGGESTED, Chain
+from lstmext.formats.keras.tracing import Tracer
+from lstmext.ir.spec import Spec
 
-_CLASSES = (None, "lstm", "rnn", "bidirectional", "time_distributed", "dense", "embedding")
 _WITHOUT_EFFECT = re.compile("input|dropout|noise")  # in the name that Keras gives such a layer
+
+
+class _Part(NamedTuple):
+    kind: str
+    takes: int | None  # features; None for tokens
+    gives: int
 
 
 def read(saved: Saved, select: str | None, path: Path) -> Spec:
     held = [name for name, weights in saved.weights.items() if weights]
-    if select is None and (len(held) != 1 or not _is_lstm(saved.weights[held[0]])):
+    if select is None and (len(held) != 1 or not cell_in(saved.weights[held[0]])):
         raise _refusal(saved, held)
     names = held if select is None else _stored_names(saved, selection.split(select))
     spec = _chain(saved, names)
 
-    gates = _default_gate(saved.version)
+    gates = default_gate(saved.version)
     if saved.version == "2.2.4-tf":
         gates += " (as in TensorFlow 2; TensorFlow 1.13 to 1.15 write the same version and have hard_sigmoid)"
     message = (
-        f"{path} holds weights alone, so Keras's defaults are assumed: tanh and {gates} in an LSTM, no activation in "
-        "a Dense, and no mask, go_backwards or merge mode. Load the full .keras file to be sure"
+        f"{path} holds weights alone, so Keras's defaults are assumed: tanh and {gates} in an LSTM or GRU, no "
+        "activation in a Dense, epsilon 0.001 in a norm, and no mask, go_backwards or merge mode. "
+        "Load the full .keras file to be sure"
     )
     left_out = [name for name in held if name not in names]
     if not saved.groups:
@@ -42,11 +49,6 @@ def read(saved: Saved, select: str | None, path: Path) -> Spec:
         message += f". It has no order either, so select skips {listed(left_out)}, which may lie between those named"
     warn(message)
     return spec
-
-
-def _default_gate(version: str) -> str:
-    """Stand-alone Keras changed it in 2.3, and TensorFlow in 2.0, whose Keras is 2.2.4-tf."""
-    return "hard_sigmoid" if (0,) < release(version) < (2, 3) and version != "2.2.4-tf" else "sigmoid"
 
 
 def _stored_names(saved: Saved, names: list[str]) -> list[str]:
@@ -63,40 +65,20 @@ def _stored_names(saved: Saved, names: list[str]) -> list[str]:
 
 
 def _chain(saved: Saved, names: list[str]) -> Spec:
-    held = [name for name, weights in saved.weights.items() if weights]
-    stages: list[Stage] = []
-    for name in names:
-        with located(f"the layer {name!r}"):
-            stages += _stages(saved, name, not stages) if name in held else [layers.word(name, held, saved.version)]
-    return spec_of(stages, True)
+    parts = {name: Layer("", {}) for name, weights in saved.weights.items() if weights}  # for a message to list
+    for number, name in enumerate(names):
+        if name in parts:
+            with located(f"the layer {name!r}"):
+                parts[name] = with_defaults(saved, name, is_first=not number)
+    return Chain(Layer("Sequential", {}, parts=parts), names, Tracer(saved.version)).spec()
 
 
-def _stages(saved: Saved, name: str, first: bool) -> list[Stage]:
-    """Read a layer with Keras's defaults."""
-    weights, kind = saved.weights[name], saved.groups[name].kind if saved.groups else None
-    if kind not in _CLASSES:
-        raise ModelError(f"its class, {kind}, is not supported")
-
-    def lstm(half: Weights) -> dict[str, Any]:
-        defaults = {"activation": "tanh", "recurrent_activation": _default_gate(saved.version)}
-        return {"class_name": "LSTM", "config": {**defaults, "return_sequences": True, "use_bias": len(half) > 2}}
-
-    may_be_table = first and len(weights) == 1 and kind is None and "kernel" not in weights.names
-    if _is_lstm(weights) and len(weights) > 3:
-        forward, backward = map(lstm, weights.halves())
-        layer = Layer("Bidirectional", {"layer": forward, "backward_layer": backward, "merge_mode": "concat"}, [])
-    elif _is_lstm(weights):
-        layer = Layer("LSTM", lstm(weights)["config"], [])
-    elif kind == "embedding" or "embeddings" in weights.names or may_be_table:
-        layer = Layer("Embedding", {}, [])
-    else:
-        layer = Layer("Dense", {"activation": "linear", "use_bias": len(weights) > 1}, [])
-    return layers.stages_of(layer, weights, saved.version)
-
-
-def _is_lstm(weights: Weights) -> bool:
-    matrices = [array for array in weights.arrays.values() if array.ndim == 2]
-    return len(matrices) in (2, 4) and any(array.shape[1] == 4 * len(array) for array in matrices)
+def _part(saved: Saved, name: str) -> _Part:
+    layer = with_defaults(saved, name, is_first=False)
+    takes = Tracer(saved.version).runnable(layer).width
+    if layer.kind in RECURRENT:
+        return _Part(layer.kind, takes, _chain(saved, [name]).values[-1].width)
+    return _Part(layer.kind, takes, max(layer.weights.arrays.values(), key=lambda array: array.ndim).shape[-1])
 
 
 def _skipped(saved: Saved, names: list[str]) -> dict[str, str]:
@@ -111,19 +93,19 @@ def _skipped(saved: Saved, names: list[str]) -> dict[str, str]:
 
 def _refusal(saved: Saved, held: list[str]) -> ModelError:
     parts = {name: str(saved.weights[name]) for name in held}
-    stages, problems = {}, {}
+    known, problems = {}, {}
     for name in held:
         try:
-            stages[name] = _stages(saved, name, False)[0]
+            known[name] = _part(saved, name)
         except ModelError as error:
             problems[name] = f"{name} ({error})"
-    suggestion = selection.first_working(partial(_tried, saved), _candidates(saved, held, stages))
-    if suggestion is None and any(isinstance(stage, Recurrent) for stage in stages.values()):
+    suggestion = selection.first_working(partial(_tried, saved), _candidates(saved, held, known))
+    if suggestion is None and any(part.kind in RECURRENT for part in known.values()):
         return ModelError(
             "the names of its layers are ambiguous, or their weights do not fit; load the full .keras file"
         )
     if suggestion is None:
-        refused = [problems[name] for name in problems if _is_lstm(saved.weights[name])]
+        refused = [problems[name] for name in problems if cell_in(saved.weights[name])]
         contents = listed((f"{name} ({shapes})" for name, shapes in parts.items()), 30) or "none"
         return ModelError(f"no layer has an LSTM's weights that can be run; there are {listed(refused, 3) or contents}")
     reason = "the file does not record how its layers connect, where `final` belongs, or a Dense's activation"
@@ -137,16 +119,17 @@ def _tried(saved: Saved, select: str) -> Spec:
     return _chain(saved, _stored_names(saved, selection.split(select)))
 
 
-def _candidates(saved: Saved, held: list[str], stages: dict[str, Stage]) -> Iterator[str]:
+def _candidates(saved: Saved, held: list[str], known: dict[str, _Part]) -> Iterator[str]:
     """The whole model where its order can be told, and then less of it."""
-    order = _order_by_width(stages) if saved.groups else held
+    placeable = {name: part for name, part in known.items() if "Norm" not in part.kind}  # a norm fits either side
+    order = _order_by_width(placeable) if saved.groups else held
     if saved.groups and len(order) < len(held):  # what is left over could belong anywhere
         order = []
-    lstms = [name for name in held if isinstance(stages.get(name), Recurrent)]
+    lstms = [name for name in held if name in known and known[name].kind in RECURRENT]
     runs = []
     if lstms and order:
         first = order.index(next(name for name in order if name in lstms))
-        ends = range(min(len(order), first + layers.MOST_SUGGESTED), first, -1)
+        ends = range(min(len(order), first + MOST_SUGGESTED), first, -1)
         runs = [order[start:end] for start in dict.fromkeys((0, first)) for end in ends]
     for run in [*runs, *([name] for name in lstms)]:
         yield ",".join(run)
@@ -154,25 +137,19 @@ def _candidates(saved: Saved, held: list[str], stages: dict[str, Stage]) -> Iter
             yield ",".join(saved.groups[name].own_name for name in run)
 
 
-def _order_by_width(stages: dict[str, Stage]) -> list[str]:
+def _order_by_width(known: dict[str, _Part]) -> list[str]:
     """Follow the widths while they leave no choice. Layers of one class are numbered in order."""
-
-    def width_taken(stage: Stage) -> int | None:
-        if isinstance(stage, Recurrent):
-            return int(stage.cells[0].input_weights.shape[1])
-        return int(stage.weights.shape[1]) if isinstance(stage, Dense) else None
-
     queues: dict[str, list[str]] = {}
-    for name in stages:
+    for name in known:
         queues.setdefault(re.sub(r"_\d+$", "", name), []).append(name)
-    given, order = [width_given(stage) for stage in stages.values()], list[str]()
+    given, order = [part.gives for part in known.values()], list[str]()
     while waiting := [queue for queue in queues.values() if queue]:
         if order:
-            fitting = [queue for queue in waiting if width_taken(stages[queue[0]]) == width_given(stages[order[-1]])]
+            fitting = [queue for queue in waiting if known[queue[0]].takes == known[order[-1]].gives]
         else:
-            fitting = [queue for queue in waiting if width_taken(stages[queue[0]]) not in given]
+            fitting = [queue for queue in waiting if known[queue[0]].takes not in given]
         if len(fitting) > 1 or not (fitting or order):  # a head follows the LSTMs far more often than it leads them
-            fitting = [queue for queue in fitting or waiting if isinstance(stages[queue[0]], Recurrent | Embedding)]
+            fitting = [queue for queue in fitting or waiting if known[queue[0]].kind in (*RECURRENT, "Embedding")]
         if len(fitting) != 1:
             break
         order.append(fitting[0].pop(0))

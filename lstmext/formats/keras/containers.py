@@ -14,18 +14,11 @@ from typing import Any
 from lstmext import limits
 from lstmext.errors import ModelError, listed
 from lstmext.formats import is_zip
-from lstmext.formats.keras import hdf5, shards
+from lstmext.formats.keras import hdf5, owners, shards
+from lstmext.formats.keras.config import Layer, layer_of
 from lstmext.formats.keras.weights import Weights
 
 _INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
-_CONTAINERS = ("layers", "_layer_checkpoint_dependencies")
-
-
-@dataclass(frozen=True)
-class Layer:
-    kind: str  # its class, in full unless it is one of Keras's own
-    config: dict[str, Any]
-    calls: list[Any]  # its inbound nodes
 
 
 @dataclass(frozen=True)
@@ -41,22 +34,7 @@ class Saved:
     version: str  # of Keras; just "2" or "3" if only the layout shows it, and empty if nothing does
     weights: dict[str, Weights]  # by layer; in the model's order, unless there are `groups`
     groups: dict[str, Group] = field(default_factory=dict)  # where `weights` goes by the names of groups
-    layers: dict[str, Layer] | None = None  # None if the file has weights alone, or a subclassed model
-    outputs: Any = None  # of a functional model
-
-
-def release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-
-
-def layer_of(entry: dict[str, Any]) -> Layer:
-    """A legacy .h5 has no modules, but puts a registered class's package in its name."""
-    module, registered = entry.get("module", "keras") or "__main__", entry.get("registered_name") or ""
-    is_built_in = module.split(".")[0] in ("keras", "tf_keras") and ">" not in registered
-    if registered and module == "keras.layers":  # whose classes are public, and so never registered
-        is_built_in = False
-    kind = entry["class_name"] if is_built_in else f"{module}.{entry['class_name']}"
-    return Layer(kind, entry.get("config", {}), entry.get("inbound_nodes", []))
+    model: Layer | None = None  # None if the file has weights alone, or a subclassed model
 
 
 def read(path: Path) -> Saved:
@@ -72,9 +50,11 @@ def read(path: Path) -> Saved:
         group = f"{root}/{name}".lstrip("/")
         paths = _names(contents.attributes[group], "weight_names")
         saved.weights[name] = Weights({path: contents.arrays[f"{group}/{path}"] for path in paths})
-    if "model_config" in top:
-        saved.layers, saved.outputs = _connections(json.loads(top["model_config"]))
-        saved.weights = {name: Weights() for name in saved.layers or {}} | saved.weights
+    if "model_config" in top and (model := layer_of(json.loads(top["model_config"]))).is_model:
+        for name, layer in model.parts.items():
+            owners.hand_down(layer, saved.weights.get(name, Weights()), saved.version)
+        owners.share(model)
+        saved.model = model
     return saved
 
 
@@ -84,7 +64,7 @@ def _read_archive(path: Path) -> Saved:
         def read_member(name: str, most_bytes: int) -> hdf5.Contents:
             return hdf5.read(io.BytesIO(archive.read(name)), most_bytes)  # the zip's checksum has vouched for it
 
-        model, metadata = (json.loads(archive.read(name)) for name in ("config.json", "metadata.json"))
+        config, metadata = (json.loads(archive.read(name)) for name in ("config.json", "metadata.json"))
         members = archive.namelist()
         if "model.weights.h5" in members:
             contents = read_member("model.weights.h5", limits.MOST_BYTES)
@@ -93,11 +73,12 @@ def _read_archive(path: Path) -> Saved:
             contents = shards.joined(mapped, members.__contains__, read_member)
         else:
             raise ModelError(f"the archive has no model.weights.h5, and no map of shards; it holds {listed(members)}")
-    version = metadata["keras_version"]
-    layers, outputs = _connections(model)
-    if layers is None:
+    version, model = metadata["keras_version"], layer_of(config)
+    if not model.is_model:
         return _by_group(version, contents)
-    return Saved(version, _by_layer(version, contents, layers), layers=layers, outputs=outputs)
+    owners.hand_down(model, Weights({path: contents.arrays[path] for path in _weight_paths(contents)}, True), version)
+    owners.share(model)
+    return Saved(version, {}, model=model)
 
 
 def _text(value: str | bytes) -> str:
@@ -108,18 +89,6 @@ def _names(attributes: dict[str, Any], key: str) -> list[str]:
     """A list too long for one attribute is cut into numbered ones."""
     keys = [key] if key in attributes else takewhile(attributes.__contains__, (f"{key}{n}" for n in count()))
     return [_text(name) for each in keys for name in attributes[each]]
-
-
-def _connections(model: dict[str, Any]) -> tuple[dict[str, Layer] | None, Any]:
-    """The layers and the outputs. A subclass has neither, whatever it is called, since its `call` may do anything."""
-    config = {"layers": model["config"]} if isinstance(model.get("config"), list) else model.get("config", {})
-    kind = layer_of(model).kind
-    if not (
-        "layers" in config if kind == "Sequential" else kind in ("Functional", "Model") and "output_layers" in config
-    ):
-        return None, None
-    layers = {entry.get("name") or entry["config"]["name"]: layer_of(entry) for entry in config["layers"]}
-    return layers, config.get("output_layers")
 
 
 def _natural_order(path: str) -> list[object]:
@@ -141,32 +110,10 @@ def _by_group(version: str, contents: hdf5.Contents) -> Saved:
     saved = Saved(version or "3" * has_names, {})
     for folder, weights in by_folder.items():
         parts = folder.split("/")
-        name = ".".join(part for part in parts if part not in _CONTAINERS) or "model"
+        name = ".".join(part for part in parts if part not in owners.CONTAINERS) or "model"
         if name in saved.weights or (name != folder and name in by_folder):  # an attribute has that name
             name = ".".join(parts)
-        kind = re.sub(r"_\d+$", "", parts[-1]) if len(parts) > 1 and parts[-2] in _CONTAINERS else None
+        kind = re.sub(r"_\d+$", "", parts[-1]) if len(parts) > 1 and parts[-2] in owners.CONTAINERS else None
         saved.weights[name] = weights
         saved.groups[name] = Group(_text(contents.attributes.get(f"{folder}/vars", {}).get("name", name)), kind)
     return saved
-
-
-def _by_layer(version: str, contents: hdf5.Contents, layers: dict[str, Layer]) -> dict[str, Weights]:
-    """A group is named for its layer's class, and numbered in the order of the layers."""
-    groups: dict[str, Weights] = {}
-    for path in _weight_paths(contents):
-        if len(parts := path.split("/", 2)) == 3 and parts[0] in _CONTAINERS:
-            groups.setdefault(parts[1], Weights(numbered=True)).arrays[parts[2]] = contents.arrays[path]
-
-    by_class: dict[str, list[str]] = {}
-    for name, layer in layers.items():
-        snake = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", layer.kind.rpartition(".")[2]).lower()
-        by_class.setdefault(snake, []).append(name)
-    found: dict[str, Weights] = {}
-    for snake, names in by_class.items():
-        if release(version) >= (3,):
-            keys = [f"{snake}_{number}" if number else snake for number in range(len(names))]
-        else:  # Keras 2 may count a layer twice or not at all, so only the order holds, and only if all are there
-            keys = [key for key in groups if re.fullmatch(rf"{re.escape(snake)}(_\d+)?", key)]
-        if len(keys) == len(names):
-            found |= {name: groups[key] for name, key in zip(names, keys, strict=True) if key in groups}
-    return {name: found.get(name, Weights()) for name in layers}

@@ -30,6 +30,10 @@ class Weights:
         """Empty strings, if the arrays are numbered."""
         return [_NAME.findall(path.rpartition("/")[2])[0] for path in self.arrays]
 
+    @property
+    def are_nameless(self) -> bool:
+        return set(self.names) <= _NAMELESS
+
     def named(self, *names: str) -> dict[str, Array]:
         """All of the arrays, which must be just these. Give them in the order in which the layer makes them."""
         if len(self) != len(names):
@@ -38,7 +42,7 @@ class Weights:
             folder = next(iter(self.arrays)).rpartition("/")[0]
             paths = {name: f"{folder}/{number}" for number, name in enumerate(names)}
         else:
-            paths = dict(zip(names if set(self.names) <= _NAMELESS else self.names, self.arrays, strict=True))
+            paths = dict(zip(names if self.are_nameless else self.names, self.arrays, strict=True))
         if set(paths) != set(names) or set(paths.values()) != set(self.arrays):
             raise ModelError(f"it should have {listed(names)}, but has {listed(self.arrays)}")
         return {name: self.arrays[paths[name]] for name in names}

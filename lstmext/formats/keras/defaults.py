@@ -1,0 +1,74 @@
+"""A layer told from its arrays alone, with the settings that Keras gives it by default."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lstmext.errors import ModelError
+from lstmext.formats.keras.config import Layer, release
+from lstmext.formats.keras.containers import Saved
+from lstmext.formats.keras.layers.cells import GATES
+from lstmext.formats.keras.weights import Weights
+
+_NORMS = ("batch_normalization", "layer_normalization")
+_CLASSES = (
+    None,
+    "lstm",
+    "gru",
+    "simple_rnn",
+    "rnn",
+    "bidirectional",
+    "time_distributed",
+    "dense",
+    "embedding",
+    *_NORMS,
+)
+_NORM = {"axis": -1, "epsilon": 1e-3, "scale": True, "center": True}
+
+
+def default_gate(version: str) -> str:
+    """Stand-alone Keras changed it in 2.3, and TensorFlow in 2.0, whose Keras is 2.2.4-tf."""
+    return "hard_sigmoid" if (0,) < release(version) < (2, 3) and version != "2.2.4-tf" else "sigmoid"
+
+
+def cell_in(weights: Weights) -> str | None:
+    """The kind of cell whose recurrent kernel it has, if any. Without names, that is the second array."""
+    by_name = zip(weights.arrays.items(), weights.names, strict=True)
+    found = [array for (path, array), name in by_name if name == "recurrent_kernel" or path.endswith("cell/vars/1")]
+    found = found or list(weights.arrays.values())[1:2] * weights.are_nameless
+    ratios = {array.shape[1] / len(array) for array in found if array.ndim == 2 and array.size}
+    return next((kind for kind, gates in GATES.items() if ratios == {gates}), None)
+
+
+def with_defaults(saved: Saved, name: str, is_first: bool) -> Layer:
+    weights, kind = saved.weights[name], saved.groups[name].kind if saved.groups else None
+    if kind not in _CLASSES:
+        raise ModelError(f"its class, {kind}, is not supported")
+    ranks = [array.ndim for array in weights.arrays.values()]
+    may_be_table = is_first and ranks == [2] and kind is None and "kernel" not in weights.names
+    config: dict[str, Any]
+    if (cell := cell_in(weights)) and len(weights) > 3:
+        forward, backward = (
+            {"class_name": cell, "config": _cell(cell, half, saved.version)} for half in weights.halves()
+        )
+        called, config = "Bidirectional", {"layer": forward, "backward_layer": backward, "merge_mode": "concat"}
+    elif cell:
+        called, config = cell, _cell(cell, weights, saved.version)
+    elif kind == "batch_normalization" or ranks == [1] * 4:
+        called, config = "BatchNormalization", _NORM
+    elif kind == "layer_normalization" or (kind is None and "layer_norm" in name):  # other norms have its arrays too
+        called, config = "LayerNormalization", _NORM
+    elif kind == "embedding" or "embeddings" in weights.names or may_be_table:
+        called, config = "Embedding", {}
+    else:
+        called, config = "Dense", {"activation": "linear", "use_bias": len(weights) > 1}
+    return Layer(called, config, weights=weights)
+
+
+def _cell(kind: str, weights: Weights, version: str) -> dict[str, Any]:
+    config = {"activation": "tanh", "return_sequences": True, "use_bias": len(weights) > 2}
+    if kind == "GRU":  # its bias shows its form; without one, it is TensorFlow 2 that changed the default
+        has_two_biases = all(array.ndim == 2 for array in weights.arrays.values())
+        is_new = default_gate(version) == "sigmoid" and (release(version) != (2, 3) or version.endswith("-tf"))
+        config["reset_after"] = has_two_biases if len(weights) > 2 else is_new
+    return config if kind == "SimpleRNN" else config | {"recurrent_activation": default_gate(version)}
