@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -10,16 +12,20 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, located, warn
 from lstmext.formats import selection
-from lstmext.formats.graph import resolving
-from lstmext.formats.graph.operators import Compute, Graph, Node, Opaque, Recur, is_constant
-from lstmext.formats.graph.symbolic import Tensor
-from lstmext.formats.graph.tracing import Trace, check_axis, is_given, stored_state
-from lstmext.formats.linear import Rescale, Spec, spec_of, with_padding
-from lstmext.ir.stages import Activation, Cell, Dense, Stage
+from lstmext.formats.chain import chain_of
+from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
+from lstmext.formats.graph.outcomes import Compute, Recur
+from lstmext.formats.graph.recurring import stored_state
+from lstmext.formats.graph.tensors import Opaque, Tensor, Value, is_constant, is_given
+from lstmext.formats.graph.tracing import Fit, Trace
+from lstmext.ir.building import StoredStates
+from lstmext.ir.spec import Output, Spec
+from lstmext.ir.stages import LAST, Activation, Cell, Dense, Flatten, LengthMask, Recurrent, Scale, Stage, Step
 
 
 def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select: str) -> Spec:
-    stages: list[Stage | Rescale] = []
+    stages: list[Stage] = []
     stored: dict[Cell, tuple[Array, Array]] = {}
     parts: list[Node | Stage] = []
     layouts, takes_lengths = [], False
@@ -29,16 +35,15 @@ def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select
             raise ModelError(f"select names {name!r}, but {len(nodes)} nodes have that name; name an output instead")
         match trace.outcomes.get(nodes[0]) if nodes else None:
             case Compute() as operator:
-                if isinstance(operator.source, Tensor):
-                    with located(f"{nodes[0].op} {name!r}"):
-                        check_axis(operator.source, operator.axis)
+                with located(f"{nodes[0].op} {name!r}"):
+                    _check_axes(operator)
                 stages += operator.stages
             case Recur() as operator:
                 stages.append(operator.layer)
                 stored |= _states_of_selected(name, operator)
-                takes_lengths = isinstance(operator.lengths, Opaque)
+                takes_lengths = operator.lengths is not None and not is_constant(operator.lengths)
                 # Where the file's own input reaches the LSTM, x is laid out as that input is.
-                reached = trace.layout_fits and isinstance(operator.source, Tensor)
+                reached = trace.fit is Fit.EXACT and isinstance(operator.source, Tensor)
                 layouts.append(trace.batch_first if reached else operator.layout == "batch-first" or None)
             case Opaque(reason=reason):
                 raise ModelError(reason)
@@ -48,9 +53,32 @@ def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select
                 choices = [graph.handle(node) for node in graph.nodes if trace.is_stage(node)]
                 stages.append(word := selection.built_in(name, choices, words))
         parts.append(nodes[0] if nodes else word)
-    spec = spec_of(stages, layouts[0] if layouts else None, stored)
+    spec = _rebuilt(chain_of(stages, layouts[0] if layouts else None), stored, takes_lengths)
     _warn_of_omissions(graph, trace, parts)
-    return with_padding(spec) if takes_lengths else spec
+    return spec
+
+
+def _check_axes(operator: Compute) -> None:
+    """In a chain, a stage takes all of a step's features, and a window slides over time."""
+    if not isinstance(x := operator.source, Tensor):
+        return
+    axes = list(map(x.axis, operator.axes))
+    if operator.along is not None and not x.is_time(operator.along):
+        raise ModelError("its window does not slide over time")
+    if axes and (any(map(x.labels, axes)) or math.prod(x.values.shape[axis] for axis in axes) != x.values.size):
+        raise ModelError("it works along an axis that does not hold a step's features")
+
+
+def _rebuilt(chain: Spec, stored: StoredStates, takes_lengths: bool) -> Spec:
+    """With a product and its bias as one stage, and with masked layers if the file takes lengths."""
+    network, values = Network(), chain.values
+    place = x = network.builder.add(chain.inputs[0])
+    for (stage, _), value in zip(chain.nodes[1:], values[1:], strict=True):
+        if takes_lengths and isinstance(stage, Recurrent) and value.clock == values[x].clock:
+            place = network.add(replace(stage, masked="zero"), place, network.add(LengthMask(), x))
+        else:
+            place = network.add(stage, place)
+    return network.builder.spec([x], [Output("y", place)], chain.batch_first, stored)
 
 
 def _states_of_selected(name: str, operator: Recur) -> dict[Cell, tuple[Array, Array]]:
@@ -71,7 +99,7 @@ def _warn_of_omissions(graph: Graph, trace: Trace, parts: Sequence[Node | Stage]
     for (start, first), (end, second) in pairwise(named):
         changes = _changes_between(graph, trace, first, second)
         for word in parts[start + 1 : end]:
-            if stood_for := next((node for node in changes if _is_activation(trace, node, word)), None):
+            if stood_for := next((node for node in changes if _stands_for(word, trace, node)), None):
                 changes.remove(stood_for)
         skipped += changes
     selection.warn_of_skipped({graph.handle(node): node.op for node in skipped if node not in parts})
@@ -85,23 +113,48 @@ def _changes_between(graph: Graph, trace: Trace, first: Node, second: Node) -> l
     operator, before = trace.outcomes[second], set(graph.upstream(second))
     assert isinstance(operator, Compute | Recur)
     # Moves may take the features apart and put them back, so they count only if the order is different at the end.
-    jumbled = isinstance(operator.source, Tensor) and not resolving.is_in_order(operator.source)
+    jumbled = not is_in_order(operator.source)
 
     def changes(node: Node) -> bool:
         if not node.moves or isinstance(trace.outcomes.get(node), Compute | Opaque):
             return True
         given, made = trace.value(node.inputs[0]), trace.value(node.outputs[0])
-        if not (jumbled and isinstance(given, Tensor) and isinstance(made, Tensor)):
+        if not (isinstance(given, Tensor) and isinstance(made, Tensor) and given.is_data):
             return False
-        return not np.array_equal(given.values.ravel(), made.values.ravel())
+        if any(stage not in (LAST, Step(0)) for stage in _stages_made(trace, node)):
+            return True
+        return jumbled and not np.array_equal(given.values.ravel() % NODE_STRIDE, made.values.ravel() % NODE_STRIDE)
 
     return [node for node in graph.downstream(first) if node in before and changes(node)]
 
 
-def _is_activation(trace: Trace, node: Node, word: Node | Stage) -> bool:
-    match trace.outcomes.get(node), word:
-        case Compute(stages=[Activation() as own]), Activation(function=function, alpha=alpha, beta=beta):
+def is_in_order(x: Value) -> bool:
+    """Whether x, if it is known, holds all of one stage's features as that stage gives them."""
+    if not isinstance(x, Tensor) or not x.is_data:
+        return True
+    return np.array_equal(x.values.ravel() % NODE_STRIDE, np.arange(x.values.size)) and any(
+        place >= 0 and len(x.network.ids(place)) == x.values.size for place in places_in(x.values)
+    )
+
+
+def _stages_made(trace: Trace, node: Node) -> list[Stage]:
+    """Those that give an operator's result, and none of its operands."""
+    given, made = (
+        {place for x in map(trace.value, names) if isinstance(x, Tensor) and x.is_data for place in places_in(x.values)}
+        for names in (node.inputs, node.outputs)
+    )
+    return [trace.network.stage(place) for place in made - given]
+
+
+def _stands_for(word: Node | Stage, trace: Trace, node: Node) -> bool:
+    outcome = trace.outcomes.get(node)
+    match outcome.stages if isinstance(outcome, Compute) else _stages_made(trace, node), word:
+        case [Activation() as own], Activation(function=function, alpha=alpha, beta=beta):
             return own.function == function and np.allclose([own.alpha, own.beta], [alpha, beta], 1e-6, 0)
+        case [Flatten()], Flatten():
+            return True
+        case [own], _:
+            return bool(own == word)
     return False
 
 
@@ -111,7 +164,7 @@ def _bias_of(graph: Graph, trace: Trace, product: Node) -> Node | None:
         case Compute(stages=[Dense(bias=None)]):
             for node in graph.downstream(product):
                 match trace.outcomes.get(node):
-                    case Compute(stages=[Rescale(scale=scale), *_]) if (scale == 1).all():
+                    case Compute(stages=[Scale(scale=None)] | [Scale(scale=None), Activation()]):
                         return node
                 if not node.moves:
                     break

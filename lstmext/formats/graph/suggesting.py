@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from lstmext.errors import ModelError
-from lstmext.formats.graph import resolving
-from lstmext.formats.graph.operators import Compute, Graph, Node, Recur
-from lstmext.formats.graph.symbolic import Tensor
+from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.outcomes import Compute, Recur
+from lstmext.formats.graph.selecting import is_in_order
+from lstmext.formats.graph.tensors import Tensor, is_data
 from lstmext.formats.graph.tracing import Trace, best_trace
-from lstmext.formats.linear import Pooling, Spec, width_given, width_taken
-from lstmext.ir.stages import LAST, Recurrent, Stage
+from lstmext.ir.spec import Spec
+from lstmext.ir.stages import FINAL, LAST, Flatten, Input, LengthMask, Recurrent, Stage, Total
 
 _MOST_STARTS, _MOST_ENDS = 4, 16  # each try passes over the whole graph
+_WORDS: dict[Stage, str] = {LAST: "last", FINAL: "final", Total("mean"): "mean", Total("max"): "max"}
 
 
 def candidates(graph: Graph, trace: Trace, read: Callable[[str], Spec]) -> Iterator[str]:
@@ -33,7 +35,7 @@ def candidates(graph: Graph, trace: Trace, read: Callable[[str], Spec]) -> Itera
 def _trace_from(graph: Graph, trace: Trace, lstm: Node) -> Trace:
     operator, x = trace.outcomes[lstm], lstm.inputs[0]
     assert isinstance(operator, Recur)
-    shape = graph.shapes.get(x) or [None, None, width_taken(operator.layer)]
+    shape = graph.shapes.get(x) or [None, None, operator.layer.input_size]
     nodes = [node for node in graph.nodes if x not in node.outputs]
     return best_trace(replace(graph, nodes=nodes, inputs={x: shape} | graph.inputs), lstm)
 
@@ -46,12 +48,8 @@ def _is_bypassed(graph: Graph, lstm: Node, stage: Node) -> bool:
     return any(around.intersection(node.data) for node in later)
 
 
-def _is_data(trace: Trace, name: str) -> bool:
-    return isinstance(value := trace.value(name), Tensor) and bool(value.chains)
-
-
 def _is_followed(trace: Trace, node: Node) -> bool:
-    return trace.is_stage(node) and any(_is_data(trace, name) for name in node.outputs if name)
+    return trace.is_stage(node) and any(is_data(trace.value(name)) for name in node.outputs if name)
 
 
 def _output(trace: Trace, node: Node) -> Tensor:
@@ -63,38 +61,47 @@ def _faithful_select(graph: Graph, trace: Trace, end: Node, read: Callable[[str]
     with suppress(ModelError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         select = _select_up_to(graph, trace, end)
-        if _outline(read(select).stages) == _outline(resolving.stages_of(_output(trace, end))):
+        spec = read(select)
+        if _outline(node.stage for node in spec.nodes) == _outline(_chain_to(_output(trace, end))):
             return select
     return None
 
 
+def _chain_to(x: Tensor) -> list[Stage]:
+    """The stages that give x, if each reads only the one before."""
+    network, places = x.network, [x.node()]
+    while reads := [read for read in network.reads(places[-1]) if network.stage(read) != LengthMask()]:
+        if len(reads) > 1:
+            raise ModelError("no select joins branches")
+        places += reads
+    return [network.stage(place) for place in reversed(places)]
+
+
 def _select_up_to(graph: Graph, trace: Trace, end: Node) -> str:
     names: list[str] = []
-    pooled = False
+    words: list[str] = []
     for node in (*graph.upstream(end), end):
         operator = trace.outcomes.get(node)
         if not (isinstance(operator, Compute | Recur) and _is_followed(trace, node)):
             continue
         if names and isinstance(source := operator.source, Tensor):
-            if source.reversed or not resolving.is_in_order(source):
+            if source.reversed or not is_in_order(source):
                 raise ModelError("no select reorders steps or features")
-            if not pooled and (
-                kept := [
-                    "last" if x == LAST else "final" for x in resolving.stages_of(source) if isinstance(x, Pooling)
-                ]
-            ):
-                pooled = True
-                names += kept
+            if not words and source.network.is_vector(source.node()):
+                words = ["flatten" if isinstance(x, Flatten) else _WORDS.get(x, "") for x in _chain_to(source)]
+                names += filter(None, words)
         names.append(graph.handle(node))
     return ",".join(names)
 
 
-def _outline(stages: Sequence[Stage]) -> list[object]:
+def _outline(stages: Iterable[Stage]) -> list[object]:
     """Enough to tell how layers are joined and which way they read. The last step may be kept at any place."""
     return [
-        ([cell.backward for cell in stage.cells], stage.merge)
+        [cell.backward for cell in stage.cells]
         if isinstance(stage, Recurrent)
-        else (type(stage), width_taken(stage), width_given(stage))
+        else [type(stage), *(array.shape for array in stage.parameters)]
+        if stage.parameters
+        else stage
         for stage in stages
-        if not isinstance(stage, Pooling)
+        if not isinstance(stage, Input | LengthMask) and stage not in (LAST, FINAL)
     ]

@@ -1,4 +1,4 @@
-"""The weights and attributes of ONNX's LSTM operator. Needs no `onnx` package."""
+"""The weights and attributes of ONNX's LSTM, GRU and RNN operators. Needs no `onnx` package."""
 
 from collections.abc import Iterator, Mapping
 from numbers import Real
@@ -9,12 +9,19 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
 from lstmext.ir.fields import weight
-from lstmext.ir.stages import Activation, Cell, Recurrent
+from lstmext.ir.stages import Activation, Cell, CellKind, Recurrent
 
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _ATTRIBUTES = (
-    *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "input_forget"),
-    *("layout", "output_sequence"),
+    *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout"),
+    "output_sequence",
 )
+_OWN_ATTRIBUTES = {"LSTM": ["input_forget"], "GRU": ["linear_before_reset"], "RNN": []}
+_DEFAULT_ACTIVATIONS = {
+    "LSTM": {"gate_activation": "Sigmoid", "candidate_activation": "Tanh", "output_activation": "Tanh"},
+    "GRU": {"gate_activation": "Sigmoid", "candidate_activation": "Tanh"},
+    "RNN": {"candidate_activation": "Tanh"},
+}
 NO_PROJECTION = "ONNX has no projection, so load a PyTorch model that has proj_size from its state dict"
 _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
@@ -41,47 +48,55 @@ def read_flag(attributes: Mapping[str, Any], name: str) -> bool:
     return bool(value)
 
 
-def read_layer(w: Any, r: Any, b: Any, p: Any, attributes: Mapping[str, Any]) -> Recurrent:
-    if unknown := [name for name in attributes if name not in _ATTRIBUTES]:
-        raise ModelError(f"the attribute {listed(unknown)} is not understood; LSTM has {listed(_ATTRIBUTES)}")
+def read_layer(w: Any, r: Any, b: Any, p: Any, attributes: Mapping[str, Any], op: str = "LSTM") -> Recurrent:
+    gates, known = GATES[op], sorted([*_ATTRIBUTES, *_OWN_ATTRIBUTES[op]])
+    if unknown := [name for name in attributes if name not in known]:
+        raise ModelError(f"the attribute {listed(unknown)} is not understood; {op} has {listed(known)}")
     direction = _text(attributes.get("direction", "forward"))
     if direction not in _BACKWARD:
         raise ModelError(f"direction is {direction!r}, but must be one of {listed(_BACKWARD)}")
     count = len(_BACKWARD[direction])
 
-    recurrent = weight("R", r, (count, "4 * hidden_size", "hidden_size"))
+    recurrent = weight("R", r, (count, f"{gates} * hidden_size", "hidden_size"))
     hidden = recurrent.shape[2]
-    if recurrent.shape[1] != 4 * hidden or attributes.get("hidden_size", hidden) != hidden:
+    if recurrent.shape[1] != gates * hidden or attributes.get("hidden_size", hidden) != hidden:
         raise ModelError(
-            f"R has shape {recurrent.shape}, but must be ({count}, 4 * hidden_size, hidden_size), with hidden_size "
-            f"{attributes.get('hidden_size', hidden)}. {NO_PROJECTION}"
+            f"R has shape {recurrent.shape}, but must be ({count}, {gates} * hidden_size, hidden_size), "
+            f"with hidden_size {attributes.get('hidden_size', hidden)}" + f". {NO_PROJECTION}" * (op == "LSTM")
         )
-    inputs = weight("W", w, (count, 4 * hidden, "inputs"))
-    biases = np.zeros((count, 8 * hidden)) if b is None else weight("B", b, (count, 8 * hidden))
+    inputs = weight("W", w, (count, gates * hidden, "inputs"))
+    biases = np.zeros((count, 2 * gates * hidden)) if b is None else weight("B", b, (count, 2 * gates * hidden))
     peepholes = None if p is None else weight("P", p, (count, 3 * hidden))
     clip = attributes.get("clip")
     if clip is not None and not (isinstance(clip, Real) and float(clip) > 0):
         raise ModelError(f"clip is {clip!r}, but must be a positive number; leave it out for none")
 
     coupled = read_flag(attributes, "input_forget")
-    order = [0, 3, 1] if coupled else [0, 2, 3, 1]  # ONNX's blocks run input, output, forget, candidate
+    # An LSTM's blocks run input, output, forget, candidate. A GRU's are in our order.
+    order = range(gates) if op != "LSTM" else [0, 3, 1] if coupled else [0, 2, 3, 1]
+    gru: CellKind = "gru" if read_flag(attributes, "linear_before_reset") else "gru_reset_before"
+    kind: CellKind = "lstm" if op == "LSTM" else "rnn" if op == "RNN" else gru
 
     def reordered(blocks: Array) -> Array:
         return np.concatenate([blocks[i * hidden : (i + 1) * hidden] for i in order])
 
-    activations = _read_activations(attributes, count)
+    halves, reset_biases = biases.astype(np.float64).reshape(count, 2, -1), None
+    if kind == "gru":
+        reset_biases = halves[:, 1, -hidden:].copy()
+        halves[:, 1, -hidden:] = 0
+    activations: list[dict[str, Any]] = _read_activations(attributes, _DEFAULT_ACTIVATIONS[op], count)
     cells = (
         Cell(
             input_weights=reordered(inputs[d]),
             recurrent_weights=reordered(recurrent[d]),
-            bias=reordered(biases[d].reshape(2, -1).sum(axis=0, dtype=np.float64)),
+            bias=reordered(halves[d].sum(axis=0)),
             backward=backward,
             peepholes=None if peepholes is None else reordered(peepholes[d]),
             derived_gate="forget" if coupled else None,
             gate_clip=None if clip is None or clip == np.inf else float(clip),
-            gate_activation=activations[3 * d],
-            candidate_activation=activations[3 * d + 1],
-            output_activation=activations[3 * d + 2],
+            kind=kind,
+            reset_bias=None if reset_biases is None else reset_biases[d],
+            **activations[d],
         )
         for d, backward in enumerate(_BACKWARD[direction])
     )
@@ -92,11 +107,15 @@ def _text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _read_activations(attributes: Mapping[str, Any], directions: int) -> list[Activation]:
+def _read_activations(
+    attributes: Mapping[str, Any], usual: Mapping[str, str], directions: int
+) -> list[dict[str, Activation]]:
+    """For each direction, by the cell's names for them."""
     names = [_text(name) for name in np.ravel(attributes.get("activations", []))]
-    names = names or ["Sigmoid", "Tanh", "Tanh"] * directions
-    if len(names) != 3 * directions:
-        raise ModelError(f"activations has {len(names)} names, but needs three for each direction: {3 * directions}")
+    names = names or [*usual.values()] * directions
+    if len(names) != (needed := len(usual) * directions):
+        each = ("one", "two", "three")[len(usual) - 1]
+        raise ModelError(f"activations has {len(names)} names, but needs {each} for each direction: {needed}")
     queues: dict[str, Iterator[float]] = {}
     for parameter in ("activation_alpha", "activation_beta"):
         values = np.ravel(attributes.get(parameter, []))
@@ -114,4 +133,4 @@ def _read_activations(attributes: Mapping[str, Any], directions: int) -> list[Ac
                 raise ModelError(f"{name} has no agreed default, so it needs a value in {parameter}")
             parameters.append(value)
         activations.append(Activation(function, *parameters))
-    return activations
+    return [dict(zip(usual, activations[d * len(usual) :], strict=False)) for d in range(directions)]

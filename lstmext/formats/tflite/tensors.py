@@ -10,7 +10,7 @@ import tflite
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph import symbolic
+from lstmext.formats.graph.sizes import check_size
 
 
 def names_in(enumeration: type) -> dict[int, str]:
@@ -18,6 +18,12 @@ def names_in(enumeration: type) -> dict[int, str]:
 
 
 _TYPE_NAMES = names_in(tflite.TensorType)
+# The operands that hold numbers to compute with, where the others are sizes, axes or conditions.
+_NUMBERS = {
+    **dict.fromkeys(("FILL", "SELECT", "SELECT_V2"), slice(1, None)),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "TILE", "BROADCAST_TO"), slice(1)),
+    **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"), slice(1)),
+}
 
 
 def vector(table: Any, field: str) -> list[Any]:
@@ -48,7 +54,7 @@ def _scaling(tensor: Any) -> tuple[list[float], list[int]] | None:
 def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
     shape, buffer = vector(tensor, "Shape"), model.Buffers(tensor.Buffer())
     if tensor.IsVariable():  # a state, which TFLite starts at zero
-        symbolic.check_size(shape)
+        check_size(shape)
         return np.broadcast_to(np.float32(0), shape)
     follows = buffer.Offset() > 1  # its bytes come after the flatbuffer; 1 is the converter's placeholder
     if not (follows or buffer.DataLength()) or tensor.Sparsity() or type_of(tensor).kind == "V":
@@ -68,7 +74,7 @@ def check_integers(op: str, moves: bool, operands: Sequence[Any], result: Any) -
     """Refuse an operator to which its integers mean something other than what `contents` gives."""
     scalings = list(map(_scaling, operands))
     if type_of(result).kind == "f" and op != "CAST":
-        data = operands[:1] if moves else operands[1:] if op == "FILL" else operands
+        data = operands[:1] if moves else operands[_NUMBERS.get(op, slice(None))]
         for tensor, scaling in zip(data, map(_scaling, data), strict=True):
             if type_of(tensor).kind != "f" and not scaling:
                 raise ModelError(f"{label_of(tensor)!r} holds integers, and has no scales to read them by")

@@ -1,0 +1,150 @@
+"""What each input of a graph is for, and the ways in which its axes may be read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lstmext import limits
+from lstmext.formats.graph.model import Graph, Node
+from lstmext.ir.stages import Input
+
+
+class Reading(NamedTuple):
+    """An assumption about an input. Its other axes hold the features."""
+
+    shape: tuple[int | None, ...]
+    time: int | None
+    batch: int | None
+    tokens: bool = False
+    is_vector: bool = False  # otherwise, with no time axis, the file takes one step
+
+    @property
+    def features(self) -> list[int]:
+        return [size or 0 for axis, size in enumerate(self.shape) if axis not in (self.time, self.batch)]
+
+    @property
+    def steps(self) -> int | None:
+        return 1 if self.time is None else self.shape[self.time]
+
+    @property
+    def rows(self) -> int | None:
+        return 1 if self.batch is None else self.shape[self.batch]
+
+    @property
+    def features_last(self) -> bool:
+        marked = [axis for axis in (self.time, self.batch) if axis is not None]
+        return max(marked, default=-1) < len(marked)
+
+    def stage(self, name: str) -> Input:
+        inner = tuple(self.features) if len(self.features) > 1 and self.features_last and not self.tokens else ()
+        steps = None if self.time is None else self.steps
+        kind = "tokens" if self.tokens else "vector" if self.is_vector else "sequence"
+        return Input(name, kind, math.prod(self.features), steps, inner)
+
+
+class Roles:
+    """An input is an x, or the lengths of one, or else left to be a state."""
+
+    def __init__(self, graph: Graph, first: Node) -> None:
+        self._graph, self._sources = graph, _sources(graph)
+        self.tokens = {
+            name
+            for node in graph.nodes
+            if node.kind == "lookup" and len(node.inputs) > 1 and not self._reaching(node.inputs[0])
+            for name in self._reaching(node.inputs[1])
+        }
+        self.main = self._main_input(first)  # the x that the first recurrent operator reads
+        self.lengths = dict(self._lengths())  # and the x whose steps each counts
+        computed = _computed_with(graph) | {self.main}
+        self.data = [name for name in graph.inputs if name in computed and name not in self.lengths]
+        limits.check("the number of inputs", len(self.data), limits.MOST_PORTS)
+        self.main = self.main or next(iter(self.data), "")
+
+    def _reaching(self, name: str) -> list[str]:
+        return sorted(self._sources.get(name, ()))
+
+    def _rank(self, name: str) -> int:
+        shape = self._graph.inputs[name]
+        return 3 if shape is None else len(shape) + (name in self.tokens)
+
+    def _main_input(self, node: Node) -> str:
+        found = self._sources.get(node.inputs[0], ()) if node.inputs else ()
+        return max((name for name in self._graph.inputs if name in found), key=self._rank, default="")
+
+    def _lengths(self) -> Iterator[tuple[str, str]]:
+        """Those that a recurrent operator takes, and integers that are set against numbers for each step."""
+        graph = self._graph
+        for node in graph.nodes:
+            names = [name for name in self._reaching(node.lengths) if len(graph.inputs[name] or ()) <= 1]
+            yield from ((name, x) for name in names if name != (x := self._main_input(node)))
+        for node in graph.nodes:
+            sizes = [graph.constants[name].size for name in node.inputs if name in graph.constants]
+            found = [name for operand in node.inputs for name in self._reaching(operand)]
+            is_candidate = node.kind == "ordering" and len(found) == 1 and sizes != [1] and found != [self.main]
+            if is_candidate and found[0] in graph.integers and self._rank(found[0]) == 1:
+                yield found[0], self.main
+
+    def readings(self, name: str, width: int) -> list[Reading]:
+        """The likeliest first. `width` stands in for a last axis that the file leaves open."""
+        tokens, declared = name in self.tokens, self._graph.inputs[name]
+        shape = tuple([None] * (2 if tokens else 3) if declared is None else declared)
+        filled, rank = (*shape[:-1], shape[-1] or width) if shape else shape, len(shape)
+        both = [Reading(shape if rank == 2 else filled, *axes, tokens) for axes in ((0, 1), (1, 0))] * (rank > 1)
+        one = [Reading(filled if rank == 2 else shape, *axes, tokens) for axes in ((0, None), (None, 0))]
+        one *= rank == 1 or (rank == 2 and not tokens)
+        found = [*one, *both] if shape and shape[-1] else [*both, *one]
+        found += [Reading(shape, time, 0, tokens) for time in range(rank - 1, 1, -1)]
+        if not tokens:
+            found += [Reading(shape, 1, None)] * (rank == 2)
+            found += [Reading(shape, None, batch, is_vector=True) for batch in (*range(min(rank, 2)), None)]
+        found = [one for one in found if all(one.features) and (not tokens or math.prod(one.features) == 1)]
+        return [one for one in found if not one.is_vector or name != self.main or _is_flat(one)]
+
+
+def beside(main: Reading, readings: list[Reading]) -> list[Reading]:
+    """Those of a further input's readings that suit the main input's, the most alike first."""
+
+    def suits(one: Reading) -> bool:
+        same_rows = main.rows == 1 if one.batch is None else None in (one.rows, main.rows) or one.rows == main.rows
+        is_step = one.time is None and not one.is_vector and not one.tokens
+        return same_rows and (main.time is None or not is_step)
+
+    def distance(one: Reading) -> tuple[bool, ...]:
+        could_be_vector = not (one.tokens or one.features) and one.shape != main.shape
+        alike = (one.time, one.batch, one.is_vector) == (main.time, main.batch, main.is_vector) and not could_be_vector
+        return not alike, not (one.is_vector and _is_flat(one)), one.batch != main.batch, one.is_vector
+
+    return sorted(filter(suits, readings), key=distance)
+
+
+def _is_flat(reading: Reading) -> bool:
+    return sum(size > 1 for size in reading.features) <= 1
+
+
+def _sources(graph: Graph) -> dict[str, frozenset[str]]:
+    """For each tensor, the inputs that its values depend on."""
+    sources = {name: frozenset([name]) for name in graph.inputs}
+    for node in graph.nodes:
+        operands = () if node.kind == "shape" else node.inputs[:1] if node.kind == "recurrent" else node.inputs
+        found = frozenset[str]().union(*(sources.get(name, ()) for name in operands))
+        sources.update(dict.fromkeys(node.outputs, found))
+    return sources
+
+
+def _computed_with(graph: Graph) -> set[str]:
+    """The tensors that outputs are computed from. One that is only moved from the inputs to a state is not."""
+    computed: set[str] = set()
+    moved = set(graph.inputs)
+    for node in graph.nodes:
+        if node.moves and moved.intersection(node.data) and not computed.intersection(node.data):
+            is_embedding = node.kind == "lookup" and node.inputs[0] not in moved
+            (computed if is_embedding else moved).update(node.outputs)
+        elif node.kind != "shape" and any(name in moved or name in computed for name in node.data):
+            computed.update(node.outputs)
+    needed = set(graph.outputs) - moved
+    for node in reversed(graph.nodes):
+        if needed.intersection(filter(None, node.outputs)):
+            needed.update(node.data, set(node.inputs) - moved if node.kind == "recurrent" else ())
+    return needed

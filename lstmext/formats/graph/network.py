@@ -1,0 +1,166 @@
+"""The stages that a trace has found so far. Each feature that one gives has an id: its node and its column."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.graph import idioms
+from lstmext.formats.graph.sizes import OPEN_BATCH, OPEN_STEPS, OTHER_BATCH, OTHER_STEPS, Size, Span
+from lstmext.ir import stages
+from lstmext.ir.building import Builder
+from lstmext.ir.spec import Node
+from lstmext.ir.stages import Stage
+
+NODE_STRIDE = 1 << 32  # an id is a node's place times this, plus a column
+STEP_NUMBERS = -NODE_STRIDE  # the id of 0, 1, 2 and so on over time, which no stage gives
+
+
+def places_in(ids: Array) -> list[int]:
+    return list(np.unique(ids // NODE_STRIDE).tolist())
+
+
+class Network:
+    def __init__(self, rows: int | None = 1) -> None:
+        self.builder = Builder()
+        self.batch = Span("batch", rows or OPEN_BATCH, OTHER_BATCH, not rows)
+        self.lengths: dict[int, str] = {}  # the nodes that stand for the file's inputs of lengths, and their names
+        self.unflattened = 0  # how often features had to be taken for steps
+        self._inputs: dict[int, Span] = {}
+        self._along: dict[tuple[int, int], int] = {}  # a sequence of each size, here and elsewhere
+        self._added: dict[Node, int] = {}
+        self._gathered: dict[bytes, int] = {}
+
+    @property
+    def takes_one_step(self) -> bool:
+        return {span.size for span in self._inputs.values()} == {1}
+
+    def stage(self, place: int) -> Stage:
+        return self.builder.nodes[place].stage
+
+    def reads(self, place: int) -> tuple[int, ...]:
+        return self.builder.nodes[place].reads
+
+    def is_vector(self, place: int) -> bool:
+        return self.builder.values[place].kind == "vector"
+
+    def ids(self, place: int) -> Array:
+        return np.arange(self.builder.values[place].width) + place * NODE_STRIDE
+
+    def add_input(self, stage: stages.Input, steps: int | None) -> int:
+        place = self.builder.add(stage)
+        if stage.kind != "vector":
+            self._inputs[place] = Span("time", steps or OPEN_STEPS, OTHER_STEPS + 4096 * place, not steps)
+        return place
+
+    def add(self, stage: Stage, *reads: int) -> int:
+        """The place of a node that gives the stage's result."""
+        node = Node(stage, reads)
+        if node not in self._added:
+            if fused := idioms.fused(node, self.builder):
+                place, chain = fused
+                for simpler in chain:
+                    place = self.add(simpler, place)
+            else:
+                place = self.builder.add(stage, *reads)
+            self._added[node] = place
+        return self._added[node]
+
+    def span(self, place: int) -> Span:
+        """The time axis of a sequence."""
+        clock = self.builder.values[place].clock
+        if clock.input is None:
+            return Span("time", clock.offset, clock.offset)
+        source = self._inputs[clock.input]
+        size, elsewhere = clock.steps(source.size), clock.steps(source.elsewhere)
+        if size < 1:
+            raise ModelError("it leaves no steps")
+        self._along.setdefault((size, elsewhere), place)
+        return Span("time", size, elsewhere, source.open and size != elsewhere)
+
+    def span_of(self, size: int) -> Span | None:
+        """The axis from which the graph took a size, if it did."""
+        key = (int(size), size.elsewhere) if isinstance(size, Size) else None
+        if key in self._along:
+            return self.span(self._along[key])
+        return self.batch if key == (self.batch.size, self.batch.elsewhere) else None
+
+    def along(self, time: Span) -> int:
+        """A sequence that has this time axis, which follows an input's."""
+        return self._along[time.size, time.elsewhere]
+
+    def sequence(self, place: int, time: Span | None) -> int:
+        """A vector is repeated for every step."""
+        if not self.is_vector(place):
+            return place
+        if time and time.size != time.elsewhere:
+            return self.add(stages.Repeat(), place, self.along(time))
+        return self.add(stages.Repeat(time.size if time else 1), place)
+
+    def node(self, ids: Array, time: Span | None) -> int:
+        """The node that gives these features of a tensor that has this time axis."""
+        return self.gathered(self._with_final_states(self.settled(ids.ravel(), time)))
+
+    def gathered(self, ids: Array) -> int:
+        if not ids.size:
+            raise ModelError("it leaves no features")
+        if (key := ids.tobytes()) not in self._gathered:
+            places, columns = np.divmod(ids, NODE_STRIDE)
+            starts = np.flatnonzero(np.diff(places)) + 1
+            distinct = list(dict.fromkeys(places[[0, *starts]].tolist()))
+            if len(starts) < 2 * len(distinct):
+                runs = zip(places[[0, *starts]].tolist(), np.split(columns, starts), strict=True)
+                place = self.add(stages.Concatenate(), *(self._columns(*run) for run in runs))
+            else:  # interleaved
+                whole = np.concatenate([self.ids(place) for place in sorted(distinct)])
+                place = self._columns(self.add(stages.Concatenate(), *sorted(distinct)), np.searchsorted(whole, ids))
+            self._gathered[key] = place
+        return self._gathered[key]
+
+    def _columns(self, place: int, columns: Array) -> int:
+        is_whole = np.array_equal(columns, np.arange(self.builder.values[place].width))
+        return place if is_whole else self.add(stages.Select(columns), place)
+
+    def mapped(self, ids: Array, change: Callable[[int], int]) -> Array:
+        """The same columns of other nodes."""
+        old = np.array(places_in(ids), np.int64)
+        new = np.array([change(place) for place in old.tolist()], np.int64)
+        return np.asarray(ids + (new - old)[np.searchsorted(old, ids // NODE_STRIDE)] * NODE_STRIDE)
+
+    def settled(self, ids: Array, time: Span | None) -> Array:
+        """A sequence of one step is a vector once the graph has dropped its time axis, or broadcast it."""
+        if (ids == STEP_NUMBERS).any():
+            raise ModelError("it computes with the numbers of the steps, which can only be compared with the lengths")
+
+        def settle(place: int) -> int:
+            if self.is_vector(place) or (span := self.span(place)).size != 1:
+                return place
+            if time.size == 1 if time else self.takes_one_step and span.elsewhere != 1:
+                return place
+            stage, reads = self.builder.nodes[place]
+            if isinstance(stage, stages.Pool) and stage.window.size == self.span(reads[0]).size:
+                window = stage.window  # exporters write a global pooling so
+                if not (window.positions or window.is_same or window.before or window.after):
+                    return self.add(stages.Total(stage.operation), reads[0])
+            return self.add(stages.Flatten(1), place)
+
+        return self.mapped(ids, settle)
+
+    def _with_final_states(self, ids: Array) -> Array:
+        """A forward cell's last output is its final h, and so is a backward cell's first. Neither needs y stored."""
+        is_alone = len(places_in(ids)) == 1
+
+        def final(place: int) -> int:
+            stage, reads = self.builder.nodes[place]
+            if stage != stages.Step(0) and (is_alone or stage != stages.LAST):
+                return place
+            if not isinstance(layer := self.stage(reads[0]), stages.Recurrent) or layer.masked:
+                return place
+            backward = np.repeat([cell.backward for cell in layer.cells], layer.widths("h"))
+            used = backward[ids[ids // NODE_STRIDE == place] % NODE_STRIDE]
+            return self.add(stages.FINAL, reads[0]) if (used == (stage != stages.LAST)).all() else place
+
+        return self.mapped(ids, final)

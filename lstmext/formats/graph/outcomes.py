@@ -1,0 +1,78 @@
+"""The operators that `select` may name. They are described without their data, which a trace may not have reached."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lstmext.formats.graph import elementwise, moves
+from lstmext.formats.graph.sizes import OPEN_BATCH
+from lstmext.formats.graph.tensors import (
+    Tensor,
+    Value,
+    constant,
+    fixed,
+    folded,
+    ints,
+    is_constant,
+    only_constant,
+    with_rank,
+)
+from lstmext.ir.fields import weight
+from lstmext.ir.stages import Embedding, Operation, Recurrent, Stage
+
+
+@dataclass(frozen=True)
+class Compute:
+    """A chain of stages. The features that they mix or tell apart lie along `axes`, and a window slides `along` one."""
+
+    source: Value
+    stages: Sequence[Stage]
+    axes: Sequence[int] = ()
+    along: int | None = None
+
+
+@dataclass(frozen=True)
+class Recur:
+    """A recurrent operator. `shape_outputs` turns y, h and c into the operator's own outputs."""
+
+    source: Value  # (T,B,I), (B,T,I) or (B,I)
+    layer: Recurrent
+    layout: Literal["time-major", "batch-first", "step"]
+    shape_outputs: Callable[[Tensor, Tensor, Tensor], list[Tensor]]  # y is like source; h and c are (B, all cells)
+    states: Sequence[tuple[Value | None, Value | None]]  # for each cell, h and c of shape (B, width)
+    lengths: Value | None = None
+
+
+Outcome = Value | list[Tensor] | Compute | Recur
+
+
+def axes_from(x: Value, axis: int) -> Sequence[int]:
+    """This axis and all after it."""
+    return range(x.axis(axis), x.ndim) if isinstance(x, Tensor) else [-1]
+
+
+def gather(x: Tensor, indices: Value, axis: int) -> Outcome:
+    """An embedding, if the indices are the data."""
+    if is_constant(x) and not is_constant(indices) and x.axis(axis) == 0:
+        return Compute(indices, [Embedding(weight("the table", fixed(x, "the table"), ("tokens", "width")))])
+    return moves.gather(x, axis, ints(indices), only_constant(indices).shape)
+
+
+def arithmetic(operation: Operation, a: Value, b: Value) -> Outcome:
+    """With one stored number, or a vector of them, it is a stage."""
+    source, other = (b, a) if is_constant(a) else (a, b)
+    if isinstance(other, Tensor) and is_constant(other) and not (is_constant(source) or other.from_sizes):
+        axes = [axis - other.ndim for axis, size in enumerate(other.shape) if size != 1]
+        is_vector = len(axes) <= 1 and not (other.stretched and other.values.size >= OPEN_BATCH)
+        if is_vector and (stages := elementwise.with_constant(operation, other.values.ravel(), other is b)):
+            elementwise.check_exact(operation, source, other)
+            return Compute(with_rank(source, other.ndim) if isinstance(source, Tensor) else source, stages, axes)
+    return elementwise.combine(operation, a, b)
+
+
+def negated(x: Value) -> Outcome:
+    return folded(np.negative, x) if is_constant(x) else arithmetic("multiply", x, constant(-1.0))

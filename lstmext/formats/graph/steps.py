@@ -1,0 +1,105 @@
+"""What moves do along time, and the changes between a time axis and an axis of features.
+
+An axis that a reshape or a repeat gives a vector stays one of features until something needs steps there.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from lstmext.errors import ModelError
+from lstmext.formats.graph.sizes import Size, Span
+from lstmext.formats.graph.tensors import Tensor, is_uniform
+from lstmext.ir.stages import Crop, Flatten, Pool, Repeat, Reverse, Stage, Step, Unflatten, Window
+
+_TO_THE_END = 1_000_000_000  # exporters write "no bound" as this or more
+
+
+def _each_sequence(x: Tensor, stage: Stage) -> Tensor:
+    network = x.network
+    ids = network.settled(x.values, x.time)
+    ids = network.mapped(ids, lambda place: place if network.is_vector(place) else network.add(stage, place))
+    return replace(x, values=ids, reversed=False)
+
+
+def forwards(x: Tensor) -> Tensor:
+    """A reversal costs nothing until it must be carried out, since a cell can read backwards."""
+    return _each_sequence(x, Reverse()) if x.reversed else x
+
+
+def over_time(x: Tensor, axis: int, stage: Stage) -> Tensor:
+    """Apply a stage that keeps the features, and gives a sequence or a vector."""
+    x, network = forwards(x), x.network
+    place = network.add(stage, x.sequence())
+    spans = x.spans_with(axis) if network.is_vector(place) else x.spans_with(axis, network.span(place))
+    return replace(x, values=network.ids(place).reshape(x.values.shape), spans=spans)
+
+
+def as_features(x: Tensor, axis: int) -> Tensor:
+    """An axis, with the steps laid side by side if it is time. The model then needs just that many."""
+    if not x.labels(axis):
+        return replace(x, spans=x.spans_with(axis)) if x.spans[axis] and not x.is_time(axis) else x
+    if x.labels(axis) != ["time"]:
+        raise ModelError(f"it works across the {' and '.join(x.labels(axis))} axis, but each row must stand alone")
+    if (time := x.spans[axis][0]).open or not x.is_time(axis):
+        raise ModelError("it takes the steps for features, which needs a file with a fixed number of steps")
+    ids = x.network.ids(x.network.add(Flatten(time.size), forwards(x).sequence()))
+    ids = ids.reshape(time.size, *x.values.shape).swapaxes(0, x.axis(axis) + 1)[0]
+    return replace(x, values=ids, spans=x.spans_with(axis), reversed=False)
+
+
+def as_steps(x: Tensor, axis: int) -> Tensor:
+    """A vector, with one axis of its features as time."""
+    network, steps = x.network, x.values.shape[axis]
+    ids = np.expand_dims(x.values, 0).swapaxes(0, x.axis(axis) + 1)
+    if is_uniform(x.values, axis):
+        place = network.add(Repeat(steps), network.node(ids[0], None))
+    else:
+        place = network.add(Unflatten(steps), network.node(ids, None))
+        network.unflattened += 1
+    spans = tuple(tuple(span for span in spans if span.label != "time") for spans in x.spans)
+    x = replace(x, values=network.ids(place).reshape(ids.shape[1:]), spans=spans, reversed=False)
+    return replace(x, spans=x.spans_with(axis, network.span(place)))
+
+
+def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
+    """x[..., bounds, ...] along time. Where the file's length is fixed, a bound at its end means the end of any."""
+    time = x.spans[axis][0]
+    taken = range(time.size)[bounds]
+    backward = taken.step < 0
+    if not taken:
+        raise ModelError("it takes none of the steps")
+    if time.size == 1 and not backward and bounds.start == -1:
+        return _one_step(x, axis, -1)
+    if len(taken) == time.size and not time.open:
+        return replace(x, reversed=x.reversed != backward)
+
+    start, stop = _bound(bounds.start, time), _bound(bounds.stop, time)
+    if len(taken) == 1:
+        from_the_end = taken[0] == time.size - 1 or (start or 0) < 0
+        return _one_step(x, axis, taken[0] - time.size * from_the_end)
+    if backward:
+        start = None if start == time.size - 1 else start
+        x, (start, stop) = replace(x, reversed=not x.reversed), (at if at is None else ~at for at in (start, stop))
+    if stop is not None and not time.open and (stop == time.size or (start or 0) < 0 <= stop):
+        stop = min(stop - time.size, 0) or None
+    if start or stop is not None:
+        x = over_time(x, axis, Crop(start or 0, stop))
+    return x if abs(taken.step) == 1 else over_time(x, axis, Pool("max", Window(1, abs(taken.step))))
+
+
+def _bound(bound: int | None, time: Span) -> int | None:
+    """As it would be written for any length."""
+    if not isinstance(bound, Size):
+        return None if bound is None or abs(bound) >= _TO_THE_END else bound
+    if bound - time.size == bound.elsewhere - time.elsewhere:
+        return bound - time.size if bound < time.size else None
+    if int(bound) + time.size == bound.elsewhere + time.elsewhere:
+        return int(bound) + time.size if bound >= -time.size else None
+    raise ModelError("it takes a part of the time axis that lies at no fixed distance from either end")
+
+
+def _one_step(x: Tensor, axis: int, index: int) -> Tensor:
+    return replace(_each_sequence(x, Step(~index if x.reversed else index)), spans=x.spans_with(axis))
