@@ -51,7 +51,7 @@ def test_the_command_line_pads_alike(tmp_path):
     model, source, target = (str(tmp_path / name) for name in ("m.onnx", "in.npz", "out.npz"))
     assert CliRunner().invoke(main, ["run", model, source, "-o", target]).exit_code == 0
     assert_close(np.load(target)["y"], oracle(ragged(), n=LENGTHS))
-    assert "padding gives what the head makes of zeros" in CliRunner().invoke(main, ["inspect", model]).stdout
+    assert "hides steps past the lengths" in CliRunner().invoke(main, ["inspect", model]).stdout
 
 
 def test_generated_c_takes_the_lengths_too(tmp_path):

@@ -69,5 +69,8 @@ def test_a_state_for_every_row(tmp_path, kind):
 def test_a_constant_that_must_grow_with_the_input_is_refused(tmp_path, making):
     model = graph(f"n = Shape(x) T = Gather(n, zero) {making} full = LSTM(x, W, R) y = Add(full, k)")
     load(tmp_path, graph("y = LSTM(x, W, R)"))
-    with within_megabytes(2), pytest.raises(ModelError, match="grows with the input's steps or rows"):
+    with (
+        within_megabytes(2),
+        pytest.raises(ModelError, match=r"grows with the input|not fit the time axis|fixed number of steps"),
+    ):
         load(tmp_path, model)

@@ -28,6 +28,8 @@ def warnings_of(tmp_path, body, select):
         ("v = LeakyRelu<alpha=0.2>(s)", "full,leaky_relu,p,q", "skips v (LeakyRelu),"),
         ("v = Add(s, x)", "full,p,q", "skips v (Add),"),
         ("v = Slice(s, minus, start, minus, minus)", "full,p,q", "skips v (Slice),"),
+        ("v = Slice(s, one, many, zero)", "full,p,q", "skips v (Slice),"),
+        ("v = ReduceMax<axes=[0]>(s)", "full,mean,p,q", "skips v (ReduceMax),"),
         ("u = LSTM(s, W, R) v = Squeeze(u, one)", "full,p,q", "skips u (LSTM),"),
         ("v = Identity(s)", "full,p,y", "skips q (Add),"),
         ("v = Identity(s)", "full,p", "not its bias, which q (Add) adds"),
@@ -74,10 +76,14 @@ AFTER_COS = "c = Cos(x) full, h = LSTM(c, W, R) s = Squeeze(full, one)"
         (f"{AFTER_COS} v = Squeeze(h, zero) {HEAD} y = Identity(q)", "full,final,p,q"),
         (f"{AFTER_COS} u = LSTM(s, W, R) v = Squeeze(u, one) {HEAD} y = Identity(q)", "full,u,p,q"),
         (f"e = Mul(x, b) f = LSTM(e, W, R) v = Squeeze(f, one) {HEAD} y = Cos(q)", "e,f,p,q"),
+        (f"{LSTM} v = ReduceMean<axes=[0]>(s) {HEAD} y = Cos(q)", "full,mean,p,q"),
+        (f"{LSTM} v = Slice(s, one, many, zero) {HEAD} y = Cos(q)", "full"),
+        (f"{LSTM} v = Add(s, x) {HEAD} y = Cos(q)", "full"),
+        (f"{LSTM} t = Transpose<perm=[1,2,0]>(s) v = MaxPool<kernel_shape=[2]>(t) y = Cos(v)", "full,v"),
         (f"{LSTM} v = Cos(s) {HEAD} y = Identity(q)", "full"),
         (f"{LSTM} v = Slice(s, minus, start, minus, minus) {HEAD} y = Cos(q)", "full"),
-        (f"{LSTM} v = Identity(s) {HEAD} d = Div(q, b) e = Erf(d) y = Mul(q, e)", "full,p,q"),
-        (f"{LSTM} v = Identity(s) {HEAD} a = Softmax<axis=0>(q) y = Mul(a, s)", "full"),
+        (f"{LSTM} v = Identity(s) {HEAD} d = Div(q, b) e = Sin(d) y = Mul(q, e)", "full,p,q"),
+        (f"{LSTM} v = Identity(s) {HEAD} a = Softmax<axis=1>(q) y = Mul(a, s)", "full"),
         (f'{LSTM} r = LSTM<direction="reverse">(x, W, R) v = Add(full, r) {HEAD} y = Cos(q)', "full"),
     ],
 )
@@ -95,5 +101,5 @@ def test_the_suggestion_computes_its_part_of_the_graph(tmp_path):
 def test_a_refusal_counts_every_unsupported_operator_within_a_screen(tmp_path):
     ops = ["Cos", "Tanh", "Sin", "Tanh", "Cos"] * 200
     chain = " ".join(f"t{place + 1} = {op}(t{place})" for place, op in enumerate(ops))
-    message = refusal(tmp_path, f"{LSTM} unused = Tan(s) t0 = Erf(s) {chain} y = Identity(t{len(ops)})")
-    assert "graph: Cos (400), Sin (200), Erf (1). " in message and len(message) < 24 * 80
+    message = refusal(tmp_path, f"{LSTM} unused = Tan(s) t0 = Atan(s) {chain} y = Identity(t{len(ops)})")
+    assert "graph: Cos (400), Sin (200), Atan (1). " in message and len(message) < 24 * 80

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
@@ -13,12 +12,11 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph import evaluating
 from lstmext.formats.graph.broadcasting import aligned, as_data
-from lstmext.formats.graph.network import NODE_STRIDE, STEP_NUMBERS, places_in
-from lstmext.formats.graph.tensors import Tensor, Value, constant, folded, is_constant, is_zero, known, with_rank
+from lstmext.formats.graph.network import places_in
+from lstmext.formats.graph.tensors import Tensor, Value, constant, folded, is_constant, known, with_rank
 from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
 
 LARGEST = float(np.finfo(np.float32).max)
-Ordering = Literal["less", "less_equal", "greater", "greater_equal"]
 
 
 def activate(value: Value, activation: Activation) -> Tensor:
@@ -177,46 +175,3 @@ def differs(first: Value, second: Value) -> Tensor:
         ids = a.network.mapped(a.values, lambda place: a.network.add(Mask(number), place))
         return replace(a, values=ids, whole=True)
     return replace(activate(a, Activation("differs", number)), whole=True)
-
-
-def compare(ordering: Ordering, first: Value, second: Value) -> Tensor:
-    a, b = known(first), known(second)
-    if not (a.is_data or b.is_data):
-        return folded(getattr(np, ordering), a, b)
-    (low, high), strict = (a, b) if "less" in ordering else (b, a), "equal" not in ordering
-    if _is_lengths(high if strict else low):
-        return _within(low, high) if strict else negation(_within(high, low))
-    gap = combine("subtract", high, low)
-    at_least = negation(activate(combine("minimum", gap, 0), Activation("differs")))  # false for NaN
-    return combine("multiply", at_least, differs(gap, constant(0))) if strict else at_least
-
-
-def _is_lengths(x: Tensor) -> bool:
-    return x.is_data and (places := places_in(x.values))[0] in x.network.lengths and len(places) == 1
-
-
-def _within(numbers: Tensor, lengths: Tensor) -> Tensor:
-    """numbers < lengths, where the numbers are those of the steps."""
-    network = lengths.network
-    (mask,) = network.reads(int(lengths.values.flat[0] // NODE_STRIDE))
-    time = network.span(mask)
-    if not numbers.is_data and max(numbers.shape, default=0) == time.size:
-        axis = numbers.shape.index(time.size)
-        if (np.moveaxis(numbers.values, axis, -1) == np.arange(time.size)).all():
-            ids = np.full_like(numbers.values.take([0], axis), STEP_NUMBERS, np.int64)
-            numbers = Tensor(ids, numbers.spans_with(axis, time), True, network)
-    if not numbers.is_data or numbers.reversed or numbers.time != time or (numbers.values != STEP_NUMBERS).any():
-        raise ModelError("it compares the lengths with something other than the numbers of the steps")
-    a, b = aligned([numbers, lengths])
-    return replace(a, values=np.full(np.broadcast(a.values, b.values).shape, network.ids(mask)[0]), whole=True)
-
-
-def choose(condition: Value, a: Value, b: Value) -> Tensor:
-    """a where the condition holds, and b elsewhere."""
-    if all(map(is_constant, (condition, a, b))):
-        return folded(np.where, condition, a, b)
-    chosen = [combine("where", a, condition), combine("where", b, negation(condition))]
-    for kept, dropped, value in zip(chosen, chosen[::-1], (b, a), strict=True):
-        if is_zero(value) and kept.is_data and kept.shape == np.broadcast_shapes(kept.shape, dropped.shape):
-            return kept
-    return combine("add", *chosen)

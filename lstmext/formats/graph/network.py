@@ -29,6 +29,7 @@ class Network:
         self.batch = Span("batch", rows or OPEN_BATCH, OTHER_BATCH, not rows)
         self.lengths: dict[int, str] = {}  # the nodes that stand for the file's inputs of lengths, and their names
         self.unflattened = 0  # how often features had to be taken for steps
+        self.picked: dict[Span, set[int]] = {}  # the single steps that were taken of each time axis
         self._inputs: dict[int, Span] = {}
         self._along: dict[tuple[int, int], int] = {}  # a sequence of each size, here and elsewhere
         self._added: dict[Node, int] = {}
@@ -113,7 +114,8 @@ class Network:
             distinct = list(dict.fromkeys(places[[0, *starts]].tolist()))
             if len(starts) < 2 * len(distinct):
                 runs = zip(places[[0, *starts]].tolist(), np.split(columns, starts), strict=True)
-                place = self.add(stages.Concatenate(), *(self._columns(*run) for run in runs))
+                parts = [self._columns(*run) for run in runs]
+                place = self.add(stages.Concatenate(), *parts) if starts.size else parts[0]
             else:  # interleaved
                 whole = np.concatenate([self.ids(place) for place in sorted(distinct)])
                 place = self._columns(self.add(stages.Concatenate(), *sorted(distinct)), np.searchsorted(whole, ids))

@@ -18,7 +18,9 @@ from lstmext.formats.graph.tensors import (
     folded,
     ints,
     is_constant,
+    known,
     only_constant,
+    squeeze,
     with_rank,
 )
 from lstmext.ir.fields import weight
@@ -60,6 +62,12 @@ def gather(x: Tensor, indices: Value, axis: int) -> Outcome:
     if is_constant(x) and not is_constant(indices) and x.axis(axis) == 0:
         return Compute(indices, [Embedding(weight("the table", fixed(x, "the table"), ("tokens", "width")))])
     return moves.gather(x, axis, ints(indices), only_constant(indices).shape)
+
+
+def gather_nd(x: Tensor, indices: Value, batch_dims: int = 0) -> Outcome:
+    if batch_dims or known(indices).shape[-1:] != (1,):
+        raise ModelError("it is understood only where it picks along the first axis alone")
+    return gather(x, squeeze(known(indices), [-1]), 0)
 
 
 def arithmetic(operation: Operation, a: Value, b: Value) -> Outcome:

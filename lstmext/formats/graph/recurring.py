@@ -23,6 +23,7 @@ from lstmext.formats.graph.tensors import (
     is_constant,
     is_data,
     is_given,
+    is_uniform,
     known,
     output_of,
     squeeze,
@@ -49,7 +50,7 @@ def fits(operator: Recur, network: Network, hints: bool) -> bool:
         return False
     if hints and ("batch" in x.labels(0, hints=True) or "time" in x.labels(1, hints=True)):
         return False
-    has_rows = x.labels(1) == ["batch"] or (not x.labels(1) and distinct(x.values).shape[1] == 1)
+    has_rows = x.labels(1) == ["batch"] or (not x.labels(1) and is_uniform(x.values, 1))
     return has_rows and (x.is_time(0) or not x.labels(0))
 
 

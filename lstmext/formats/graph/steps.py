@@ -102,4 +102,12 @@ def _bound(bound: int | None, time: Span) -> int | None:
 
 
 def _one_step(x: Tensor, axis: int, index: int) -> Tensor:
+    """A graph that takes every step in turn is unrolled, and would drop those of a longer x. It must refuse one."""
+    time = x.spans[axis][0]
+    if index >= 0:
+        picked = x.network.picked.setdefault(time, set())
+        picked.add(index)
+        if len(picked) == time.size - 1 > 1:
+            x = as_features(x, axis)
+            return replace(x, values=x.values.take([index], axis))
     return replace(_each_sequence(x, Step(~index if x.reversed else index)), spans=x.spans_with(axis))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lstmext.errors import ModelError
-from lstmext.formats.graph import elementwise, moves, norms, products, reductions, windows
+from lstmext.formats.graph import elementwise, masks, moves, norms, products, reductions, windows
 from lstmext.formats.graph.elementwise import LARGEST, activate, combine
 from lstmext.formats.graph.outcomes import Compute, Outcome, Recur, arithmetic, axes_from, negated
 from lstmext.formats.graph.tensors import (
@@ -244,12 +244,14 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "Div": lambda a, b, /: arithmetic("divide", a, b),
     "Einsum": lambda *operands, equation: products.einsum(equation.decode(), operands),
     "Equal": lambda a, b, /: elementwise.negation(elementwise.differs(a, b)),
+    "Erfc": lambda x, /: combine("subtract", 1, activate(x, Activation("erf"))),  # tf2onnx's own
+    "GatherElements": lambda x, indices, /, axis=0: masks.last_within(x, indices, axis),
     "Gelu": _gelu,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x, /: reductions.reduce("mean", x, axes_from(x, 2)),
     "GlobalMaxPool": lambda x, /: reductions.reduce("max", x, axes_from(x, 2)),
-    "Greater": lambda a, b, /: elementwise.compare("greater", a, b),
-    "GreaterOrEqual": lambda a, b, /: elementwise.compare("greater_equal", a, b),
+    "Greater": lambda a, b, /: masks.compare("greater", a, b),
+    "GreaterOrEqual": lambda a, b, /: masks.compare("greater_equal", a, b),
     "GroupNormalization": lambda x, scale, shift, /, num_groups, epsilon=1e-5, stash_type=1: norms.group_norm(
         x, num_groups, scale, shift, epsilon
     ),
@@ -258,8 +260,8 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "LayerNormalization": lambda x, scale, shift=None, /, axis=-1, epsilon=1e-5, stash_type=1: norms.layer_norm(
         x, axes_from(x, axis), scale, shift, epsilon
     ),
-    "Less": lambda a, b, /: elementwise.compare("less", a, b),
-    "LessOrEqual": lambda a, b, /: elementwise.compare("less_equal", a, b),
+    "Less": lambda a, b, /: masks.compare("less", a, b),
+    "LessOrEqual": lambda a, b, /: masks.compare("less_equal", a, b),
     "LogSoftmax": partial(_softmax, True),
     "LpNormalization": lambda x, /, axis=-1, p=2: norms.unit_norm(x, axis, p, _SMALLEST),
     "MatMul": lambda a, b, /: products.matmul(a, b),
@@ -284,5 +286,5 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "Sub": lambda a, b, /: arithmetic("subtract", a, b),
     "Sum": partial(_variadic, "add"),
     "Swish": lambda x, /, alpha=1.0: _gated(x, combine("multiply", x, alpha), Activation("sigmoid")),
-    "Where": lambda condition, a, b, /: elementwise.choose(condition, a, b),
+    "Where": lambda condition, a, b, /: masks.choose(condition, a, b),
 }

@@ -31,11 +31,12 @@ _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "ordering"),
     "Concat": "join",
     "Gather": "lookup",
+    "GatherND": "lookup",
     "Shape": "shape",
     "Size": "shape",
 }
 _PLAIN = {
-    *(MOVING.keys() - {"CastLike"}),
+    *(MOVING.keys() - {"CastLike", "GatherND"}),
     *layer.ACTIVATIONS,
     *("Add", "Clip", "Constant", "ConstantOfShape", "Div", "Equal", "Expand", "Gemm", "LSTM", "Less", "LogSoftmax"),
     *("MatMul", "Mul", "Neg", "Not", "Shape", "Softmax", "Sub", "Tile", "Where"),

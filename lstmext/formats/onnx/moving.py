@@ -154,6 +154,7 @@ MOVING: dict[str, Callable[..., Outcome]] = {
     "Dropout": _dropout,
     "Flatten": _flatten,
     "Gather": lambda x, indices, /, axis=0: outcomes.gather(x, indices, axis),
+    "GatherND": lambda x, indices, /, batch_dims=0: outcomes.gather_nd(x, indices, batch_dims),
     "Identity": lambda x, /: x,
     "Reshape": _reshape,
     "ReverseSequence": _reverse_sequence,

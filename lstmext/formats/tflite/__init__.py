@@ -83,7 +83,9 @@ def read(path: Path, select: str | None) -> Spec:
 
 def _check_states(graph: Graph, tensors: Mapping[str, Any]) -> None:
     """An LSTM leaves its final state in its variables, so another that read them would not start at zero."""
-    readers = Counter(name for node in graph.nodes for name in node.inputs if name and tensors[name].IsVariable())
+    readers = Counter(
+        name for node in graph.nodes if node.supported for name in node.inputs if name and tensors[name].IsVariable()
+    )
     if shared := [name for name, count in readers.items() if count > 1]:
         raise ModelError(f"the state {shared[0]!r} is used twice, but each LSTM must have an h and a c of its own")
 

@@ -12,7 +12,7 @@ import tflite
 
 from lstmext.errors import ModelError
 from lstmext.formats import arm
-from lstmext.formats.graph import elementwise, moves, norms, products, reductions, windows
+from lstmext.formats.graph import elementwise, masks, moves, norms, products, reductions, windows
 from lstmext.formats.graph.elementwise import activate, combine
 from lstmext.formats.graph.outcomes import Compute, Outcome, Recur, arithmetic, negated
 from lstmext.formats.graph.tensors import Tensor, Value, constant, fixed, folded, ints, known, transpose, unsqueeze
@@ -148,7 +148,7 @@ def _choose(options: Any, condition: Value, a: Value, b: Value) -> Tensor:
     """In the first SELECT, a vector of conditions is one for each row."""
     if known(condition).ndim == 1 < known(a).ndim:
         condition = unsqueeze(known(condition), range(1, known(a).ndim))
-    return elementwise.choose(condition, a, b)
+    return masks.choose(condition, a, b)
 
 
 RECURRENT: dict[str, Callable[..., Outcome]] = {
@@ -173,13 +173,13 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "FLOOR_MOD": lambda _, a, b: folded(np.mod, a, b),
     "FULLY_CONNECTED": _fully_connected,
     "GELU": lambda o, x: Compute(x, [Activation("gelu_tanh" if o and o.Approximate() else "gelu")]),
-    "GREATER": lambda _, a, b: elementwise.compare("greater", a, b),
-    "GREATER_EQUAL": lambda _, a, b: elementwise.compare("greater_equal", a, b),
+    "GREATER": lambda _, a, b: masks.compare("greater", a, b),
+    "GREATER_EQUAL": lambda _, a, b: masks.compare("greater_equal", a, b),
     "HARD_SWISH": lambda _, x: combine("multiply", x, activate(x, Activation("hard_sigmoid", 1 / 6, 0.5))),
     "L2_NORMALIZATION": lambda o, x: fused(o, norms.unit_norm(x, -1, 2, 1e-6)),
     "LEAKY_RELU": lambda o, x: Compute(x, [Activation("leaky_relu", o.Alpha())]),
-    "LESS": lambda _, a, b: elementwise.compare("less", a, b),
-    "LESS_EQUAL": lambda _, a, b: elementwise.compare("less_equal", a, b),
+    "LESS": lambda _, a, b: masks.compare("less", a, b),
+    "LESS_EQUAL": lambda _, a, b: masks.compare("less_equal", a, b),
     "LOGICAL_AND": lambda _, a, b: combine("minimum", a, b),
     "LOGICAL_NOT": lambda _, x: elementwise.negation(x),
     "LOGICAL_OR": lambda _, a, b: combine("maximum", a, b),
@@ -200,7 +200,7 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "RELU_0_TO_1": partial(_stage, Activation("clamp", 0.0, 1.0)),
     "RSQRT": lambda _, x: elementwise.power(x, constant(-0.5)),
     "SELECT": _choose,
-    "SELECT_V2": lambda _, *operands: elementwise.choose(*operands),
+    "SELECT_V2": lambda _, *operands: masks.choose(*operands),
     "SOFTMAX": _softmax,
     "SQUARED_DIFFERENCE": lambda _, a, b: activate(combine("subtract", a, b), Activation("square")),
     "SUB": partial(_arithmetic, "subtract"),
