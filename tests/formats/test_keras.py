@@ -2,7 +2,20 @@
 
 import numpy as np
 import pytest
-from keras_models import QUIET, TOKENS, L, X, assert_matches, build, keras, lstm, predict, randomised, saved
+from keras_models import (
+    QUIET,
+    TOKENS,
+    L,
+    X,
+    assert_matches,
+    build,
+    from_release,
+    keras,
+    lstm,
+    predict,
+    randomised,
+    saved,
+)
 
 import lstmext
 from lstmext import ModelError
@@ -41,18 +54,12 @@ def test_matches_keras(tmp_path, name, functional, suffix):
     np.testing.assert_allclose(lstmext.load(path)(x)[0], predict(model, x), atol=2e-6, strict=True)
 
 
-def test_a_mask_through_two_layers_is_right_or_refused(tmp_path):
+def test_selecting_every_layer_masks_them_all(tmp_path):
     model = build([L.Masking(name="mask"), lstm(name="low"), L.Bidirectional(lstm(), name="high")], False)
     model.save(path := tmp_path / "model.keras")
-    if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
-        y = lstmext.load(path)(X)[0]
-    else:
-        with pytest.raises(ModelError, match="loses the mask between 'low' and 'high'"):
-            lstmext.load(path)
-        with pytest.warns(UserWarning, match="the mask reaches every selected layer"):
-            y = lstmext.load(path, select="mask,low,high")(X)[0]
-        model.get_layer("low").supports_masking = True
-    np.testing.assert_allclose(y, predict(model, X), atol=1e-6)
+    model.get_layer("low").supports_masking = True
+    with pytest.warns(UserWarning, match="loses the mask between 'low' and 'high'; here the mask reaches every"):
+        assert_matches(from_release("3.16.0", path), model, select="mask,low,high")
 
 
 def test_state_inputs_and_outputs(tmp_path):
@@ -74,9 +81,18 @@ def test_the_final_h_may_go_on(tmp_path, head):
     np.testing.assert_allclose(lstmext.load(tmp_path / "model.keras")(X)[0], predict(model, X), atol=1e-6, strict=True)
 
 
-def test_masking_does_not_pass_an_embedding(tmp_path):
-    keras.Sequential([keras.Input((6,)), L.Masking(), L.Embedding(9, 4), lstm()]).save(tmp_path / "model.keras")
-    with pytest.raises(ModelError, match="use mask_zero"):
+def test_an_encoder_gives_its_last_h_and_every_state(tmp_path):
+    x = keras.Input((6, 4))
+    low, *below = lstm(return_state=True)(x)
+    model = randomised(keras.Model(x, [*below, *L.LSTM(4, return_state=True)(low)[1:]]))
+    h0, c0, h1, c1 = predict(model, X)
+    got = lstmext.load(saved(model, tmp_path / "model.keras"))(X)
+    assert_close(got, (h1, (np.stack([h0, h1]), np.stack([c0, c1]))), 1e-6)
+
+
+def test_tokens_must_reach_an_embedding_unchanged(tmp_path):
+    keras.Sequential([keras.Input((6,)), L.Masking(1), L.Embedding(9, 4), lstm()]).save(tmp_path / "model.keras")
+    with pytest.raises(ModelError, match="tokens must go straight"):
         lstmext.load(tmp_path / "model.keras")
 
 
@@ -109,21 +125,11 @@ class Dense(L.Dense):
 
 
 REFUSED = {
-    "residual": (lambda x, y: L.Add()([x, y]), r"\(Add\) reads"),
     "custom layer": (lambda x, y: Dense(4)(y), r"test_keras\.Dense is not supported"),
-    "operation": (lambda x, y: y * 2, "Multiply"),
-    "other layer": (lambda x, y: L.LayerNormalization()(y), "LayerNormalization is not supported"),
-    "gru": (lambda x, y: L.Bidirectional(L.GRU(2))(y), r"Bidirectional\(GRU\)"),
-    "activation": (lambda x, y: L.Dense(4, "gelu")(y), "'gelu' is not supported"),
-    "setting": (lambda x, y: L.ReLU(threshold=0.5)(y), "threshold=0.5"),
-    "softmax over time": (lambda x, y: L.Softmax(axis=1)(y), "axis=1"),
+    "other layer": (lambda x, y: L.GroupNormalization(2)(y), "GroupNormalization is not supported"),
+    "activation": (lambda x, y: L.Dense(4, "sparsemax")(y), "'sparsemax' is not supported"),
+    "setting": (lambda x, y: L.Softmax(axis=[1, 2])(y), r"axis=\[1, 2\]"),
     "dropout at inference": (lambda x, y: L.Dropout(0.5)(y, training=True), "called with training"),
-    "late mask": (lambda x, y: lstm()(L.Masking()(y)), "only where it reads the model's input"),
-    "own mask": (lambda x, y: lstm()(y, mask=x[..., 0] > 0), "neither Masking nor mask_zero"),
-    "two heads": (lambda x, y: [L.Dense(1)(y), L.Dense(2)(y)], "only one y"),
-    "decoder": (lambda x, y: lstm()(x, initial_state=L.LSTM(4, return_state=True)(y)[1:]), "one chain"),
-    "cell state": (lambda x, y: L.LSTM(4, return_state=True)(y)[2], "can only be returned"),
-    "unmerged": (lambda x, y: L.Bidirectional(lstm(), None)(y), "merge_mode=None"),
 }
 
 
@@ -151,21 +157,17 @@ def test_an_explicit_mask(tmp_path, tokens, form):
         lstmext.load(tmp_path / form, select="low")
 
 
-OTHER_MASKS = {
-    "over time": (lambda x: lstm()(x, mask=keras.ops.any(x != 0, axis=1)), "neither Masking"),
-    "of a layer": (lambda x: lstm()(y := L.Dense(4)(x), mask=keras.ops.any(y != 0, axis=-1)), "neither Masking"),
-    "second alone": (lambda x: lstm()(lstm()(x), mask=keras.ops.any(x != 0, axis=-1)), "does not reach"),
-    "two values": (lambda x: lstm()(L.Masking()(x), mask=keras.ops.any(x != 1, axis=-1)), "different masks"),
-    "constant": (lambda x: lstm()(x, mask=keras.ops.ones((1, 4), "bool")), "constant mask"),
-    "constant state": (lambda x: lstm()(x, initial_state=[keras.ops.ones((1, 4))] * 2), "constant initial_state"),
-}
-
-
-@pytest.mark.parametrize("name", OTHER_MASKS)
-def test_any_other_mask_or_a_constant_argument_is_refused(tmp_path, name):
-    (connect, message), x = OTHER_MASKS[name], keras.Input((4, 4), 1)
-    with pytest.raises(ModelError, match=message):
-        lstmext.load(saved(keras.Model(x, connect(x)), tmp_path / "model.keras"))
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("argument", ["mask", "initial_state"])
+def test_a_constant_argument_must_serve_every_row(tmp_path, argument, rows):
+    x, constant = keras.Input((6, 4), rows), keras.ops.convert_to_tensor(np.float32([[1, 0] * 3] * rows))
+    value = constant > 0 if argument == "mask" else [constant, 2 * constant]
+    path = saved(model := randomised(keras.Model(x, lstm(6)(x, **{argument: value}))), tmp_path / "model.keras")
+    if rows == 1:
+        assert_matches(path, model, X[:1])
+    else:
+        with pytest.raises(ModelError, match="a constant with a value for each row"):
+            lstmext.load(path)
 
 
 def test_every_stepwise_layer_passes_a_mask(tmp_path):

@@ -18,10 +18,44 @@ def refusal(path):
 
 
 @pytest.mark.parametrize("form", ["model.keras", "model.weights.h5"])
-@pytest.mark.parametrize("word", ["leaky_relu", "hard_sigmoid", "elu", "relu6"])
+@pytest.mark.parametrize("word", ["leaky_relu", "hard_sigmoid", "elu", "relu6", "gelu", "silu", "selu"])
 def test_a_word_means_what_keras_means(tmp_path, word, form):
     model = build([lstm(name="core"), L.Activation(word)], False)
     assert_matches(saved(model, tmp_path / form), model, select=f"core,{word}")
+
+
+@pytest.mark.parametrize("form", ["model.keras", "model.weights.h5"])
+@pytest.mark.parametrize("word", ["mean", "max", "flatten"])
+def test_a_word_over_time(tmp_path, word, form):
+    layer = {"mean": L.GlobalAveragePooling1D, "max": L.GlobalMaxPooling1D, "flatten": L.Flatten}[word](name="over")
+    model = build([lstm(name="core"), layer, L.Dense(2, name="head")], False)
+    with warnings.catch_warnings(action="ignore"):  # that it skips the layer which the word stands for
+        assert_matches(saved(model, tmp_path / form), model, select=f"core,{word},head")
+
+
+@pytest.mark.parametrize("form", ["model.weights.h5", "model.h5"])
+def test_weights_alone_may_be_other_cells_and_norms(tmp_path, form):
+    layers = [
+        L.BatchNormalization(name="a"),
+        L.GRU(3, return_sequences=True, name="b"),  # whose kernel, 4 x 9, is followed by one of 3 x 12, as in an LSTM
+        L.Bidirectional(L.GRU(4, return_sequences=True, reset_after=False), name="c"),
+        L.LayerNormalization(name="layer_norm"),
+        L.SimpleRNN(2, name="d"),
+    ]
+    path = saved(model := build(layers, False), tmp_path / form)
+    assert_matches(without_config(path) if form == "model.h5" else path, model, select="a,b,c,layer_norm,d,final")
+
+
+def test_any_layer_of_one_input_may_be_selected(tmp_path):
+    stretch = [
+        L.Conv1D(3, 2, name="a"),
+        keras.Sequential([lstm()], name="b"),
+        L.Flatten(name="c"),
+        L.Dense(2, name="d"),
+    ]
+    path = saved(build([L.GroupNormalization(1), *stretch], True), tmp_path / "model.keras")
+    assert refusal(path).suggestion == "a,b,c,d"
+    assert_matches(path, keras.Sequential(stretch), select="a,b,c,d")
 
 
 def test_a_first_dense_without_bias_is_no_embedding(tmp_path):
@@ -50,7 +84,7 @@ def test_a_skipped_layer_is_named_among_weights_alone(tmp_path):
 def test_another_branch_is_not_skipped(tmp_path):
     x = keras.Input((6, 4))
     y = lstm(name="core")(x)
-    model = keras.Model(x, [L.Dense(1)(L.Dense(3)(y)), L.Dense(2, name="head")(L.Dropout(0.5)(y))])
+    model = keras.Model(x, [L.GroupNormalization(1)(L.Dense(3)(y)), L.Dense(2, name="head")(L.Dropout(0.5)(y))])
     path = saved(model, tmp_path / "model.keras")
     with warnings.catch_warnings(action="error"):
         lstmext.load(path, select="core,head")
@@ -60,7 +94,7 @@ def test_another_branch_is_not_skipped(tmp_path):
 @pytest.mark.parametrize("functional", [False, True])
 def test_the_suggestion_is_the_unbroken_stretch_around_the_lstm(tmp_path, functional):
     stretch = [L.Dense(3, name="in"), lstm(name="low"), L.Dropout(0.5), L.LSTM(3, name="high"), L.Dense(2, name="out")]
-    model = build([L.Conv1D(4, 1), *stretch, L.LayerNormalization(), L.Dense(1)], functional)
+    model = build([L.Conv1DTranspose(4, 1), *stretch, L.GroupNormalization(1), L.Dense(1)], functional)
     path = saved(model, tmp_path / "model.keras")
     assert refusal(path).suggestion == "in,low,high,out"
     assert_matches(path, keras.Sequential(stretch), select="in,low,high,out")
@@ -76,7 +110,9 @@ def test_the_suggestion_for_weights_alone_has_the_head(tmp_path, form):
 
 def test_no_head_is_suggested_where_another_layer_may_come_first(tmp_path):
     error = refusal(saved(build(normalised(), False), tmp_path / "model.weights.h5"))
-    assert error.suggestion == "lstm" and "not supported: batch_normalization (1)" in str(error)
+    assert error.suggestion == "lstm"
+    error = refusal(saved(build([lstm(), L.Conv1D(4, 1), L.Dense(2)], False), tmp_path / "model.weights.h5"))
+    assert error.suggestion == "lstm" and "not supported: conv1d (1)" in str(error)
 
 
 def test_a_suggestion_is_not_ambiguous(tmp_path):
@@ -88,6 +124,8 @@ def test_a_suggestion_is_not_ambiguous(tmp_path):
 
 @pytest.mark.parametrize("has_lstm", [False, True])
 def test_a_refusal_counts_every_kind_within_a_screen(tmp_path, has_lstm):
-    others = [*(L.LayerNormalization() for _ in range(90)), L.Conv1D(4, 1), L.Conv1D(4, 1), L.Dense(2, "gelu")]
+    others = [*(L.GroupNormalization(1) for _ in range(90)), L.Conv1DTranspose(4, 1)]
+    others += [keras.Sequential([L.Conv1DTranspose(4, 1), L.Dense(2, "sparsemax")])]
     message = str(refusal(saved(build([lstm()] * has_lstm + others, False), tmp_path / "model.keras")))
-    assert "LayerNormalization (90), Conv1D (2), the activation 'gelu' (1)" in message and len(message) < 24 * 100
+    assert "GroupNormalization (90), Conv1DTranspose (2), the activation 'sparsemax' (1)" in message
+    assert len(message) < 24 * 100

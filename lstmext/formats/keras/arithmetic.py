@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -175,7 +176,10 @@ def dot(a: Tensor, b: Tensor, first: int, second: int) -> Tensor:
 def concatenated(operands: Sequence[Operand], axis: int) -> Tensor:
     axis = next(x for x in operands if isinstance(x, Tensor)).axis(axis)
     xs = aligned([as_vector(x) if isinstance(x, Tensor) and x.time == axis else x for x in operands])
-    xs, network = [x.trimmed() for x in xs], xs[0].network
+    network, used = xs[0].network, Counter[int]()
+    for x in xs:
+        used[x.node] += without_repeats(x.index).size
+    xs = [x.trimmed() if used[x.node] < network.values[x.node].width else x for x in xs]  # halves may be rejoined
     if len({resized(x.index.shape, axis, 1) for x in xs}) > 1:
         raise ModelError("the tensors that it joins differ along another axis")
     check_size(resized(xs[0].index.shape, axis, sum(x.index.shape[axis] for x in xs)))

@@ -76,7 +76,8 @@ def _read_archive(path: Path) -> Saved:
     version, model = metadata["keras_version"], layer_of(config)
     if not model.is_model:
         return _by_group(version, contents)
-    owners.hand_down(model, Weights({path: contents.arrays[path] for path in _weight_paths(contents)}, True), version)
+    arrays = {path: contents.arrays[path] for path in _weight_paths(contents) if path.startswith(owners.CONTAINERS)}
+    owners.hand_down(model, Weights(arrays, numbered=True), version)
     owners.share(model)
     return Saved(version, {}, model=model)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lstmext.formats.keras.arithmetic import Operand, array_of, join, reduced
 from lstmext.formats.keras.tensors import Tensor, resized
-from lstmext.ir.stages import Activation, Constant, Mask, Repeat
+from lstmext.ir.stages import Activation, Constant, Mask, Recurrent, Repeat
 
 
 def _boolean(x: Tensor) -> Tensor:
@@ -93,8 +93,15 @@ def _each_once(x: Tensor, axis: Any) -> Tensor:
     return x
 
 
+def _is_zeroed(x: Tensor, condition: Tensor) -> bool:
+    """Whether it comes from a recurrent layer that gives zeros wherever the condition fails."""
+    stage, reads = x.network.nodes[x.node]
+    gives_zeros = isinstance(stage, Recurrent) and stage.masked == "zero" and not stage.reverse_output
+    return gives_zeros and (reads[1], x.time, x.rank) == (condition.node, condition.time, condition.rank)
+
+
 def where(condition: Tensor, a: Operand, b: Operand = 0.0) -> Tensor:
-    chosen = join("where", a, condition)
+    chosen = a if isinstance(a, Tensor) and _is_zeroed(a, condition) else join("where", a, condition)
     if not isinstance(b, Tensor) and not np.ndim(b) and b == 0:
         return chosen
     return join("add", chosen, join("where", b, negated(condition)))

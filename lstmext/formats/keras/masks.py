@@ -35,13 +35,17 @@ def passes_a_given_mask(version: str) -> bool:
 
 
 def skips_hidden_operands(version: str) -> bool:
-    """Whether a merge shows a step that any operand shows. Before, it hid a step that any hides."""
+    """Whether a merge shows a step that any operand shows. Keras 2 hides a step that any hides."""
     return release(version) >= (3, 4)
+
+
+def ends_at_a_merge(version: str) -> bool:
+    return (3,) <= release(version) < (3, 4)
 
 
 def merged(masks: Sequence[Mask], version: str) -> Mask:
     present = [mask for mask in masks if isinstance(mask, Tensor)]
-    if skips_hidden_operands(version) and None in masks:
+    if ends_at_a_merge(version) or (skips_hidden_operands(version) and None in masks):
         return None
     if doubt := next((mask for mask in masks if isinstance(mask, str)), None):
         return doubt

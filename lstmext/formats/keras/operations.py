@@ -217,7 +217,7 @@ def is_operation(layer: Layer, version: str) -> bool:
     """Keras 3 has both layers and operations called Add, and a legacy .h5 has no modules to tell them apart."""
     if release(version) < (3,):
         return layer.kind in tensorflow_ops.KINDS
-    return "trainable" not in layer.config and layer.kind != "InputLayer" and not layer.parts and not layer.weights
+    return layer.kind.lower() in _OPERATIONS and "trainable" not in layer.config and not layer.weights
 
 
 def function_of(layer: Layer) -> Callable[..., Tensor | list[Tensor]]:

@@ -13,6 +13,7 @@ from lstmext.formats.keras.config import Layer, release
 from lstmext.formats.keras.weights import Weights
 
 CONTAINERS = ("layers", "_layer_checkpoint_dependencies")
+_WRAPPER = re.compile(r"^(\w+ward_layer/)?(layer|cell)/")
 _WEIGHTED = re.compile(r"Dense|Embedding|PReLU|\w*Conv1D|(LSTM|GRU|SimpleRNN)(Cell)?|BatchNormalization\w*")
 
 Arrays = dict[str, Array]
@@ -24,9 +25,7 @@ def hand_down(layer: Layer, weights: Weights, version: str) -> None:
     if not layer.parts:
         return
     if not layer.is_model and layer.kind != "StackedRNNCells":
-        inside = {
-            re.sub("^(layer|cell)/" * weights.numbered, "", path): weights.arrays[path] for path in weights.arrays
-        }
+        inside = {_WRAPPER.sub("", path) if weights.numbered else path: array for path, array in weights.arrays.items()}
         shares = dict.fromkeys(layer.parts, inside)
     elif weights.numbered:
         shares = _by_class(layer, weights.arrays, version)
@@ -38,15 +37,22 @@ def hand_down(layer: Layer, weights: Weights, version: str) -> None:
 
 def share(model: Layer) -> None:
     """Give one Weights to all the appearances of a layer. A .keras stores it at the first, and an .h5 at each."""
+    if any(_ids(layer) - set().union(*map(_ids, layer.parts.values())) for layer in model.walk() if layer.parts):
+        return  # a layer without arrays may be the owner of those left over
     by_name: dict[tuple[str, str], list[Layer]] = {}
     for layer in model.walk():
         if not layer.parts:
-            by_name.setdefault((layer.kind, repr(layer.config)), []).append(layer)
+            settings = re.sub(r", 'shared_object_id': \d+", "", repr(layer.config))  # which not every copy has
+            by_name.setdefault((layer.kind, settings), []).append(layer)
     for alike in by_name.values():
         held = [layer.weights for layer in alike if layer.weights]
         if held and "name" in alike[0].config and all(_are_equal(held[0], other) for other in held[1:]):
             for layer in alike:
                 layer.weights = held[0]
+
+
+def _ids(layer: Layer) -> set[int]:
+    return set(map(id, layer.weights.arrays.values()))
 
 
 def _are_equal(first: Weights, second: Weights) -> bool:

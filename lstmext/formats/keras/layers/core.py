@@ -28,7 +28,7 @@ _HIDDEN_SCORE = -1e9  # what Keras gives a softmax for a hidden element
 def activation(reading: Reading, key: str = "activation") -> Function:
     name = reading.get(key)
     if isinstance(name, dict):
-        if (layer := layer_of(name)).kind in _RECTIFIERS:
+        if name["class_name"] in _RECTIFIERS and (layer := layer_of(name)).kind in _RECTIFIERS:
             function = _rectifier(inner := Reading(layer, reading.version))
             inner.finish()
             return function
@@ -48,7 +48,8 @@ def _rectifier(reading: Reading) -> Function:
             slope = reading.get("alpha" if "alpha" in reading.layer.config else "negative_slope")
             return Activation("leaky_relu", float(slope))
         case "ELU":
-            return Activation("elu", float(reading.get("alpha")))
+            is_optional = release(reading.version) >= (3,)  # which may save only the arguments that were passed
+            return Activation("elu", float(reading.get("alpha", 1.0) if is_optional else reading.get("alpha")))
     return Activation("thresholded_relu", float(reading.get("theta")))
 
 

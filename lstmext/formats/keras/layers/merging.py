@@ -79,7 +79,7 @@ def _concatenate(reading: Reading) -> Apply:
 
     def apply(use: Use) -> list[Tensor]:
         y, given = arithmetic.concatenated(use.inputs, axis), [x.mask for x in use.inputs]
-        if y.axis(axis) == y.rank - 1 or not any(given):
+        if y.axis(axis) == y.rank - 1 or not any(given) or masks.ends_at_a_merge(reading.version):
             return [replace(y, mask=masks.merged(given, reading.version))]
         shown = [masks.certain(x.mask) or logic.filled(indexed(x, [..., 0]), 1.0) for x in use.inputs]
         return [replace(y, mask=arithmetic.concatenated(shown, y.axis(axis)))]

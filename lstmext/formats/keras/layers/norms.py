@@ -44,6 +44,9 @@ def _scaling(reading: Reading, axis: Any, **parts: Array) -> Callable[[Tensor], 
 
 
 def _gains(reading: Reading) -> list[str]:
+    for key in ("renorm", "rms_scaling"):  # each has other weights
+        if reading.get(key, False):
+            raise unsupported(f"{reading.layer.kind} with {key}=True")
     return ["gamma"] * bool(reading.get("scale")) + ["beta"] * bool(reading.get("center"))
 
 
