@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from lstmext import limits
 from lstmext.errors import InputError, ModelError
-from lstmext.formats.linear import network_of
 from lstmext.io.files import check_archive, check_start
 from lstmext.ir.spec import Spec
 
@@ -46,7 +45,7 @@ def read(path: str | os.PathLike[str], select: str | None) -> Spec:
         if chosen.module in ("torch", "keras") and is_zip(file):
             with file.open("rb") as archive:
                 check_archive(archive, ModelError)
-        spec = network_of(reader.read(file, select))
+        spec: Spec = reader.read(file, select)
     except (ModelError, InputError, MemoryError, Warning):
         raise
     except Exception as cause:  # a library can fail in any way on a damaged file, and so can code that trusts it

@@ -10,9 +10,8 @@ from itertools import accumulate
 
 from lstmext.errors import InputError, ModelError, listed, warn
 from lstmext.formats.chain import FLATTEN
-from lstmext.formats.linear import Spec, network_of
 from lstmext.ir.checks import prepare
-from lstmext.ir.spec import Spec as Network
+from lstmext.ir.spec import Spec
 from lstmext.ir.stages import FINAL, LAST, Activation, Softmax, Stage, Total
 
 _LONGEST_LIST = 720  # characters: nine lines of a terminal
@@ -72,18 +71,18 @@ def needed(reason: str, parts: Mapping[str, str], suggestion: str) -> SelectNeed
     return error
 
 
-def works(read: Callable[[], Spec | Network]) -> bool:
+def works(read: Callable[[], Spec]) -> bool:
     """Whether a select is fit to suggest."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            prepare(network_of(read()))
+            prepare(read())
     except ModelError:
         return False
     return True
 
 
-def first_working(read: Callable[[str], Spec | Network], candidates: Iterable[str]) -> str | None:
+def first_working(read: Callable[[str], Spec], candidates: Iterable[str]) -> str | None:
     """The first of some selects that runs. No other may be suggested."""
     return next((select for select in candidates if works(partial(read, select))), None)
 
