@@ -141,7 +141,7 @@ class Grower:
         groups = self.divisor(x)
         size = self.width(x) // groups
         norm = stages.LayerNorm(self.weights(size), self.weights(size), 0.05, groups)
-        return self.add(self.one_of([norm, stages.Softmax(self.chance(0.5), groups)]), x)
+        return self.add(self.one_of([norm, stages.L2Norm(0.3, groups), stages.Softmax(self.chance(0.5), groups)]), x)
 
     def grow_reduction(self):
         x = self.pick()

@@ -177,6 +177,9 @@ def each_step(stage, x):
             x = x.reshape(stage.groups, -1)
             x = (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + stage.epsilon)
             return x * stage.weights + stage.bias
+        case stages.L2Norm():
+            x = x.reshape(stage.groups, -1)
+            return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), stage.least)
         case stages.Softmax():
             x = log_softmax(x.reshape(stage.groups, -1))
             return x if stage.logarithm else np.exp(x)

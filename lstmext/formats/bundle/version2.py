@@ -22,6 +22,7 @@ RECORDS = {
     "dense": Record(stages.Dense, "weights bias groups"),
     "scaling": Record(stages.Scale, "centre scale shift"),
     "layer_norm": Record(stages.LayerNorm, "weights bias epsilon groups"),
+    "l2_norm": Record(stages.L2Norm, "least groups"),
     "softmax": Record(stages.Softmax, "log=logarithm groups"),
     "reduce_features": Record(stages.Reduce, "operation size inner"),
     "select_features": Record(stages.Select, "indices"),

@@ -15,6 +15,8 @@ from lstmext.formats.graph.tensors import Tensor, computed, constant, distinct, 
 from lstmext.ir import stages
 from lstmext.ir.stages import Operation, Stage
 
+_Grouped = stages.Dense | stages.Softmax | stages.LayerNorm | stages.L2Norm
+
 
 def carry_out(outcome: Compute) -> Tensor:
     x = known(outcome.source)
@@ -43,7 +45,7 @@ def _apply(x: Tensor, stage: Stage, axes: Sequence[int], along: int | None) -> T
             return _softmax(x, stage, axes)
         case _ if not x.is_data:
             raise ModelError("it computes on a constant, not on the input")
-        case stages.LayerNorm():
+        case stages.LayerNorm() | stages.L2Norm():
             return _each_group(x, stage, axes)
         case stages.Embedding():
             ids = x.network.mapped(x.values, lambda place: x.network.add(stage, place))
@@ -67,7 +69,7 @@ def _scale(x: Tensor, scaling: stages.Scale, axes: Sequence[int]) -> Tensor:
     return replace(x, whole=whole)
 
 
-def _each_group(x: Tensor, stage: stages.Dense | stages.Softmax | stages.LayerNorm, axes: Sequence[int]) -> Tensor:
+def _each_group(x: Tensor, stage: _Grouped, axes: Sequence[int]) -> Tensor:
     last = range(-len(axes), 0)
     ids = np.moveaxis(x.values, axes, last)
     outer, own = ids.shape[: -len(axes)], ids.shape[-len(axes) :]

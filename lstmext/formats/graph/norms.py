@@ -12,8 +12,8 @@ from lstmext.formats.graph import moves, reductions
 from lstmext.formats.graph.applying import carry_out
 from lstmext.formats.graph.elementwise import activate, combine
 from lstmext.formats.graph.outcomes import Compute, Outcome
-from lstmext.formats.graph.tensors import Tensor, Value, fixed, is_data, known, unsqueeze
-from lstmext.ir.stages import Activation, LayerNorm, Scale
+from lstmext.formats.graph.tensors import Tensor, Value, fixed, is_constant, is_data, known, unsqueeze
+from lstmext.ir.stages import Activation, L2Norm, LayerNorm, Scale
 
 
 def _check_features(x: Value, axes: Sequence[int]) -> None:
@@ -67,7 +67,9 @@ def rms_norm(x: Value, axes: Sequence[int], scale: Value, epsilon: float) -> Ten
     )
 
 
-def unit_norm(x: Value, axis: int, order: int, least: float) -> Tensor:
+def unit_norm(x: Value, axis: int, order: int, least: float) -> Outcome:
     """x over its L1 or L2 length, which counts as at least `least`."""
     _check_features(x, [axis])
+    if order == 2 and not is_constant(x):
+        return Compute(x, [L2Norm(least)], [axis])
     return combine("divide", x, combine("maximum", reductions.length(order, x, [axis]), least))

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -155,6 +156,8 @@ def reduced(operation: Reduction, x: Tensor, axis: Any = None, keepdims: bool = 
 
 
 def unit_length(x: Tensor, axis: Any, least_square: float) -> Tensor:
+    if axis is not None and len(axes := [x.axis(one) for one in np.ravel(axis).tolist()]) == 1 and axes != [x.time]:
+        return along(x, axes[0], partial(stages.L2Norm, least_square**0.5))
     squares = reduced("sum", x.then(Activation("square")), axis, keepdims=True)
     return join("divide", x, join("maximum", squares, least_square).then(Activation("sqrt")))
 

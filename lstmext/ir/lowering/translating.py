@@ -91,6 +91,8 @@ class Translator:
             case stages.LayerNorm():
                 norm = partial(Normalize, weights=stage.weights, bias=stage.bias, epsilon=stage.epsilon)
                 return emitting.each_step(schedule, reads[0], reads[0].width, norm)
+            case stages.L2Norm():
+                return _l2_norm(schedule, stage, reads[0])
             case stages.Softmax():
                 softmax = partial(Exponentiate, logarithm=stage.logarithm, groups=stage.groups)
                 return emitting.each_step(schedule, reads[0], reads[0].width, softmax)
@@ -170,6 +172,15 @@ def _reduce(schedule: Schedule, stage: stages.Reduce, x: Features) -> Features:
     result = emitting.fold(schedule, x, stage.operation, stage.size, stage.inner, x.width // span, span)
     is_mean = stage.operation == "mean" and stage.size > 1
     return emitting.combine(schedule, "divide", result, schedule.constant([stage.size])) if is_mean else result
+
+
+def _l2_norm(schedule: Schedule, stage: stages.L2Norm, x: Features) -> Features:
+    size = x.width // stage.groups
+    squares = _reduce(schedule, stages.Reduce("sum", size), emitting.apply(schedule, x, Activation("square")))
+    lengths = emitting.apply(schedule, squares, Activation("sqrt"))
+    lengths = emitting.combine(schedule, "maximum", lengths, schedule.constant([stage.least]))
+    lengths = lengths if stage.groups == 1 else emitting.select(schedule, lengths, np.arange(x.width) // size)
+    return emitting.combine(schedule, "divide", x, lengths)
 
 
 def _softmax_over_time(schedule: Schedule, x: Features) -> Features:

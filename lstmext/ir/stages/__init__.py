@@ -12,6 +12,7 @@ from lstmext.ir.stages.stepwise import (
     Concatenate,
     Dense,
     Join,
+    L2Norm,
     LayerNorm,
     Operation,
     Reduce,
@@ -26,7 +27,7 @@ from lstmext.ir.stages.windows import Convolution, Pool, Window
 
 AnyMask = Mask | LengthMask
 Source = Input | Constant | Embedding | AnyMask
-Stepwise = Activation | Dense | Scale | LayerNorm | Softmax | Reduce | Select | Join | Concatenate
+Stepwise = Activation | Dense | Scale | LayerNorm | L2Norm | Softmax | Reduce | Select | Join | Concatenate
 Temporal = Crop | Pad | Reverse | TimeSoftmax | Step | Total | Flatten | Unflatten | Repeat
 Stage = Source | Stepwise | Temporal | Convolution | Pool | Recurrent | Final
 
@@ -54,6 +55,7 @@ __all__ = [
     "Input",
     "Join",
     "Kind",
+    "L2Norm",
     "LayerNorm",
     "LengthMask",
     "Mask",

@@ -110,6 +110,22 @@ class LayerNorm(BaseStage):
 
 
 @dataclass(frozen=True)
+class L2Norm(BaseStage):
+    """Each group's features over their Euclidean length, which counts as at least `least`."""
+
+    least: float
+    groups: int = 1
+
+    def output(self, reads: Sequence[Value]) -> Value:
+        check_number("the least length", self.least, 0)
+        group_size(one(reads), self.groups)
+        return reads[0].of_width(reads[0].width)
+
+    def describe(self, reads: Sequence[Value]) -> str:
+        return f"l2 norm{in_groups(self.groups)}"
+
+
+@dataclass(frozen=True)
 class Softmax(BaseStage):
     logarithm: bool = False
     groups: int = 1
