@@ -330,6 +330,7 @@ NEAR = {
     "rows reshaped": (lambda y: ops.reshape(y, (-1, 4)), "makes the 16 values of a row into"),
     "rows along time": (lambda y: y * y[:, 0], "broadcasts the rows of a batch"),
     "a cell inside a step": (chain(L.Reshape((4, 2, 2)), L.TimeDistributed(L.LSTM(2))), r"TimeDistributed\(LSTM\)"),
+    "an operation's option": (lambda y: ops.soft_shrink(y, 0.1), "called with threshold"),
     "unknown operation": (ops.cumsum, r"Cumsum \(1\)"),
     "rounding cast": (lambda y: ops.cast(ops.cast(y, "int32"), "float32"), "tokens"),
     "a cell's activation": (L.LSTM(2, "mish"), "'mish' in a cell"),

@@ -30,7 +30,7 @@ def differs(a: Operand, b: Operand) -> Tensor:
 
 
 def greater(a: Operand, b: Operand) -> Tensor:
-    if isinstance(a, Tensor) and a.is_tokens and np.array_equal(b, 0):  # type: ignore[arg-type]
+    if isinstance(a, Tensor) and a.is_tokens and isinstance(b, int | float) and b == 0:
         return truth(a)
     return truth(join("subtract", a, b).then(Activation("relu")))
 

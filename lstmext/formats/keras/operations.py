@@ -44,8 +44,8 @@ def _power(a: Tensor, b: Any) -> Tensor:
 
 
 def _clip(x: Tensor, least: Operand, most: Operand) -> Tensor:
-    if all(isinstance(bound, int | float) for bound in (least, most)):
-        return x.then(Activation("clamp", *map(float, (least, most))))  # type: ignore[arg-type]
+    if isinstance(least, int | float) and isinstance(most, int | float):
+        return x.then(Activation("clamp", float(least), float(most)))
     return join("minimum", join("maximum", x, least), most)
 
 
@@ -239,7 +239,11 @@ def apply(layer: Layer, call: Call) -> list[Tensor]:
     options = {_PARAMETERS.get(key, key): value for key, value in options.items() if key != "name"}
     if unknown := [key for key, value in options.items() if key not in signature.parameters and not _is_unset(value)]:
         raise ModelError(f"it is called with {listed(unknown)}, which is not supported")
-    results = leaves(function(*args, **{key: options[key] for key in options if key in signature.parameters}))
+    try:
+        bound = signature.bind(*args, **{key: options[key] for key in options if key in signature.parameters})
+    except TypeError as error:
+        raise ModelError(f"its arguments are not supported: {error}") from None
+    results = leaves(function(*bound.args, **bound.kwargs))
     # An operation with nothing to do may give back the very tensor that it took, mask and all.
     may_keep = function is _cast and args[0].mask
     return [replace(y, mask="a cast keeps it on some back ends" if may_keep else None) for y in results]

@@ -12,7 +12,7 @@ from lstmext.errors import ModelError, located
 from lstmext.formats.keras.shaping import moved
 from lstmext.formats.keras.tensors import Network, Roles, RolesChanged, Tensor, as_vector, numbered, with_time
 from lstmext.ir.spec import Output, Spec
-from lstmext.ir.stages import Input, Recurrent
+from lstmext.ir.stages import Input, Kind, Recurrent
 
 Body = Callable[[Network, list[Tensor]], list[tuple[str, Tensor]]]  # from the inputs to the named outputs
 
@@ -69,8 +69,8 @@ def _input(network: Network, port: Port, time: int) -> Tensor:
         if holds_tokens:
             stage = Input(port.name, "tokens", 1, steps)
         else:
-            kind = "sequence" if is_sequence else "vector"
-            stage = Input(port.name, kind, math.prod(sizes), steps, inner * (len(inner) > 1))  # type: ignore[arg-type]
+            kind: Kind = "sequence" if is_sequence else "vector"
+            stage = Input(port.name, kind, math.prod(sizes), steps, inner * (len(inner) > 1))
         node = network.add(stage)
     return Tensor(network, node, numbered(sizes), batch, time if is_sequence else None, is_boolean=port.is_boolean)
 

@@ -17,9 +17,8 @@ def read(model: Layer, tracer: Tracer) -> Spec:
     def body(network: Network, xs: list[Tensor]) -> list[tuple[str, Tensor]]:
         ys = tracer.evaluate(network, model, dict(zip(inputs, xs, strict=True)), list(outputs))
         results = list(zip(outputs, ys, strict=True))
-        if all(y.is_state for y in ys):  # y is then the first of them: the h of the last layer that is listed
-            results.sort(key=lambda result: result[0].position, reverse=True)
-            results.reverse()
+        if all(y.is_state and ref.position for ref, y in results):  # the first will be y: the last layer's h
+            results.insert(0, min(reversed(results), key=lambda result: result[0].position))
         return [(outputs[ref], y) for ref, y in results]
 
     return ports.spec_of([_port(model, ref, name, tracer) for ref, name in inputs.items()], body)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 from lstmext.errors import ModelError, listed
 from lstmext.formats.keras import arithmetic, logic, masks, owners
@@ -69,9 +69,8 @@ class _Loop:
                 starts = _starts(group, given)
                 # Keras flips the second direction's output whichever way it read, so a swapped pair comes out reversed.
                 is_reversed = group is chain[-1] and self.returns_sequences and cells[0].backward
-                hidden = None if not shown else "zero" if self.zeroes_hidden else "repeat"
-                letters: Any = "".join(starts)
-                stage = Recurrent(group, merge, is_reversed, hidden, letters)  # type: ignore[arg-type]
+                stage = Recurrent(group, merge, is_reversed, starts=cast("Any", "".join(starts)))
+                stage = replace(stage, masked="zero" if self.zeroes_hidden else "repeat") if shown else stage
                 node = network.add(stage, node, *([shown.node] if shown else []), *starts.values())
                 states += _final_states(x, node, stage) if wants_states else []
             y = x.holding(node, (1, 1, stage.output_size))
