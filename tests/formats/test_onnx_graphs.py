@@ -47,9 +47,15 @@ def test_matches_onnxruntime(tmp_path, body):
 def test_other_cells(tmp_path, op, gates, settings, direction):
     count, lengths = 1 + (direction == "bidirectional"), np.array([2, 5, 1], np.int32)
     weights = {"W": normal(count, 4 * gates, 4), "R": normal(count, 4 * gates, 4, seed=1) / 2}
-    body = f'f, h = {op}<hidden_size=4, direction="{direction}"{settings}>(x, W, R, B, n, h0) t = Transpose<perm=[0,2,1,3]>(f)'
+    body = f'f, h = {op}<hidden_size=4, direction="{direction}"{settings}>(x, W, R, B, n, h0)'
     inputs = f"float[T,B,4] x, int32[B] n, float[{count},B,4] h0"
-    model = graph(f"{body} y = Reshape(t, k)", inputs, B=normal(count, 8 * gates), k=[0, 0, -1], **weights)
+    model = graph(
+        f"{body} t = Transpose<perm=[0,2,1,3]>(f) y = Reshape(t, k)",
+        inputs,
+        B=normal(count, 8 * gates),
+        k=[0, 0, -1],
+        **weights,
+    )
     h0 = normal(count, 3, 4, seed=5)
     y, (_, c) = load(tmp_path, model)(X, (h0, h0), lengths=lengths)
     np.testing.assert_allclose(y, oracle(model, n=lengths, h0=h0), atol=3e-6, strict=True)
@@ -83,6 +89,11 @@ def test_earlier_points_of_a_plain_chain_are_not_returned(tmp_path):
     with pytest.warns(UserWarning, match="y is the output y; the earlier output s, q is not returned"):
         y, _ = load(tmp_path, with_outputs(body, "s", "y", "h", "q"))(X)
     np.testing.assert_allclose(y, oracle(graph(body))[0], atol=2e-6, strict=True)
+
+
+def test_a_scaling_is_an_earlier_point_of_the_next(tmp_path):
+    with pytest.warns(UserWarning, match="the earlier output q is not returned"):
+        load(tmp_path, with_outputs(f"{LSTM} q = Neg(s) y = Add(q, b)", "q", "y"))
 
 
 @pytest.mark.filterwarnings("error")

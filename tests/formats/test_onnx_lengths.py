@@ -9,6 +9,9 @@ from onnx_graphs import X, graph, load, oracle
 
 import lstmext
 from lstmext.cli.main import main
+from lstmext.runtime.model import core_of
+
+from generated import Generated
 
 from generated import Generated
 
@@ -54,8 +57,28 @@ def test_the_command_line_pads_alike(tmp_path):
     assert "hides steps past the lengths" in CliRunner().invoke(main, ["inspect", model]).stdout
 
 
-def test_generated_c_takes_the_lengths_too(tmp_path):
-    assert_close(Generated(load(tmp_path, ragged()), tmp_path)(X, lengths=LENGTHS)[0], oracle(ragged(), n=LENGTHS))
+def test_generated_c_pads_alike_and_runs_without_lengths(tmp_path):
+    generated = Generated(load(tmp_path, ragged()), tmp_path)
+    assert_close(generated(X, lengths=LENGTHS)[0], oracle(ragged(), n=LENGTHS))
+    assert_close(generated(X)[0], oracle(ragged(), n=np.full(3, 5, np.int32)))
+
+
+@pytest.mark.parametrize(
+    ("rest", "reads_padding"),
+    [
+        ("y = Identity(s)", False),
+        ('f, g = LSTM<hidden_size=4>(s, W, R, "", n) v = Squeeze(g, zero) y = Gemm(v, M, b)', False),
+        ("y = Gather(s, last)", True),
+        ("y = ReduceMax<axes=[0], keepdims=0>(s)", True),
+        ("f = LSTM<hidden_size=4>(s, W, R) y = Squeeze(f, one)", True),
+    ],
+)
+def test_rows_stop_at_their_lengths_only_if_no_result_shows_it(tmp_path, rest, reads_padding):
+    body = f'full = LSTM<hidden_size=4>(x, W, R, "", n) s = Squeeze(full, one) {rest}'
+    file = graph(body, "float[T,B,4] x, int32[B] n", last=-1)
+    model = load(tmp_path, file)
+    assert core_of(model).spec.takes_lengths == reads_padding
+    assert_close(model(X, lengths=LENGTHS)[0], oracle(file, n=LENGTHS))
 
 
 def test_a_file_without_lengths_pads_with_zeros(tmp_path):

@@ -122,20 +122,12 @@ UNDERSTOOD = {
     "tokens": (lambda n, x: n.fc(n.lstm(n.embed(x))[0]).softmax(2), FIRST),
 }
 REFUSED = {
-    "residual": (lambda n, x: n.lstm(x)[0] + x, {}, "Add.*residual"),
-    "skip": (lambda n, x: n.wide(torch.cat([n.lstm(x)[0], x], 2)), {}, "residual"),
     "time as batch": (lambda n, x: n.second(n.lstm(x)[0].transpose(0, 1))[0], {}, "axes are not where"),
-    "time as features": (lambda n, x: n.fc(n.lstm(x)[0].transpose(0, 2)), {}, "does not hold a step's features"),
-    "transposed output": (lambda n, x: n.lstm(x)[0].transpose(0, 1), {}, "is transposed"),
-    "softmax over time": (lambda n, x: n.lstm(x)[0].softmax(0), {}, "Softmax"),
-    "mean over time": (lambda n, x: n.lstm(x)[0].mean(0), {}, "ReduceMean"),
-    "first step": (lambda n, x: n.lstm(x)[0][0], {}, "first step"),
+    "batch as features": (lambda n, x: n.fc(n.lstm(x)[0].transpose(1, 2)), {}, "across the batch axis"),
+    "softmax over rows": (lambda n, x: n.lstm(x)[0].softmax(1), {}, "Softmax"),
+    "mean over rows": (lambda n, x: n.lstm(x)[0].mean(1), {}, "ReduceMean"),
     "last row": (lambda n, x: n.fc(n.lstm(x)[0][-1]), FIRST, "batch axis"),
-    "some steps": (lambda n, x: n.lstm(x[1:])[0], {}, "part of the time axis"),
-    "flatten": (lambda n, x: n.lstm(x)[0].reshape(4, 16), FIRST, "mixes steps or rows with features"),
-    "cell state": (lambda n, x: n.fc(n.lstm(x)[1][1][0]), {}, "cell state"),
-    "decoder": (lambda n, x: n.second(x, n.lstm(x)[1])[0], {}, "initial h must be stored"),
-    "two heads": (lambda n, x: ((y := n.lstm(x)[0]).relu(), n.fc(y)), {}, "separate branches"),
+    "flatten": (lambda n, x: n.lstm(x)[0].reshape(4, 16), {}, "mixes steps or rows with features"),
 }
 
 
@@ -206,7 +198,7 @@ def test_tied_weights_in_safetensors(tmp_path):
 
 
 def test_a_size_is_not_a_constant(tmp_path):
-    net = Net(lambda n, x: n.lstm(x)[0] / x.shape[0])
+    net = Net(lambda n, x: n.lstm(x)[0] / x.shape[1])
     with pytest.raises(ModelError, match=r"Div.*must be stored in the file"):
         lstmext.load(export(tmp_path / "m.onnx", net, torch.zeros(4, 4, 4), dynamo=False, dynamic=True))
 

@@ -164,6 +164,63 @@ def test_a_strided_slice_that_drops_its_axis(tmp_path, begin):
     assert_matches_litert(tmp_path, file.packed())
 
 
+def test_a_strided_slice_with_an_ellipsis_and_a_new_axis(tmp_path):
+    file, options = Builder(), schema.StridedSliceOptionsT(ellipsisMask=1, newAxisMask=2, shrinkAxisMask=4)
+    file.add("STRIDED_SLICE", [file.y, *map(file.tensor, ([0, 0, 2], [0, 0, 3], [1, 1, 1]))], options)
+    assert_matches_litert(tmp_path, file.packed())
+
+
+def as_image(file, shape):
+    return file.add("RESHAPE", [file.add("TRANSPOSE", [file.y, file.tensor([1, 0, 2])]), file.tensor(shape)])
+
+
+def finish(file, image):
+    file.add("TRANSPOSE", [file.add("RESHAPE", [image, file.tensor([2, -1, 4])]), file.tensor([1, 0, 2])])
+    return file.packed()
+
+
+@pytest.mark.parametrize("op", ["CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D"])
+def test_random_windows(tmp_path, op):
+    rng = np.random.default_rng(0)
+    for _ in range(16):
+        file, axis, size, stride = Builder(), rng.choice(["H", "W"]), int(rng.integers(1, 4)), int(rng.integers(1, 3))
+        kind = {"CONV_2D": schema.Conv2DOptionsT, "DEPTHWISE_CONV_2D": schema.DepthwiseConv2DOptionsT}
+        options = kind.get(op, schema.Pool2DOptionsT)(padding=int(rng.integers(2)), strideW=1, strideH=1)
+        kernel, options.depthMultiplier = (size, 1) if axis == "H" else (1, size), 1
+        options.fusedActivationFunction, (options.filterHeight, options.filterWidth) = int(rng.integers(2)), kernel
+        setattr(options, f"stride{axis}", stride)
+        setattr(options, f"dilation{axis}Factor", int(rng.integers(1, 3)) if stride == 1 else 1)
+        weights = normal(4, *kernel, int(rng.choice([2, 4]))) if op == "CONV_2D" else normal(1, *kernel, 4)
+        operands = [file.tensor(weights), file.tensor(normal(4))] if op in kind else []
+        image = as_image(file, [2, 5, 1, 4] if axis == "H" else [2, 1, 5, 4])
+        assert_matches_litert(tmp_path, finish(file, file.add(op, [image, *operands], options)))
+
+
+def dilated(middle):
+    file, options = Builder(), schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1)
+    blocks = file.tensor([1, 2])
+    dealt = file.add("SPACE_TO_BATCH_ND", [as_image(file, [2, 1, 5, 4]), blocks, file.tensor([[0, 0], [4, 1]])])
+    slid = file.add("CONV_2D", [dealt, file.tensor(normal(4, 1, 3, 4)), file.tensor(normal(4))], options)
+    return finish(file, file.add("BATCH_TO_SPACE_ND", [middle(file, slid), blocks, file.tensor([[0, 0], [0, 1]])]))
+
+
+def test_a_dilation_through_the_batch_is_one_causal_convolution(tmp_path):
+    contents = dilated(lambda file, slid: slid)
+    assert_matches_litert(tmp_path, contents)
+    np.testing.assert_allclose(load(tmp_path, contents).stream(2).feed(X), litert_runner(contents)(X), atol=3e-6)
+    with pytest.raises(ModelError, match=r"REVERSE_V2.*phases of time"):
+        load(tmp_path, dilated(lambda file, slid: file.add("REVERSE_V2", [slid, file.tensor([2])])))
+
+
+def test_a_plain_rnn(tmp_path):
+    file, options = Builder(), schema.SequenceRNNOptionsT(True, schema.ActivationFunctionType.TANH)
+    h = file.tensor(np.zeros((2, 4), np.float32), stored=False)
+    file.graph.tensors[h].isVariable = True
+    weights = map(file.tensor, (normal(4, 4), normal(4, 4, seed=2), normal(4)))
+    file.add("UNIDIRECTIONAL_SEQUENCE_RNN", [file.y, *weights, h], options)
+    assert_matches_litert(tmp_path, file.packed())
+
+
 def test_a_shape_operand_that_is_no_vector_gives_way_to_the_options(tmp_path):
     file = moved("RESHAPE", [[2, 5, 4]], options=schema.ReshapeOptionsT(newShape=[5, 2, 4]))
     want = litert_runner(moved("RESHAPE", [5, 2, 4]).packed())(X)  # the XNNPACK delegate fails on the file itself

@@ -16,6 +16,8 @@ from lstmext.formats.graph.tensors import Spans, Tensor, constant, distinct, fix
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Activation, Constant, Total
 
+_VARIES = "it is not the same for every step and row"
+
 
 def aligned(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
     """Each with the spans of all, so that their values broadcast. `apart` is an axis along which they may differ."""
@@ -62,9 +64,6 @@ def _common_spans(parts: Sequence[Tensor], axis: int) -> tuple[Span, ...]:
     if any(x.shape[axis] not in (1, marked[0].shape[axis]) for x in parts):
         raise ModelError(f"an operand does not fit the {marked[0].labels(axis)[0]} axis: {_VARIES}")
     return max((x.spans[axis] for x in marked), key=lambda spans: sum(span.size != span.elsewhere for span in spans))
-
-
-_VARIES = "it is not the same for every step and row"
 
 
 def _without_doubles(spans: Sequence[tuple[Span, ...]]) -> Spans:

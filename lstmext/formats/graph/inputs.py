@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lstmext import limits
 from lstmext.formats.graph.model import Graph, Node
-from lstmext.ir.stages import Input
+from lstmext.ir.stages import Input, Kind
 
 
 class Reading(NamedTuple):
@@ -40,7 +40,7 @@ class Reading(NamedTuple):
     def stage(self, name: str) -> Input:
         inner = tuple(self.features) if len(self.features) > 1 and self.features_last and not self.tokens else ()
         steps = None if self.time is None else self.steps
-        kind = "tokens" if self.tokens else "vector" if self.is_vector else "sequence"
+        kind: Kind = "tokens" if self.tokens else "vector" if self.is_vector else "sequence"
         return Input(name, kind, math.prod(self.features), steps, inner)
 
 
@@ -92,7 +92,7 @@ class Roles:
         shape = tuple([None] * (2 if tokens else 3) if declared is None else declared)
         filled, rank = (*shape[:-1], shape[-1] or width) if shape else shape, len(shape)
         both = [Reading(shape if rank == 2 else filled, *axes, tokens) for axes in ((0, 1), (1, 0))] * (rank > 1)
-        one = [Reading(filled if rank == 2 else shape, *axes, tokens) for axes in ((0, None), (None, 0))]
+        one = [Reading(filled if rank == 2 else shape, time, batch, tokens) for time, batch in ((0, None), (None, 0))]
         one *= rank == 1 or (rank == 2 and not tokens)
         found = [*one, *both] if shape and shape[-1] else [*both, *one]
         found += [Reading(shape, time, 0, tokens) for time in range(rank - 1, 1, -1)]

@@ -264,7 +264,7 @@ def count_up(start: Value, limit: Value, delta: Value) -> Tensor:
     end, (first, step) = only_constant(limit), (fixed(part, "its start and step").item() for part in (start, delta))
     if not end.from_sizes:
         check_size([math.ceil((end.values.item() - first) / step)])
-        return constant(np.arange(first, end.values.item(), step, end.values.dtype))
+        return constant(np.arange(first, end.values.item(), step, dtype=end.values.dtype))
     time = end.network.span_of(ints(end)[0])
     if not time or time.label != "time" or (first, step) != (0, 1):
         raise ModelError(GROWS)

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from lstmext.errors import ModelError
 from lstmext.formats.graph import elementwise, moves
 from lstmext.formats.graph.sizes import OPEN_BATCH
 from lstmext.formats.graph.tensors import (

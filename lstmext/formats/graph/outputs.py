@@ -9,6 +9,7 @@ from lstmext.formats.graph import steps
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.graph.network import places_in
 from lstmext.formats.graph.pairing import paired
+from lstmext.formats.graph.recurring import without_idle_masks
 from lstmext.formats.graph.tensors import Opaque, Tensor
 from lstmext.formats.graph.tracing import Trace
 from lstmext.ir import stages
@@ -39,7 +40,7 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     layers = [place for place in needed if isinstance(builder.nodes[place].stage, stages.Recurrent)]
     spec = builder.spec(inputs, map(Output, ys, ys.values()), trace.batch_first, trace.layers.stored, layers)
     _check_steps(trace, spec)
-    return spec
+    return without_idle_masks(spec)
 
 
 def _data_outputs(graph: Graph, trace: Trace) -> dict[str, Tensor]:
@@ -132,18 +133,23 @@ def _end_of_plain_chain(graph: Graph, trace: Trace, builder: Builder, ys: Mappin
     (main, *others), end = trace.readings.values(), max(ys, key=ys.__getitem__)
     if others or main.is_vector or len(main.features) > 1 or not main.features_last:
         return None
-    points, later = set(), None
-    place: int | None = ys[end]
-    while place is not None:
-        stage = builder.nodes[place].stage
-        is_inside_a_layer = isinstance(stage, stages.Dense) and isinstance(later, stages.Scale)
-        if later is None or not (is_inside_a_layer or isinstance(stage, stages.Select)):
-            points.add(place)
-        if isinstance(stage, stages.Input):
-            is_plain = not isinstance(later, stages.Select) and all(node.plain for node in graph.needed())
-            return end if is_plain and points.issuperset(ys.values()) else None
-        place, later = _before_in_plain_chain(builder, place), stage
-    return None
+    chain = [ys[end]]
+    while (place := _before_in_plain_chain(builder, chain[0])) is not None:
+        chain.insert(0, place)
+    kinds = [type(builder.nodes[place].stage) for place in chain]
+    if kinds[0] is not stages.Input or kinds[1:2] == [stages.Select] or not all(node.plain for node in graph.needed()):
+        return None
+    # A slice is a branch, and a dense layer is one with the scaling after it.
+    pairs = zip(chain, kinds, kinds[1:], strict=False)
+    points = {at for at, *two in pairs if two[0] is not stages.Select and two != [stages.Dense, stages.Scale]}
+    upstream = {name for node in graph.upstream(graph.named[end][0]) for name in node.outputs}
+
+    def is_point(name: str) -> bool:
+        stage, reads = builder.nodes[ys[name]]
+        was_merged = isinstance(stage, stages.Scale) and name in upstream and reads[0] in points  # into a later one
+        return ys[name] in points or ys[name] == ys[end] or was_merged
+
+    return end if all(map(is_point, ys)) else None
 
 
 def _before_in_plain_chain(builder: Builder, place: int) -> int | None:
@@ -175,7 +181,7 @@ def _check_steps(trace: Trace, spec: Spec) -> None:
     if trace.network.takes_one_step and (trace.layers.takes_state or main.time is None):
         for place in spec.looking_ahead:
             stage = spec.nodes[place].stage
-            if not isinstance(stage, stages.Recurrent | stages.Reverse) or getattr(stage, "starts", ""):
+            if stage.starts if isinstance(stage, stages.Recurrent) else not isinstance(stage, stages.Reverse):
                 raise ModelError(
                     f"the file takes one step at a time, but over a sequence stage {spec.name(place)} would look ahead"
                 )

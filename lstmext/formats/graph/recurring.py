@@ -31,6 +31,7 @@ from lstmext.formats.graph.tensors import (
     unsqueeze,
 )
 from lstmext.ir.fields import weight
+from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import Cell, Final, LengthMask, Recurrent
 
 MISPLACED = "its input's time, batch and feature axes are not where the sequence has them"
@@ -136,6 +137,26 @@ class Layers:
                 raise ModelError(f"its initial {name} is not a vector of {width} for each row")
             found.append(with_rows(state, 0, self._network))
         return moves.concatenate(found, 1).node()
+
+
+def without_idle_masks(spec: Spec) -> Spec:
+    """Where no result shows what the padding holds, each row may as well stop at its length, which is faster."""
+    masks = [place for place, node in enumerate(spec.nodes) if isinstance(node.stage, LengthMask)]
+    if len(masks) != 1 or len(spec.inputs) != 1:
+        return spec
+    (mask,), layers = masks, [place for place, node in enumerate(spec.nodes) if isinstance(node.stage, Recurrent)]
+    are_stepwise = all(isinstance(stage, Recurrent | Final) or stage.reach == "step" for stage, _ in spec.nodes)
+    ends = [place for _, place in spec.outputs if spec.values[place].kind == "sequence"]
+    if spec.readers[mask] != layers or not are_stepwise or not set(ends) <= set(layers):
+        return spec
+    nodes = tuple(
+        Node(
+            replace(stage, masked=None) if isinstance(stage, Recurrent) else stage,
+            tuple(read - (read > mask) for read in reads if read != mask),
+        )
+        for stage, reads in spec.nodes[:mask] + spec.nodes[mask + 1 :]
+    )
+    return replace(spec, nodes=nodes, outputs=tuple(Output(name, at - (at > mask)) for name, at in spec.outputs))
 
 
 def stored_state(cell: Cell, state: Sequence[Value | None]) -> tuple[Array, Array]:

@@ -18,6 +18,7 @@ from lstmext.formats.graph.tensors import Tensor, Value, computed, known, squeez
 from lstmext.ir.stages import Activation, Reduce, Reduction, Total
 
 Reducer = Reduction | Literal["min", "prod"]
+REDUCERS: tuple[Reducer, ...] = ("sum", "mean", "max", "min", "prod")
 
 
 def time_among(x: Tensor, axes: Sequence[int]) -> int | None:

@@ -16,7 +16,7 @@ from lstmext.formats.chain import chain_of
 from lstmext.formats.graph.model import Graph, Node
 from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
 from lstmext.formats.graph.outcomes import Compute, Recur
-from lstmext.formats.graph.recurring import stored_state
+from lstmext.formats.graph.recurring import stored_state, without_idle_masks
 from lstmext.formats.graph.tensors import Opaque, Tensor, Value, is_constant, is_given
 from lstmext.formats.graph.tracing import Fit, Trace
 from lstmext.ir.building import StoredStates
@@ -78,7 +78,7 @@ def _rebuilt(chain: Spec, stored: StoredStates, takes_lengths: bool) -> Spec:
             place = network.add(replace(stage, masked="zero"), place, network.add(LengthMask(), x))
         else:
             place = network.add(stage, place)
-    return network.builder.spec([x], [Output("y", place)], chain.batch_first, stored)
+    return without_idle_masks(network.builder.spec([x], [Output("y", place)], chain.batch_first, stored))
 
 
 def _states_of_selected(name: str, operator: Recur) -> dict[Cell, tuple[Array, Array]]:

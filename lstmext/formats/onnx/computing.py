@@ -222,7 +222,7 @@ def _gated(x: Value, gate: Value, activation: Activation) -> Tensor:
 
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: partial(reductions.reduce, name.lower()) for name in ("Max", "Mean", "Min", "Prod", "Sum")},
+    **{name.title(): partial(reductions.reduce, name) for name in reductions.REDUCERS},
     "L1": partial(reductions.length, 1),
     "L2": partial(reductions.length, 2),
     "LogSum": lambda *operands: activate(reductions.reduce("sum", *operands), Activation("log")),

@@ -80,7 +80,7 @@ def _without_token_wrapping(graph: Graph, makers: Mapping[str, int], node: Node)
     """Keras 3 wraps negative tokens round before an embedding. Skip arithmetic that changes no token in the table."""
     if node.op != "Gather" or (table := graph.constants.get(node.inputs[0])) is None or table.ndim != 2:
         return node
-    names, places = [node.inputs[1]], set()
+    names, places = [node.inputs[1]], set[int]()
     for name in names:
         place = makers.get(name)
         if place is None or place in places or len(places) == _LONGEST_WRAPPING:
