@@ -133,6 +133,7 @@ FROM_THE_SHAPE = {
     "autoencoder": Net(autoencoder),
     "mean by hand": Net(lambda n, x: n.y(x).sum(1) / x.shape[1]),
     "counted from the end": Net(lambda n, x: n.y(x)[:, x.shape[1] - 2] + n.b(x[:, : x.shape[1] - 1])[0][:, -1]),
+    "deviation": Net(lambda n, x: n.y(x).std(1)),
     "zeros like x": Net(lambda n, x: n.b(torch.zeros_like(x), n.a(x)[1])[0]),
 }
 ONE_LENGTH = {
@@ -233,6 +234,11 @@ def test_a_near_miss_is_refused_by_name(tmp_path, name, dynamo):
 def test_one_row_hides_no_softmax_across_rows(tmp_path):
     with pytest.raises(ModelError, match="across the batch axis"):
         load(tmp_path, NEAR_MISSES["softmax across rows"][0], example(1, 4, 4))
+
+
+def test_a_crop_that_leaves_the_example_one_step_is_still_a_crop(tmp_path):
+    net, x = Net(lambda n, x: n.y(x)[:, 1:-1]), example(3, 7, 4)
+    assert_gives(load(tmp_path, net, example(4, 3, 4))(x)[0], net(x))
 
 
 def test_the_middle_step_is_not_baked_in(tmp_path):

@@ -11,10 +11,10 @@ import numpy as np
 from lstmext.errors import ModelError
 from lstmext.formats.graph import steps
 from lstmext.formats.graph.network import Network
-from lstmext.formats.graph.sizes import GROWS, OPEN_BATCH, Span, check_size, size_of
+from lstmext.formats.graph.sizes import GROWS, OPEN_BATCH, Span, check_size
 from lstmext.formats.graph.tensors import Spans, Tensor, constant, distinct, fixed, is_uniform, with_rank
 from lstmext.ir.fields import weight
-from lstmext.ir.stages import Activation, Constant, Total
+from lstmext.ir.stages import Activation, Constant
 
 _VARIES = "it is not the same for every step and row"
 
@@ -34,11 +34,9 @@ def as_data(x: Tensor, network: Network) -> Tensor:
     """A constant as a node of the network."""
     if x.is_data:
         return x
-    if x.elsewhere is not None and x.values.size == 1:
-        time = network.span_of(size_of(x.values.item(), x.elsewhere.item()) if x.values.item() % 1 == 0 else 0)
-        if time and time.label == "time":
-            ones = network.sequence(network.add(Constant(np.ones(1))), time)
-            return Tensor(network.ids(network.add(Total("sum"), ones)).reshape(x.values.shape), x.spans, True, network)
+    if x.elsewhere is not None and x.from_sizes and x.values.size == 1:
+        ids = network.ids(network.count_of_steps(x.values.item(), x.elsewhere.item()))
+        return Tensor(ids.reshape(x.values.shape), x.spans, True, network)
     values = distinct(fixed(replace(x, stretched=False), "its operand"))
     if values.size == 1 and values.item() == -math.inf:  # as a mask fills in; no stage may hold it
         place = network.add(Activation("log"), network.add(Constant(np.zeros(1))))

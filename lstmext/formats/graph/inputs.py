@@ -100,7 +100,8 @@ class Roles:
             found += [Reading(shape, 1, None)] * (rank == 2)
             found += [Reading(shape, None, batch, is_vector=True) for batch in (*range(min(rank, 2)), None)]
         found = [one for one in found if all(one.features) and (not tokens or math.prod(one.features) == 1)]
-        return [one for one in found if not one.is_vector or name != self.main or _is_flat(one)]
+        found = [one for one in found if not one.is_vector or name != self.main or _is_flat(one)]
+        return [one for one in found if math.prod(one.features) <= limits.MOST_FEATURES] or found
 
 
 def beside(main: Reading, readings: list[Reading]) -> list[Reading]:

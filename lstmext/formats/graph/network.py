@@ -89,16 +89,20 @@ class Network:
             return self.span(self._along[key])
         return self.batch if key == (self.batch.size, self.batch.elsewhere) else None
 
-    def along(self, time: Span) -> int:
-        """A sequence that has this time axis, which follows an input's."""
-        return self._along[time.size, time.elsewhere]
+    def count_of_steps(self, here: float, elsewhere: float) -> int:
+        """A node for a number that the graph made by adding a constant to a sequence's length."""
+        for (size, other), along in self._along.items():
+            if here - size == elsewhere - other:
+                ones = self.add(stages.Repeat(), self.add(stages.Constant(np.ones(1))), along)
+                return self.add(stages.Scale(shift=np.array([here - size], float)), self.add(stages.Total("sum"), ones))
+        raise ModelError("its operand must be stored in the file, not computed from the input's sizes")
 
     def sequence(self, place: int, time: Span | None) -> int:
         """A vector is repeated for every step."""
         if not self.is_vector(place):
             return place
         if time and time.size != time.elsewhere:
-            return self.add(stages.Repeat(), place, self.along(time))
+            return self.add(stages.Repeat(), place, self._along[time.size, time.elsewhere])
         return self.add(stages.Repeat(time.size if time else 1), place)
 
     def node(self, ids: Array, time: Span | None) -> int:

@@ -77,7 +77,7 @@ def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
         return replace(x, reversed=x.reversed != backward)
 
     start, stop = _bound(bounds.start, time), _bound(bounds.stop, time)
-    if len(taken) == 1:
+    if len(taken) == 1 and (backward or not (stop or 0) < 0 <= (start or 0)):  # x[1:-1] grows with x
         from_the_end = taken[0] == time.size - 1 or (start or 0) < 0
         return _one_step(x, axis, taken[0] - time.size * from_the_end)
     if backward:
