@@ -1,6 +1,7 @@
 """Imports run one way, and in no circle."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -42,3 +43,8 @@ def test_a_back_end_knows_no_spec():
 
 def test_there_is_no_circle():
     TopologicalSorter({module: set(imported_by(module)) for module in FILES}).prepare()
+
+
+def test_the_wheel_has_every_package():
+    listed = re.findall(r'^    "(lstmext[\w.]*)",$', (PACKAGE.parent / "pyproject.toml").read_text("utf-8"), re.M)
+    assert {module for module, path in FILES.items() if path.name == "__init__.py"} <= set(listed)

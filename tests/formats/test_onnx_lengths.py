@@ -13,8 +13,6 @@ from lstmext.runtime.model import core_of
 
 from generated import Generated
 
-from generated import Generated
-
 LENGTHS = np.array([2, 5, 0], np.int32)
 HEAD = "s = Squeeze(full, one) p = MatMul(s, M) q = Add(p, b) y = Softmax(q)"
 

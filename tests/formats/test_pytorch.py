@@ -164,8 +164,7 @@ def test_a_near_miss_is_refused_with_a_select_that_works(tmp_path, name, dynamo)
     with pytest.raises(ModelError, match=message) as refusal:
         lstmext.load(export(tmp_path / "m.onnx", net, x, dynamo))
     model = lstmext.load(tmp_path / "m.onnx", select=re.search(r"select='(.*?)'", str(refusal.value))[1])
-    y = net.lstm(x)[0]
-    np.testing.assert_allclose(model(x)[0], net.fc(y) if name == "two heads" else y, atol=1e-6)
+    np.testing.assert_allclose(model(x)[0], net.lstm(x)[0], atol=1e-6)
 
 
 @pytest.mark.parametrize("learned", [False, True])
