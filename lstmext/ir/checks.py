@@ -12,7 +12,7 @@ from lstmext import limits
 from lstmext.arguments import check_flag
 from lstmext.arrays import real_array
 from lstmext.errors import InputError, ModelError
-from lstmext.ir.fields import check_choice, check_count, check_shape, weight
+from lstmext.ir.fields import check_choice, check_count, check_number, check_shape, weight
 from lstmext.ir.spec import Node, Spec
 from lstmext.ir.stages import Input, Select
 
@@ -21,6 +21,9 @@ def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None
     """Apply the user's overrides and return a checked spec that owns its weights, in the compute type."""
     check_choice("the element type", spec.dtype, ("float32", "float64"))
     check_choice("batch_first", spec.batch_first, (True, False, None))
+    check_choice("dequantised", spec.dequantised, (True, False))
+    if spec.sample_rate is not None:
+        check_number("the sample rate", spec.sample_rate, 1)
     if dtype is not None:
         spec = replace(spec, dtype=_compute_type(dtype))
     if batch_first is not None:

@@ -52,6 +52,8 @@ class Spec:
     batch_first: bool | None = None  # None: the file does not say
     initial_h: Array | None = None  # (cells, 1 or B, widest P)
     initial_c: Array | None = None  # (cells, 1 or B, widest H)
+    sample_rate: float | None = None  # in Hz, of the sound that the file says it was made for
+    dequantised: bool = False  # the file's weights were integers
 
     @cached_property
     def values(self) -> list[Value]:

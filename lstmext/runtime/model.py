@@ -106,6 +106,11 @@ class LSTM:
         return self._core.signature.dtype
 
     @property
+    def sample_rate(self) -> float | None:
+        """In Hz, if the file records the rate of the sound that the model was made for."""
+        return self._core.spec.sample_rate
+
+    @property
     def backend(self) -> str:
         """The back end that was chosen."""
         return self._core.backend

@@ -10,7 +10,7 @@ from lstmext.ir import stages
 from lstmext.ir.spec import Node, Output, Spec
 
 RECORDS = {
-    "network": Record(Spec, "nodes outputs dtype batch_first initial_h initial_c"),
+    "network": Record(Spec, "nodes outputs dtype batch_first initial_h initial_c sample_rate dequantised"),
     "node": Record(Node, "stage reads"),
     "output": Record(Output, "name node"),
     "input": Record(stages.Input, "name kind width steps step_shape=inner"),
