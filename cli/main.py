@@ -12,6 +12,7 @@ from lstmext import ModelError
 from lstmext.backends import choose_backend, cpu
 from lstmext.backends.cpu import threads
 from lstmext.formats import bundle
+from lstmext.formats.named import Guessed
 from lstmext.formats.selection import SelectNeeded, foremost
 from lstmext.ir.summary import describe_spec
 from lstmext.runtime.model import read_spec
@@ -49,13 +50,17 @@ def inspect(model_path: Path, select: str | None, everything: bool) -> None:
         click.echo(describe_spec(read_spec(model_path, select)))
     except SelectNeeded as error:
         click.echo(f"{model_path} can't be run whole: {error.reason}.\n\nIt holds:")
-        shown = error.parts if everything else foremost(error.parts, MOST_PARTS_SHOWN)
+        doubts = error.doubts if isinstance(error, Guessed) else ()
+        notes = ["It is a guess, from the parts' order and widths:"] * bool(doubts) + [f"  {one}" for one in doubts]
+        shown = error.parts if everything else foremost(error.parts, MOST_PARTS_SHOWN - len(notes))
         width = max(map(len, shown))
         for name, kind in shown.items():
             click.echo(f"  {name:{width}}  {kind}")
         if hidden := len(error.parts) - len(shown):
             click.echo(f"  and {hidden} more, which --all lists")
         click.echo(f"\nThis runs: --select {shlex.quote(error.suggestion)}")
+        for note in notes:
+            click.echo(note)
         click.echo(
             "To chain more parts, list them in order with commas; last, final and activations may be among them."
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lstmext import limits
 from lstmext.errors import InputError, ModelError
+from lstmext.formats.torch_archive import is_from_torch
 from lstmext.io.files import check_archive, check_start
 from lstmext.ir.spec import Spec
 
@@ -19,30 +20,32 @@ class Format(NamedTuple):
 
 
 NPZ = Format("npz", (".npz",))
+TORCH = Format("torch", (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar"), ("torch",))
 FORMATS = (
     NPZ,
     Format("onnx", (".onnx",), ("onnx",)),
     Format("safetensors", (".safetensors",), ("safetensors", "ml_dtypes")),
-    Format("torch", (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar"), ("torch",)),
+    TORCH,
     Format("keras", (".keras", ".h5", ".hdf5"), ("h5py",)),
     Format("tflite", (".tflite",), ("tflite",)),
 )
 
 
 def read(path: str | os.PathLike[str], select: str | None) -> Spec:
-    """The suffix decides the format. A bundle may have any name, so the default is .npz."""
+    """The suffix decides the format. A bundle or a file from PyTorch may have any other name."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must name a file, not be a {type(path).__name__}; LSTM.from_arrays takes a mapping")
     file = Path(path)
     _check_file(file)
-    chosen = next((entry for entry in FORMATS if file.suffix.lower() in entry.suffixes), NPZ)
+    chosen = next((entry for entry in FORMATS if file.suffix.lower() in entry.suffixes), None)
+    chosen = chosen or (TORCH if is_from_torch(file) else NPZ)
     if missing := [library for library in chosen.libraries if not find_spec(library)]:
         raise ModelError(
             f"reading {file.suffix} files needs lstmext's {chosen.module} extra: pip install {' '.join(missing)}"
         )
     reader = import_module(f"{__name__}.{chosen.module}")
     try:
-        if chosen.module in ("torch", "keras") and is_zip(file):
+        if chosen.module == "keras" and is_zip(file):
             with file.open("rb") as archive:
                 check_archive(archive, ModelError)
         spec: Spec = reader.read(file, select)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from lstmext.errors import ModelError, listed
-from lstmext.formats import FORMATS, bundle, named, parts, torch_archive
+from lstmext.formats import FORMATS, bundle, named, torch_archive
+from lstmext.formats.named import parts
 from lstmext.formats.tensors import Unread
 from lstmext.io import npy
 from lstmext.io.files import check_archive
@@ -30,9 +31,9 @@ def _read_members(file: IO[bytes]) -> dict[str, Any]:
         if not zipfile.is_zipfile(file):
             raise
         check_archive(file, ModelError)
-        if torch_archive.is_checkpoint(file):
-            raise ModelError("the file is from torch.save, so its name must end in .pt") from None
         with zipfile.ZipFile(file) as archive:
+            if torch_archive.is_checkpoint(archive):
+                raise ModelError("the file is from PyTorch, so its name must end in .pt, not .npz") from None
             members = {info.filename.removesuffix(".npy"): _read_member(archive, info) for info in archive.infolist()}
         if bundle.ENTRY not in members and any(map(parts.is_lstm, parts.group(members).values())):
             return members

@@ -1,14 +1,17 @@
 """The tensor names of torch.nn's recurrent modules and their cells, and of its norms."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.tensors import Tensors
-from lstmext.ir.stages import Cell, CellKind, LayerNorm, Recurrent, Scale, Stage
+from lstmext.formats.tensors import Tensors, shape_of
+from lstmext.ir.fields import check_number
+from lstmext.ir.stages import Activation, Cell, CellKind, LayerNorm, Recurrent, Scale
 
 NAME = re.compile(r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(?P<layer>0|[1-9]\d*)(?P<reverse>_reverse)?)?")
 EPSILON = 1e-5  # the default of both norms
@@ -58,6 +61,8 @@ def _read_cell(tensors: Tensors, suffix: str, inputs: int | str, biased: bool, p
         projection=tensors.take("weight_hr" + suffix, (outputs, rows // 4)) if projected else None,
         kind=kind,
     )
+    if kind == "rnn" and tensors.settings.get("nonlinearity") == "relu":
+        return replace(cell, candidate_activation=Activation("relu"))
     return _as_gru(cell, input_bias, recurrent_bias) if kind == "gru" else cell
 
 
@@ -82,7 +87,7 @@ def read_batch_norm(tensors: Tensors) -> Scale:
     if variance.min() < 0:
         raise ModelError(f"{tensors.prefix}running_var holds {variance.min():g}, which is no variance")
     weights, bias = (tensors.take_optional(name, mean.shape) for name in ("weight", "bias"))
-    return Scale((1 if weights is None else weights) / np.sqrt(variance + EPSILON), bias, mean)
+    return Scale((1 if weights is None else weights) / np.sqrt(variance + _epsilon(tensors)), bias, mean)
 
 
 def read_layer_norm(tensors: Tensors) -> LayerNorm:
@@ -92,13 +97,21 @@ def read_layer_norm(tensors: Tensors) -> LayerNorm:
             f"{tensors.prefix}weight is a vector with no bias, which may be a PReLU, an RMSNorm or a LayerNorm; "
             "export the model to ONNX, which records that"
         )
-    return LayerNorm(weights, tensors.take("bias", weights.shape), EPSILON)
+    return LayerNorm(weights, tensors.take("bias", weights.shape), _epsilon(tensors))
 
 
-def assumption(stage: Stage) -> str | None:
-    """What a state dict does not record of a stage."""
-    if isinstance(stage, Recurrent) and stage.cells[0].kind == "rnn":
+def _epsilon(tensors: Tensors) -> float:
+    check_number(f"{tensors.prefix}eps", epsilon := tensors.settings.get("eps", EPSILON), least=0)
+    return float(epsilon)
+
+
+def assumption(part: Mapping[str, Any]) -> str | None:
+    """What the tensors of a layer, which has been read, do not record of it."""
+    if "eps" in part or "nonlinearity" in part:
+        return None
+    if any(name.startswith("weight_hh") and len(value) == len(value[0]) for name, value in part.items()):
         return "an RNN with tanh"
-    if isinstance(stage, Scale | LayerNorm):
-        return f"a {'BatchNorm1d' if isinstance(stage, Scale) else 'LayerNorm'} over the features, with eps={EPSILON:g}"
+    if "running_mean" in part or ("weight" in part and len(shape_of(part["weight"])) == 1):
+        kind = "BatchNorm1d" if "running_mean" in part else "LayerNorm"
+        return f"a {kind} over the features, with eps={EPSILON:g}"
     return None

@@ -19,12 +19,30 @@ class Unread(NamedTuple):
     shape: tuple[int, ...] = ()
 
 
+class Setting(NamedTuple):
+    """An option of a layer, such as eps, which a whole module records and a state dict does not."""
+
+    value: Any
+
+
 def type_name(value: Any) -> str:
     """The same for NumPy and PyTorch. Python's own numbers have no stored type, and mean what they say."""
     for _axis in range(2):
         value = value[0] if type(value) in (list, tuple) and value else value
     dtype = getattr(value, "dtype", "bool" if isinstance(value, bool) else "float64")
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Nested lists, as JSON has, go by their first elements."""
+    lengths: list[int] = []
+    while type(value) in (list, tuple) and value and len(lengths) < 8:
+        lengths.append(len(value))
+        value = value[0]
+    try:
+        return (*lengths, *value.shape)
+    except (AttributeError, RuntimeError):  # a nested tensor has no one shape
+        return tuple(lengths)
 
 
 def holds_floats(value: Any) -> bool:
@@ -34,8 +52,10 @@ def holds_floats(value: Any) -> bool:
 class Tensors:
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         """`values` goes by short names; messages put `prefix` before them."""
-        self.prefix, self.names = prefix, list(values)
-        self._unused = dict(values)
+        self.prefix = prefix
+        self._unused = {name: value for name, value in values.items() if not isinstance(value, Setting)}
+        self.settings = {name: value.value for name, value in values.items() if isinstance(value, Setting)}
+        self.names = list(self._unused)
         for name, value in values.items():
             if isinstance(value, Unread):
                 raise ModelError(f"{prefix}{name} can't be read: {value.reason}")

@@ -63,25 +63,11 @@ def test_checkpoints(tmp_path, name, wrap, select, zipped):
             lstmext.load(tmp_path / name)
 
 
-def test_no_file_runs_code(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return open, (str(tmp_path / "ran"), "w")
-
-    torch.save({"weight_ih_l0": Trap()}, tmp_path / "trap.pt")
-    torch.save(nn.LSTM(4, 4), tmp_path / "module.pt")
-    torch.jit.script(nn.LSTM(4, 4)).save(tmp_path / "script.pt")
-    for name in ("trap.pt", "module.pt", "script.pt"):
-        with pytest.raises(ModelError, match=r"could run code.*state_dict\(\)"):
-            lstmext.load(tmp_path / name)
-    assert not (tmp_path / "ran").exists()
-
-
 def test_near_misses_among_state_dicts():
     with pytest.raises(ModelError, match="don't say how their parts"):
         lstmext.LSTM.from_arrays(Net(None).state_dict())
     with pytest.raises(ModelError, match="parametrizations"):
-        lstmext.LSTM.from_arrays(nn.utils.parametrizations.weight_norm(nn.LSTM(4, 4), "weight_hh_l0").state_dict())
+        lstmext.LSTM.from_arrays(nn.utils.parametrizations.orthogonal(nn.LSTM(4, 4), "weight_hh_l0").state_dict())
 
 
 def both_ends(n, x):

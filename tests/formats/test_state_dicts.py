@@ -1,7 +1,6 @@
 """Named weights in each container: a part is never taken for the whole, and what select leaves out is harmless."""
 
 import json
-import pickle
 import re
 import warnings
 import zipfile
@@ -36,7 +35,7 @@ def dense(name="fc", inputs=7, outputs=3):
 
 
 def batch_norm(name="bn", width=7):
-    vectors = {key: normal(width) for key in ("weight", "bias", "running_mean", "running_var")}
+    vectors = {key: normal(width) for key in ("weight", "bias", "running_mean")} | {"running_var": abs(normal(width))}
     return under(name, vectors | {"num_batches_tracked": np.array(3)})
 
 
@@ -131,8 +130,13 @@ W, LORA = NET["fc.weight"], {"lora_A.weight": normal(2, 7), "lora_B.weight": nor
         (torch_weights() | {"weight_ih_l0.scale": normal(1)}, ".", "weight_ih_l0.scale"),
         (torch_weights() | {"lora_A": normal(2, 5)}, ".", "lora_A"),
         (lstm() | {"head": W, "head_scale": normal(1)}, "lstm,head", "head_scale"),
-        (lstm() | {"fc.weight_orig": W, "fc.weight_mask": W}, "lstm,fc.weight_orig", "only a piece"),
-        (lstm() | {"fc.weight_g": normal(3, 1), "fc.weight_v": W}, "lstm,fc.weight_v", "only a piece"),
+        (lstm() | {"fc.weight_orig": W}, "lstm,fc.weight_orig", "only a piece"),
+        (lstm() | {"fc.weight_orig": W, "fc.weight_mask": W[:1]}, "lstm,fc", "shapes, .* differ"),
+        (lstm() | {"fc.weight_v": W}, "lstm,fc.weight_v", "only a piece"),
+        (lstm() | {"fc.weight_g": W, "fc.weight_v": W}, "lstm,fc", "not those of weight_norm"),
+        (lstm() | {"fc.weight_g": normal(3, 1), "fc.weight_v": W.astype("i1")}, "lstm,fc", "weight_v is int8"),
+        (lstm() | {"fc.weight_g": normal(3, 1), "fc.weight_v": 0 * W}, "lstm,fc", "must be finite"),
+        (NET | {"fc.weight_g": normal(3, 1), "fc.weight_v": W}, "lstm,fc", "are not applied"),
         (lstm() | {"fc.parametrizations.weight.original": W}, "lstm,fc", "only a piece"),
         (NET | under("fc", LORA), "lstm,fc", "fc.lora_A"),
         (NET | under("adapter.fc", LORA), "lstm,fc", "adapter.fc.lora_A"),
@@ -221,28 +225,16 @@ def test_numpy_opens_no_way_to_run_code_and_the_programs_allowances_stay(torch, 
     torch.save({"model": NET}, tmp_path / "m.pt")
     with torch.serialization.safe_globals([np.dtype, np.ndarray]):
         before = set(torch.serialization.get_safe_globals())
-        with pytest.raises(ModelError, match="could run code"):
-            lstmext.load(tmp_path / "trap.pt")
+        assert_is_the_net(lstmext.load(tmp_path / "trap.pt", select="lstm,fc"))
         assert_is_the_net(lstmext.load(tmp_path / "m.pt", select="lstm,fc"))
         assert set(torch.serialization.get_safe_globals()) == before
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_newer_pickle_protocol_is_named(torch, tmp_path):
-    torch.save(as_tensors(torch, NET), tmp_path / "m.pt", pickle_protocol=4)
-    (tmp_path / "m.pkl").write_bytes(pickle.dumps(NET, 4))
-    for name in ("m.pt", "m.pkl"):
-        with pytest.raises(ModelError, match="uses pickle protocol 4"):
-            lstmext.load(tmp_path / name)
-
-
-@pytest.mark.parametrize("name", ["m.pt", "m.jit", "m.zip", "m.npz"])
-def test_torchscript_is_named_whatever_its_suffix(torch, tmp_path, name):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        torch.jit.script(torch.nn.LSTM(4, 4)).save(tmp_path / name)
-    with pytest.raises(ModelError, match="the file is TorchScript"):
-        lstmext.load(tmp_path / name)
+def test_a_checkpoint_that_is_called_npz_is_named(torch, tmp_path):
+    torch.save(as_tensors(torch, NET), tmp_path / "m.npz")
+    with pytest.raises(ModelError, match="the file is from PyTorch"):
+        lstmext.load(tmp_path / "m.npz")
 
 
 def test_a_zip_with_an_empty_member_is_not_empty(tmp_path):
@@ -291,18 +283,39 @@ def test_only_an_order_that_means_something_counts(request, tmp_path):
         (dense() | lstm(), "lstm,fc"),
         (lstm("z") | lstm("a", 7, 4) | dense("fc", 4), "z,a,fc"),
         (under("model", NET) | under("twin", NET), "model.lstm,model.fc"),
-        (NET | dense("value", 7, 1), "lstm"),
-        (lstm() | batch_norm() | dense(), "lstm"),
+        (NET | dense("value", 7, 1), "lstm,fc"),
+        (lstm() | batch_norm() | dense(), "lstm,bn,fc"),
+        (lstm() | dense("fc1", 7, 4) | dense("fc2", 4) | batch_norm("bn", 4), "lstm,fc1,bn,relu,fc2"),
+        (lstm() | dense("net.0", 7, 7) | dense("net.2", 7, 7) | dense("net.10"), "lstm,net.0,relu,net.2,relu,net.10"),
+        (batch_norm("in", 5) | lstm() | dense("hidden", 21, 7) | dense(), "in,lstm,flatten,hidden,relu,fc"),
+        (EMBEDDING | dense("project", 5, 6) | lstm("lstm", 6) | dense(), "table,project,lstm,fc"),
+        (lstm("l1") | batch_norm("n1") | lstm("l2", 7, 4) | batch_norm("n2", 4) | dense("fc", 4), "l1,n1,l2,n2,fc"),
+        ({"embed.weight": normal(9, 7)} | lstm("l", 7) | {"out.weight": normal(9, 7)}, "embed,l,out"),
+        (lstm() | dense("attention", 7, 1) | dense() | {"transitions": normal(3, 3)}, "lstm,fc"),
         (NET | {"fc.weight_mask": W}, "lstm"),
         (NET | {"fc.bias": np.full(3, np.nan, "f4")}, "lstm"),
         ({"a.weight_ih_l0": normal(21, 5), "a.weight_hh_l0": normal(21, 7)} | dense(), "a,fc"),
         ({"a.weight_ih_l0": normal(14, 5), "a.weight_hh_l0": normal(14, 7)} | lstm(), "lstm"),
     ],
 )
-def test_the_suggested_select_runs_and_has_what_can_be_told(load, weights, suggestion):
-    with pytest.raises(ModelError, match=f"--select {re.escape(suggestion)}$"):
+def test_the_suggested_select_runs_and_is_the_likely_whole(load, weights, suggestion):
+    with pytest.raises(ModelError, match=f"is a guess: .*--select {re.escape(suggestion)}$"):
         load(weights)
-    load(weights, suggestion)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "named weights record no settings|select skips attention")
+        load(weights, suggestion)
+
+
+def test_inspect_says_what_a_guess_leaves_open(tmp_path):
+    np.savez(path := tmp_path / "m.npz", **lstm(), **dense("a", 7, 4), **dense("b", 4), **dense("other", 9))
+    shown = CliRunner().invoke(main, ["inspect", str(path)]).stdout
+    for words in ("--select lstm,a,relu,b\nIt is a guess", "each relu is assumed", "every step", "leaves out other"):
+        assert words in shown
+
+
+def test_no_guess_passes_over_what_cannot_be_run():
+    with pytest.raises(ModelError, match=r"leaves out conv, fc\..*--select lstm$"):
+        LSTM.from_arrays(lstm() | {"conv.weight": normal(7, 7, 3)} | dense())
 
 
 def test_nothing_is_suggested_where_nothing_runs(load):

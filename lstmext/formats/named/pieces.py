@@ -1,4 +1,4 @@
-"""Weights that are stored in pieces: with a scale, a pruning mask, a LoRA pair or a parametrisation.
+"""Weights that are stored in pieces which are not merged: with a scale, a LoRA pair or a parametrisation.
 
 One piece looks like a whole weight and gives wrong numbers, so a part that has others beside it is refused.
 """
@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from lstmext.errors import ModelError, listed
-from lstmext.formats.parts import ROOT, Part, is_lstm_name, prefix_of
+from lstmext.formats.named.parts import ROOT, Part, is_lstm_name, prefix_of
 
 _LORA = re.compile(r"(?:^|[._])lora_(?:embedding_)?(?:a|b|up|down)(?![a-z])", re.IGNORECASE)
 _ENDING = re.compile(r"(.+?)[._](?:scales?|scale_inv|zero_points?|absmax|SCB|mask|orig|[guv])")
@@ -33,8 +33,8 @@ def check_whole(name: str, parts: Mapping[str, Part]) -> None:
     else:
         return
     raise ModelError(
-        f"{problem}. Scales, pruning masks, LoRA pairs, parametrisations and biases under other names are not "
-        "applied; save each layer as plain weights and biases"
+        f"{problem}. Scales, LoRA pairs, biases under other names and parametrisations other than a plain "
+        "weight_norm or pruning are not applied; save each layer as plain weights and biases"
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lstmext.errors import ModelError
 from lstmext.formats import arm, pytorch
-from lstmext.formats.tensors import Tensors, holds_floats, type_name
+from lstmext.formats.tensors import Setting, Tensors, holds_floats, shape_of, type_name
 from lstmext.ir.stages import Dense, Embedding, Recurrent, Stage
 
 ROOT = "."  # the name of the part whose keys have no prefix
@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     inputs: int = 0
     outputs: int = 0
     biased: bool = False
+    lone: bool = False  # a matrix that is not called weight
 
     @property
     def unsupported(self) -> bool:
@@ -45,7 +46,8 @@ def group(mapping: Mapping[str, Any]) -> dict[str, Part]:
     parts: dict[str, Part] = {}
     for key, value in mapping.items():
         prefix, _, name = str(key).rpartition(".")
-        if not (is_weight_name(name) or name in arm.SETTINGS or (prefix and name in _STATISTICS)):
+        is_setting = name in arm.SETTINGS or isinstance(value, Setting)
+        if not (is_weight_name(name) or is_setting or (prefix and name in _STATISTICS)):
             prefix, name = str(key), ""
         parts.setdefault(prefix or ROOT, {})[name] = value
     return parts
@@ -82,25 +84,19 @@ def describe(part: Part) -> Layer:
     if is_lstm(part):
         return _describe_recurrent(part)
     main = part.get("weight", next(iter(part.values())))
-    shape = _shape(main)
+    shape = shape_of(main)
     sizes = " x ".join(map(str, shape)) or "scalar"
     if "running_mean" in part or ("weight" in part and len(shape) == 1):
         kind = "BatchNorm" if "running_mean" in part else "LayerNorm" if "bias" in part else "vector of weights"
-        return Layer(kind, f"{kind} {sizes}", sum(shape[:1]), sum(shape[:1]))
+        width = shape[0] if shape else 0
+        return Layer(kind, f"{kind} {sizes}", width, width)
     if "weight" in part and len(shape) > 2:
         return Layer("convolution", f"convolution {sizes}")
     if len(shape) == 2 and holds_floats(main):
-        return Layer("matrix", sizes, shape[1], shape[0], "bias" in part)
+        return Layer("matrix", sizes, shape[1], shape[0], "bias" in part, "" in part)
     if len(shape) == 2 and "weight" in part:
         return Layer(f"{type_name(main)} matrix", f"{type_name(main)} {sizes}")
     return Layer("tensor", sizes)
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    try:
-        return tuple(value.shape)
-    except (AttributeError, RuntimeError):  # a nested tensor has no one shape
-        return ()
 
 
 def _describe_recurrent(part: Part) -> Layer:
