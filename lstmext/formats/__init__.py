@@ -28,6 +28,7 @@ FORMATS = (
     TORCH,
     Format("keras", (".keras", ".h5", ".hdf5"), ("h5py",)),
     Format("tflite", (".tflite",), ("tflite",)),
+    Format("json", (".json", ".nam", ".aidax")),
 )
 
 

@@ -1,0 +1,61 @@
+"""What the JSON formats have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats import selection
+from lstmext.formats.chain import first_width
+from lstmext.ir.building import Builder, StoredStates
+from lstmext.ir.fields import check_count
+from lstmext.ir.spec import Output, Spec
+from lstmext.ir.stages import Constant, Input, Join, Scale, Select, Stage
+
+
+class Slopes(NamedTuple):
+    """A PReLU, which is a join with a constant rather than one stage."""
+
+    values: Array
+
+
+Link = Stage | Slopes
+
+
+def selected(parts: Mapping[str, Sequence[Link]], select: str | None) -> list[Link]:
+    """`parts` are in running order, by the names that select uses."""
+    names = parts if select is None else selection.split(select)
+    return [link for name in names for link in (parts[name] if name in parts else [selection.built_in(name, parts)])]
+
+
+def effect(
+    body: Sequence[Link], skip: int = 0, gains: tuple[float, float] = (1, 1), stored: StoredStates | None = None
+) -> Spec:
+    """The first `skip` features of x are added to y. The first gain scales feature 0 alone: any others are knobs."""
+    width = first_width([link for link in body if not isinstance(link, Slopes)]) or 1
+    check_count("the number of features that skip the network", skip, 0, width)
+    builder = Builder()
+    x = builder.add(Input("x", "sequence", width))
+    wet = dry = x if gains[0] == 1 else builder.add(Scale(np.r_[gains[0], np.ones(width - 1)]), x)
+    for link in body:
+        if isinstance(link, Slopes):
+            wet = builder.add(Join("prelu"), wet, builder.add(Constant(link.values)))
+        else:
+            wet = builder.add(link, wet)
+    wet = builder.add(Join("add"), wet, builder.add(Select(np.arange(skip)), dry)) if skip else wet
+    y = wet if gains[1] == 1 else builder.add(Scale(np.r_[gains[1]]), wet)
+    return builder.spec([x], [Output("y", y)], False, stored)
+
+
+def sample_rate(document: Mapping[str, Any]) -> int | None:
+    """Trainers put it in several places, as a number or as text. NAM writes -1 for one that it does not know."""
+    holders = (document, document.get("metadata"), document.get("model_data"))
+    for holder in (holder for holder in holders if isinstance(holder, dict)):
+        if rate := holder.get("sample_rate") or holder.get("samplerate"):
+            try:
+                return round(float(rate)) if float(rate) >= 1 else None
+            except (TypeError, ValueError, OverflowError):
+                raise ModelError(f"its sample rate is {rate!r}, which is no number of hertz") from None
+    return None

@@ -1,0 +1,110 @@
+"""RTNeural's list of layers, in Keras's shapes and gate order, and the skip and gains that AIDA-X adds."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from lstmext import limits
+from lstmext.arrays import Array, real_array
+from lstmext.errors import ModelError, listed, located
+from lstmext.formats.json.parts import Link, Slopes, effect, selected
+from lstmext.formats.selection import BUILT_IN
+from lstmext.ir.fields import Shape, check_count, check_number, weight
+from lstmext.ir.spec import Spec
+from lstmext.ir.stages import Cell, Convolution, Dense, Recurrent, Scale, Window
+
+Layer = Mapping[str, Any]
+_ACTIVATIONS = ("tanh", "relu", "sigmoid", "softmax", "elu")
+
+
+def read(document: Mapping[str, Any], select: str | None) -> Spec:
+    limits.check("the number of layers", len(document["layers"]), limits.MOST_STAGES)
+    parts = {}
+    for number, layer in enumerate(document["layers"]):
+        with located(f"layer{number} ({layer['type']})"):
+            parts[f"layer{number}"] = _stages(layer)
+    if select is not None:
+        return effect(selected(parts, select))
+    check_count("in_skip", skip := int(document.get("in_skip") or 0), 0, 1)
+    return effect(selected(parts, None), skip, (_factor(document, "in_gain"), _factor(document, "out_gain")))
+
+
+def _factor(document: Mapping[str, Any], name: str) -> float:
+    check_number(name, decibels := document.get(name) or 0)
+    return float(10 ** (decibels / 20))
+
+
+def _stages(layer: Layer) -> list[Link]:
+    if layer["type"] not in _READERS:
+        raise ModelError(f"this kind of layer is not supported; those that are: {listed(_READERS)}")
+    stages, activation = _READERS[layer["type"]](layer), layer.get("activation")
+    if stages and isinstance(stages[0], Recurrent):
+        if activation and activation != "tanh":
+            raise ModelError(f"it was trained with {activation}, but RTNeural would run it with tanh")
+    elif activation:
+        if activation not in _ACTIVATIONS:
+            raise ModelError(f"its activation is {activation}, but must be one of {listed(_ACTIVATIONS)}")
+        stages.append(BUILT_IN[activation])
+    return stages
+
+
+def _weights(layer: Layer, **shapes: Shape) -> list[Array]:
+    """Those whose names come last may be absent."""
+    if not 0 < len(layer["weights"]) <= len(shapes):
+        raise ModelError(f"it has {len(layer['weights'])} arrays of weights, but takes {listed(shapes)}")
+    found = zip(shapes.items(), layer["weights"], strict=False)
+    return [weight(name, values, shape).astype(float) for (name, shape), values in found]
+
+
+def _dense(layer: Layer) -> list[Link]:
+    kernel, *bias = _weights(layer, kernel=("inputs", "outputs"), bias=("outputs",))
+    return [Dense(kernel.T, bias[0] if bias else None)]
+
+
+def _lstm(layer: Layer) -> list[Link]:
+    kernel, recurrent, *bias = _weights(layer, kernel=("inputs", "4H"), recurrent=("H", "4H"), bias=("4H",))
+    return [Recurrent((Cell(kernel.T, recurrent.T, bias[0] if bias else np.zeros(kernel.shape[1])),))]
+
+
+def _gru(layer: Layer) -> list[Link]:
+    kernel, recurrent, *biases = _weights(layer, kernel=("inputs", "3H"), recurrent=("H", "3H"), bias=(2, "3H"))
+    (first, second), gates = biases[0] if biases else np.zeros((2, kernel.shape[1])), 2 * len(recurrent)
+    bias = np.r_[(first + second)[:gates], first[gates:]]
+    return [Recurrent((Cell(kernel.T, recurrent.T, bias, kind="gru", reset_bias=second[gates:]),))]
+
+
+def _convolution(layer: Layer) -> list[Link]:
+    """RTNeural's is always causal."""
+    if layer.get("groups", 1) != 1:
+        raise ModelError("a convolution in groups is not supported")
+    kernel, *bias = _weights(layer, kernel=("size", "inputs", "outputs"), bias=("outputs",))
+    dilation = int(np.ravel(layer["dilation"])[-1])
+    window = Window(len(kernel), dilation=dilation, before=(len(kernel) - 1) * dilation)
+    return [Convolution(kernel.transpose(2, 0, 1), bias[0] if bias else None, window)]
+
+
+def _batch_norm(layer: Layer) -> list[Link]:
+    arrays = weight("weights", layer["weights"], ("arrays", "features"))
+    if len(arrays) not in (2, 4):
+        raise ModelError(f"it has {len(arrays)} arrays of weights, but takes a mean and a variance, or four")
+    gamma, beta = arrays[:2] if len(arrays) == 4 else (1, None)
+    mean, variance = arrays[-2:].astype(float)
+    with np.errstate(all="ignore"):
+        return [Scale(weight("its scale", gamma / np.sqrt(variance + layer["epsilon"]), mean.shape), beta, mean)]
+
+
+def _prelu(layer: Layer) -> list[Link]:
+    return [Slopes(real_array("weights", layer["weights"], ModelError).ravel())]
+
+
+_READERS: dict[str, Callable[[Layer], list[Link]]] = {
+    "dense": _dense,
+    "time-distributed-dense": _dense,
+    "lstm": _lstm,
+    "gru": _gru,
+    "conv1d": _convolution,
+    "batchnorm": _batch_norm,
+    "prelu": _prelu,
+    "activation": lambda layer: [],
+}
