@@ -13,10 +13,11 @@ import lstmext
 from lstmext.arrays import Array
 from lstmext.backends.layouts import features_of
 from lstmext.backends.signature import alone_or_all
+from lstmext.formats import Constants
 from lstmext.ir.program import Inlet
 from lstmext.runtime.model import core_of
 
-from .common import Command, backend_option, model_argument, select_option, threads_option
+from .common import Command, backend_option, model_argument, select_option, set_option, threads_option
 
 COUNT = click.IntRange(1, 10**9)
 
@@ -24,6 +25,7 @@ COUNT = click.IntRange(1, 10**9)
 @click.command(cls=Command)
 @model_argument
 @select_option
+@set_option
 @click.option("--steps", type=COUNT, help="The length of each sequence; by default the file's own, or else 100.")
 @click.option("--batch", type=COUNT, default=1, show_default=True, help="The number of sequences.")
 @backend_option
@@ -32,6 +34,7 @@ COUNT = click.IntRange(1, 10**9)
 def bench(
     model_path: Path,
     select: str | None,
+    constants: Constants,
     steps: int | None,
     batch: int,
     backend: str,
@@ -44,7 +47,7 @@ def bench(
     Example:
       lstmext bench weights.npz --steps 500 --batch 8
     """
-    model = lstmext.load(model_path, select=select, batch_first=False, backend=backend)
+    model = lstmext.load(model_path, select=select, constants=constants, batch_first=False, backend=backend)
     core = core_of(model)
     program = core.program
     xs = [_random_input(one, steps or one.port.steps or 100, batch, program.dtype) for one in program.inputs]

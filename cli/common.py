@@ -13,6 +13,23 @@ model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(p
 select_option = click.option(
     "--select", metavar="PARTS", help="The parts of the file to chain, in order, such as 'embed,lstm,last,fc'."
 )
+
+
+def _numbers_by_name(context: click.Context, option: click.Parameter, settings: tuple[str, ...]) -> dict[str, float]:
+    pairs = [setting.rpartition("=") for setting in settings]
+    if not all(name for name, _, _ in pairs):
+        raise click.BadParameter("it takes a name and a number, as in sr=16000")
+    return {name: click.FLOAT(value, option, context) for name, _, value in pairs}
+
+
+set_option = click.option(
+    "--set",
+    "constants",
+    metavar="NAME=N",
+    multiple=True,
+    callback=_numbers_by_name,
+    help="Fix a scalar input of the file, such as sr=16000.",
+)
 layout_option = click.option(
     "--batch-first/--time-major", default=None, help="Whether x is (batch, time, ...) or (time, batch, ...)."
 )

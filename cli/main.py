@@ -11,14 +11,14 @@ import lstmext
 from lstmext import ModelError
 from lstmext.backends import choose_backend, cpu
 from lstmext.backends.cpu import threads
-from lstmext.formats import bundle
+from lstmext.formats import Constants, bundle
 from lstmext.formats.named import Guessed
 from lstmext.formats.selection import SelectNeeded, foremost
 from lstmext.ir.summary import describe_spec
 from lstmext.runtime.model import read_spec
 
 from .bench import bench
-from .common import Command, layout_option, model_argument, refuse_to_replace, select_option
+from .common import Command, layout_option, model_argument, refuse_to_replace, select_option, set_option
 from .run import run
 
 MOST_PARTS_SHOWN = 14  # with the lines around them, a screen of 24
@@ -38,8 +38,9 @@ def main() -> None:
 @main.command(cls=Command)
 @model_argument
 @select_option
+@set_option
 @click.option("--all", "everything", is_flag=True, help="List every part of a large file that needs --select.")
-def inspect(model_path: Path, select: str | None, everything: bool) -> None:
+def inspect(model_path: Path, select: str | None, constants: Constants, everything: bool) -> None:
     """Show a model's stages, sizes and options.
 
     \b
@@ -47,7 +48,7 @@ def inspect(model_path: Path, select: str | None, everything: bool) -> None:
       lstmext inspect weights.npz
     """
     try:
-        click.echo(describe_spec(read_spec(model_path, select)))
+        click.echo(describe_spec(read_spec(model_path, select, constants)))
     except SelectNeeded as error:
         click.echo(f"{model_path} can't be run whole: {error.reason}.\n\nIt holds:")
         doubts = error.doubts if isinstance(error, Guessed) else ()
@@ -70,8 +71,9 @@ def inspect(model_path: Path, select: str | None, everything: bool) -> None:
 @model_argument
 @click.argument("output", metavar="OUT.npz", type=click.Path(path_type=Path))
 @select_option
+@set_option
 @layout_option
-def convert(model_path: Path, output: Path, select: str | None, batch_first: bool | None) -> None:
+def convert(model_path: Path, output: Path, select: str | None, constants: Constants, batch_first: bool | None) -> None:
     """Write a model as a bundle, which needs no extra to run.
 
     \b
@@ -81,7 +83,7 @@ def convert(model_path: Path, output: Path, select: str | None, batch_first: boo
     if output.suffix.lower() != ".npz":
         raise click.BadParameter(f"{output} must end in .npz", param_hint="OUT.npz")
     refuse_to_replace(output, [model_path])
-    bundle.write(read_spec(model_path, select, batch_first=batch_first), output)
+    bundle.write(read_spec(model_path, select, constants, batch_first=batch_first), output)
 
 
 @main.command(cls=Command)
@@ -89,6 +91,7 @@ def convert(model_path: Path, output: Path, select: str | None, batch_first: boo
 @click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder for NAME.h and NAME.c.")
 @click.option("--name", metavar="NAME", required=True, help="A C identifier, which begins every public name.")
 @select_option
+@set_option
 @click.option(
     "--max-steps",
     type=click.IntRange(min=1),
@@ -96,14 +99,14 @@ def convert(model_path: Path, output: Path, select: str | None, batch_first: boo
     metavar="N",
     help="The longest sequence, for a model that reads time backwards; by default, 1024.",
 )
-def codegen(model_path: Path, folder: str, name: str, select: str | None, max_steps: int) -> None:
+def codegen(model_path: Path, folder: str, name: str, select: str | None, constants: Constants, max_steps: int) -> None:
     """Write a model as two C files that need nothing else.
 
     \b
     Example:
       lstmext codegen weights.npz -o src/ --name tracker
     """
-    model = lstmext.load(model_path, select=select, backend="simd")
+    model = lstmext.load(model_path, select=select, constants=constants, backend="simd")
     for path in lstmext.generate_c(model, folder, name=name, max_steps=max_steps):
         click.echo(path)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 import lstmext
+from lstmext.formats import Constants
 from lstmext.runtime.observers import Event
 
 from . import plot
@@ -16,6 +17,7 @@ from .common import (
     model_argument,
     refuse_to_replace,
     select_option,
+    set_option,
     threads_option,
 )
 from .many import run_many
@@ -30,6 +32,7 @@ PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 @click.argument("sources", metavar="INPUT...", type=PATH, nargs=-1, required=True)
 @click.option("-o", "--output", metavar="OUT", help="y.npy, r.npz for y, h and c, - for standard output, or a folder.")
 @select_option
+@set_option
 @layout_option
 @click.option("--lengths", type=PATH, metavar="F.npy", help="The steps in each row, as a .npy or .npz.")
 @click.option("--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz.")
@@ -46,6 +49,7 @@ def run(
     sources: tuple[Path, ...],
     output: str | None,
     select: str | None,
+    constants: Constants,
     batch_first: bool | None,
     lengths: Path | None,
     state: Path | None,
@@ -82,7 +86,7 @@ def run(
     if many or threads:
         os.environ["OPENBLAS_NUM_THREADS"] = str(1 if many else threads)  # SciPy reads it when blas is first used
 
-    model = lstmext.load(model_path, select=select, batch_first=batch_first, backend=backend)
+    model = lstmext.load(model_path, select=select, constants=constants, batch_first=batch_first, backend=backend)
     events: list[Event] = []
     if profile:
         model.add_observer(events.append)

@@ -4,7 +4,8 @@ from lstmext.errors import ModelError
 
 MOST_BYTES = 4 << 30  # that a model's file, or an input .npz, holds or declares
 MOST_JSON_BYTES = 1 << 28  # parsed, it takes several times as much
-MOST_ENTRIES = 20_000  # tensors, nodes or members in a file
+MOST_ENTRIES = 20_000  # tensors or members in a file
+MOST_NODES = 200_000  # in a graph, which may hold a cell once for every step
 MOST_STAGES = 4096  # in a network, LSTM layers included
 MOST_STAGES_TRIED = 32 * MOST_STAGES  # that reading a file may make, before those that no output needs are dropped
 MOST_PORTS = 64  # inputs, and outputs

@@ -1,38 +1,45 @@
 """One module for each file format. Each returns a spec and knows no back end."""
 
 import os
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
+from numbers import Real
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from lstmext import limits
-from lstmext.errors import InputError, ModelError
+from lstmext.errors import InputError, ModelError, listed
 from lstmext.formats.torch_archive import is_from_torch
 from lstmext.io.files import check_archive, check_start
 from lstmext.ir.spec import Spec
+
+Constants = Mapping[str, float]  # for a file's scalar inputs
 
 
 class Format(NamedTuple):
     module: str  # has read(path, select); its name is also that of the extra
     suffixes: tuple[str, ...]
     libraries: tuple[str, ...] = ()
+    is_graph: bool = False  # its read takes constants too
 
 
 NPZ = Format("npz", (".npz",))
 TORCH = Format("torch", (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar"), ("torch",))
 FORMATS = (
     NPZ,
-    Format("onnx", (".onnx",), ("onnx",)),
+    Format("onnx", (".onnx",), ("onnx",), is_graph=True),
     Format("safetensors", (".safetensors",), ("safetensors", "ml_dtypes")),
     TORCH,
     Format("keras", (".keras", ".h5", ".hdf5"), ("h5py",)),
-    Format("tflite", (".tflite",), ("tflite",)),
+    Format("tflite", (".tflite",), ("tflite",), is_graph=True),
     Format("json", (".json", ".nam", ".aidax")),
 )
 
 
-def read(path: str | os.PathLike[str], select: str | None) -> Spec:
+def read(path: str | os.PathLike[str], select: str | None, constants: Constants | None = None) -> Spec:
     """The suffix decides the format. A bundle or a file from PyTorch may have any other name."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must name a file, not be a {type(path).__name__}; LSTM.from_arrays takes a mapping")
@@ -44,12 +51,17 @@ def read(path: str | os.PathLike[str], select: str | None) -> Spec:
         raise ModelError(
             f"reading {file.suffix} files needs lstmext's {chosen.module} extra: pip install {' '.join(missing)}"
         )
+    constants = {} if constants is None else constants
+    if not isinstance(constants, Mapping) or not all(isinstance(one, Real | np.bool_) for one in constants.values()):
+        raise InputError(f"constants must map names of inputs to numbers, as in {{'sr': 16000}}, not {constants!r}")
+    if constants and not chosen.is_graph:
+        raise InputError(f"only ONNX and TFLite files have inputs that can be set, so {listed(constants)} can't be")
     reader = import_module(f"{__name__}.{chosen.module}")
     try:
         if chosen.module == "keras" and is_zip(file):
             with file.open("rb") as archive:
                 check_archive(archive, ModelError)
-        spec: Spec = reader.read(file, select)
+        spec: Spec = reader.read(file, select, *[constants] * chosen.is_graph)
     except (ModelError, InputError, MemoryError, Warning):
         raise
     except Exception as cause:  # a library can fail in any way on a damaged file, and so can code that trusts it

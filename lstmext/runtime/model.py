@@ -225,29 +225,38 @@ def load(
     batch_first: bool | None = None,
     backend: str = "auto",
     dtype: DTypeLike | None = None,
+    constants: formats.Constants | None = None,
 ) -> LSTM:
     """Load a model from any supported file.
 
     `select` names the parts of the file to chain, separated by commas. `batch_first=None` takes the layout that
     the file records, else time-major. `dtype` overrides the arithmetic, which is float64 for float64 weights and
-    float32 for all others.
+    float32 for all others. `constants` fixes scalar inputs of an ONNX or TFLite file, by name.
     """
-    return model_of(read_spec(path, select, dtype, batch_first), backend, os.path.abspath(path))
+    return model_of(read_spec(path, select, constants, dtype, batch_first), backend, os.path.abspath(path))
 
 
 def validate(
-    path_or_mapping: FilePath | Mapping[str, Any], *, select: str | None = None, backend: str = "auto"
+    path_or_mapping: FilePath | Mapping[str, Any],
+    *,
+    select: str | None = None,
+    backend: str = "auto",
+    constants: formats.Constants | None = None,
 ) -> None:
     """Raise what loading would raise, without packing anything."""
     if isinstance(path_or_mapping, Mapping):
         spec = prepare(named.read(path_or_mapping, select))
     else:
-        spec = read_spec(path_or_mapping, select)
+        spec = read_spec(path_or_mapping, select, constants)
     choose_backend(backend, spec.dtype)
 
 
 def read_spec(
-    path: FilePath, select: str | None, dtype: DTypeLike | None = None, batch_first: bool | None = None
+    path: FilePath,
+    select: str | None,
+    constants: formats.Constants | None,
+    dtype: DTypeLike | None = None,
+    batch_first: bool | None = None,
 ) -> Spec:
     with located(path):
-        return prepare(formats.read(path, select), dtype, batch_first)
+        return prepare(formats.read(path, select, constants), dtype, batch_first)

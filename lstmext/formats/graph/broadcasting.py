@@ -18,8 +18,6 @@ from lstmext.ir.stages import Activation, Constant
 
 _VARIES = "it is not the same for every step and row"
 
-_VARIES = "it is not the same for every step and row"
-
 
 def aligned(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
     """Each with the spans of all, so that their values broadcast. `apart` is an axis along which they may differ."""

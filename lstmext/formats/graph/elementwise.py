@@ -24,8 +24,6 @@ def activate(value: Value, activation: Activation) -> Tensor:
     if x.is_data:
         (ids,), spread = _distinct([x])
         return replace(x, values=x.network.ids(x.network.add(activation, x.node(ids)))[spread])
-    if activation.function not in (*evaluating.FUNCTIONS, "clamp"):
-        raise ModelError("it computes on a constant, not on the input")
     return folded(lambda values: evaluating.evaluate(activation, [values]).astype(values.dtype), x)
 
 
@@ -37,6 +35,10 @@ def combine(operation: Operation, first: Value | float, second: Value | float) -
     whole, (a, b) = _is_whole(a) and _is_whole(b), aligned([a, b])
     x, other = (a, b) if a.is_data else (b, a)
     network = x.network
+    if not other.is_data and other.values.size == 1 and (x.values < 0).all():  # the numbers of the steps
+        number = other.values.item()
+        if (operation, number) == ("multiply", 1) or (operation == "add" and number in range(1 << 16)):
+            return replace(x, values=x.values + int(number) * (operation == "add"))
     if not other.is_data and (x.values.size > 1 or other.values.size == 1):
         (ids, numbers), spread = _distinct([x, other])
         if stages := with_constant(operation, numbers[: 1 if other.values.size == 1 else None], x is a):
@@ -100,7 +102,7 @@ def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
 
 def _of_constants(operation: Operation, a: Tensor, b: Tensor) -> Tensor:
     if operation in ("prelu", "where"):
-        return folded(lambda a, b: np.where(a < 0, a * b, a) if operation == "prelu" else np.where(b, a, 0), a, b)
+        return folded(lambda *arrays: evaluating.evaluate(Join(operation), arrays), a, b)
     result = folded(_divide if operation == "divide" else getattr(np, operation), a, b)
     if operation in ("maximum", "minimum") and (a.from_sizes or b.from_sizes) and not result.from_sizes:
         return replace(result, elsewhere=result.values + 1)  # two lengths on one side of a bound don't make it fixed

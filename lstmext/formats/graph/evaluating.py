@@ -1,4 +1,4 @@
-"""Step-wise stages in NumPy, to fold constants and to prove idioms. No model's data runs here."""
+"""Step-wise stages in NumPy, to fold constants, and to prove idioms and cells. No model's data runs here."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.ir.stages import Activation, Constant, Join, Reduce, Scale, Select, Stage
+from lstmext.ir.stages import Activation, Constant, Dense, Join, LayerNorm, Reduce, Scale, Select, Stage
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
@@ -27,18 +27,43 @@ FUNCTIONS: dict[str, Callable[[Array], Any]] = {
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "softplus": lambda x: np.logaddexp(0, x),
+    "identity": lambda x: x,
+    "selu": lambda x: 1.0507009873554805 * _PARAMETRISED["elu"](x, 1.6732632423543772, 0),
+    "softsign": lambda x: x / (1 + np.abs(x)),
 }
+_PARAMETRISED: dict[str, Callable[[Array, float, float], Any]] = {
+    "affine": lambda x, alpha, beta: alpha * x + beta,
+    "clamp": np.clip,
+    "differs": lambda x, alpha, _: (x != alpha).astype(x.dtype),
+    "elu": lambda x, alpha, _: np.where(x < 0, alpha * np.expm1(np.minimum(x, 0)), x),
+    "hard_sigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+    "leaky_relu": lambda x, alpha, _: np.where(x < 0, alpha * x, x),
+    "scaled_tanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
+    "thresholded_relu": lambda x, alpha, _: np.where(x > alpha, x, 0),
+}
+EVALUATED = Activation | Constant | Dense | Join | LayerNorm | Reduce | Scale | Select
 
 
 def evaluate(stage: Stage, reads: Sequence[Array]) -> Any:
     """Each value is (rows, features)."""
     match stage:
-        case Activation(function="clamp"):
-            return np.clip(reads[0], stage.alpha, stage.beta)
+        case Activation(function=function) if function in _PARAMETRISED:
+            return _PARAMETRISED[function](reads[0], stage.alpha, stage.beta)
         case Activation():
             return FUNCTIONS[stage.function](reads[0])
         case Constant():
             return stage.values[None]
+        case Dense():
+            products = reads[0].reshape(-1, stage.inputs) @ stage.weights.T
+            return (products if stage.bias is None else products + stage.bias).reshape(len(reads[0]), -1)
+        case LayerNorm():
+            x = reads[0].reshape(-1, len(stage.weights))
+            x = (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + stage.epsilon)
+            return (x * stage.weights + stage.bias).reshape(reads[0].shape)
+        case Join(operation="where"):
+            return np.where(reads[1], reads[0], 0)
+        case Join(operation="prelu"):
+            return np.where(reads[0] < 0, reads[0] * reads[1], reads[0])
         case Join():
             return getattr(np, stage.operation)(*reads)
         case Reduce():

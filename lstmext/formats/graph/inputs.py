@@ -47,7 +47,7 @@ class Reading(NamedTuple):
 class Roles:
     """An input is an x, or the lengths of one, or else left to be a state."""
 
-    def __init__(self, graph: Graph, first: Node) -> None:
+    def __init__(self, graph: Graph, first: Node | None) -> None:
         self._graph, self._sources = graph, _sources(graph)
         self.tokens = {
             name
@@ -67,10 +67,10 @@ class Roles:
 
     def _rank(self, name: str) -> int:
         shape = self._graph.inputs[name]
-        return 3 if shape is None else len(shape) + (name in self.tokens)
+        return 3 * (name not in self._graph.scalars) if shape is None else len(shape) + (name in self.tokens)
 
-    def _main_input(self, node: Node) -> str:
-        found = self._sources.get(node.inputs[0], ()) if node.inputs else ()
+    def _main_input(self, node: Node | None) -> str:
+        found = self._graph.inputs if node is None else {name for data in node.data for name in self._reaching(data)}
         return max((name for name in self._graph.inputs if name in found), key=self._rank, default="")
 
     def _lengths(self) -> Iterator[tuple[str, str]]:
@@ -89,7 +89,7 @@ class Roles:
     def readings(self, name: str, width: int) -> list[Reading]:
         """The likeliest first. `width` stands in for a last axis that the file leaves open."""
         tokens, declared = name in self.tokens, self._graph.inputs[name]
-        shape = tuple([None] * (2 if tokens else 3) if declared is None else declared)
+        shape = tuple([None] * (2 if tokens else self._rank(name)) if declared is None else declared)
         filled, rank = (*shape[:-1], shape[-1] or width) if shape else shape, len(shape)
         both = [Reading(shape if rank == 2 else filled, *axes, tokens) for axes in ((0, 1), (1, 0))] * (rank > 1)
         one = [Reading(filled if rank == 2 else shape, time, batch, tokens) for time, batch in ((0, None), (None, 0))]
@@ -128,7 +128,7 @@ def _sources(graph: Graph) -> dict[str, frozenset[str]]:
     """For each tensor, the inputs that its values depend on."""
     sources = {name: frozenset([name]) for name in graph.inputs}
     for node in graph.nodes:
-        operands = () if node.kind == "shape" else node.inputs[:1] if node.kind == "recurrent" else node.inputs
+        operands = node.data if node.kind in ("shape", "recurrent", "loop") else node.inputs
         found = frozenset[str]().union(*(sources.get(name, ()) for name in operands))
         sources.update(dict.fromkeys(node.outputs, found))
     return sources
@@ -147,5 +147,5 @@ def _computed_with(graph: Graph) -> set[str]:
     needed = set(graph.outputs) - moved
     for node in reversed(graph.nodes):
         if needed.intersection(filter(None, node.outputs)):
-            needed.update(node.data, set(node.inputs) - moved if node.kind == "recurrent" else ())
+            needed.update(node.data, set(node.inputs) - moved if node.kind in ("recurrent", "loop") else ())
     return needed

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, Literal
+
+import numpy as np
 
 from lstmext.arrays import Array
+from lstmext.errors import ModelError
 from lstmext.formats.graph.outcomes import Outcome
 
 # A lookup's second operand may be tokens, and an ordering's either operand may be the lengths.
-NodeKind = Literal["recurrent", "lookup", "move", "join", "shape", "ordering", "other"]
+NodeKind = Literal["recurrent", "loop", "branch", "lookup", "move", "join", "shape", "ordering", "other"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +29,20 @@ class Node:
     supported: bool = True  # the format knows this kind of operator
     plain: bool = False  # a plain chain may hold it: see `outputs`
     lengths: str = ""  # the operand that gives a recurrent operator its rows' lengths
+    carried: Sequence[str] = ()  # the operands that a loop replaces as it goes
+    guards: Sequence[tuple[str, bool]] = ()  # it runs only if each of these conditions has that truth
 
     @property
     def moves(self) -> bool:
         """Whether it only picks and arranges elements."""
-        return self.kind in ("move", "join", "lookup")
+        return self.kind in ("move", "join", "lookup", "branch")
 
     @property
     def data(self) -> Sequence[str]:
         """The operands whose values may pass through it, as a shape's or an initial state's do not."""
-        return () if self.kind == "shape" else self.inputs[:1] if self.kind in ("recurrent", "move") else self.inputs
+        if self.kind in ("recurrent", "move"):
+            return self.inputs[:1]
+        return () if self.kind == "shape" else [name for name in self.inputs if name not in self.carried]
 
 
 @dataclass
@@ -45,6 +53,10 @@ class Graph:
     outputs: list[str] = field(default_factory=list)
     shapes: dict[str, list[int | None] | None] = field(default_factory=dict)  # of the tensors that declare one
     integers: set[str] = field(default_factory=set)  # the inputs of an integer type
+    scalars: dict[str, np.dtype[Any]] = field(default_factory=dict)  # the inputs that `constants` may fix
+    variables: set[str] = field(default_factory=set)  # the inputs that the file keeps for itself between calls
+    doubles: bool = False  # it computes in float64
+    dequantised: bool = False
 
     @cached_property
     def named(self) -> dict[str, list[Node]]:
@@ -54,9 +66,31 @@ class Graph:
             own.setdefault(node.name, []).append(node)
         return {name: [node] for node in self.nodes for name in node.outputs} | own
 
+    def sort(self) -> None:
+        """Optimisers may list a node after those that read it."""
+        makers = {name: place for place, node in enumerate(self.nodes) for name in node.outputs if name}
+        reads = [[*node.inputs, *(name for name, _ in node.guards)] for node in self.nodes]
+        before = {place: [makers[name] for name in names if name in makers] for place, names in enumerate(reads)}
+        if any(maker >= place for place, found in before.items() for maker in found):
+            try:
+                self.nodes = [self.nodes[place] for place in TopologicalSorter(before).static_order()]
+            except CycleError as cycle:
+                raise ModelError(f"the node {self.nodes[cycle.args[1][0]].name!r} depends on its own result") from None
+
+    def free_names(self) -> list[str]:
+        """The tensors that an inner graph takes from the one around it."""
+        own = {"", *self.inputs, *self.constants, *(name for node in self.nodes for name in node.outputs)}
+        read = [*(name for node in self.nodes for name in node.inputs), *self.outputs]
+        return [name for name in dict.fromkeys(read) if name not in own]
+
     def needed(self) -> list[Node]:
         """The nodes that the outputs depend on in any way, in order."""
-        return self._before(self.outputs, lambda node: node.inputs)
+        return self.giving(self.outputs)
+
+    def giving(self, names: Iterable[str], known: Container[str] = ()) -> list[Node]:
+        """The nodes that these tensors depend on, as far back as the known ones, in order."""
+        wanted = [name for name in names if name not in known]
+        return self._before(wanted, lambda node: [name for name in node.inputs if name not in known])
 
     def upstream(self, end: Node) -> list[Node]:
         """The nodes whose values reach this one, in order."""

@@ -165,6 +165,8 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         stretched = any(x.stretched for x in parts)
         return replace(computed(lambda *arrays: _joined(arrays, axis, stretched), parts), stretched=stretched)
 
+    if sequence := steps.stacked(parts, axis):
+        return sequence
     network = next(x.network for x in parts if x.is_data)
     parts = aligned([steps.as_features(x, axis) for x in parts], apart=axis)
     parts = [as_data(x, network) for x in parts]

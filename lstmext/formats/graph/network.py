@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,11 +17,24 @@ from lstmext.ir.spec import Node
 from lstmext.ir.stages import Stage
 
 NODE_STRIDE = 1 << 32  # an id is a node's place times this, plus a column
-STEP_NUMBERS = -NODE_STRIDE  # the id of 0, 1, 2 and so on over time, which no stage gives
+STEP_NUMBERS = -NODE_STRIDE  # the id of 0, 1, 2 and so on over time, which no stage gives; plus n, of n, n + 1...
 
 
 def places_in(ids: Array) -> list[int]:
-    return list(np.unique(ids // NODE_STRIDE).tolist())
+    places = ids // NODE_STRIDE
+    return [int(places.flat[0])] if places.size and places.min() == places.max() else np.unique(places).tolist()
+
+
+@dataclass
+class Turn:
+    """The iteration of a loop whose body is being traced, and what that has read so far."""
+
+    index: int
+    count: int
+    counted: set[object]  # the constants that follow from its counters
+    read: set[int] = field(default_factory=set)  # the sequences whose step it takes
+    time: Span | None = None
+    backward: bool = False
 
 
 class Network:
@@ -29,11 +43,13 @@ class Network:
         self.batch = Span("batch", rows or OPEN_BATCH, OTHER_BATCH, not rows)
         self.lengths: dict[int, str] = {}  # the nodes that stand for the file's inputs of lengths, and their names
         self.unflattened = 0  # how often features had to be taken for steps
-        self.picked: dict[Span, set[int]] = {}  # the single steps that were taken of each time axis
+        self.picked = 0  # how often a single step was taken
+        self.turn: Turn | None = None
         self._inputs: dict[int, Span] = {}
         self._along: dict[tuple[int, int], int] = {}  # a sequence of each size, here and elsewhere
         self._added: dict[Node, int] = {}
         self._gathered: dict[bytes, int] = {}
+        self._sources: dict[int, Array] = {}
 
     @property
     def takes_one_step(self) -> bool:
@@ -50,6 +66,10 @@ class Network:
 
     def ids(self, place: int) -> Array:
         return np.arange(self.builder.values[place].width) + place * NODE_STRIDE
+
+    def is_whole(self, ids: Array) -> bool:
+        """Whether these are all of one node's features, in order."""
+        return np.array_equal(ids, self.ids(int(ids[0] // NODE_STRIDE)))
 
     def add_input(self, stage: stages.Input, steps: int | None) -> int:
         place = self.builder.add(stage)
@@ -69,6 +89,35 @@ class Network:
                 place = self.builder.add(stage, *reads)
             self._added[node] = place
         return self._added[node]
+
+    def step(self, step: stages.Step, place: int) -> int:
+        return place if self.is_vector(place) else self.add(step, place)
+
+    def sources(self, place: int) -> Array:
+        """A node's features, as the ids of the nodes that compute them."""
+        if place not in self._sources:
+            self._sources[place] = self._find_sources(place)
+        return self._sources[place]
+
+    def traced_back(self, ids: Array) -> Array:
+        result = np.array(ids)
+        for place in places_in(ids):
+            own = ids // NODE_STRIDE == place
+            result[own] = self.sources(place)[ids[own] % NODE_STRIDE]
+        return result
+
+    def _find_sources(self, place: int) -> Array:
+        stage, reads = self.builder.nodes[place]
+        match stage:
+            case stages.Select():
+                return np.asarray(self.sources(reads[0])[stage.indices])
+            case stages.Concatenate():
+                return np.concatenate(list(map(self.sources, reads)))
+            case stages.Final(part="h") if isinstance(layer := self.stage(reads[0]), stages.Recurrent):
+                if not layer.masked:
+                    first, last = (self.sources(self.add(end, reads[0])) for end in (stages.Step(0), stages.LAST))
+                    return np.where(np.repeat([cell.backward for cell in layer.cells], layer.widths("h")), first, last)
+        return self.ids(place)
 
     def span(self, place: int) -> Span:
         """The time axis of a sequence."""
@@ -138,8 +187,10 @@ class Network:
 
     def settled(self, ids: Array, time: Span | None) -> Array:
         """A sequence of one step is a vector once the graph has dropped its time axis, or broadcast it."""
-        if (ids == STEP_NUMBERS).any():
-            raise ModelError("it computes with the numbers of the steps, which can only be compared with the lengths")
+        if (ids < 0).any():
+            raise ModelError(
+                "it computes with the numbers of the steps, which can only choose steps or be compared with the lengths"
+            )
 
         def settle(place: int) -> int:
             if self.is_vector(place) or (span := self.span(place)).size != 1:

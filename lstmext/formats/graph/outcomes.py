@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph import elementwise, moves
+from lstmext.formats.graph.network import STEP_NUMBERS
 from lstmext.formats.graph.sizes import OPEN_BATCH
 from lstmext.formats.graph.tensors import (
     Tensor,
@@ -48,9 +49,24 @@ class Recur:
     shape_outputs: Callable[[Tensor, Tensor, Tensor], list[Tensor]]  # y is like source; h and c are (B, all cells)
     states: Sequence[tuple[Value | None, Value | None]]  # for each cell, h and c of shape (B, width)
     lengths: Value | None = None
+    mask: int | None = None  # the node that a masked layer reads
 
 
-Outcome = Value | list[Tensor] | Compute | Recur
+Run = Callable[[Any, Mapping[str, Value], Sequence[str]], list[Value]]  # a Graph, its inputs, and what is wanted
+
+
+class Iterate(NamedTuple):
+    """A loop. An iteration gives the next of each value that it carries, and then any that are stacked."""
+
+    initial: Sequence[Value]
+    shapes: Sequence[Sequence[int | None] | None]  # as its body declares them
+    unchanged: set[int]
+    goes_on: Callable[[Run, Callable[[int], list[Value]], int], bool]  # given each iteration's counters, does one run?
+    step: Callable[[Run, list[Value], Callable[[Value], Value]], list[Value]]  # the last is for values from outside
+    finish: Callable[[list[Value]], list[Value]]  # makes the operator's own outputs
+
+
+Outcome = Value | list[Tensor] | Compute | Recur | Iterate
 
 
 def axes_from(x: Value, axis: int) -> Sequence[int]:
@@ -62,6 +78,9 @@ def gather(x: Tensor, indices: Value, axis: int) -> Outcome:
     """An embedding, if the indices are the data."""
     if is_constant(x) and not is_constant(indices) and x.axis(axis) == 0:
         return Compute(indices, [Embedding(weight("the table", fixed(x, "the table"), ("tokens", "width")))])
+    if isinstance(indices, Tensor) and indices.is_data and indices.values.tolist() == [STEP_NUMBERS]:
+        if x.is_time(axis) and x.time == indices.time and not indices.reversed:
+            return x
     return moves.gather(x, axis, ints(indices), only_constant(indices).shape)
 
 

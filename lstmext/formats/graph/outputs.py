@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from lstmext.errors import ModelError, listed, located, warn
 from lstmext.formats.graph import steps
 from lstmext.formats.graph.model import Graph
-from lstmext.formats.graph.network import places_in
+from lstmext.formats.graph.network import Network, places_in
 from lstmext.formats.graph.pairing import paired
 from lstmext.formats.graph.recurring import without_idle_masks
 from lstmext.formats.graph.tensors import Opaque, Tensor
@@ -18,14 +19,18 @@ from lstmext.ir.spec import Output, Spec
 
 
 def spec_of(graph: Graph, trace: Trace) -> Spec:
-    tensors = _data_outputs(graph, trace)
+    tensors = data_outputs(graph, trace)
     states = [name for name, y in tensors.items() if _is_state(y)]
     found = []
     for name, y in tensors.items():
         with located(f"the output {name!r} can't be made"):
             found.append(y.node() if name in states else _shaped(graph, name, y, trace.batch_first))
-    builder, found = paired(trace.network.builder, found)
-    places = dict(zip(tensors, found, strict=True))
+    if both := trace.states & trace.network.builder.ancestors(found):
+        raise ModelError(
+            f"the {trace.network.stage(min(both)).describe([])} is a cell's state, and is used elsewhere too"
+        )
+    builder, found = paired(trace.network.builder, [*found, *_pins(trace.network, found)])
+    places = dict(zip(tensors, found, strict=False))
 
     ys = {name: place for name, place in places.items() if name not in states}
     if not ys:
@@ -38,12 +43,21 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     needed = builder.ancestors(places.values())
     inputs = [place for place in sorted(needed) if isinstance(builder.nodes[place].stage, stages.Input)]
     layers = [place for place in needed if isinstance(builder.nodes[place].stage, stages.Recurrent)]
-    spec = builder.spec(inputs, map(Output, ys, ys.values()), trace.batch_first, trace.layers.stored, layers)
+    kept = [*layers, *found[len(places) :]]
+    spec = builder.spec(inputs, map(Output, ys, ys.values()), trace.batch_first, trace.layers.stored, kept)
     _check_steps(trace, spec)
     return without_idle_masks(spec)
 
 
-def _data_outputs(graph: Graph, trace: Trace) -> dict[str, Tensor]:
+def _pins(network: Network, ends: Sequence[int]) -> list[int]:
+    """A graph that takes each step by its number would drop those of a longer x. A flatten makes it refuse one."""
+    needed = network.builder.ancestors(ends)
+    taken = Counter(network.reads(place)[0] for place in needed if isinstance(network.stage(place), stages.Step))
+    sizes = {place: network.span(place).size for place in taken}
+    return [network.add(stages.Flatten(sizes[place]), place) for place in taken if taken[place] >= sizes[place] - 1 > 1]
+
+
+def data_outputs(graph: Graph, trace: Trace) -> dict[str, Tensor]:
     """Constants are left out, and so are states and lengths that the file hands back as it got them."""
     outputs = {}
     for name in graph.outputs:

@@ -66,9 +66,12 @@ def _pairs(builder: Builder, needed: Sequence[int]) -> dict[int, tuple[int, int]
         layer = builder.nodes[place].stage
         return isinstance(layer, Recurrent) and len(layer.cells) == 1 and not layer.starts and place not in pairs
 
+    def fed(place: int) -> object:
+        return builder.nodes[place].reads, _layer(builder, place).masked
+
     pairs: dict[int, tuple[int, int]] = {}
     for stage, reads in (builder.nodes[place] for place in needed):
         for a, b in pairwise(map(under, reads) if isinstance(stage, Concatenate | Join) else ()):
-            if a != b and is_free(a) and is_free(b) and builder.nodes[a].reads == builder.nodes[b].reads:
+            if a != b and is_free(a) and is_free(b) and fed(a) == fed(b):
                 pairs[a] = pairs[b] = (b, a) if _layer(builder, a).cells[0].backward else (a, b)
     return pairs

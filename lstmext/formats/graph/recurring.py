@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from lstmext.formats.graph import moves, steps
 from lstmext.formats.graph.broadcasting import with_rows
 from lstmext.formats.graph.network import Network
 from lstmext.formats.graph.outcomes import Recur
+from lstmext.formats.graph.sizes import Span
 from lstmext.formats.graph.tensors import (
     Tensor,
     Value,
@@ -35,6 +36,16 @@ from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import Cell, Final, LengthMask, Recurrent
 
 MISPLACED = "its input's time, batch and feature axes are not where the sequence has them"
+
+AddLayer = Callable[[Recur], tuple[Tensor, Tensor, Tensor]]  # gives y, h and c
+
+
+def layer_over(
+    network: Network, layer: Recurrent, x: Array, time: Span, backward: bool, state: Sequence[Value | None]
+) -> Recur:
+    """An operator for a cell that was spelled out, with these features as its x."""
+    source = Tensor(x[None, None], ((time,), (network.batch,), ()), True, network, reversed=backward)
+    return Recur(source, layer, "time-major", lambda *outputs: list(outputs), [(state[0], state[1])])
 
 
 def time_major(operator: Recur) -> Tensor:
@@ -82,7 +93,7 @@ class Layers:
 
         source = x.sequence()
         cells = tuple(replace(cell, backward=cell.backward != x.reversed) for cell in operator.layer.cells)
-        masks = [self._mask(lengths, source)] if lengths else []
+        masks = [self._mask(lengths, source)] if lengths else [] if operator.mask is None else [operator.mask]
         h, c = zip(*operator.states, strict=True)
         starts = {
             name: self._start(cells, name, parts) for name, parts in (("h", h), ("c", c)) if any(map(is_data, parts))
@@ -94,7 +105,7 @@ class Layers:
         self.takes_state |= any(map(is_given, (*h, *c)))
 
         given: Any = "".join(starts)
-        layer = Recurrent(cells, masked="zero" if lengths else None, starts=given)
+        layer = Recurrent(cells, masked="zero" if lengths else operator.layer.masked, starts=given)
         place = network.add(layer, source, *masks, *starts.values())
         y = replace(output_of(network, place, network.span(place), network.batch), reversed=x.reversed)
         y = (
@@ -147,7 +158,8 @@ def without_idle_masks(spec: Spec) -> Spec:
     (mask,), layers = masks, [place for place, node in enumerate(spec.nodes) if isinstance(node.stage, Recurrent)]
     are_stepwise = all(isinstance(stage, Recurrent | Final) or stage.reach == "step" for stage, _ in spec.nodes)
     ends = [place for _, place in spec.outputs if spec.values[place].kind == "sequence"]
-    if spec.readers[mask] != layers or not are_stepwise or not set(ends) <= set(layers):
+    repeats = any(layer.masked == "repeat" for layer in spec.layers)
+    if spec.readers[mask] != layers or repeats or not are_stepwise or not set(ends) <= set(layers):
         return spec
     nodes = tuple(
         Node(

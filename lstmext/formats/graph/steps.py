@@ -5,13 +5,16 @@ An axis that a reshape or a repeat gives a vector stays one of features until so
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from lstmext.errors import ModelError
+from lstmext.formats.graph.network import STEP_NUMBERS, Turn, places_in
+from lstmext.formats.graph.rolling import Roller
 from lstmext.formats.graph.sizes import Size, Span
-from lstmext.formats.graph.tensors import Tensor, is_uniform
+from lstmext.formats.graph.tensors import Tensor, constant, is_uniform
 from lstmext.ir.stages import Crop, Flatten, Pool, Repeat, Reverse, Stage, Step, Unflatten, Window
 
 _TO_THE_END = 1_000_000_000  # exporters write "no bound" as this or more
@@ -71,6 +74,8 @@ def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
     backward = taken.step < 0
     if not taken:
         raise ModelError("it takes none of the steps")
+    if x.network.turn and (len(taken) == 1 or len(taken) < time.size):
+        return _in_turn(x, axis, taken, x.network.turn)
     if time.size == 1 and not backward and bounds.start == -1:
         return _one_step(x, axis, -1)
     if len(taken) == time.size and not time.open:
@@ -102,12 +107,31 @@ def _bound(bound: int | None, time: Span) -> int | None:
 
 
 def _one_step(x: Tensor, axis: int, index: int) -> Tensor:
-    """A graph that takes every step in turn is unrolled, and would drop those of a longer x. It must refuse one."""
-    time = x.spans[axis][0]
-    if index >= 0:
-        picked = x.network.picked.setdefault(time, set())
-        picked.add(index)
-        if len(picked) == time.size - 1 > 1:
-            x = as_features(x, axis)
-            return replace(x, values=x.values.take([index], axis))
+    x.network.picked += 1
     return replace(_each_sequence(x, Step(~index if x.reversed else index)), spans=x.spans_with(axis))
+
+
+def _in_turn(x: Tensor, axis: int, taken: range, turn: Turn) -> Tensor:
+    """In a loop's body, the sequence itself stands for the step that each iteration takes."""
+    time, backward = x.spans[axis][0], x.reversed != (taken[0] != turn.index)
+    turns_round = turn.time and backward != turn.backward and 2 * turn.index + 1 != turn.count
+    if time.size != turn.count or list(taken[:2]) not in ([turn.index], [time.size - 1 - turn.index]) or turns_round:
+        raise ModelError("it takes another step than the loop has come to")
+    if (x.values < 0).all() and taken[0] == turn.index and not x.reversed:
+        return constant(x.values - STEP_NUMBERS + turn.index)
+    turn.time, turn.backward = time, backward
+    turn.read.update(places_in(x.values))
+    return replace(x, spans=x.spans_with(axis), reversed=False)
+
+
+def stacked(parts: Sequence[Tensor], axis: int) -> Tensor | None:
+    """The sequence whose steps these are, in order, if there is one."""
+    first, count = parts[0], len(parts)
+    if not all(x.is_data and not x.time and x.spans == first.spans and x.shape[axis] == 1 for x in parts):
+        return None
+    for backward in (False, True) if first.network.picked >= count else ():
+        roller = Roller(first.network, range(count)[:: -1 if backward else 1], count)
+        if (ids := roller([x.values.ravel() for x in parts])) is not None and roller.sequence is not None:
+            spans = first.spans_with(axis, first.network.span(roller.sequence))
+            return replace(first, values=ids.reshape(first.values.shape), spans=spans, reversed=backward)
+    return None

@@ -140,6 +140,12 @@ def is_zero(value: Value | None) -> bool:
     return isinstance(value, Tensor) and not value.is_data and not distinct(value.values).any()
 
 
+def truth(value: Value) -> bool | None:
+    """Of a condition. None unless it is one constant."""
+    is_known = isinstance(value, Tensor) and not value.is_data and value.values.size == 1
+    return bool(known(value).values.item()) if is_known else None
+
+
 def only_constant(value: Value) -> Tensor:
     if not isinstance(value, Tensor) or value.is_data:
         raise ModelError("this operator is understood only on constants")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from enum import IntEnum
 
 import numpy as np
@@ -10,11 +11,23 @@ import numpy as np
 from lstmext.errors import ModelError
 from lstmext.formats.graph import recurring
 from lstmext.formats.graph.applying import carry_out
+from lstmext.formats.graph.cells import loops, unrolled
+from lstmext.formats.graph.cells.spelling import spelled_out
 from lstmext.formats.graph.inputs import Reading, Roles, beside
 from lstmext.formats.graph.model import Graph, Node
-from lstmext.formats.graph.network import Network
-from lstmext.formats.graph.outcomes import Compute, Outcome, Recur
-from lstmext.formats.graph.tensors import Opaque, Tensor, Value, constant, is_constant, is_data, is_given, is_zero
+from lstmext.formats.graph.network import Network, places_in
+from lstmext.formats.graph.outcomes import Compute, Iterate, Outcome, Recur
+from lstmext.formats.graph.tensors import (
+    Opaque,
+    Tensor,
+    Value,
+    constant,
+    is_constant,
+    is_data,
+    is_given,
+    is_zero,
+    truth,
+)
 from lstmext.ir.stages import LengthMask, Scale, Total
 
 
@@ -30,11 +43,19 @@ class Fit(IntEnum):
 class Trace:
     """Every tensor's value. What can't be understood becomes Opaque, and matters only if an output needs it."""
 
-    def __init__(self, graph: Graph, readings: Mapping[str, Reading] = {}, lengths: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        readings: Mapping[str, Reading] = {},
+        lengths: Mapping[str, str] = {},
+        is_one_step: bool = False,
+    ) -> None:
         """The first of the readings is that of the main input."""
-        self.readings, self.fit = readings, Fit.UNKNOWN
+        self.readings, self.fit, self._is_one_step = readings, Fit.UNKNOWN, is_one_step
         self.network = Network(next((reading.rows for reading in readings.values()), 1))
         self.layers = recurring.Layers(self.network)
+        self.states: set[int] = set()  # the inputs that turned out to be where unrolled cells start
+        self._rolled: set[int] = set()
         self.outcomes: dict[Node, Outcome] = {}
         self.values: dict[str, Value] = {name: constant(array) for name, array in graph.constants.items()}
         for name in graph.inputs:
@@ -44,8 +65,9 @@ class Trace:
             if x in self.inputs and not readings[x].is_vector:
                 self._lengths(name, self.inputs[x])
         with np.errstate(all="ignore"):
-            for node in graph.nodes:
-                self.values.update(zip(node.outputs, self._run(node), strict=False))
+            self._run_all(graph.nodes, self.values)
+            while self.network.picked > 1 and self._roll_up(graph):
+                pass
         self.failures = sum(isinstance(self.value(name), Opaque) for node in graph.nodes for name in node.outputs[:1])
         self.is_whole = not any(isinstance(y := self.value(name), Opaque) and not y.given for name in graph.outputs)
 
@@ -59,7 +81,12 @@ class Trace:
         return self.fit, self.is_whole, -self.failures, -self.network.unflattened
 
     def value(self, name: str) -> Value:
-        return self.values.get(name) or Opaque(f"nothing makes the tensor {name!r}")
+        return _value(self.values, name)
+
+    def places(self, names: Iterable[str]) -> set[int]:
+        """The nodes of the network that these tensors depend on."""
+        tensors = (x for x in map(self.value, names) if isinstance(x, Tensor) and x.is_data)
+        return self.network.builder.ancestors(place for x in tensors for place in places_in(x.values) if place >= 0)
 
     def is_stage(self, node: Node) -> bool:
         """Whether `select` may name it."""
@@ -85,8 +112,48 @@ class Trace:
         network.lengths[place] = name
         self.values[name] = Tensor(network.ids(place), ((network.batch,),), True, network, whole=True)
 
-    def _run(self, node: Node) -> list[Value]:
-        operands = [self.value(name) if name else None for name in node.inputs]
+    def _run_all(self, nodes: Iterable[Node], values: dict[str, Value]) -> None:
+        for node in nodes:
+            if all(truth(_value(values, name)) is wanted for name, wanted in node.guards):
+                results = self._run(node, [_value(values, name) if name else None for name in node.inputs])
+            else:
+                results = [Opaque("its branch is not taken", given=True)] * len(node.outputs)
+            values.update(zip(node.outputs, results, strict=False))
+
+    def _run_inside(self, graph: Graph, given: Mapping[str, Value], wanted: Sequence[str]) -> list[Value]:
+        values: dict[str, Value] = {name: constant(array) for name, array in graph.constants.items()}
+        values.update(given)
+        self._run_all(graph.giving(wanted), values)
+        return [_value(values, name) for name in wanted]
+
+    def _roll_up(self, graph: Graph) -> bool:
+        """Put layers in the place of unrolled cells, and trace what follows them again. Whether there were any."""
+        try:
+            new = unrolled.rolled_up(self.network, self.places(graph.outputs) - self._rolled, self._add_unrolled)
+        except ModelError:  # the steps stay as they are, which is right too
+            return False
+        self._rolled |= new.keys()
+        replaced = {}
+        for name, x in self.values.items() if new else ():
+            if isinstance(x, Tensor) and x.is_data and len(places := places_in(x.values)) == 1 and places[0] in new:
+                replaced[name] = replace(x, values=self.network.mapped(x.values, new.__getitem__))
+        self.values.update(replaced)
+        changed = set(replaced)
+        for node in graph.giving(graph.outputs, replaced):
+            if changed.intersection(node.inputs):
+                self._run_all([node], self.values)
+                changed.update(node.outputs)
+        return bool(replaced)
+
+    def _add_unrolled(self, operator: Recur) -> tuple[Tensor, Tensor, Tensor]:
+        (state,) = operator.states
+        places = {place for part in state if isinstance(part, Tensor) for place in places_in(part.values)}
+        if places and places <= {*self.inputs.values()}:
+            self.states |= places
+            operator = replace(operator, states=[(Opaque("a state", given=True),) * 2])
+        return self._recur(operator)
+
+    def _run(self, node: Node, operands: Sequence[Value | None]) -> list[Value]:
         opaque = sorted((value for value in operands if isinstance(value, Opaque)), key=lambda value: value.given)
         try:
             if opaque and node.kind in ("move", "lookup") and isinstance(operands[0], Opaque):
@@ -97,6 +164,8 @@ class Trace:
                 return [opaque[0]]
             outcome = self.outcomes[node] = node.describe(*operands)
             results = self._carry_out(outcome)
+            if self.network.turn:
+                loops.check_in_body(self.network.turn, node, operands, results)
         except (ValueError, IndexError, ArithmeticError) as error:  # NumPy's, too, for operands that don't fit
             failure = Opaque(f"{node.op} {node.name!r} can't be run: {error}")
             self.outcomes.setdefault(node, failure)
@@ -108,7 +177,10 @@ class Trace:
             case Compute():
                 return [carry_out(outcome)]
             case Recur():
-                return list(outcome.shape_outputs(*self._recur(outcome)))
+                is_in_a_step = self._is_one_step or self.network.turn
+                return list(outcome.shape_outputs(*(spelled_out if is_in_a_step else self._recur)(outcome)))
+            case Iterate():
+                return loops.iterate(self.network, outcome, self._run_inside, self._recur)
             case list():
                 return list(outcome)
         return [outcome]
@@ -131,7 +203,11 @@ class Trace:
         return self.layers.add(operator)
 
 
-def best_trace(graph: Graph, first: Node) -> Trace:
+def _value(values: Mapping[str, Value], name: str) -> Value:
+    return values.get(name) or Opaque(f"nothing makes the tensor {name!r}")
+
+
+def best_trace(graph: Graph, first: Node | None) -> Trace:
     """Only a recurrent operator says which axis is which, so try readings of the inputs until one suits the first.
 
     Each reading of the main input is tried with the others read alike, and then each other input's in turn.
@@ -139,7 +215,8 @@ def best_trace(graph: Graph, first: Node) -> Trace:
     roles, width = Roles(graph, first), 1
     if not roles.main:
         return Trace(graph)
-    if not (graph.inputs[roles.main] or [None])[-1] and isinstance(operator := Trace(graph).outcomes[first], Recur):
+    is_open = not (graph.inputs[roles.main] or [None])[-1]
+    if first and is_open and isinstance(operator := Trace(graph).outcomes.get(first), Recur):
         width = operator.layer.input_size
     others = {name: roles.readings(name, width) for name in roles.data if name != roles.main}
 

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from lstmext.formats import Constants
 from lstmext.ir.spec import Spec
 
 
-def read(path: Path, select: str | None) -> Spec:
+def read(path: Path, select: str | None, constants: Constants) -> Spec:
     from lstmext.formats.graph import reading
     from lstmext.formats.onnx.file import graph_of
 
-    return reading.read(graph_of(path), select)
+    return reading.read(graph_of(path), select, constants)

@@ -81,8 +81,9 @@ def _gemm(
     ):
         product = products.einsum(f"{'ji' if transA else 'ij'},{'kj' if transB else 'jk'}->ik", [a, b])
         return combine("add", combine("multiply", product, alpha), combine("multiply", c, beta) if c else 0)
-    matrix = weight("its matrix", fixed(b, "its matrix"), ("rows", "columns")).astype(np.float64)
-    weights = alpha * (matrix if transB else matrix.T)
+    matrix = weight("its matrix", fixed(b, "its matrix"), ("rows", "columns"))
+    matrix = matrix if alpha == 1 else alpha * matrix.astype(np.float64)  # an unrolled file uses one many times
+    weights = matrix if transB else matrix.T
     bias = None if c is None else beta * np.broadcast_to(fixed(c, "its bias"), (1, len(weights)))[0].astype(np.float64)
     return Compute(a, [Dense(weights, bias)], [-1])
 

@@ -11,7 +11,6 @@ from lstmext.io.files import check_start
 
 
 def load_external_data(graph: onnx.GraphProto, folder: Path) -> None:
-    """Subgraphs are never run, so their tensors stay where they are."""
     in_nodes = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
     for tensor in filter(external_data_helper.uses_external_data, (*graph.initializer, *in_nodes)):
         location = external_data_helper.ExternalDataInfo(tensor).location

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,21 +16,25 @@ from onnx import helper, inliner, numpy_helper
 
 from lstmext import limits
 from lstmext.errors import ModelError
+from lstmext.formats.graph.branches import inline_if
 from lstmext.formats.graph.model import Graph, Node, NodeKind
 from lstmext.formats.graph.outcomes import Outcome
 from lstmext.formats.graph.tensors import Tensor, Value
 from lstmext.formats.graph.tracing import Trace
 from lstmext.formats.onnx import layer
 from lstmext.formats.onnx.computing import COMPUTING
+from lstmext.formats.onnx.control import LOOPS, SEQUENCES, unchanged
 from lstmext.formats.onnx.external import load_external_data
 from lstmext.formats.onnx.moving import MAKING, MOVING
 
-_OPERATORS = MOVING | MAKING | COMPUTING
+_OPERATORS = MOVING | MAKING | COMPUTING | SEQUENCES
 _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(MOVING, "move"),
     **dict.fromkeys(layer.GATES, "recurrent"),
     **dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "ordering"),
-    "Concat": "join",
+    **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SplitToSequence"), "move"),
+    **dict.fromkeys(("Concat", "SequenceConstruct", "SequenceInsert"), "join"),
+    "SequenceLength": "shape",
     "Gather": "lookup",
     "GatherND": "lookup",
     "Shape": "shape",
@@ -47,33 +52,82 @@ _signature = cache(inspect.signature)
 
 def graph_of(path: Path) -> Graph:
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    limits.check("the number of nodes", len(model.graph.node), limits.MOST_ENTRIES)
-    elements = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
-    limits.check("the size of its tensors in float32 bytes", 4 * elements, limits.MOST_BYTES)
+    _check_limits(model.graph)
     if model.functions:
         model = inliner.inline_local_functions(model)
-    load_external_data(model.graph, path.absolute().parent)
+    for proto in _nested(model.graph):
+        load_external_data(proto, path.absolute().parent)
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
-    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    declared = {
-        value.name: [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim] or None
-        for value in (*model.graph.input, *model.graph.value_info)
+    graph = _graph(model.graph, opset)
+    given = {value.name: value.type.tensor_type for value in model.graph.input if value.name in graph.inputs}
+    types = {name: helper.tensor_dtype_to_np_dtype(one.elem_type) for name, one in given.items() if one.elem_type}
+    graph.integers = {name for name, dtype in types.items() if dtype.kind in "iu"}
+    graph.scalars = {
+        name: types[name] for name in types if given[name].HasField("shape") and graph.inputs[name] in (None, [1])
     }
-    given = [value for value in model.graph.input if value.name not in constants]
-    shapes = declared | {name: array.shape for name, array in constants.items()}
-    graph = Graph(
-        nodes=[_node(proto, opset, shapes) for proto in model.graph.node],
-        constants=constants,
-        inputs={value.name: declared[value.name] for value in given},
-        outputs=[value.name for value in model.graph.output],
-        shapes=declared,
-        integers={
-            value.name for value in given if "INT" in onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type)
-        },
-    )
+    matrices = (array.dtype for array in graph.constants.values() if array.ndim > 1)
+    graph.doubles = np.float64 in (*matrices, *types.values())
     makers = {name: place for place, node in enumerate(graph.nodes) for name in node.outputs}
     graph.nodes = [_without_token_wrapping(graph, makers, node) for node in graph.nodes]
     return graph
+
+
+def _nested(proto: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield proto
+    for attribute in (one for node in proto.node for one in node.attribute if one.HasField("g")):
+        yield from _nested(attribute.g)
+
+
+def _check_limits(proto: onnx.GraphProto) -> None:
+    graphs = list(_nested(proto))
+    limits.check("the number of nodes", sum(len(graph.node) for graph in graphs), limits.MOST_NODES)
+    elements = sum(math.prod(tensor.dims) for graph in graphs for tensor in graph.initializer)
+    limits.check("the size of its tensors in float32 bytes", 4 * elements, limits.MOST_BYTES)
+
+
+def _graph(proto: onnx.GraphProto, opset: int) -> Graph:
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.initializer}
+    declared = {
+        value.name: [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim] or None
+        for value in (*proto.input, *proto.value_info)
+    }
+    inputs = {value.name: declared[value.name] for value in proto.input if value.name not in constants}
+    graph = Graph([], constants, inputs, [value.name for value in proto.output], declared)
+    shapes = declared | {name: array.shape for name, array in constants.items()}
+    for node in proto.node:
+        inner = {one.name: _graph(one.g, opset) for one in node.attribute if one.HasField("g")}
+        if node.op_type == "If":
+            inline_if(graph, node.input[0], node.output, inner["then_branch"], inner["else_branch"])
+        else:
+            graph.nodes.append(_loop(node, inner["body"]) if node.op_type in LOOPS else _node(node, opset, shapes))
+    graph.sort()
+    return graph
+
+
+def _loop(proto: onnx.NodeProto, body: Graph) -> Node:
+    """Its operands are its own, and then whatever its body reads from outside."""
+    own, outer = list(proto.input), body.free_names()
+    attributes = {one.name: helper.get_attribute_value(one) for one in proto.attribute if one.name != "body"}
+
+    def describe(*operands: Value | None) -> Outcome:
+        given = dict(zip(outer, operands[len(own) :], strict=True))
+        return _called(LOOPS[proto.op_type], (body, given, *operands[: len(own)]), attributes)
+
+    skipped = 2 * (proto.op_type == "Loop")
+    pairs = list(zip(list(body.inputs)[skipped:], body.outputs[skipped // 2 :], strict=False))
+    states = own[skipped : len(own) - attributes.get("num_scan_inputs", 0)]
+    changing = [name for name, same in zip(states, unchanged(body, pairs), strict=False) if not same]
+    carried = [name for name in changing if name not in outer and own.count(name) == changing.count(name)]
+    name = proto.name or proto.output[0]
+    return Node(name, proto.op_type, own + outer, list(proto.output), describe, "loop", carried=carried)
+
+
+def _called(function: Callable[..., Outcome], operands: Sequence[object], attributes: Mapping[str, Any]) -> Outcome:
+    try:
+        _signature(function).bind(*operands, **attributes)
+    except TypeError as error:
+        raise ModelError(f"its operands or attributes are not understood ({error})") from None
+    return function(*operands, **attributes)
 
 
 def _without_token_wrapping(graph: Graph, makers: Mapping[str, int], node: Node) -> Node:
@@ -112,11 +166,7 @@ def _node(proto: onnx.NodeProto, opset: int, shapes: Mapping[str, Sequence[int |
             attributes["count"] = len(proto.output)
         if op in ("Dropout", "BatchNormalization") and opset < 7:
             attributes.setdefault("is_test", 0)
-        try:
-            _signature(function).bind(*operands, **attributes)
-        except TypeError as error:
-            raise ModelError(f"its operands or attributes are not understood ({error})") from None
-        return function(*operands, **attributes)
+        return _called(function, operands, attributes)
 
     name, kind = proto.name or next((output for output in proto.output if output), op), _KINDS.get(op, "other")
     lengths = "".join(proto.input[4:5]) if kind == "recurrent" else ""

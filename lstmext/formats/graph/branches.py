@@ -1,0 +1,39 @@
+"""An If, as plain nodes: those of both branches, each guarded by the condition, and a choice for each output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lstmext.errors import ModelError
+from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.tensors import Value, truth
+
+
+def inline_if(graph: Graph, condition: str, outputs: Sequence[str], when_true: Graph, when_false: Graph) -> None:
+    results = [
+        _inline(graph, branch, (condition, branch is when_true), outputs[0]) for branch in (when_true, when_false)
+    ]
+    for output, *choices in zip(outputs, *results, strict=True):
+        graph.nodes.append(Node(output, "If", [condition, *choices], [output], _choose, "branch"))
+
+
+def _inline(graph: Graph, branch: Graph, guard: tuple[str, bool], owner: str) -> list[str]:
+    """Two branches may use one name for different things, so each name gets its branch's in front."""
+    own = {*branch.constants, *(name for node in branch.nodes for name in node.outputs if name)}
+
+    def named(names: Sequence[str]) -> list[str]:
+        return [f"{owner}/{'then' if guard[1] else 'else'}/{name}" if name in own else name for name in names]
+
+    graph.constants.update(zip(named(list(branch.constants)), branch.constants.values(), strict=True))
+    for node in branch.nodes:
+        guards = [guard, *((named([name])[0], wanted) for name, wanted in node.guards)]
+        names = {"inputs": named(node.inputs), "outputs": named(node.outputs), "carried": named(node.carried)}
+        graph.nodes.append(replace(node, **names, lengths=named([node.lengths])[0], guards=guards))  # type: ignore[arg-type]
+    return named(branch.outputs)
+
+
+def _choose(condition: Value, when_true: Value, when_false: Value) -> Value:
+    if (holds := truth(condition)) is None:
+        raise ModelError("its condition is not settled by constants")
+    return when_true if holds else when_false

@@ -1,0 +1,89 @@
+"""The shapes in which a file of one step may be traced: which axis holds the rows, and how wide an open step is."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import islice, product
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.graph.inputs import Reading, Roles
+from lstmext.formats.graph.model import Graph
+from lstmext.formats.graph.tracing import Trace
+from lstmext.ir.stages import Convolution, Pool, Select
+
+_MOST_TRIES = 12
+_WIDTHS = [256 << power for power in range(7)]  # of a frame of sound
+
+Readings = Mapping[str, Reading]
+
+
+def traces(graph: Graph) -> Iterator[Trace]:
+    """With every input as a vector, the likeliest reading first."""
+    for readings in islice(_readings(graph), _MOST_TRIES):
+        if open_ended := [name for name, reading in readings.items() if not all(reading.features)]:
+            yield _widest(graph, readings, open_ended[0])
+        else:
+            yield Trace(graph, readings, is_one_step=True)
+
+
+def _readings(graph: Graph) -> Iterator[Readings]:
+    tokens = Roles(graph, None).tokens
+    shapes = {name: shape for name, shape in graph.inputs.items() if shape and name not in graph.scalars}
+    leading = {name: shape if name in tokens else shape[:-1] for name, shape in shapes.items()}
+    for rows in dict.fromkeys([None, *(size for sizes in leading.values() for size in sizes)]):
+        choices = [[axis for axis, size in enumerate(sizes) if size == rows] for sizes in leading.values()]
+        for axes in product(*choices) if rows != 1 else ():
+            yield {name: _reading(shapes[name], at, name in tokens) for name, at in zip(shapes, axes, strict=True)}
+        if rows is None:  # one row needs no axis
+            yield {name: _reading(shape, None, name in tokens) for name, shape in shapes.items()}
+
+
+def _reading(shape: list[int | None], batch: int | None, tokens: bool) -> Reading:
+    """An open axis that holds neither the rows nor the features is time, and has one step."""
+    last = len(shape) - 1 + tokens
+    sizes = tuple(size if axis in (batch, last) else size or 1 for axis, size in enumerate(shape))
+    return Reading(sizes, None, batch, tokens, is_vector=True)
+
+
+def _widest(graph: Graph, readings: Readings, name: str) -> Trace:
+    """A file that leaves the width of a step open takes the widest of which it uses everything."""
+
+    @cache
+    def at(width: int) -> Trace:
+        return Trace(
+            graph,
+            {**readings, name: readings[name]._replace(shape=(*readings[name].shape[:-1], width))},
+            is_one_step=True,
+        )
+
+    def is_too_wide(width: int) -> bool:
+        return _drops_positions(graph, at(width)) if at(width).is_whole else width > fits
+
+    fits = next((width for width in _WIDTHS if at(width).is_whole), 0)
+    if not fits or not (beyond := next(filter(is_too_wide, _WIDTHS[_WIDTHS.index(fits) :]), 0)):
+        raise ModelError(f"the file does not say how many features its input {name!r} has; export it with that fixed")
+    width = bisect_left(range(beyond), True, beyond // 2 if beyond > fits else 1, key=is_too_wide) - 1
+    windows = (stage.window for stage in _stages(graph, at(width)).values() if isinstance(stage, Convolution | Pool))
+    if (first := next(windows, None)) and first.positions and not first.is_same:
+        width -= (first.positions + first.before + first.after - first.span) % first.stride
+    return at(width)
+
+
+def _stages(graph: Graph, trace: Trace) -> dict[int, object]:
+    """Those that the outputs need, in order."""
+    return {place: trace.network.stage(place) for place in sorted(trace.places(graph.outputs))}
+
+
+def _drops_positions(graph: Graph, trace: Trace) -> bool:
+    network, used = trace.network, dict[int, list[Array]]()
+    for place, stage in _stages(graph, trace).items():
+        for read in network.reads(place):
+            used.setdefault(read, []).append(
+                stage.indices if isinstance(stage, Select) else np.arange(len(network.ids(read)))
+            )
+    return any(len(np.unique(np.concatenate(parts))) < len(network.ids(read)) for read, parts in used.items())

@@ -1,0 +1,190 @@
+"""A loop over the steps of a sequence.
+
+Its body is traced with each sequence in place of the step that it reads, and with stand-ins for what it carries.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.graph import steps
+from lstmext.formats.graph.cells.carrying import Carried, Closed
+from lstmext.formats.graph.model import Node
+from lstmext.formats.graph.network import Network, Turn
+from lstmext.formats.graph.outcomes import Iterate, Run
+from lstmext.formats.graph.recurring import AddLayer
+from lstmext.formats.graph.rolling import alike
+from lstmext.formats.graph.sizes import OPEN_STEPS, Span
+from lstmext.formats.graph.tensors import Opaque, Tensor, Value, constant, is_constant, is_data, known, unsqueeze
+from lstmext.ir.stages import Input
+
+_MOST_ROWS = 4096  # of a tensor that collects the steps; a longer one is stood in for by its first few
+_NOT_STEP_BY_STEP = "it does not take every step of a sequence once, in order"
+
+
+class _Pass(NamedTuple):
+    """One iteration. For each of the loop's outputs: what it is given, or what is written in it for this step."""
+
+    turn: Turn
+    results: list[Value]
+    flipped: list[bool]  # the steps are written from the last row to the first
+
+
+def iterate(network: Network, loop: Iterate, run: Run, add_layer: AddLayer) -> list[Value]:
+    if network.turn:
+        raise ModelError("it lies inside another loop")
+    counters = {at for at, value in enumerate(loop.initial) if at not in loop.unchanged and _is_scalar(value)}
+    count = bisect_left(
+        range(4 * OPEN_STEPS), True, key=lambda k: not loop.goes_on(run, partial(_at, loop, counters), k)
+    )
+    if not 0 < count < 4 * OPEN_STEPS:
+        raise ModelError(_NOT_STEP_BY_STEP)
+    rows = count if count <= _MOST_ROWS else 3
+    changing = [at for at in range(len(loop.initial)) if at not in counters | loop.unchanged]
+    shapes = {at: _shape(network, loop, at) for at in changing}
+    collectors = {at for at, shape in shapes.items() if len(shape) > 2 and shape[0] in (0, count)}
+    stand_ins = {at: _stand_in(network, shape, rows if at in collectors else 0) for at, shape in shapes.items()}
+    grows = {at for at in collectors if not shapes[at][0]}
+
+    def one_pass(k: int) -> _Pass:
+        values = [stand_ins.get(at) or _with_steps(value, count) for at, value in enumerate(_at(loop, counters, k))]
+        values = [_first_rows(value, k) if at in grows else value for at, value in enumerate(values)]
+        network.turn = turn = Turn(k, count, {values[at] for at in counters})
+        try:
+            results = loop.step(run, values, partial(_with_steps, count=count))
+        finally:
+            network.turn = None
+        results = [value if at in loop.unchanged else known(value) for at, value in enumerate(results)]
+        flipped = [False] * len(results)
+        for at, expected in enumerate(_at(loop, counters, k + 1)):
+            if (
+                at in counters
+                and _is_whole(expected)
+                and not np.array_equal(known(results[at]).values, expected.values)
+            ):
+                raise ModelError(_NOT_STEP_BY_STEP)
+            if at in collectors:
+                results[at], flipped[at] = _written(known(values[at]), known(results[at]), k)
+        return _Pass(turn, results, flipped)
+
+    passes = [one_pass(k) for k in sorted({0, min(1, rows - 1), rows - 1})]
+    _check_alike(network, passes, counters | loop.unchanged)
+    turn, results, flipped = passes[0]
+    time = turn.time or Span("time", count, count)
+    carried = [Carried(stand_ins[at], known(results[at]), loop.initial[at]) for at in changing if at not in collectors]
+    stacked = [*collectors, *range(len(loop.initial), len(results))]
+    closed = Closed(network, carried, [known(results[at]) for at in stacked], turn, time, add_layer)
+
+    outputs = _at(loop, counters, count) + results[len(loop.initial) :]
+    for at in {*changing, *stacked}:
+        outputs[at] = _output(closed, known(results[at]), time if at in stacked else None, turn.backward != flipped[at])
+    return loop.finish(outputs)
+
+
+def check_in_body(turn: Turn, node: Node, operands: Sequence[Value | None], results: Sequence[Value]) -> None:
+    """A counter may only choose the step and the row, and a whole sequence may only be moved."""
+    counted = not turn.counted.isdisjoint(operands)
+    turn.counted.update(filter(is_constant, results) if counted else ())
+    if any(map(is_data, results)) and node.kind not in ("move", "join", "lookup"):
+        if counted or any(isinstance(x, Tensor) and x.time for x in operands):
+            raise ModelError("inside a loop, it computes with the number of the step, or with a whole sequence")
+
+
+def _is_scalar(value: Value) -> bool:
+    """A counter, or a condition."""
+    is_stored = isinstance(value, Tensor) and not value.is_data
+    return is_stored and known(value).values.size == 1 and known(value).values.dtype.kind in "biu"
+
+
+def _is_whole(value: Value) -> bool:
+    return known(value).values.dtype.kind != "b"
+
+
+def _at(loop: Iterate, counters: set[int], k: int) -> list[Value]:
+    """What the loop starts with, except for its counters, which are as in iteration k."""
+    return [
+        constant(known(value).values + k) if at in counters and _is_whole(value) else value
+        for at, value in enumerate(loop.initial)
+    ]
+
+
+def _shape(network: Network, loop: Iterate, at: int) -> tuple[int, ...]:
+    value, declared = loop.initial[at], loop.shapes[at]
+    if isinstance(value, Opaque) and value.given and declared and declared[-1]:
+        return tuple(size or network.batch.size for size in declared)
+    return known(value).shape
+
+
+def _stand_in(network: Network, shape: Sequence[int], rows: int) -> Tensor:
+    """If it has `rows` that collect the steps, each is one feature, repeated."""
+    shape = list(shape) or [1]
+    batch = len(shape) - 2 if not rows else next((at for at in (1, 2) if shape[at] == network.batch.size), -1)
+    spans = tuple((network.batch,) * (at == batch and size == network.batch.size) for at, size in enumerate(shape))
+    sizes = [1 if held else size for held, size in zip(spans, shape, strict=True)]
+    ids = network.ids(network.builder.add(Input("carried", "vector", rows or int(np.prod(sizes)))))
+    values = (
+        np.broadcast_to(ids.reshape(-1, *[1] * (len(sizes) - 1)), (rows, *sizes[1:])) if rows else ids.reshape(sizes)
+    )
+    return Tensor(values, spans, True, network)
+
+
+def _first_rows(value: Value, count: int) -> Tensor:
+    return replace(x := known(value), values=x.values[:count])
+
+
+def _with_steps(value: Value, count: int) -> Value:
+    """A vector that the file repeats or cuts up for the loop becomes a sequence."""
+    x = value if isinstance(value, Tensor) and is_data(value) and value.ndim == 3 else None
+    return steps.as_steps(x, 0) if x and not x.time and not x.spans[0] and x.shape[0] == count else value
+
+
+def _written(before: Tensor, after: Tensor, k: int) -> tuple[Tensor, bool]:
+    """The one row that an iteration changes or adds, and whether it counts the rows from the end."""
+    old, new = (x.values.reshape(len(x.values), -1 if x.values.size else 1) for x in (before, after))
+    changed = [*np.flatnonzero((new[: len(old)] != old[:, :1]).any(axis=1)), *range(len(old), len(new))]
+    if not after.is_data or after.spans[0] or changed not in ([k], [len(new) - 1 - k]):
+        raise ModelError("it does not write one row of its output for each step")
+    return replace(after, values=after.values[changed[0]], spans=after.spans[1:]), changed != [k]
+
+
+def _check_alike(network: Network, passes: Sequence[_Pass], skipped: set[int]) -> None:
+    """Only the step that is read and the row that is written may depend on the counter."""
+    first, same = passes[0], set[tuple[int, int]]()
+    for other in passes[1:]:
+        is_middle = 2 * other.turn.index + 1 == other.turn.count
+        waiting = []
+        for at, (a, b) in enumerate(zip(first.results, other.results, strict=True)):
+            if at not in skipped:
+                waiting.append((known(a).node() if is_data(a) else -1, known(b).node() if is_data(b) else -2))
+        if not is_middle and (first.flipped, first.turn.backward) != (other.flipped, other.turn.backward):
+            raise ModelError(_NOT_STEP_BY_STEP)
+        while waiting:
+            if (pair := waiting.pop()) not in same and pair[0] != pair[1]:
+                same.add(pair)
+                if min(pair) < 0 or not _match(network, *pair):
+                    raise ModelError("what it computes differs from one step to the next")
+                waiting += zip(*map(network.reads, pair), strict=True)
+
+
+def _match(network: Network, a: int, b: int) -> bool:
+    return len(network.reads(a)) == len(network.reads(b)) and alike(network.stage(a), network.stage(b))
+
+
+def _output(closed: Closed, x: Tensor, time: Span | None, backward: bool) -> Value:
+    """With no time axis, it is the value after the last iteration. The file may never use one that can't be had."""
+    try:
+        ids: Array = closed.sequence(x.values) if time else closed.final(x.values)
+    except ModelError as error:
+        return Opaque(f"an output of a loop can't be made: {error}")
+    if not time:
+        return replace(x, values=ids, reversed=False)
+    x = unsqueeze(replace(x, values=ids, reversed=backward), [0])
+    return replace(x, spans=x.spans_with(0, time))

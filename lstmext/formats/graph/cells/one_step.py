@@ -1,0 +1,129 @@
+"""A file that takes one step, and its state, and gives the new state.
+
+Every input is traced as a vector. A cell's state is then an input that an output of its size hands on, feature for
+feature, and the other inputs become sequences.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.graph.cells.algebra import Found, cells_among
+from lstmext.formats.graph.cells.probing import checked
+from lstmext.formats.graph.cells.replaying import NO_CELL, Replacement, Replay
+from lstmext.formats.graph.model import Graph
+from lstmext.formats.graph.network import Network, places_in
+from lstmext.formats.graph.outputs import data_outputs
+from lstmext.formats.graph.tracing import Trace
+from lstmext.ir.spec import Output, Spec
+from lstmext.ir.stages import Cell, Input, Recurrent
+
+_STATE_NAME = re.compile(r"state|hidden|prev|(?<![a-z])[hc]x?(?![a-z])", re.IGNORECASE)
+
+
+class _Pair(NamedTuple):
+    input: str
+    output: str
+
+
+def spec_of(graph: Graph, trace: Trace) -> Spec:
+    network = trace.network
+    inputs = {name: network.ids(place) for name, place in trace.inputs.items()}
+    outputs = {name: network.traced_back(y.values.ravel()) for name, y in data_outputs(graph, trace).items()}
+    body = network.builder.ancestors(place for ids in outputs.values() for place in places_in(ids))
+    wiring = _Wiring(graph, network, inputs, outputs)
+    layers: dict[int, Replacement] = {}
+    for found in cells_among(network, body):
+        if reading := wiring.cell(found):
+            layers[found.place] = partial(_layer, network, *reading)
+    if not layers or any(not np.isin(inputs[pair.input], wiring.claimed).all() for pair in wiring.pairs):
+        raise ModelError(f"as a file of one step, {NO_CELL}")
+
+    states = {pair.input for pair in wiring.pairs}
+    given = {name: place for name, place in trace.inputs.items() if name not in states and place in body}
+    sequences = {place: _sequence(network, place) for place in given.values()}
+    replacements = {old: partial(_just, new) for old, new in sequences.items()} | layers
+    replay = Replay(network, body, (trace.inputs[name] for name in states), replacements)
+    ys = {name: ids for name, ids in outputs.items() if name not in {pair.output for pair in wiring.pairs}}
+    ends = [Output(name, replay.node(ids)) for name, ids in (ys or {"y": network.ids(max(layers))}).items()]
+    kept = [replay.node(network.ids(place)) for place in layers]
+    x = trace.readings[next(iter(given))]
+    return network.builder.spec(sequences.values(), ends, len(x.shape) + x.tokens > 2 and not x.batch, also=kept)
+
+
+def _just(place: int, _: Replay) -> int:
+    return place
+
+
+def _sequence(network: Network, place: int) -> int:
+    given = network.stage(place)
+    assert isinstance(given, Input)
+    inner = tuple(size for size in given.inner if size != 1)
+    kind = given.kind if given.kind == "tokens" else "sequence"
+    return network.builder.add(replace(given, kind=kind, steps=None, inner=inner if len(inner) > 1 else ()))  # type: ignore[arg-type]
+
+
+def _layer(network: Network, cell: Cell, x: Array, replay: Replay) -> int:
+    return network.add(Recurrent((cell,)), replay.node(x))
+
+
+class _Wiring:
+    """Pairs each input that holds a state with the output that holds its next value."""
+
+    def __init__(
+        self, graph: Graph, network: Network, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+    ) -> None:
+        self._graph, self._network, self._inputs, self._outputs = graph, network, inputs, outputs
+        self.pairs: set[_Pair] = set()
+        self.claimed: list[int] = []
+
+    def cell(self, found: Found) -> tuple[Cell, Array] | None:
+        for_c = None
+        if found.new_c is not None and not (for_c := self._pair(found.c, found.new_c)):
+            return None
+        for pair, h in sorted(self._handed_on(found.new_h), key=lambda one: self._likeness(one[0], for_c))[::-1]:
+            if reading := checked(self._network, found, h):
+                self._claim(pair, h)
+                if for_c and found.c is not None:
+                    self._claim(for_c, found.c)
+                return reading
+        return None
+
+    def _claim(self, pair: _Pair, ids: Array) -> None:
+        clashes = any((pair.input == one.input) != (pair.output == one.output) for one in self.pairs)
+        if clashes or np.isin(ids, self.claimed).any():
+            raise ModelError(f"as a file of one step, {NO_CELL}")
+        self.pairs.add(pair)
+        self.claimed += ids.tolist()
+
+    def _pair(self, old: Array | None, new: Array) -> _Pair | None:
+        pairs = [pair for pair, ids in self._handed_on(new) if old is not None and np.array_equal(ids, old)]
+        return max(pairs, key=lambda pair: self._likeness(pair, None), default=None)
+
+    def _handed_on(self, new: Array) -> Iterator[tuple[_Pair, Array]]:
+        """Each way to feed these features back, and the features of the input that they would become."""
+        for output, ids in self._outputs.items():
+            if np.isin(new, ids).all():
+                order = np.argsort(ids, kind="stable")
+                places = order[np.searchsorted(ids, new, sorter=order)]
+                yield from (
+                    (_Pair(name, output), old[places]) for name, old in self._inputs.items() if len(old) == len(ids)
+                )
+
+    def _likeness(self, pair: _Pair, for_c: _Pair | None) -> tuple[object, ...]:
+        """Where x is as wide as h, the equations can't tell them apart. Then shapes, names and order decide."""
+        shapes, names = self._graph.inputs, (list(self._inputs), list(self._outputs))
+        return (
+            pair == for_c or pair in self.pairs,
+            bool(for_c and shapes[pair.input] == shapes[for_c.input]),
+            *(bool(_STATE_NAME.search(name)) for name in pair),
+            *(among.index(name) for among, name in zip(names, pair, strict=True)),
+        )

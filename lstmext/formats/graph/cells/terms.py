@@ -1,0 +1,146 @@
+"""Some features as a function of earlier ones: of one operand, a product or a sum of two, or an affine map."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.formats.graph.evaluating import evaluate
+from lstmext.formats.graph.network import NODE_STRIDE, Network
+from lstmext.ir.stages import IDENTITY, Activation, Constant, Dense, Join, Scale, Stage, Step
+
+_LONGEST = 12  # stages between a cell's products and a gate
+
+
+class Chain(NamedTuple):
+    """Functions of each feature alone, in running order."""
+
+    root: Array
+    stages: Sequence[Activation | Scale]
+
+    def __call__(self, x: Array) -> Array:
+        for stage in self.stages:
+            x = evaluate(stage, [x])
+        return x
+
+
+class Affine(NamedTuple):
+    """The sum of `bias`, and of each term's weights applied to its features. A vector of weights is a diagonal."""
+
+    terms: list[tuple[Array, Array]]
+    bias: Array
+
+    def then(self, scaling: Scale) -> Affine:
+        terms = self.terms if scaling.scale is None else [((w.T * scaling.scale).T, ids) for w, ids in self.terms]
+        return Affine(terms, evaluate(scaling, [self.bias]))
+
+
+class Gate(NamedTuple):
+    function: Activation
+    root: Array
+    scaling: Scale  # of the root, before the function
+
+
+def maker(network: Network, ids: Array) -> tuple[Stage | None, list[Array]]:
+    """The one stage that gives these features. If it treats each alone, also those that it makes them from."""
+    places, columns = np.divmod(ids, NODE_STRIDE)
+    if (places != places[0]).any():
+        return None, []
+    stage, reads = network.builder.nodes[places[0]]
+    if not isinstance(stage, Activation | Scale | Join):
+        return stage, []
+    if isinstance(stage, Scale):
+        parts = (stage.scale, stage.shift, stage.centre)
+        stage = Scale(*(part if part is None else part[columns % len(part)] for part in parts))
+    return stage, [(whole := network.sources(read))[columns % len(whole)] for read in reads]
+
+
+def operands(network: Network, ids: Array, operation: str) -> list[tuple[Array, Array]]:
+    """Those of a sum or a product, in both orders. Empty if it is no such thing."""
+    stage, parts = maker(network, ids)
+    return [(parts[0], parts[1]), (parts[1], parts[0])] if stage == Join(operation) else []  # type: ignore[arg-type]
+
+
+def chain_to(network: Network, ids: Array) -> Chain:
+    stages: list[Activation | Scale] = []
+    while len(stages) < _LONGEST:
+        stage, parts = maker(network, ids)
+        if not isinstance(stage, Activation | Scale):
+            break
+        stages, ids = [stage, *stages], parts[0]
+    return Chain(ids, stages)
+
+
+def gate_of(chain: Chain) -> Gate | None:
+    """One function of a scaled root. Hard sigmoids are spelled in many ways, and all become a clamp to [0, 1]."""
+    scale, shift, function = np.ones(1), np.zeros(1), IDENTITY
+    for stage in chain.stages:
+        bounds, earlier = _bounds(stage), _bounds(function)
+        if isinstance(stage, Scale):
+            if function != IDENTITY:
+                ends = np.array([evaluate(stage, [np.array([end])]) for end in earlier or ()])
+                if not earlier or (ends != ends[:, :1]).any():
+                    return None
+                function = _clamp(*np.sort(ends[:, 0]))
+            scale, shift = evaluate(Scale(stage.scale), [scale]), evaluate(stage, [shift])
+        elif function == IDENTITY and stage.function == "hard_sigmoid":
+            scale, shift, function = scale * stage.alpha, shift * stage.alpha + stage.beta, _clamp(0, 1)
+        elif function == IDENTITY:
+            function = stage
+        elif bounds and earlier:
+            function = _clamp(*np.clip(earlier, *bounds))
+        else:
+            return None
+    return Gate(function, chain.root, Scale(scale, shift))
+
+
+def _bounds(stage: Stage) -> tuple[float, float] | None:
+    if isinstance(stage, Activation) and stage.function == "clamp":
+        return stage.alpha, stage.beta
+    return (0, float(np.finfo(np.float32).max)) if stage == Activation("relu") else None
+
+
+def _clamp(low: float, high: float) -> Activation:
+    """Files round a sixth to float32."""
+    return Activation("clamp", *(float(round(end) if abs(end - round(end)) < 1e-7 else end) for end in (low, high)))
+
+
+def affine(network: Network, ids: Array, depth: int = 0) -> Affine:
+    """As far back as one matrix product, whose operand is left as it is."""
+    (stage, parts), width = maker(network, ids), len(ids)
+    place, columns = int(ids[0] // NODE_STRIDE), ids % NODE_STRIDE
+    match stage if depth < _LONGEST else None:
+        case Scale() as scaling:
+            return affine(network, parts[0], depth + 1).then(scaling)
+        case Join(operation="add" | "subtract" as operation):
+            a, b = (affine(network, part, depth + 1) for part in parts)
+            b = b if operation == "add" else b.then(Scale(-np.ones(1)))
+            return Affine(a.terms + b.terms, a.bias + b.bias)
+        case Constant(values=values):
+            return Affine([], values[columns].astype(np.float64))
+        case Dense() as dense if len(group := np.unique(columns // len(dense.weights))) == 1:
+            rows, source = columns % len(dense.weights), network.sources(network.reads(place)[0])
+            bias = np.zeros(width) if dense.bias is None else dense.bias[rows].astype(np.float64)
+            return Affine([(dense.weights[rows], source.reshape(dense.groups, -1)[group[0]])], bias)
+        case Step() as step:  # the inputs' product was taken for all steps at once
+            inner = affine(network, network.sources(network.reads(place)[0])[columns], depth + 1)
+            terms = [(w, network.mapped(of, lambda at: network.step(step, at))) for w, of in inner.terms]
+            return inner._replace(terms=terms)
+    return Affine([(np.ones(width), ids)], np.zeros(width))
+
+
+def sums_of(network: Network, gate: Gate) -> Affine:
+    return affine(network, gate.root).then(gate.scaling)
+
+
+def as_output_function(gate: Gate) -> Activation | None:
+    """The function with its scaling inside it, for a place where no weights could take that up."""
+    scale, shift = (np.unique(part).tolist() for part in gate.scaling.parameters)
+    if (scale, shift) == ([1], [0]):
+        return gate.function
+    is_hard_sigmoid = gate.function == _clamp(0, 1) and len(scale) == len(shift) == 1
+    return replace(gate.function, function="hard_sigmoid", alpha=scale[0], beta=shift[0]) if is_hard_sigmoid else None

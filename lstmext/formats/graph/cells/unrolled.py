@@ -1,0 +1,100 @@
+"""A cell that the file writes out once for every step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, product
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.formats.graph.cells import probing
+from lstmext.formats.graph.cells.algebra import Found, cells_among
+from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
+from lstmext.formats.graph.recurring import AddLayer, layer_over
+from lstmext.formats.graph.rolling import Roller, alike
+from lstmext.formats.graph.tensors import Tensor
+from lstmext.ir.stages import Cell, Recurrent, Step
+
+
+def rolled_up(network: Network, places: Iterable[int], add_layer: AddLayer) -> dict[int, int]:
+    """For each node that gives a step's h or the last c, one that takes it from a recurrent layer instead.
+
+    A layer whose input comes from another such layer can be found only once the graph reads those nodes.
+    """
+    replacements: dict[int, int] = {}
+    for chain in _chains(cells_among(network, places)):
+        replacements |= _replaced(network, chain, add_layer, replacements)
+    return replacements
+
+
+def _chains(cells: Iterable[Found]) -> list[list[Found]]:
+    """In each, a cell starts from the state that the one before leaves."""
+    chains: list[list[Found]] = []
+    ends: dict[int, list[Found]] = {}
+    for found in cells:
+        old, new = (found.h, found.new_h) if found.c is None else (found.c, found.new_c)
+        assert old is not None and new is not None
+        if (chain := ends.pop(int(old[0]), None)) is None:
+            chains.append(chain := [])
+        chain.append(found)
+        ends[int(new[0])] = chain
+    return chains
+
+
+def _replaced(network: Network, chain: Sequence[Found], add_layer: AddLayer, taken: dict[int, int]) -> dict[int, int]:
+    if not (reading := _read(network, chain)):
+        return {}
+    cell, h, inputs = reading
+    chain, c = chain[: len(inputs)], chain[0].c
+    if taken.keys() & {*places_in(h), *places_in(inputs[0])}:
+        return {}
+    # An exporter works out the first step from a state of zeros, which leaves no whole cell there.
+    for folded, backward in product((False, True), repeat=2):
+        order = list(range(len(chain) + folded))[:: -1 if backward else 1]
+        indices = [-1 if step == len(order) - 1 else step for step in order]
+        roller = Roller(network, order[folded:], len(order))
+        if (x := roller(inputs)) is None or roller.sequence is None:
+            continue
+        if folded and not _starts_at_zero(network, cell, x, indices[0], h, c):
+            continue
+        state = [
+            None if folded or ids is None else Tensor(ids[None], ((network.batch,), ()), True, network)
+            for ids in (h, c)
+        ]
+        y, *finals = add_layer(
+            layer_over(network, Recurrent((cell,)), x, network.span(roller.sequence), backward, state)
+        )
+        steps = [*[h] * folded, *(found.new_h for found in chain)]
+        new = [*(network.add(Step(index), y.node()) for index in indices[:-1]), *(final.node() for final in finals)]
+        pairs = zip([*steps, chain[-1].new_c], new, strict=True)
+        return {places_in(ids)[0]: place for ids, place in pairs if ids is not None and network.is_whole(ids)}
+    return {}
+
+
+def _read(network: Network, chain: Sequence[Found]) -> tuple[Cell, Array, list[Array]] | None:
+    """The cell that the chain begins with, the h that it starts from, and x for as long as it stays that cell."""
+    for h in _first_states(chain[0]):
+        if first := probing.checked(network, chain[0], h):
+            inputs = [first[1]]
+            for before, found in pairwise(chain):
+                old, new = (found.h, before.new_h) if found.c is None else (found.c, before.new_c)
+                reading = found.cell(before.new_h)
+                if not reading or not np.array_equal(old, new) or not alike(reading[0], first[0]):  # type: ignore[arg-type]
+                    break
+                inputs.append(reading[1])
+            if len(inputs) > 1 or len(chain) == 1:
+                return first[0], h, inputs
+    return None
+
+
+def _first_states(found: Found) -> Iterable[Array]:
+    """What may be a cell's h."""
+    known = found.operands
+    return [known[known // NODE_STRIDE == place] for place in places_in(known)] if found.h is None else [found.h]
+
+
+def _starts_at_zero(network: Network, cell: Cell, x: Array, index: int, h: Array, c: Array | None) -> bool:
+    """Whether h and c are what the cell makes of one step of x alone."""
+    probe, zeros = probing.Probe(network, []), np.zeros((1, cell.hidden_size))
+    return probing.gives(probe, probing.step(cell, probe(x, index), zeros, zeros), h, c)

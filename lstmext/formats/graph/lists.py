@@ -1,0 +1,44 @@
+"""Lists of tensors, in which loops collect their steps. A list is a tensor with its items along a first axis."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from lstmext.errors import ModelError
+from lstmext.formats.graph import moves
+from lstmext.formats.graph.tensors import Tensor, Value, constant, ints, known, transpose, unsqueeze
+
+
+def reserved(count: int) -> Tensor:
+    """Zeros, in no shape of their own yet."""
+    return constant(np.broadcast_to(np.float32(0), (count, 1, 1)))
+
+
+def with_item(items: Value, index: int, value: Value) -> Tensor:
+    """The list with an item replaced, or added at its end."""
+    old, new = known(items), unsqueeze(known(value), [0])
+    if not 0 <= index <= old.shape[0] or old.spans[0]:
+        raise ModelError("its index lies outside the list")
+    if old.shape[1:] != new.shape[1:]:
+        if old.values[:1].size > 1:
+            raise ModelError("the items of its list differ in shape")
+        values = old.values.reshape(-1, *[1] * (new.ndim - 1))
+        shape, spans = (new.values.shape, new.spans) if old.is_data else (new.shape, ((),) * new.ndim)
+        old = replace(old, values=np.broadcast_to(values, (len(values), *shape[1:])), spans=spans)
+    return moves.concatenate([moves.cut(old, 0, slice(index)), new, moves.cut(old, 0, slice(index + 1, None))], 0)
+
+
+def with_rows_replaced(items: Value, rows: Value, starts: Value) -> Tensor:
+    (index, *others), new = ints(starts), known(rows)
+    if any(others) or new.shape != (1, *known(items).shape[1:]):
+        raise ModelError("it is understood only where it replaces one whole row")
+    return with_item(items, index, moves.pick(new, 0, 0))
+
+
+def moved_axis(value: Value, source: int, target: int) -> Tensor:
+    x = known(value)
+    order = [axis for axis in range(x.ndim) if axis != x.axis(source)]
+    order.insert(x.axis(target), x.axis(source))
+    return transpose(x, order)

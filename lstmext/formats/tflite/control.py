@@ -1,0 +1,64 @@
+"""TFLite's loop, the lists that it fills, and its variables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from lstmext.errors import ModelError
+from lstmext.formats.graph import lists, moves
+from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.outcomes import Iterate, Outcome, Run
+from lstmext.formats.graph.tensors import Value, ints, known, only_constant
+
+
+def while_loop(condition: Graph, body: Graph, *initial: Value) -> Iterate:
+    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> bool:
+        (truth,) = run(condition, dict(zip(condition.inputs, at(k), strict=True)), condition.outputs)
+        return bool(only_constant(known(truth)).values.item())
+
+    def step(run: Run, values: list[Value], _: Callable[[Value], Value]) -> list[Value]:
+        return run(body, dict(zip(body.inputs, values, strict=True)), body.outputs)
+
+    unchanged = {at for at, name in enumerate(body.inputs) if name == body.outputs[at]}
+    return Iterate(initial, list(body.inputs.values()), unchanged, goes_on, step, list)
+
+
+def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[Node, str]) -> None:
+    """A variable that starts at zero becomes an input and an output, and any other its first value."""
+    setup = setup or Graph()
+    variables, starts = (
+        {node.outputs[0]: handles[node] for node in one.nodes if node in handles} for one in (graph, setup)
+    )
+    setters = [node.inputs for node in setup.nodes if node.op == "ASSIGN_VARIABLE"]
+    first = {starts[handle]: setup.constants.get(value) for handle, value in setters}
+    latest: dict[str, str] = {}
+    nodes = []
+    for node in graph.nodes:
+        if node.op == "ASSIGN_VARIABLE":
+            latest[variables[node.inputs[0]]] = node.inputs[1]
+        elif node.op == "READ_VARIABLE":
+            if (value := first.get(name := variables[node.inputs[0]])) is None:
+                raise ModelError(f"its variable {name!r} has no first value in the file")
+            if value.any():
+                graph.constants[name] = value
+            else:
+                graph.inputs[name], graph.variables = list(value.shape), graph.variables | {name}
+            nodes.append(replace(node, inputs=[latest.get(name, name)]))
+        elif node.op not in ("VAR_HANDLE", "CALL_ONCE"):
+            nodes.append(node)
+    graph.nodes = nodes
+    graph.outputs += [value for name, value in latest.items() if name in graph.variables and value not in graph.outputs]
+
+
+LISTS: dict[str, Callable[..., Outcome]] = {
+    "CUSTOM FlexTensorListFromTensor": lambda _, x, shape: x,
+    "CUSTOM FlexTensorListGetItem": lambda _, items, index, shape: moves.pick(items, 0, ints(index)[0]),
+    "CUSTOM FlexTensorListStack": lambda _, items, shape: items,
+    "READ_VARIABLE": lambda _, x: x,
+}
+FILLING: dict[str, Callable[..., Outcome]] = {
+    "CUSTOM FlexTensorListReserve": lambda _, shape, count: lists.reserved(ints(count)[0]),
+    "CUSTOM FlexTensorListSetItem": lambda _, items, index, item: lists.with_item(items, ints(index)[0], item),
+    "DYNAMIC_UPDATE_SLICE": lambda _, *operands: lists.with_rows_replaced(*operands),
+}

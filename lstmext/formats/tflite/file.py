@@ -1,0 +1,147 @@
+"""A TFLite file's subgraphs, as graphs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tflite
+
+from lstmext import limits
+from lstmext.errors import ModelError
+from lstmext.formats import arm
+from lstmext.formats.graph.model import Graph, Node, NodeKind
+from lstmext.formats.graph.outcomes import Outcome
+from lstmext.formats.graph.tensors import Value
+from lstmext.formats.tflite.computing import COMPUTING, RECURRENT
+from lstmext.formats.tflite.control import FILLING, LISTS, while_loop, without_variables
+from lstmext.formats.tflite.moving import MAKING, MOVING
+from lstmext.formats.tflite.tensors import check_integers, contents, label_of, names_in, shape_of, type_of, vector
+
+_OPERATOR_NAMES, _OPTION_NAMES = names_in(tflite.BuiltinOperator), names_in(tflite.BuiltinOptions)
+_OPERATORS = RECURRENT | MOVING | MAKING | COMPUTING | LISTS | FILLING
+_PRODUCTS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "BATCH_MATMUL")
+_KINDS: dict[str, NodeKind] = {
+    **dict.fromkeys(MOVING, "move"),
+    **dict.fromkeys(RECURRENT, "recurrent"),
+    **dict.fromkeys(("GATHER", "EMBEDDING_LOOKUP"), "lookup"),
+    **dict.fromkeys(("CONCATENATION", "PACK"), "join"),
+    **dict.fromkeys(("GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"), "ordering"),
+    **dict.fromkeys(LISTS, "move"),
+    **dict.fromkeys(FILLING, "join"),
+    "SHAPE": "shape",
+}
+_PLAIN = {
+    *(MOVING.keys() - {"SPLIT", "SPLIT_V", "UNPACK"}),
+    *RECURRENT,
+    *map(str.upper, arm.ACTIVATIONS),
+    *("ADD", "DIV", "ELU", "FILL", "FULLY_CONNECTED", "LEAKY_RELU", "LOGISTIC", "LOG_SOFTMAX", "MUL", "REDUCE_PROD"),
+    *("SHAPE", "SOFTMAX", "SUB"),
+}
+
+
+class File:
+    def __init__(self, data: bytes) -> None:
+        if not tflite.Model.ModelBufferHasIdentifier(data, 0):
+            raise ModelError("the file does not start as a TFLite model does")
+        self._data, self._model = data, tflite.Model.GetRootAs(data, 0)
+        self._graphs: dict[int, Graph] = {}
+        self._variables: dict[Node, str] = {}  # that each VAR_HANDLE stands for
+        self._setup: int | None = None  # the subgraph that gives the variables their first values
+        self._dequantised = False
+
+    def main_graph(self) -> Graph:
+        graph = self._graph(0)
+        without_variables(graph, None if self._setup is None else self._graph(self._setup), self._variables)
+        graph.dequantised = self._dequantised
+        return graph
+
+    def _graph(self, index: int) -> Graph:
+        if index not in self._graphs:
+            self._graphs[index] = graph = Graph()  # a loop that names its own graph finds this one
+            self._fill(graph, self._subgraph(index), is_main=not index)
+        return self._graphs[index]
+
+    def _subgraph(self, index: int) -> Any:
+        if not 0 <= index < self._model.SubgraphsLength():
+            raise ModelError(f"the file is damaged: it has no subgraph {index}")
+        return self._model.Subgraphs(index)
+
+    def _fill(self, graph: Graph, table: Any, is_main: bool) -> None:
+        limits.check("the number of nodes", table.OperatorsLength(), limits.MOST_NODES)
+        listing = [table.Tensors(index) for index in range(table.TensorsLength())]
+        labels = list(map(label_of, listing))
+        counts = Counter(labels)
+        names = {at: label if label and counts[label] == 1 else f"{label}#{at}" for at, label in enumerate(labels)}
+        tensors = {names[index]: tensor for index, tensor in enumerate(listing)}
+
+        def named(owner: Any, field: str) -> list[str]:
+            return ["" if index == -1 else names[index] for index in vector(owner, field)]
+
+        graph.outputs, graph.shapes = named(table, "Outputs"), {name: shape_of(one) for name, one in tensors.items()}
+        for name in named(table, "Inputs"):
+            dtype = type_of(tensors[name])
+            if is_main and (dtype.itemsize == 1 or dtype == np.int16):
+                raise ModelError("the model computes in integers throughout; convert it again with float activations")
+            graph.inputs[name] = graph.shapes[name]
+            graph.integers |= {name} if dtype.kind == "i" else set()
+            graph.scalars |= {name: dtype} if graph.shapes[name] in ([], [1]) else {}
+        for name, tensor in tensors.items():
+            if (array := contents(self._data, self._model, tensor)) is not None:
+                graph.constants[name] = array
+        for operator in map(table.Operators, range(table.OperatorsLength())):
+            graph.nodes.append(self._node(operator, named(operator, "Inputs"), named(operator, "Outputs"), tensors))
+        _check_states(graph, tensors)
+        products = [node for node in graph.nodes if node.kind == "recurrent" or node.op in _PRODUCTS]
+        self._dequantised |= any(type_of(tensors[name]) == np.int8 for one in products for name in one.inputs if name)
+
+    def _node(self, operator: Any, inputs: list[str], outputs: list[str], tensors: Mapping[str, Any]) -> Node:
+        code = self._model.OperatorCodes(operator.OpcodeIndex())
+        op = _OPERATOR_NAMES.get(code.BuiltinCode(), f"operator {code.BuiltinCode()}")
+        if op == "CUSTOM":
+            op = f"CUSTOM {bytes(code.CustomCode() or b'').decode(errors='replace')}"
+        if op in ("EMBEDDING_LOOKUP", "SPLIT"):
+            inputs = inputs[::-1]  # the tensor first, as in other moves
+        if op == "WHILE":
+            return self._loop(_options(operator), inputs, outputs)
+        function = _OPERATORS.get(op)
+
+        def describe(*operands: Value | None) -> Outcome:
+            if function is None:
+                raise ModelError("this operator is not supported")
+            result = tensors[outputs[0]]
+            if op not in LISTS | FILLING:
+                check_integers(op, op in MOVING, [tensors[name] for name in inputs if name], result)
+            return function(type_of(result) if op == "CAST" else _options(operator), *operands)  # its may be left out
+
+        name, kind = outputs[0] if outputs else op, _KINDS.get(op, "other")
+        node = Node(name, op, inputs, outputs, describe, kind, bool(function), op in _PLAIN)
+        if op == "VAR_HANDLE":
+            self._variables[node] = bytes(_options(operator).SharedName() or b"").decode(errors="replace")
+        if op == "CALL_ONCE":
+            self._setup = _options(operator).InitSubgraphIndex()
+        return node
+
+    def _loop(self, options: Any, inputs: list[str], outputs: list[str]) -> Node:
+        condition, body = self._graph(options.CondSubgraphIndex()), self._graph(options.BodySubgraphIndex())
+        kept = {name for name, old, new in zip(inputs, body.inputs, body.outputs, strict=True) if old == new}
+        describe = partial(while_loop, condition, body)
+        return Node(outputs[0], "WHILE", inputs, outputs, describe, "loop", carried=list(set(inputs) - kept))
+
+
+def _options(operator: Any) -> Any:
+    if not (table := operator.BuiltinOptions()):
+        return None
+    options = getattr(tflite, _OPTION_NAMES[operator.BuiltinOptionsType()])()
+    options.Init(table.Bytes, table.Pos)
+    return options
+
+
+def _check_states(graph: Graph, tensors: Mapping[str, Any]) -> None:
+    """An LSTM leaves its final state in its variables, so another that read them would not start at zero."""
+    readers = Counter(name for node in graph.nodes for name in node.inputs if name and tensors[name].IsVariable())
+    if shared := [name for name, count in readers.items() if count > 1]:
+        raise ModelError(f"the state {shared[0]!r} is used twice, but each LSTM must have an h and a c of its own")
