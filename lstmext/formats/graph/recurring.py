@@ -84,8 +84,6 @@ class Layers:
     def add(self, operator: Recur) -> tuple[Tensor, Tensor, Tensor]:
         """y, h and c. The operator `fits`."""
         network, x = self._network, time_major(operator)
-        if x.stretched:
-            fixed(moves.cut(x, 1, slice(1)), "its input")
         x = with_rows(x, 1, network) if not x.labels(1) else x
         x = steps.as_steps(x, 0) if x.values.shape[0] > 1 else x
         lengths = self._lengths(operator.lengths, x)
@@ -108,17 +106,10 @@ class Layers:
         layer = Recurrent(cells, masked="zero" if lengths else operator.layer.masked, starts=given)
         place = network.add(layer, source, *masks, *starts.values())
         y = replace(output_of(network, place, network.span(place), network.batch), reversed=x.reversed)
-        y = (
-            squeeze(y, [0])
-            if operator.layout == "step"
-            else y
-            if operator.layout == "time-major"
-            else transpose(y, [1, 0, 2])
-        )
-        final_h, final_c = (
-            output_of(network, network.add(part, place), network.batch) for part in (Final("h"), Final("c"))
-        )
-        return y, final_h, final_c
+        if operator.layout != "time-major":
+            y = squeeze(y, [0]) if operator.layout == "step" else transpose(y, [1, 0, 2])
+        finals = [output_of(network, network.add(part, place), network.batch) for part in (Final("h"), Final("c"))]
+        return y, finals[0], finals[1]
 
     def _lengths(self, lengths: Value | None, x: Tensor) -> str | None:
         """The name of the input that they are, unless they change nothing."""
