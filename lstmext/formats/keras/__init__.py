@@ -1,4 +1,4 @@
-"""Keras 2 and 3: .keras, legacy .h5, and files of weights alone."""
+"""Keras 1, 2 and 3: .keras, legacy .h5, and files of weights alone."""
 
 from __future__ import annotations
 

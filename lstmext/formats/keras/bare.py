@@ -13,7 +13,7 @@ from lstmext.errors import ModelError, listed, located, warn
 from lstmext.formats import selection
 from lstmext.formats.keras.config import RECURRENT, Layer
 from lstmext.formats.keras.containers import Saved
-from lstmext.formats.keras.defaults import cell_in, default_gate, with_defaults
+from lstmext.formats.keras.defaults import cell_in, default_gate, is_cudnn, with_defaults
 from lstmext.formats.keras.selecting import MOST_SUGGESTED, Chain
 from lstmext.formats.keras.tracing import Tracer
 from lstmext.ir.spec import Spec
@@ -35,7 +35,10 @@ def read(saved: Saved, select: str | None, path: Path) -> Spec:
     spec = _chain(saved, names)
 
     gates = default_gate(saved.version)
-    if saved.version == "2.2.4-tf":
+    cells = [saved.weights[name] for name in held if name in names and cell_in(saved.weights[name])]
+    if all(map(is_cudnn, cells)):
+        gates = "sigmoid"
+    elif saved.version == "2.2.4-tf":
         gates += " (as in TensorFlow 2; TensorFlow 1.13 to 1.15 write the same version and have hard_sigmoid)"
     message = (
         f"{path} holds weights alone, so Keras's defaults are assumed: tanh and {gates} in an LSTM or GRU, no "

@@ -14,8 +14,8 @@ from typing import Any
 from lstmext import limits
 from lstmext.errors import ModelError, listed
 from lstmext.formats import is_zip
-from lstmext.formats.keras import hdf5, owners, shards
-from lstmext.formats.keras.config import Layer, layer_of
+from lstmext.formats.keras import hdf5, old_configs, old_weights, owners, shards
+from lstmext.formats.keras.config import Layer, layer_of, release
 from lstmext.formats.keras.weights import Weights
 
 _INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
@@ -31,7 +31,7 @@ class Group:
 
 @dataclass
 class Saved:
-    version: str  # of Keras; just "2" or "3" if only the layout shows it, and empty if nothing does
+    version: str  # of Keras; just "1", "2" or "3" if only the layout shows it, and empty if nothing does
     weights: dict[str, Weights]  # by layer; in the model's order, unless there are `groups`
     groups: dict[str, Group] = field(default_factory=dict)  # where `weights` goes by the names of groups
     model: Layer | None = None  # None if the file has weights alone, or a subclassed model
@@ -45,17 +45,37 @@ def read(path: Path) -> Saved:
     root = "model_weights" if "model_weights" in contents.attributes else ""
     if not contents.attributes[root].keys() & {"layer_names", "layer_names0"}:
         return _by_group(_text(top.get("keras_version", "")), contents)
-    saved = Saved(_text(top.get("keras_version", "2")), {})
+    return _read_legacy(contents, root)
+
+
+def _read_legacy(contents: hdf5.Contents, root: str) -> Saved:
+    top, stored = contents.attributes[""], {}
     for name in _names(contents.attributes[root], "layer_names"):
         group = f"{root}/{name}".lstrip("/")
         paths = _names(contents.attributes[group], "weight_names")
-        saved.weights[name] = Weights({path: contents.arrays[f"{group}/{path}"] for path in paths})
-    if "model_config" in top and (model := layer_of(json.loads(top["model_config"]))).is_model:
-        for name, layer in model.parts.items():
-            owners.hand_down(layer, saved.weights.get(name, Weights()), saved.version)
-        owners.share(model)
-        saved.model = model
+        stored[name] = Weights({path: contents.arrays[f"{group}/{path}"] for path in paths})
+    paths = [path for weights in stored.values() for path in weights.arrays]
+    saved = Saved(_text(top.get("keras_version", "1" if any(map(old_weights.NAME.fullmatch, paths)) else "2")), stored)
+    on_theano = _text(top.get("backend", "")) == "theano"
+    if release(saved.version) < (2,):
+        saved.weights = {name: old_weights.upgraded(weights) for name, weights in stored.items()}
+        on_theano = not any(":" in path for path in paths)  # it records no back end, but TensorFlow's names end in :0
+    if "model_config" in top:
+        model = layer_of(old_configs.parsed(top["model_config"], saved.version, on_theano))
+        if model.is_model:
+            _hand_out(model, saved)
     return saved
+
+
+def _hand_out(model: Layer, saved: Saved) -> None:
+    """Before Keras 2.2.3, a Sequential's config has no name, so one inside another is known by its place."""
+    unnamed = [name for name, layer in model.parts.items() if layer.is_model and name not in saved.weights]
+    spare = [name for name in saved.weights if name not in model.parts]
+    stored_as = dict(zip(unnamed, spare, strict=True)) if len(unnamed) == len(spare) else {}
+    for name, layer in model.parts.items():
+        owners.hand_down(layer, saved.weights.get(stored_as.get(name, name), Weights()), saved.version)
+    owners.share(model)
+    saved.model = model
 
 
 def _read_archive(path: Path) -> Saved:

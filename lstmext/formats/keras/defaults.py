@@ -8,6 +8,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.keras.config import Layer, release
 from lstmext.formats.keras.containers import Saved
 from lstmext.formats.keras.layers.cells import GATES
+from lstmext.formats.keras.old_configs import CUDNN
 from lstmext.formats.keras.weights import Weights
 
 _NORMS = ("batch_normalization", "layer_normalization")
@@ -40,6 +41,14 @@ def cell_in(weights: Weights) -> str | None:
     return next((kind for kind, gates in GATES.items() if ratios == {gates}), None)
 
 
+def is_cudnn(weights: Weights) -> bool:
+    """Its bias is flat, and twice as long as its kernels are wide."""
+    shapes = [array.shape for array in weights.arrays.values()]
+    return cell_in(weights) in ("LSTM", "GRU") and any(
+        (2 * shape[-1],) in shapes for shape in shapes if len(shape) == 2
+    )
+
+
 def with_defaults(saved: Saved, name: str, is_first: bool) -> Layer:
     weights, kind = saved.weights[name], saved.groups[name].kind if saved.groups else None
     if kind not in _CLASSES:
@@ -55,6 +64,8 @@ def with_defaults(saved: Saved, name: str, is_first: bool) -> Layer:
     elif cell:
         called, config = cell, _cell(cell, weights, saved.version)
     elif kind == "batch_normalization" or ranks == [1] * 4:
+        if (1,) <= release(saved.version) < (2,):
+            raise ModelError("BatchNormalization changed during Keras 1, and weights alone do not show its form")
         called, config = "BatchNormalization", _NORM
     elif kind == "layer_normalization" or (kind is None and "layer_norm" in name):  # other norms have its arrays too
         called, config = "LayerNormalization", _NORM
@@ -67,6 +78,8 @@ def with_defaults(saved: Saved, name: str, is_first: bool) -> Layer:
 
 def _cell(kind: str, weights: Weights, version: str) -> dict[str, Any]:
     config = {"activation": "tanh", "return_sequences": True, "use_bias": len(weights) > 2}
+    if is_cudnn(weights):
+        return config | CUDNN
     if kind == "GRU":  # its bias shows its form; without one, it is TensorFlow 2 that changed the default
         has_two_biases = all(array.ndim == 2 for array in weights.arrays.values())
         is_new = default_gate(version) == "sigmoid" and (release(version) != (2, 3) or version.endswith("-tf"))

@@ -40,17 +40,21 @@ def _activation(reading: Reading, key: str) -> Activation:
 
 def _cell(reading: Reading, kind: str) -> Cell:
     function, has_bias = _activation(reading, "activation"), reading.get("use_bias")
-    resets_after = kind == "GRU" and reading.get("reset_after", False)
+    is_cudnn = reading.get("cudnn", False)
+    resets_after = kind == "GRU" and (reading.get("reset_after", False) or is_cudnn)
     reading.expect("kernel", "recurrent_kernel", *["bias"] * has_bias)
     units = len(reading.take("recurrent_kernel", ("units", "gates * units")))
     rows = GATES[kind] * units
     bias_shape = (2, rows) if resets_after else (rows,)
-    cell = Cell(
-        input_weights=reading.take("kernel", ("inputs", rows)).T,
-        recurrent_weights=reading.take("recurrent_kernel", (units, rows)).T,
-        bias=reading.take("bias", bias_shape) if has_bias else np.zeros(bias_shape),
-        candidate_activation=function,
-    )
+    kernels = reading.take("kernel", ("inputs", rows)), reading.take("recurrent_kernel", (units, rows))
+    if is_cudnn:  # each gate's block holds the bytes of its transpose, and every gate has two biases
+        weights = [np.vstack([block.reshape(units, -1) for block in np.hsplit(each, GATES[kind])]) for each in kernels]
+        bias = reading.take("bias", (2 * rows,)).reshape(2, rows)
+        bias = bias if resets_after else bias.sum(0, dtype=np.float64)
+    else:
+        weights = [each.T for each in kernels]
+        bias = reading.take("bias", bias_shape) if has_bias else np.zeros(bias_shape)
+    cell = Cell(input_weights=weights[0], recurrent_weights=weights[1], bias=bias, candidate_activation=function)
     if kind == "SimpleRNN":
         return replace(cell, kind="rnn")
     cell = replace(cell, gate_activation=_activation(reading, "recurrent_activation"))

@@ -168,7 +168,7 @@ def _bidirectional(reading: Reading) -> Apply:
     return replace(
         loops[0],
         stacks=[first, [replace(cell, backward=not first[0].backward) for cell in second]],
-        zeroes_hidden=loops[0].returns_sequences,
+        zeroes_hidden=loops[0].returns_sequences and release(reading.version) >= (2,),
         merge=_MERGES.get(mode),
     )
 

@@ -22,11 +22,15 @@ from lstmext.formats.keras.tensors import Tensor, run_along
 from lstmext.ir.stages import Convolution, Pool, Window
 
 
-def _window(reading: Reading, size: int) -> Window:
+def _window(reading: Reading, size: int, on_theano: bool = False) -> Window:
     window = Window(size, reading.single("strides") or size, reading.single("dilation_rate", 1))
     match padding := reading.get("padding"):
         case "valid":
             return window
+        case "same" if on_theano:  # whatever the stride, and with the odd step first
+            return replace(window, before=window.span // 2, after=(window.span - 1) // 2)
+        case "full" if on_theano:
+            return replace(window, before=window.span - 1, after=window.span - 1)
         case "same":
             return replace(window, padding="same")
         case "causal":
@@ -67,11 +71,21 @@ def _ungrouped(kernel: Array, groups: int) -> Array:
     return np.where(in_group[:, None], kernel[:, None], 0).reshape(size, groups * channels, filters)
 
 
+def _keras_1_kernel(reading: Reading) -> Array:
+    """It is that of a 2-D convolution, whose axes changed places in 1.1."""
+    size, filters = reading.get("kernel_size"), reading.get("filters")
+    if (shape := reading.take("kernel").shape)[:2] == (size, 1) and shape[-1] == filters:
+        return reading.take("kernel", (size, 1, "channels", filters))[:, 0]
+    return reading.take("kernel", (filters, "channels", size, 1))[..., 0].T
+
+
 def _kernel(reading: Reading, *others: str) -> Array:
     """Every kind of convolution as the plain one that does the same."""
     shape, groups = ("size", "channels", "filters"), reading.get("groups", 1)
     if reading.layer.kind == "Conv1D":
         reading.expect_with_lora("kernel", *others)
+        if release(reading.version) < (2,):
+            return _keras_1_kernel(reading)
         return _ungrouped(reading.take("kernel", shape), groups)
     if reading.layer.kind == "DepthwiseConv1D":
         reading.expect(name := "kernel" if release(reading.version) >= (3,) else "depthwise_kernel", *others)
@@ -88,7 +102,9 @@ def _convolution(reading: Reading) -> Apply:
     function, has_bias = activation(reading), reading.get("use_bias")
     size, reading.width, filters = (kernel := _kernel(reading, *["bias"] * has_bias)).shape
     bias = reading.take("bias", (filters,)) if has_bias else None
-    slide = _sliding(reading, Convolution(kernel.transpose(2, 0, 1), bias, _window(reading, size)))
+    on_theano = reading.layer.kind == "Conv1D" and reading.get("backend", None) == "theano"
+    kernel = kernel[::-1] if on_theano else kernel  # Theano convolves, where the others correlate
+    slide = _sliding(reading, Convolution(kernel.transpose(2, 0, 1), bias, _window(reading, size, on_theano)))
     return ending_mask(lambda x: applied(function, slide(x)))
 
 
