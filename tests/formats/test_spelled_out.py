@@ -143,8 +143,11 @@ def test_what_only_resembles_an_unrolled_cell_is_refused_or_right(exported, conn
         assert_close(model(x)[0], net(torch.tensor(x)))
 
 
-def test_a_file_that_takes_each_step_by_its_number_refuses_a_longer_x(exported):
-    net = Net(lambda n, x: sum(y * t for t, y in enumerate(n.lstm(x)[0])))
+@pytest.mark.parametrize(
+    "head", [lambda y: sum(step * t for t, step in enumerate(y)), lambda y: y[3], lambda y: y.sum(0) / 5]
+)
+def test_a_file_with_its_length_in_its_numbers_refuses_another(exported, head):
+    net = Net(lambda n, x: head(n.lstm(x)[0]))
     with pytest.raises(InputError, match="5 steps"):
         exported(net, normal(5, 3, 4))(normal(6, 3, 4))
 

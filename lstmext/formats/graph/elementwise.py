@@ -88,7 +88,9 @@ def _is_whole(x: Tensor) -> bool:
 
 def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
     """The operands' elements in the order in which a node has them, without repeats, and the place of each result."""
-    arrays = np.broadcast_arrays(*(x.values for x in parts))
+    arrays, first = np.broadcast_arrays(*(x.values for x in parts)), parts[0].values.ravel()
+    if first.size == arrays[0].size and parts[0].is_data and (first[1:] > first[:-1]).all():
+        return [array.ravel() for array in arrays], np.arange(first.size).reshape(arrays[0].shape)
     lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(np.unique(ids)))
     can_sort = lead.size == arrays[0].size and len(places_in(lead)) == 1
     order = np.argsort(lead, axis=None, kind="stable") if can_sort else np.arange(arrays[0].size)

@@ -22,7 +22,8 @@ STEP_NUMBERS = -NODE_STRIDE  # the id of 0, 1, 2 and so on over time, which no s
 
 def places_in(ids: Array) -> list[int]:
     places = ids // NODE_STRIDE
-    return [int(places.flat[0])] if places.size and places.min() == places.max() else np.unique(places).tolist()
+    is_one = places.size and not np.count_nonzero(places != places.flat[0])  # as is usual, and far quicker
+    return [int(places.flat[0])] if is_one else np.unique(places).tolist()
 
 
 @dataclass
@@ -161,6 +162,8 @@ class Network:
     def gathered(self, ids: Array) -> int:
         if not ids.size:
             raise ModelError("it leaves no features")
+        if self.is_whole(ids):
+            return int(ids[0] // NODE_STRIDE)
         if (key := ids.tobytes()) not in self._gathered:
             places, columns = np.divmod(ids, NODE_STRIDE)
             starts = np.flatnonzero(np.diff(places)) + 1
@@ -181,7 +184,9 @@ class Network:
 
     def mapped(self, ids: Array, change: Callable[[int], int]) -> Array:
         """The same columns of other nodes."""
-        old = np.array(places_in(ids), np.int64)
+        if len(places := places_in(ids)) == 1:
+            return np.asarray(ids + (change(places[0]) - places[0]) * NODE_STRIDE)
+        old = np.array(places, np.int64)
         new = np.array([change(place) for place in old.tolist()], np.int64)
         return np.asarray(ids + (new - old)[np.searchsorted(old, ids // NODE_STRIDE)] * NODE_STRIDE)
 

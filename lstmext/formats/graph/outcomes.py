@@ -20,6 +20,7 @@ from lstmext.formats.graph.tensors import (
     folded,
     ints,
     is_constant,
+    is_data,
     known,
     only_constant,
     squeeze,
@@ -78,9 +79,9 @@ def gather(x: Tensor, indices: Value, axis: int) -> Outcome:
     """An embedding, if the indices are the data."""
     if is_constant(x) and not is_constant(indices) and x.axis(axis) == 0:
         return Compute(indices, [Embedding(weight("the table", fixed(x, "the table"), ("tokens", "width")))])
-    if isinstance(indices, Tensor) and indices.is_data and indices.values.tolist() == [STEP_NUMBERS]:
-        if x.is_time(axis) and x.time == indices.time and not indices.reversed:
-            return x
+    numbers = known(indices) if is_data(indices) and known(indices).values.tolist() == [STEP_NUMBERS] else None
+    if numbers and x.is_time(axis) and x.time == numbers.time and not numbers.reversed:
+        return x
     return moves.gather(x, axis, ints(indices), only_constant(indices).shape)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from lstmext.errors import ModelError, listed, located, warn
 from lstmext.formats.graph import steps
@@ -50,11 +51,23 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
 
 
 def _pins(network: Network, ends: Sequence[int]) -> list[int]:
-    """A graph that takes each step by its number would drop those of a longer x. A flatten makes it refuse one."""
-    needed = network.builder.ancestors(ends)
-    taken = Counter(network.reads(place)[0] for place in needed if isinstance(network.stage(place), stages.Step))
-    sizes = {place: network.span(place).size for place in taken}
-    return [network.add(stages.Flatten(sizes[place]), place) for place in taken if taken[place] >= sizes[place] - 1 > 1]
+    """A flatten makes a model refuse another length than the file's, where that length is built into its numbers."""
+    needed = sorted(network.builder.ancestors(ends))
+    bound = {source for place in needed if (source := _built_for_its_length(network, place)) is not None}
+    firsts = {place: network.gathered(network.ids(place)[:1]) for place in sorted(bound)}
+    return [network.add(stages.Flatten(network.span(place).size), first) for place, first in firsts.items()]
+
+
+def _built_for_its_length(network: Network, place: int) -> int | None:
+    """The sequence, if this node takes a step of its later half by number, or divides its sum by that length."""
+    stage, reads = network.builder.nodes[place]
+    if isinstance(stage, stages.Step):
+        time = network.span(reads[0])
+        return reads[0] if not time.open and time.size <= 2 * stage.index else None
+    if isinstance(stage, stages.Scale) and stage.scale is not None and network.stage(reads[0]) == stages.Total("sum"):
+        time = network.span(summed := network.reads(reads[0])[0])
+        return summed if not time.open and np.allclose(stage.scale * time.size, 1) else None
+    return None
 
 
 def data_outputs(graph: Graph, trace: Trace) -> dict[str, Tensor]:

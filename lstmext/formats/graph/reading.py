@@ -31,13 +31,14 @@ def read(
     try:
         spec = _read(graph, select, words)
     except ModelError as error:
-        used = {name for node in graph.needed() for name in node.inputs}
-        if unset := [name for name in graph.scalars if name in used and (select is None or graph.inputs[name] is None)]:
-            if any(node.kind == "branch" for node in graph.nodes) or graph.inputs[unset[0]] is None:
-                raise ModelError(
-                    f"the file needs a value for its input {listed(map(repr, unset))}; give one as in "
-                    f"constants={{{unset[0]!r}: VALUE}} or --set {unset[0]}=VALUE"
-                ) from error
+        needed = graph.needed()
+        branches = any(node.kind == "branch" for node in needed)  # or else an input of shape (1,) may well be an x
+        used = {name for node in needed for name in node.inputs if branches or not graph.inputs.get(name)}
+        if unset := [name for name in graph.scalars if name in used and (branches or select is None)]:
+            raise ModelError(
+                f"the file needs a value for its input {listed(map(repr, unset))}; give one as in "
+                f"constants={{{unset[0]!r}: VALUE}} or --set {unset[0]}=VALUE"
+            ) from error
         raise
     if kept := graph.variables & {port.name for port in spec.inputs}:
         raise ModelError(f"it keeps {min(kept)!r} from call to call, which is not the state of a cell")
@@ -87,7 +88,7 @@ def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
 
 def _as_one_step(graph: Graph) -> Spec | ModelError | None:
     """The spec, or why the likeliest reading fails. None for a file that takes no state."""
-    errors = []
+    errors: list[tuple[int, int, ModelError]] = []
     try:
         for trace in frames.traces(graph) if len(graph.inputs) > 1 else ():
             try:

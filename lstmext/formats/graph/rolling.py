@@ -58,7 +58,7 @@ class Roller:
             order = [stage.index % self._steps for stage in stages]
             if network.span(reads[0][0]).size == self._steps and order == self._order:
                 self.sequence = reads[0][0]
-                return self.sequence
+                return int(reads[0][0])
         if len(set(places)) == 1:
             return places[0]
         if stages[0].reach != "step" or not all(alike(stage, stages[0]) for stage in stages[1:]):

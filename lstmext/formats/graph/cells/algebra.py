@@ -33,7 +33,9 @@ class Found:
     @property
     def operands(self) -> Array:
         """x and h together."""
-        return np.unique(np.concatenate([np.zeros(0, np.int64), *(ids for one in self.sums for _, ids in one.terms)]))
+        return np.unique(
+            np.concatenate([np.zeros(0, np.int64), *(term.ids for one in self.sums for term in one.terms)])
+        )
 
     def cell(self, h: Array) -> tuple[Cell, Array] | None:
         """The cell and its x, if these features can be its h."""
@@ -43,12 +45,11 @@ class Found:
             return None
         matrix = np.zeros((len(known), len(self.sums), hidden))
         for gate, sums in enumerate(self.sums):
-            for weights, ids in sums.terms:
-                block, rows = np.diag(weights) if weights.ndim == 1 else weights.T, np.searchsorted(known, ids)
-                if len(np.unique(rows)) == len(rows):
-                    matrix[rows, gate] += block
+            for term in sums.terms:
+                if (np.diff(rows := np.searchsorted(known, term.ids)) == 1).all():
+                    matrix[rows[0] : rows[-1] + 1, gate] += term.matrix
                 else:
-                    np.add.at(matrix[:, gate], rows, block)
+                    np.add.at(matrix[:, gate], rows, term.matrix)
         inputs, recurrent = (matrix[np.searchsorted(known, ids)].reshape(len(ids), -1).T for ids in (x, h))
         return Cell(inputs, recurrent, np.concatenate([one.bias for one in self.sums]), **self.settings), x
 
@@ -76,23 +77,28 @@ def _gate(network: Network, ids: Array) -> Gate | None:
 
 def _lstms(network: Network, place: int) -> Iterator[Found]:
     """h = o * function(c), where c = f * old c + i * g."""
-    for first, second in operands(network, network.ids(place), "multiply"):
-        o, top = _gate(network, first), _gate(network, second)
-        if not o or not top or o.function == IDENTITY or not (output := terms.as_output_function(top)):
+    for o, top in _gated(network, network.ids(place)):
+        if not (output := terms.as_output_function(top)):
             continue
         for kept, added in operands(network, top.root, "add"):
-            for (forget, c), pair in product(*(operands(network, ids, "multiply") for ids in (kept, added))):
-                f, i, g = (_gate(network, ids) for ids in (forget, *pair))
-                if f and i and g and f.function == i.function == o.function:
+            for (forget, c), (i, g) in product(operands(network, kept, "multiply"), _gated(network, added)):
+                if i.function == o.function and (f := _gate(network, forget)) and f.function == o.function:
                     sums = [sums_of(network, gate) for gate in (i, f, g, o)]
                     # Otherwise g and c have changed places, or this is the next step's f * c.
-                    if any(w.ndim == 2 for w, _ in sums[2].terms) and _read_by(sums[3:]) <= _read_by(sums[:3]):
+                    has_weights = any(term.weights is not None for term in sums[2].terms)
+                    if has_weights and _read_by(sums[3:]) <= _read_by(sums[:3]):
                         settings = _activations(o, g) | {"output_activation": output}
                         yield Found(place, network.ids(place), sums, settings, c, top.root)
 
 
+def _gated(network: Network, ids: Array) -> list[tuple[Gate, Gate]]:
+    """Each way to read a product as a gate times a function of something."""
+    a, b = [_gate(network, part) for pair in operands(network, ids, "multiply")[:1] for part in pair] or (None, None)
+    return [pair for pair in ((a, b), (b, a)) if pair[0].function != IDENTITY] if a and b else []
+
+
 def _read_by(sums: Sequence[Affine]) -> set[int]:
-    return {place for one in sums for _, ids in one.terms for place in places_in(ids)}
+    return {place for one in sums for term in one.terms for place in places_in(term.ids)}
 
 
 def _activations(gate: Gate, candidate: Gate) -> dict[str, Any]:
@@ -133,14 +139,14 @@ def _complement(gate: Gate) -> Gate | None:
 
 def _reset(network: Network, sums: Affine, h: Array) -> tuple[Gate, Affine, dict[str, Any]] | None:
     """The reset gate, and the candidate's sums as they would be without it."""
-    for at, (weights, ids) in enumerate(sums.terms):
+    for at, term in enumerate(sums.terms):
         others = sums.terms[:at] + sums.terms[at + 1 :]
-        for gate, gated in operands(network, ids, "multiply"):
+        for gate, gated in operands(network, term.ids, "multiply"):
             if not (r := _gate(network, gate)) or r.function == IDENTITY:
                 continue
-            if weights.ndim == 2 and np.array_equal(gated, h):
-                return r, Affine([*others, (weights, h)], sums.bias), {"kind": "gru_reset_before"}
-            inner = terms.affine(network, gated).then(Scale(weights)) if weights.ndim == 1 else None
-            if inner and inner.terms and all(np.isin(part, h).all() for _, part in inner.terms):
+            if term.weights is not None and np.array_equal(gated, h):
+                return r, Affine([*others, term._replace(ids=h)], sums.bias), {"kind": "gru_reset_before"}
+            inner = terms.affine(network, gated).then(Scale(term.factors)) if term.weights is None else None
+            if inner and inner.terms and all(np.isin(part.ids, h).all() for part in inner.terms):
                 return r, Affine(others + inner.terms, sums.bias), {"kind": "gru", "reset_bias": inner.bias}
     return None

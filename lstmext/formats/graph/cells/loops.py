@@ -68,7 +68,7 @@ def iterate(network: Network, loop: Iterate, run: Run, add_layer: AddLayer) -> l
             if (
                 at in counters
                 and _is_whole(expected)
-                and not np.array_equal(known(results[at]).values, expected.values)
+                and not np.array_equal(known(results[at]).values, known(expected).values)
             ):
                 raise ModelError(_NOT_STEP_BY_STEP)
             if at in collectors:
@@ -92,10 +92,10 @@ def iterate(network: Network, loop: Iterate, run: Run, add_layer: AddLayer) -> l
 def check_in_body(turn: Turn, node: Node, operands: Sequence[Value | None], results: Sequence[Value]) -> None:
     """A counter may only choose the step and the row, and a whole sequence may only be moved."""
     counted = not turn.counted.isdisjoint(operands)
-    turn.counted.update(filter(is_constant, results) if counted else ())
-    if any(map(is_data, results)) and node.kind not in ("move", "join", "lookup"):
-        if counted or any(isinstance(x, Tensor) and x.time for x in operands):
-            raise ModelError("inside a loop, it computes with the number of the step, or with a whole sequence")
+    turn.counted.update(x for x in results if counted and is_constant(x))
+    computes = any(map(is_data, results)) and node.kind not in ("move", "join", "lookup")
+    if computes and (counted or any(isinstance(x, Tensor) and x.time for x in operands)):
+        raise ModelError("inside a loop, it computes with the number of the step, or with a whole sequence")
 
 
 def _is_scalar(value: Value) -> bool:

@@ -24,7 +24,7 @@ from lstmext.formats.graph.network import Network, places_in
 from lstmext.formats.graph.outputs import data_outputs
 from lstmext.formats.graph.tracing import Trace
 from lstmext.ir.spec import Output, Spec
-from lstmext.ir.stages import Cell, Input, Recurrent
+from lstmext.ir.stages import Cell, Input, Kind, Recurrent
 
 _STATE_NAME = re.compile(r"state|hidden|prev|(?<![a-z])[hc]x?(?![a-z])", re.IGNORECASE)
 
@@ -67,8 +67,8 @@ def _sequence(network: Network, place: int) -> int:
     given = network.stage(place)
     assert isinstance(given, Input)
     inner = tuple(size for size in given.inner if size != 1)
-    kind = given.kind if given.kind == "tokens" else "sequence"
-    return network.builder.add(replace(given, kind=kind, steps=None, inner=inner if len(inner) > 1 else ()))  # type: ignore[arg-type]
+    kind: Kind = "tokens" if given.kind == "tokens" else "sequence"
+    return network.builder.add(replace(given, kind=kind, steps=None, inner=inner if len(inner) > 1 else ()))
 
 
 def _layer(network: Network, cell: Cell, x: Array, replay: Replay) -> int:

@@ -44,7 +44,7 @@ class Probe:
         return place, None if self._network.is_vector(place) else step
 
     def _draw(self, place: int) -> Array:
-        return self._random.normal(size=(len(_SPREADS), len(self._network.ids(place)))) * _SPREADS
+        return self._random.normal(0, _SPREADS, (len(_SPREADS), len(self._network.ids(place))))
 
     def _node(self, key: Key, depth: int) -> Array:
         if key not in self._values:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.formats.graph.evaluating import evaluate
-from lstmext.formats.graph.network import NODE_STRIDE, Network
+from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
 from lstmext.ir.stages import IDENTITY, Activation, Constant, Dense, Join, Scale, Stage, Step
 
 _LONGEST = 12  # stages between a cell's products and a gate
@@ -28,15 +29,28 @@ class Chain(NamedTuple):
         return x
 
 
-class Affine(NamedTuple):
-    """The sum of `bias`, and of each term's weights applied to its features. A vector of weights is a diagonal."""
+class Term(NamedTuple):
+    """factors * (weights @ features), or without weights, factors * features."""
 
-    terms: list[tuple[Array, Array]]
+    ids: Array
+    factors: Array
+    weights: Array | None = None  # a view, since an unrolled file has a term for every step
+
+    @property
+    def matrix(self) -> Array:
+        """(features, results)"""
+        return np.diag(self.factors) if self.weights is None else np.asarray(self.weights.T * self.factors)
+
+
+class Affine(NamedTuple):
+    terms: list[Term]
     bias: Array
 
     def then(self, scaling: Scale) -> Affine:
-        terms = self.terms if scaling.scale is None else [((w.T * scaling.scale).T, ids) for w, ids in self.terms]
-        return Affine(terms, evaluate(scaling, [self.bias]))
+        factors = 1 if scaling.scale is None else scaling.scale
+        return Affine(
+            [one._replace(factors=one.factors * factors) for one in self.terms], evaluate(scaling, [self.bias])
+        )
 
 
 class Gate(NamedTuple):
@@ -47,10 +61,10 @@ class Gate(NamedTuple):
 
 def maker(network: Network, ids: Array) -> tuple[Stage | None, list[Array]]:
     """The one stage that gives these features. If it treats each alone, also those that it makes them from."""
-    places, columns = np.divmod(ids, NODE_STRIDE)
-    if (places != places[0]).any():
+    place, *others = places_in(ids)
+    if others:
         return None, []
-    stage, reads = network.builder.nodes[places[0]]
+    (stage, reads), columns = network.builder.nodes[place], ids - place * NODE_STRIDE
     if not isinstance(stage, Activation | Scale | Join):
         return stage, []
     if isinstance(stage, Scale):
@@ -122,15 +136,16 @@ def affine(network: Network, ids: Array, depth: int = 0) -> Affine:
             return Affine(a.terms + b.terms, a.bias + b.bias)
         case Constant(values=values):
             return Affine([], values[columns].astype(np.float64))
-        case Dense() as dense if len(group := np.unique(columns // len(dense.weights))) == 1:
+        case Dense() as dense if (group := columns.min() // len(dense.weights)) == columns.max() // len(dense.weights):
             rows, source = columns % len(dense.weights), network.sources(network.reads(place)[0])
             bias = np.zeros(width) if dense.bias is None else dense.bias[rows].astype(np.float64)
-            return Affine([(dense.weights[rows], source.reshape(dense.groups, -1)[group[0]])], bias)
+            weights = dense.weights[rows[0] : rows[0] + width] if (np.diff(rows) == 1).all() else dense.weights[rows]
+            return Affine([Term(source.reshape(dense.groups, -1)[group], np.ones(width), weights)], bias)
         case Step() as step:  # the inputs' product was taken for all steps at once
             inner = affine(network, network.sources(network.reads(place)[0])[columns], depth + 1)
-            terms = [(w, network.mapped(of, lambda at: network.step(step, at))) for w, of in inner.terms]
+            terms = [one._replace(ids=network.mapped(one.ids, partial(network.step, step))) for one in inner.terms]
             return inner._replace(terms=terms)
-    return Affine([(np.ones(width), ids)], np.zeros(width))
+    return Affine([Term(ids, np.ones(width))], np.zeros(width))
 
 
 def sums_of(network: Network, gate: Gate) -> Affine:
@@ -139,7 +154,7 @@ def sums_of(network: Network, gate: Gate) -> Affine:
 
 def as_output_function(gate: Gate) -> Activation | None:
     """The function with its scaling inside it, for a place where no weights could take that up."""
-    scale, shift = (np.unique(part).tolist() for part in gate.scaling.parameters)
+    scale, shift = (sorted(set(part.tolist())) for part in gate.scaling.parameters)
     if (scale, shift) == ([1], [0]):
         return gate.function
     is_hard_sigmoid = gate.function == _clamp(0, 1) and len(scale) == len(shift) == 1
