@@ -103,7 +103,10 @@ def run(
 
 def _check_many(folder: Path | None, is_folder: bool, one_only: list[str], remote_profile: bool) -> None:
     if not is_folder and (not folder or folder == STANDARD_STREAM or folder.suffix.lower() in (".npy", ".npz")):
-        raise click.UsageError("many inputs, --resume and --scheduler need a folder for the results: -o FOLDER")
+        raise click.UsageError(
+            "many inputs, --resume and --scheduler need a folder for the results: -o FOLDER. "
+            "A model with several inputs takes one .npz, with x0, x1 and so on"
+        )
     if one_only:
         raise click.UsageError(f"{one_only[0]} goes with one input and one output file, not with a folder")
     if remote_profile:

@@ -68,6 +68,9 @@ def read_call(file: IO[bytes], size: int, program: Program) -> Call:
         return Call((OnDisk(file, header),))
     arrays = npy.read_archive(file, InputError)
     xs, each_lengths = ([label(stem, number, count) for number in range(count)] for stem in ("x", "lengths"))
+    names = [one.port.name for one in program.inputs]
+    if count > 1 and arrays.keys() >= set(names) and arrays.keys().isdisjoint(xs):
+        arrays = {dict(zip(names, xs, strict=True)).get(name, name): array for name, array in arrays.items()}
     if not set(xs) <= arrays.keys() <= {*xs, *each_lengths, "h0", "c0", "lengths"}:
         raise InputError(
             f"it holds {listed(arrays) or 'nothing'}, but an input holds {_names(program)} and maybe h0, c0, lengths"

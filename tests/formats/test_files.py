@@ -18,7 +18,7 @@ from lstmext.cli.main import main
 from generated import assert_case_through_generated_c
 
 CASES = Path(__file__).parents[1] / "data" / "cases"
-RUNNABLE = sorted(case.name for case in CASES.iterdir() if "while" not in case.name)
+RUNNABLE = sorted(case.name for case in CASES.iterdir())
 
 
 def open_case(name):
@@ -52,11 +52,6 @@ def test_dequantising_is_announced_at_the_callers_line():
     with pytest.warns(UserWarning, match="int8 weights, which were dequantised") as caught:
         lstmext.load(open_case("tflite_converted_hybrid")[0])
     assert caught[0].filename == __file__
-
-
-def test_a_loop_is_refused():
-    with pytest.raises(ModelError, match=r"no LSTM operator, only .*WHILE.*load the framework's own file"):
-        lstmext.load(open_case("tflite_converted_while")[0])
 
 
 def test_select_names_tflite_tensors():

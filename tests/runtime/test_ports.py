@@ -111,6 +111,13 @@ def test_flattening_needs_just_so_many_steps(backend):
         model(X0, lengths=[6, 2, 6])
 
 
+def test_an_npz_may_use_the_names_of_the_inputs():
+    (model := towers()).save("m.npz")
+    np.savez("x.npz", site=X2, news=X1, prices=X0)
+    assert command("run m.npz x.npz -o r.npz").exit_code == 0
+    np.testing.assert_array_equal(np.load("r.npz")["y0"], model((X0, X1, X2))[0][0])
+
+
 def test_the_commands_take_several_inputs_and_outputs():
     model = towers()
     model.save("m.npz")

@@ -6,4 +6,5 @@
   `select` may name is described as one of the `outcomes` instead, which need not know the data.
 - The tracing: `inputs` says what each input may be, `tracing` follows the data through the nodes, and `outputs` makes
   the spec. `reading` is the way in.
+- What repeats: `cells` finds the cells that a file spells out, and `rolling` the stages that it applies to each step.
 """
