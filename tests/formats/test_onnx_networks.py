@@ -139,7 +139,6 @@ FROM_THE_SHAPE = {
 ONE_LENGTH = {
     "flatten": Net(lambda n, x: n.f(swap(n.y(x)).flatten(1)), f=nn.Linear(16, 3)),
     "dense over time": Net(lambda n, x: n.y(x * swap(n.fc(swap(x)).softmax(-1)))),
-    "unrolled": Net(lambda n, x: torch.stack([n.fc(step) for step in n.y(x).unbind(1)], 1)),
     "positions": Net(lambda n, x: n.y(x + n.fc.weight)),
     "reflected": over_time(nn.Conv1d(4, 4, 3, padding=1, padding_mode="reflect")),
 }

@@ -188,8 +188,8 @@ def test_a_size_is_not_a_constant(tmp_path):
         lstmext.load(export(tmp_path / "m.onnx", net, torch.zeros(4, 4, 4), dynamo=False, dynamic=True))
 
 
-def test_cells_and_projections_do_not_survive_export(tmp_path):
-    with pytest.raises(ModelError, match=r"no LSTM operator.*unrolled"):
+def test_a_cell_without_its_state_and_a_projection_do_not_survive_export(tmp_path):
+    with pytest.raises(ModelError, match=r"no LSTM operator.*does not spell one out"):
         lstmext.load(export(tmp_path / "cell.onnx", nn.LSTMCell(4, 4), torch.zeros(2, 4), dynamo=False))
     for state in ((), ((torch.ones(2, 2, 3), torch.ones(2, 2, 6)),)):
         torch.onnx.export(nn.LSTM(4, 6, 2, proj_size=3).eval(), (torch.zeros(3, 2, 4), *state), tmp_path / "m.onnx")
