@@ -15,6 +15,7 @@ from builders import normal
 WEIGHTS = {"U": normal(4, 16, seed=5) / 2, "V": normal(4, 16, seed=6) / 2, "unit": np.array(1), "nought": np.array(0)}
 WEIGHTS |= {"start": normal(1, 4, seed=7).repeat(3, 0), "zeros": np.zeros((3, 4), np.float32), "on": np.array(True)}
 WEIGHTS |= {"five": np.array(5), "three": np.array(3), "four": np.array(4), "half": np.float32(0.5)}
+WEIGHTS |= {"shuffled": np.array([0, 1, 3, 2, 4]), "large": np.float32(50)}
 CELL = """a = MatMul(xt, U) r = MatMul(h, V) z = Add(a, r) zi, zf, zg, zo = Split<axis=1>(z)
     i = Sigmoid(zi) f = Sigmoid(zf) g = Tanh(zg) o = Sigmoid(zo)
     kept = Mul(f, c) added = Mul(i, g) c2 = Add(kept, added) top = Tanh(c2) h2 = Mul(o, top)"""
@@ -23,13 +24,22 @@ MASKED = "m = Gather(mask, k) hn = Where(m, h2, h) cn = Where(m, c2, c)"
 FLAGS = "peak = ReduceMax<axes=[2]>(x) mask = Greater(peak, half)"
 
 
-def loop(read="xt = Gather(x, k)", carry=CARRY, before="", count="five", start="start", after="y = Identity(all)"):
+def loop(
+    read="xt = Gather(x, k)",
+    carry=CARRY,
+    before="",
+    count="five",
+    start="start",
+    after="y = Identity(all)",
+    more="more = Identity(go)",
+    x="float[5,3,4] x",
+):
     ports = (
         "(int64 k, bool go, float[3,4] h, float[3,4] c) => (bool more, float[3,4] hn, float[3,4] cn, float[3,4] out)"
     )
-    body = f"step {ports} {{ more = Identity(go) {read} {CELL} {carry} }}"
+    body = f"step {ports} {{ {more} {read} {CELL} {carry} }}"
     text = f"{before} last, cell, all = Loop<body = {body}>({count}, on, {start}, {start}) {after}"
-    return graph(text, "float[5,3,4] x", **WEIGHTS)
+    return graph(text, x, **WEIGHTS)
 
 
 def assert_runs_as_onnx_runtime(tmp_path, model, feeds=None, **options):
@@ -61,8 +71,13 @@ def test_a_loop(tmp_path, options):
     ("options", "message"),
     [
         ({"count": "four"}, "another step than the loop has come to"),
-        ({"read": "at = Min(k, three) xt = Gather(x, at)"}, "another step than the loop has come to"),
-        ({"read": "raw = Gather(x, k) odd = Equal(k, three) xt = Where(odd, zeros, raw)"}, "the number of the step"),
+        ({"read": "at = Min(k, three) xt = Gather(x, at)"}, "singles out some of the steps"),
+        ({"read": "at = Gather(shuffled, k) xt = Gather(x, at)"}, "singles out some of the steps"),
+        ({"read": "at = Mod(k, five) xt = Gather(x, at)"}, "singles out some of the steps"),
+        ({"more": "hit = Equal(k, unit) more = Not(hit)"}, "singles out some of the steps"),
+        ({"more": "peak = ReduceMax<keepdims=0>(h) more = Less(peak, half)"}, "stops by the values that it carries"),
+        ({"carry": "hn = Identity(h2) cn = Min(c2, large) out = Identity(h2)"}, "not the state of an LSTM"),
+        ({"read": "raw = Gather(x, k) odd = Equal(k, nought) xt = Where(odd, zeros, raw)"}, "the number of the step"),
         (
             {"read": "raw = Gather(x, k) both = Mul(x, raw) xt = ReduceMax<axes=[0], keepdims=0>(both)"},
             "whole sequence",
@@ -82,6 +97,32 @@ def test_a_loop(tmp_path, options):
 def test_a_loop_that_only_resembles_a_layer_is_refused(tmp_path, options, message):
     with pytest.raises(ModelError, match=message):
         load(tmp_path, loop(**options))
+
+
+def test_a_loop_that_a_free_length_counts_follows_it(tmp_path):
+    before = "sizes = Shape(x) steps = Gather(sizes, nought) context = ReduceMean<axes=[0], keepdims=0>(x)"
+    for read in ("xt = Gather(x, k)", "xt = Identity(context)"):
+        assert_runs_as_onnx_runtime(tmp_path, loop(read, before=before, count="steps", x="float[T,3,4] x"))
+    with pytest.raises(ModelError, match="does not take every step"):
+        load(
+            tmp_path,
+            loop(
+                before=before.replace("(x)", "(w)"),
+                count="steps",
+                x="float[T,3,4] x, float[S,3,4] w",
+                after="y = Add(all, context)",
+            ),
+        )
+
+
+def test_an_if_on_a_free_size_is_refused(tmp_path):
+    branches = "then_branch = a () => (float[] p) { p = Relu(s) }, else_branch = b () => (float[] q) { q = Neg(s) }"
+    body = (
+        f"{LSTM} sizes = Shape(x) steps = Gather(sizes, nought) long = Greater(steps, three) y = If<{branches}>(long)"
+    )
+    assert_runs_as_onnx_runtime(tmp_path, graph(body, "float[5,3,4] x", **WEIGHTS))
+    with pytest.raises(ModelError, match="a size that the file leaves open"):
+        load(tmp_path, graph(body, **WEIGHTS))
 
 
 @pytest.mark.parametrize(("reading", "writing"), [(0, 0), (1, 1), (1, 0)])

@@ -216,10 +216,13 @@ def test_a_file_of_one_step_runs_over_a_sequence_and_streams(exported, connect, 
     assert_close(np.stack([stream.step(x_t) for x_t in x]), want)
 
 
-def test_names_tell_x_from_an_h_of_the_same_shape(exported):
+@pytest.mark.parametrize("names", [("h_in", "signal", "c_in"), ("s0", "x", "s1"), ("h", "hidden_states", "c")])
+def test_names_tell_x_from_an_h_of_the_same_shape(exported, names):
     net, x = Net(lambda n, h, x, c: n.a(x, (h, c))), normal(6, 2, 4)
-    model = exported(net, *x[:3], input_names=["h_in", "signal", "c_in"])
+    model = exported(net, *x[:3], input_names=names)
     assert_close(model(x)[0], torch.stack(scan(net.a, torch.tensor(x))[0]))
+    with pytest.warns(UserWarning, match="'b' was taken for h, but 'a' would fit too"):
+        exported(net, *x[:3], input_names=["a", "b", "d"])
 
 
 @pytest.mark.parametrize(

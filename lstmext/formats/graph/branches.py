@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph.model import Graph, Node
-from lstmext.formats.graph.tensors import Value, truth
+from lstmext.formats.graph.tensors import Value, known, truth
 
 
 def inline_if(graph: Graph, condition: str, outputs: Sequence[str], when_true: Graph, when_false: Graph) -> None:
     results = [
         _inline(graph, branch, (condition, branch is when_true), outputs[0]) for branch in (when_true, when_false)
     ]
+    ops = {node.op for branch in (when_true, when_false) for node in branch.nodes}
+    choose = partial(_choose, ops <= {"Constant", "Identity", "Squeeze", "Unsqueeze"})
     for output, *choices in zip(outputs, *results, strict=True):
-        graph.nodes.append(Node(output, "If", [condition, *choices], [output], _choose, "branch"))
+        graph.nodes.append(Node(output, "If", [condition, *choices], [output], choose, "branch"))
 
 
 def _inline(graph: Graph, branch: Graph, guard: tuple[str, bool], owner: str) -> list[str]:
@@ -33,7 +36,9 @@ def _inline(graph: Graph, branch: Graph, guard: tuple[str, bool], owner: str) ->
     return named(branch.outputs)
 
 
-def _choose(condition: Value, when_true: Value, when_false: Value) -> Value:
+def _choose(same_values: bool, condition: Value, when_true: Value, when_false: Value) -> Value:
     if (holds := truth(condition)) is None:
         raise ModelError("its condition is not settled by constants")
+    if known(condition).unsettled and not same_values:
+        raise ModelError("its condition depends on a size that the file leaves open; export it with that fixed")
     return when_true if holds else when_false

@@ -62,7 +62,7 @@ class Iterate(NamedTuple):
     initial: Sequence[Value]
     shapes: Sequence[Sequence[int | None] | None]  # as its body declares them
     unchanged: set[int]
-    goes_on: Callable[[Run, Callable[[int], list[Value]], int], bool]  # given each iteration's counters, does one run?
+    goes_on: Callable[[Run, Callable[[int], list[Value]], int], list[Value]]  # the conditions for one to run
     step: Callable[[Run, list[Value], Callable[[Value], Value]], list[Value]]  # the last is for values from outside
     finish: Callable[[list[Value]], list[Value]]  # makes the operator's own outputs
 

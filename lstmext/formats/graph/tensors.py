@@ -19,7 +19,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph.network import Network
-from lstmext.formats.graph.sizes import OTHER_BATCH, Span, check_size, size_of
+from lstmext.formats.graph.sizes import OPEN_BATCH, OTHER_BATCH, Span, check_size, size_of
 
 Spans = tuple[tuple[Span, ...], ...]  # for each axis; several where a reshape has folded time into the batch
 
@@ -34,6 +34,7 @@ class Tensor:
     whole: bool = False  # data of an integer type
     elsewhere: Array | None = None  # a constant's values for an input of another shape
     stretched: bool = False  # a constant repeated to a size that follows the input's
+    unsettled: bool = False  # a constant that rests on comparing an open size, which is only a stand-in
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -186,7 +187,8 @@ def computed(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor
     if all(x.elsewhere is None for x in operands):
         return result
     elsewhere = np.asarray(function(*(x.values if x.elsewhere is None else x.elsewhere for x in operands)))
-    return replace(result, home=next((x.home for x in operands if x.home), None), elsewhere=elsewhere)
+    home, unsettled = next((x.home for x in operands if x.home), None), any(x.unsettled for x in operands)
+    return replace(result, home=home, elsewhere=elsewhere, unsettled=unsettled)
 
 
 def folded(function: Callable[..., Any], *operands: Value) -> Tensor:
@@ -195,7 +197,15 @@ def folded(function: Callable[..., Any], *operands: Value) -> Tensor:
     shape, stretched = np.broadcast_shapes(*(x.shape for x in tensors)), any(x.stretched for x in tensors)
     check_size(np.broadcast_shapes(*(distinct(x.values).shape for x in tensors)), stretched)
     result = computed(lambda *arrays: np.broadcast_to(function(*map(distinct, arrays)), shape), tensors)
-    return replace(result, stretched=stretched)
+    return replace(result, stretched=stretched, unsettled=result.unsettled or _compares_open(result, tensors))
+
+
+def _compares_open(result: Tensor, operands: Sequence[Tensor]) -> bool:
+    """No size is under one, so a comparison with zero holds for all."""
+    if result.values.dtype.kind != "b" or result.elsewhere is None or len(operands) != 2:
+        return False
+    is_open = any(x.from_sizes and x.values.max() > OPEN_BATCH // 2 for x in operands)
+    return is_open and all(x.values.max() > 0 for x in operands)
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:

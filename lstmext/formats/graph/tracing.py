@@ -11,7 +11,7 @@ import numpy as np
 from lstmext.errors import ModelError
 from lstmext.formats.graph import recurring
 from lstmext.formats.graph.applying import carry_out
-from lstmext.formats.graph.cells import loops, unrolled
+from lstmext.formats.graph.cells import counting, loops, unrolled
 from lstmext.formats.graph.cells.spelling import spelled_out
 from lstmext.formats.graph.inputs import Reading, Roles, beside
 from lstmext.formats.graph.model import Graph, Node
@@ -165,7 +165,7 @@ class Trace:
             outcome = self.outcomes[node] = node.describe(*operands)
             results = self._carry_out(outcome)
             if self.network.turn:
-                loops.check_in_body(self.network.turn, node, operands, results)
+                counting.check_in_body(self.network.turn, node, operands, results)
         except (ValueError, IndexError, ArithmeticError) as error:  # NumPy's, too, for operands that don't fit
             failure = Opaque(f"{node.op} {node.name!r} can't be run: {error}")
             self.outcomes.setdefault(node, failure)

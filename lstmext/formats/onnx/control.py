@@ -11,7 +11,17 @@ from lstmext.errors import ModelError
 from lstmext.formats.graph import lists, moves
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.graph.outcomes import Iterate, Outcome, Run
-from lstmext.formats.graph.tensors import Tensor, Value, constant, ints, known, only_constant, shape_of, unsqueeze
+from lstmext.formats.graph.tensors import (
+    Opaque,
+    Tensor,
+    Value,
+    constant,
+    folded,
+    ints,
+    known,
+    shape_of,
+    unsqueeze,
+)
 
 
 def unchanged(body: Graph, pairs: Sequence[tuple[str, str]]) -> list[bool]:
@@ -28,18 +38,20 @@ def loop(body: Graph, outer: dict[str, Value], most: Value | None, wanted: Value
     names = list(body.inputs)
     kept = unchanged(body, list(zip(names[2:], body.outputs[1:], strict=False)))
 
-    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> bool:
-        if most and k >= ints(most)[0]:
-            return False
-        if not wanted:
-            return True
-        truth = run(body, outer | dict(zip(names, at(k - 1), strict=True)), body.outputs[:1])[0] if k else wanted
-        return bool(only_constant(known(truth)).values.item())
+    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> list[Value]:
+        within: list[Value] = [folded(np.less, constant(k), most)] if most else []
+        if not wanted or not k:
+            return [*within, wanted or constant(True)]
+        return [*within, *run(body, outer | dict(zip(names, at(k - 1), strict=True)), body.outputs[:1])]
 
     def step(run: Run, values: list[Value], with_steps: Callable[[Value], Value]) -> list[Value]:
         given = {name: with_steps(value) for name, value in outer.items()} | dict(zip(names, values, strict=True))
-        return [constant(known(values[0]).values + 1), *run(body, given, body.outputs)]
+        condition, *results = run(body, given, body.outputs)
+        is_refused = wanted and isinstance(condition, Opaque)
+        return [constant(known(values[0]).values + 1), condition if is_refused else values[1], *results]
 
+    if len(names) != len(initial) + 2 or len(body.outputs) <= len(initial):
+        raise ModelError("its body's inputs and outputs don't match its own")
     start = [constant(np.int64(0)), constant(True), *initial]
     places = {at for at, same in enumerate(kept, 2) if same}
     return Iterate(start, list(body.inputs.values()), places, goes_on, step, lambda outputs: outputs[2:])
@@ -67,6 +79,9 @@ def scan(
         given = [*values[1:], *(moves.pick(known(with_steps(x)), 0, k) for x in scanned)]
         return [constant(k + 1), *run(body, outer | dict(zip(body.inputs, given, strict=True)), body.outputs)]
 
+    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> list[Value]:
+        return [folded(np.less, constant(k), moves.pick(shape_of(scanned[0]), 0, 0))]
+
     def finish(outputs: list[Value]) -> list[Value]:
         return outputs[1 : 1 + states] + [
             lists.moved_axis(_in_direction(y, _nth(scan_output_directions, at)), 0, _nth(scan_output_axes, at))
@@ -77,7 +92,7 @@ def scan(
 
     start, shapes = [constant(0), *operands[:states]], [None, *body.inputs.values()]
     places = {at for at, same in enumerate(kept, 1) if same}
-    return Iterate(start, shapes, places, lambda run, at, k: k < scanned[0].shape[0], step, finish)
+    return Iterate(start, shapes, places, goes_on, step, finish)
 
 
 def _nth(settings: Sequence[int], at: int) -> int:

@@ -9,13 +9,12 @@ from lstmext.errors import ModelError
 from lstmext.formats.graph import lists, moves
 from lstmext.formats.graph.model import Graph, Node
 from lstmext.formats.graph.outcomes import Iterate, Outcome, Run
-from lstmext.formats.graph.tensors import Value, ints, known, only_constant
+from lstmext.formats.graph.tensors import Value, ints
 
 
 def while_loop(condition: Graph, body: Graph, *initial: Value) -> Iterate:
-    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> bool:
-        (truth,) = run(condition, dict(zip(condition.inputs, at(k), strict=True)), condition.outputs)
-        return bool(only_constant(known(truth)).values.item())
+    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> list[Value]:
+        return run(condition, dict(zip(condition.inputs, at(k), strict=True)), condition.outputs)
 
     def step(run: Run, values: list[Value], _: Callable[[Value], Value]) -> list[Value]:
         return run(body, dict(zip(body.inputs, values, strict=True)), body.outputs)
@@ -48,6 +47,9 @@ def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[Node, 
         elif node.op not in ("VAR_HANDLE", "CALL_ONCE"):
             nodes.append(node)
     graph.nodes = nodes
+    # Without a loop, each call is a step, so what one call leaves for the next matters.
+    if (lost := latest.keys() & graph.constants.keys()) and not any(node.kind == "loop" for node in nodes):
+        raise ModelError(f"it keeps {min(lost)!r} from call to call, and starts it at something other than zero")
     graph.outputs += [value for name, value in latest.items() if name in graph.variables and value not in graph.outputs]
 
 

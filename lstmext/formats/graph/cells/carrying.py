@@ -13,7 +13,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph.broadcasting import with_rows
 from lstmext.formats.graph.cells.algebra import Found, cells_among, plain_rnn
-from lstmext.formats.graph.cells.probing import Probe, checked
+from lstmext.formats.graph.cells.probing import EXTREME, Probe, checked
 from lstmext.formats.graph.cells.replaying import NO_CELL, Replay
 from lstmext.formats.graph.evaluating import evaluate
 from lstmext.formats.graph.network import NODE_STRIDE, Network, Turn, places_in
@@ -45,7 +45,7 @@ class _Wiring:
     def __init__(self, network: Network, cells: Sequence[Found], stand_ins: Array, mask: int | None) -> None:
         results = [ids for found in cells for ids in (found.new_h, found.new_c) if ids is not None]
         self._ids = np.concatenate([stand_ins, *results])
-        self._probes = [Probe(network, [self._ids]) for _ in range(2)]
+        self._probes = [Probe(network, [self._ids], EXTREME) for _ in range(2)]
         for value, probe in enumerate(self._probes):
             if mask is not None:
                 probe.hold(mask, value)
@@ -183,9 +183,8 @@ class Closed:
             return initial
         x = with_rows(initial, -2, self._network) if initial.is_data else initial
         values = np.moveaxis(np.atleast_2d(x.values), -2, 0)
-        by_row = np.broadcast_to(values[:1].reshape(1, -1), (len(values), values[0].size))
-        rows = by_row if not values.strides[0] else values.reshape(len(values), -1)
-        picked = np.broadcast_to(rows[: 1 if not rows.strides[0] else None, ids % NODE_STRIDE], (len(rows), len(ids)))
+        rows = values if values.strides[0] else values[:1]  # a state for any number of rows is kept once
+        picked = np.broadcast_to(rows.reshape(len(rows), -1)[:, ids % NODE_STRIDE], (len(values), len(ids)))
         return Tensor(picked, (x.spans[-2] if x.ndim > 1 else (), ()), x.is_data, x.home)
 
     def _layer(self, proven: _Proven, replay: Replay) -> int:

@@ -5,7 +5,6 @@ Its body is traced with each sequence in place of the step that it reads, and wi
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,17 +16,16 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph import steps
 from lstmext.formats.graph.cells.carrying import Carried, Closed
-from lstmext.formats.graph.model import Node
+from lstmext.formats.graph.cells.counting import NOT_STEP_BY_STEP, Counters
 from lstmext.formats.graph.network import Network, Turn
 from lstmext.formats.graph.outcomes import Iterate, Run
 from lstmext.formats.graph.recurring import AddLayer
 from lstmext.formats.graph.rolling import alike
-from lstmext.formats.graph.sizes import OPEN_STEPS, Span
-from lstmext.formats.graph.tensors import Opaque, Tensor, Value, constant, is_constant, is_data, known, unsqueeze
+from lstmext.formats.graph.sizes import Span
+from lstmext.formats.graph.tensors import Opaque, Tensor, Value, is_data, known, unsqueeze
 from lstmext.ir.stages import Input
 
 _MOST_ROWS = 4096  # of a tensor that collects the steps; a longer one is stood in for by its first few
-_NOT_STEP_BY_STEP = "it does not take every step of a sequence once, in order"
 
 
 class _Pass(NamedTuple):
@@ -41,79 +39,57 @@ class _Pass(NamedTuple):
 def iterate(network: Network, loop: Iterate, run: Run, add_layer: AddLayer) -> list[Value]:
     if network.turn:
         raise ModelError("it lies inside another loop")
-    counters = {at for at, value in enumerate(loop.initial) if at not in loop.unchanged and _is_scalar(value)}
-    count = bisect_left(
-        range(4 * OPEN_STEPS), True, key=lambda k: not loop.goes_on(run, partial(_at, loop, counters), k)
-    )
-    if not 0 < count < 4 * OPEN_STEPS:
-        raise ModelError(_NOT_STEP_BY_STEP)
+    counters = Counters(loop)
+    size = counters.count(run)
+    count, steady = int(size), counters.places | loop.unchanged
     rows = count if count <= _MOST_ROWS else 3
-    changing = [at for at in range(len(loop.initial)) if at not in counters | loop.unchanged]
+    changing = [at for at in range(len(loop.initial)) if at not in steady]
     shapes = {at: _shape(network, loop, at) for at in changing}
     collectors = {at for at, shape in shapes.items() if len(shape) > 2 and shape[0] in (0, count)}
     stand_ins = {at: _stand_in(network, shape, rows if at in collectors else 0) for at, shape in shapes.items()}
     grows = {at for at in collectors if not shapes[at][0]}
 
     def one_pass(k: int) -> _Pass:
-        values = [stand_ins.get(at) or _with_steps(value, count) for at, value in enumerate(_at(loop, counters, k))]
+        values = [stand_ins.get(at) or _with_steps(value, count) for at, value in enumerate(counters.at(k))]
         values = [_first_rows(value, k) if at in grows else value for at, value in enumerate(values)]
-        network.turn = turn = Turn(k, count, {values[at] for at in counters})
+        network.turn = turn = Turn(k, count, {values[at] for at in counters.places})
         try:
+            truths = loop.goes_on(run, lambda _: values, k)
             results = loop.step(run, values, partial(_with_steps, count=count))
         finally:
             network.turn = None
-        results = [value if at in loop.unchanged else known(value) for at, value in enumerate(results)]
+        for value in (*truths, *(value for at, value in enumerate(results) if at not in loop.unchanged)):
+            known(value)
+        counters.check(results, k)
         flipped = [False] * len(results)
-        for at, expected in enumerate(_at(loop, counters, k + 1)):
-            if (
-                at in counters
-                and _is_whole(expected)
-                and not np.array_equal(known(results[at]).values, known(expected).values)
-            ):
-                raise ModelError(_NOT_STEP_BY_STEP)
-            if at in collectors:
-                results[at], flipped[at] = _written(known(values[at]), known(results[at]), k)
+        for at in collectors:
+            results[at], flipped[at] = _written(known(values[at]), known(results[at]), k)
         return _Pass(turn, results, flipped)
 
     passes = [one_pass(k) for k in sorted({0, min(1, rows - 1), rows - 1})]
-    _check_alike(network, passes, counters | loop.unchanged)
+    _check_alike(network, passes, steady)
     turn, results, flipped = passes[0]
-    time = turn.time or Span("time", count, count)
+    time = _time_of(network, size, turn.time)
     carried = [Carried(stand_ins[at], known(results[at]), loop.initial[at]) for at in changing if at not in collectors]
     stacked = [*collectors, *range(len(loop.initial), len(results))]
     closed = Closed(network, carried, [known(results[at]) for at in stacked], turn, time, add_layer)
 
-    outputs = _at(loop, counters, count) + results[len(loop.initial) :]
+    outputs = counters.at(count) + results[len(loop.initial) :]
+    for at in counters.places if time.open else ():
+        outputs[at] = Opaque("the last value of a loop's counter is not known")
     for at in {*changing, *stacked}:
         outputs[at] = _output(closed, known(results[at]), time if at in stacked else None, turn.backward != flipped[at])
     return loop.finish(outputs)
 
 
-def check_in_body(turn: Turn, node: Node, operands: Sequence[Value | None], results: Sequence[Value]) -> None:
-    """A counter may only choose the step and the row, and a whole sequence may only be moved."""
-    counted = not turn.counted.isdisjoint(operands)
-    turn.counted.update(x for x in results if counted and is_constant(x))
-    computes = any(map(is_data, results)) and node.kind not in ("move", "join", "lookup")
-    if computes and (counted or any(isinstance(x, Tensor) and x.time for x in operands)):
-        raise ModelError("inside a loop, it computes with the number of the step, or with a whole sequence")
-
-
-def _is_scalar(value: Value) -> bool:
-    """A counter, or a condition."""
-    is_stored = isinstance(value, Tensor) and not value.is_data
-    return is_stored and known(value).values.size == 1 and known(value).values.dtype.kind in "biu"
-
-
-def _is_whole(value: Value) -> bool:
-    return known(value).values.dtype.kind != "b"
-
-
-def _at(loop: Iterate, counters: set[int], k: int) -> list[Value]:
-    """What the loop starts with, except for its counters, which are as in iteration k."""
-    return [
-        constant(known(value).values + k) if at in counters and _is_whole(value) else value
-        for at, value in enumerate(loop.initial)
-    ]
+def _time_of(network: Network, count: int, read: Span | None) -> Span:
+    """The loop's time axis: that of the sequences that it reads, or of the one whose length counts it."""
+    counting = network.span_of(count)
+    time = read or counting or Span("time", int(count), int(count))
+    is_open = time.open or (not read and count > _MOST_ROWS)
+    if time.label != "time" or (is_open and time != counting):
+        raise ModelError(NOT_STEP_BY_STEP)
+    return time
 
 
 def _shape(network: Network, loop: Iterate, at: int) -> tuple[int, ...]:
@@ -165,7 +141,7 @@ def _check_alike(network: Network, passes: Sequence[_Pass], skipped: set[int]) -
             if at not in skipped:
                 waiting.append((known(a).node() if is_data(a) else -1, known(b).node() if is_data(b) else -2))
         if not is_middle and (first.flipped, first.turn.backward) != (other.flipped, other.turn.backward):
-            raise ModelError(_NOT_STEP_BY_STEP)
+            raise ModelError(NOT_STEP_BY_STEP)
         while waiting:
             if (pair := waiting.pop()) not in same and pair[0] != pair[1]:
                 same.add(pair)

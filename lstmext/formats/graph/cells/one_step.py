@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.errors import ModelError
+from lstmext.errors import ModelError, warn
 from lstmext.formats.graph.cells.algebra import Found, cells_among
 from lstmext.formats.graph.cells.probing import checked
 from lstmext.formats.graph.cells.replaying import NO_CELL, Replacement, Replay
@@ -26,7 +26,8 @@ from lstmext.formats.graph.tracing import Trace
 from lstmext.ir.spec import Output, Spec
 from lstmext.ir.stages import Cell, Input, Kind, Recurrent
 
-_STATE_NAME = re.compile(r"state|hidden|prev|(?<![a-z])[hc]x?(?![a-z])", re.IGNORECASE)
+# From the surest sign that a name is not a state's to the surest that it is.
+_NAMES = {r"^(x|input)([\W_]|$)(?!.*(state|hidden|h))": -1, r"(?<![a-z])[hc]x?(?![a-z])": 2, r"state|hidden|prev": 1}
 
 
 class _Pair(NamedTuple):
@@ -55,6 +56,8 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     ys = {name: ids for name, ids in outputs.items() if name not in {pair.output for pair in wiring.pairs}}
     ends = [Output(name, replay.node(ids)) for name, ids in (ys or {"y": network.ids(max(layers))}).items()]
     kept = [replay.node(network.ids(place)) for place in layers]
+    for doubt in wiring.doubts:
+        warn(f"{doubt}; name the inputs x, h and c to settle it")
     x = trace.readings[next(iter(given))]
     return network.builder.spec(sequences.values(), ends, len(x.shape) + x.tokens > 2 and not x.batch, also=kept)
 
@@ -84,18 +87,24 @@ class _Wiring:
         self._graph, self._network, self._inputs, self._outputs = graph, network, inputs, outputs
         self.pairs: set[_Pair] = set()
         self.claimed: list[int] = []
+        self.doubts: list[str] = []
 
     def cell(self, found: Found) -> tuple[Cell, Array] | None:
         for_c = None
         if found.new_c is not None and not (for_c := self._pair(found.c, found.new_c)):
             return None
-        for pair, h in sorted(self._handed_on(found.new_h), key=lambda one: self._likeness(one[0], for_c))[::-1]:
-            if reading := checked(self._network, found, h):
-                self._claim(pair, h)
-                if for_c and found.c is not None:
-                    self._claim(for_c, found.c)
-                return reading
-        return None
+        ways = sorted(self._handed_on(found.new_h), key=lambda way: self._likeness(way[0], for_c), reverse=True)
+        readings = [(pair, h, reading) for pair, h in ways if (reading := checked(self._network, found, h))]
+        if not readings:
+            return None
+        (pair, h, reading), likeness = readings[0], partial(self._likeness, for_c=for_c)
+        for other, *_ in readings[1:2]:
+            if other.input != pair.input and likeness(other)[:-2] == likeness(pair)[:-2]:
+                self.doubts.append(f"the input {pair.input!r} was taken for h, but {other.input!r} would fit too")
+        self._claim(pair, h)
+        if for_c and found.c is not None:
+            self._claim(for_c, found.c)
+        return reading
 
     def _claim(self, pair: _Pair, ids: Array) -> None:
         clashes = any((pair.input == one.input) != (pair.output == one.output) for one in self.pairs)
@@ -124,6 +133,6 @@ class _Wiring:
         return (
             pair == for_c or pair in self.pairs,
             bool(for_c and shapes[pair.input] == shapes[for_c.input]),
-            *(bool(_STATE_NAME.search(name)) for name in pair),
+            *(next((rank for sign, rank in _NAMES.items() if re.search(sign, name.lower())), 0) for name in pair),
             *(among.index(name) for among, name in zip(names, pair, strict=True)),
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from lstmext.formats.graph.evaluating import EVALUATED, evaluate
 from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
 from lstmext.ir.stages import Activation, Cell, Step
 
-_SPREADS = np.array([0.1, 0.5, 1, 3])[:, None]  # a row for each, so that some saturate and some don't
+# A row for each. Under the first, some gates saturate and some don't. The second finds any clip or threshold.
+USUAL, EXTREME = (0.1, 0.5, 1, 3), (1e-20, 1e-3, 1, 1, 1e3, 1e20, 1e20)
 _DEEPEST = 100  # stages; anything further back counts as free
 
 Key = tuple[int, int | None]  # a node, and the step of it if a Step has chosen one
@@ -21,7 +22,8 @@ Key = tuple[int, int | None]  # a node, and the step of it if a Step has chosen 
 class Probe:
     """The values of features, where the `free` ones, and any that no step-wise stage gives, are random."""
 
-    def __init__(self, network: Network, free: Iterable[Array]) -> None:
+    def __init__(self, network: Network, free: Iterable[Array], spreads: Sequence[float] = USUAL) -> None:
+        self._spreads = np.array(spreads)[:, None]
         self._network, self._random = network, np.random.default_rng(0)
         self._values: dict[Key, Array] = {}
         for place in (place for ids in free for place in places_in(ids)):
@@ -32,7 +34,7 @@ class Probe:
 
     def __call__(self, ids: Array, step: int | None = None, depth: int = 0) -> Array:
         """(rows, features)"""
-        result = np.empty((len(_SPREADS), len(ids)))
+        result = np.empty((len(self._spreads), len(ids)))
         for place in places_in(ids):
             own = ids // NODE_STRIDE == place
             result[:, own] = self._node(self._key(place, step), depth)[:, ids[own] % NODE_STRIDE]
@@ -44,14 +46,16 @@ class Probe:
         return place, None if self._network.is_vector(place) else step
 
     def _draw(self, place: int) -> Array:
-        return self._random.normal(0, _SPREADS, (len(_SPREADS), len(self._network.ids(place))))
+        return self._random.normal(0, self._spreads, (len(self._spreads), len(self._network.ids(place))))
 
     def _node(self, key: Key, depth: int) -> Array:
         if key not in self._values:
             (place, step), network = key, self._network
             if isinstance(stage := network.stage(place), EVALUATED) and depth < _DEEPEST:
                 reads = [self(network.sources(read), step, depth + 1) for read in network.reads(place)]
-                self._values[key] = np.broadcast_to(evaluate(stage, reads), (len(_SPREADS), len(network.ids(place))))
+                self._values[key] = np.broadcast_to(
+                    evaluate(stage, reads), (len(self._spreads), len(network.ids(place)))
+                )
             else:
                 self._values[key] = self._draw(place)
         return self._values[key]
