@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lstmext.errors import warn
 from lstmext.formats import Constants
 from lstmext.ir.spec import Spec
 
@@ -10,4 +11,10 @@ def read(path: Path, select: str | None, constants: Constants) -> Spec:
     from lstmext.formats.graph import reading
     from lstmext.formats.onnx.file import graph_of
 
-    return reading.read(graph_of(path), select, constants)
+    spec = reading.read(graph_of(path), select, constants)
+    if spec.dequantised:
+        warn(
+            f"{path} has integer weights, which were dequantised to run in float32. Where the file also rounds the "
+            "data, lstmext does not, so ONNX Runtime's results differ by that rounding"
+        )
+    return spec

@@ -239,6 +239,7 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "And": lambda a, b, /: combine("minimum", a, b),
     "AveragePool": partial(_pool, "mean"),
     "BatchNormalization": _batch_norm,
+    "Ceil": lambda x, /: folded(np.ceil, x),
     "Celu": _celu,
     "Clip": _clip,
     "Conv": _conv,
@@ -246,6 +247,7 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "Einsum": lambda *operands, equation: products.einsum(equation.decode(), operands),
     "Equal": lambda a, b, /: elementwise.negation(elementwise.differs(a, b)),
     "Erfc": lambda x, /: combine("subtract", 1, activate(x, Activation("erf"))),  # tf2onnx's own
+    "Floor": lambda x, /: folded(np.floor, x),
     "GatherElements": lambda x, indices, /, axis=0: masks.last_within(x, indices, axis),
     "Gelu": _gelu,
     "Gemm": _gemm,

@@ -25,12 +25,18 @@ from lstmext.formats.onnx import layer
 from lstmext.formats.onnx.computing import COMPUTING
 from lstmext.formats.onnx.control import LOOPS, SEQUENCES, unchanged
 from lstmext.formats.onnx.external import load_external_data
+from lstmext.formats.onnx.fusions import FUSIONS
 from lstmext.formats.onnx.moving import MAKING, MOVING
+from lstmext.formats.onnx.pairs import join_pairs, quantise
+from lstmext.formats.onnx.quantised import QUANTISED
+from lstmext.formats.onnx.rewriting import rewritten
+from lstmext.formats.onnx.sorting import leave_rows_in_place
 
-_OPERATORS = MOVING | MAKING | COMPUTING | SEQUENCES
+_OPERATORS = MOVING | MAKING | COMPUTING | SEQUENCES | FUSIONS | QUANTISED | {"QuantizeLinear": quantise}
+_QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(MOVING, "move"),
-    **dict.fromkeys(layer.GATES, "recurrent"),
+    **dict.fromkeys((*layer.GATES, _QUANTISED_LSTM), "recurrent"),
     **dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "ordering"),
     **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SplitToSequence"), "move"),
     **dict.fromkeys(("Concat", "SequenceConstruct", "SequenceInsert"), "join"),
@@ -43,6 +49,8 @@ _KINDS: dict[str, NodeKind] = {
 _PLAIN = {
     *(MOVING.keys() - {"CastLike", "GatherND"}),
     *layer.ACTIVATIONS,
+    *(QUANTISED.keys() - {"ConvInteger"}),
+    *("QuantizeLinear", "com.microsoft.FusedGemm"),
     *("Add", "Clip", "Constant", "ConstantOfShape", "Div", "Equal", "Expand", "Gemm", "LSTM", "Less", "LogSoftmax"),
     *("MatMul", "Mul", "Neg", "Not", "Shape", "Softmax", "Sub", "Tile", "Where"),
 }
@@ -67,9 +75,14 @@ def graph_of(path: Path) -> Graph:
     }
     matrices = (array.dtype for array in graph.constants.values() if array.ndim > 1)
     graph.doubles = np.float64 in (*matrices, *types.values())
+    graph.dequantised = any(_is_quantised(node) for proto in _nested(model.graph) for node in proto.node)
     makers = {name: place for place, node in enumerate(graph.nodes) for name in node.outputs}
     graph.nodes = [_without_token_wrapping(graph, makers, node) for node in graph.nodes]
     return graph
+
+
+def _is_quantised(node: onnx.NodeProto) -> bool:
+    return any(word in node.op_type for word in ("uantize", "QLinear", "Integer"))
 
 
 def _nested(proto: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -94,13 +107,15 @@ def _graph(proto: onnx.GraphProto, opset: int) -> Graph:
     inputs = {value.name: declared[value.name] for value in proto.input if value.name not in constants}
     graph = Graph([], constants, inputs, [value.name for value in proto.output], declared)
     shapes = declared | {name: array.shape for name, array in constants.items()}
-    for node in proto.node:
+    for node in rewritten(proto):
         inner = {one.name: _graph(one.g, opset) for one in node.attribute if one.HasField("g")}
         if node.op_type == "If":
             inline_if(graph, node.input[0], node.output, inner["then_branch"], inner["else_branch"])
         else:
             graph.nodes.append(_loop(node, inner["body"]) if node.op_type in LOOPS else _node(node, opset, shapes))
     graph.sort()
+    join_pairs(graph)
+    leave_rows_in_place(graph, {name: node for node in proto.node for name in node.output})
     return graph
 
 
@@ -160,7 +175,7 @@ def _node(proto: onnx.NodeProto, opset: int, shapes: Mapping[str, Sequence[int |
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
         if op in ("Softmax", "LogSoftmax") and opset < 13:
             attributes["flattens"] = True
-        if op == "LSTM":
+        if op in ("LSTM", _QUANTISED_LSTM):
             _check_no_projection(attributes.get("hidden_size"), [shapes.get(name) for name in proto.input[6:7]])
         if op in ("Split", "BatchNormalization"):
             attributes["count"] = len(proto.output)

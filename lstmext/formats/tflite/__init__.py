@@ -19,7 +19,7 @@ def read(path: Path, select: str | None, constants: Constants) -> Spec:
     spec = reading.read(file.main_graph(), select, constants, _WORDS)
     if spec.dequantised:
         warn(
-            f"{path} has int8 weights, which were dequantised to run in float32. TFLite also rounds x and h at every "
-            "step, so its results differ by about 0.01"
+            f"{path} has int8 weights, which were dequantised to run in float32. TFLite also rounds the data as it "
+            "goes, so its results differ by that rounding"
         )
     return spec

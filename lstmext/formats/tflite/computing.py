@@ -194,6 +194,8 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "NOT_EQUAL": lambda _, a, b: elementwise.differs(a, b),
     "POW": lambda _, a, b: elementwise.power(a, b),
     "PRELU": lambda _, x, slope: arithmetic("prelu", x, slope),
+    "REDUCE_ALL": partial(_reduce, "min"),
+    "REDUCE_ANY": partial(_reduce, "max"),
     "REDUCE_MAX": partial(_reduce, "max"),
     "REDUCE_MIN": partial(_reduce, "min"),
     "REDUCE_PROD": partial(_reduce, "prod"),

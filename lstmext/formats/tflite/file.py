@@ -18,8 +18,18 @@ from lstmext.formats.graph.outcomes import Outcome
 from lstmext.formats.graph.tensors import Value
 from lstmext.formats.tflite.computing import COMPUTING, RECURRENT
 from lstmext.formats.tflite.control import FILLING, LISTS, while_loop, without_variables
+from lstmext.formats.tflite.integers import as_real_numbers
 from lstmext.formats.tflite.moving import MAKING, MOVING
-from lstmext.formats.tflite.tensors import check_integers, contents, label_of, names_in, shape_of, type_of, vector
+from lstmext.formats.tflite.tensors import (
+    bounds,
+    check_integers,
+    contents,
+    label_of,
+    names_in,
+    shape_of,
+    type_of,
+    vector,
+)
 
 _OPERATOR_NAMES, _OPTION_NAMES = names_in(tflite.BuiltinOperator), names_in(tflite.BuiltinOptions)
 _OPERATORS = RECURRENT | MOVING | MAKING | COMPUTING | LISTS | FILLING
@@ -27,7 +37,7 @@ _PRODUCTS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "BATCH_MATMUL")
 _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(MOVING, "move"),
     **dict.fromkeys(RECURRENT, "recurrent"),
-    **dict.fromkeys(("GATHER", "EMBEDDING_LOOKUP"), "lookup"),
+    **dict.fromkeys(("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"), "lookup"),
     **dict.fromkeys(("CONCATENATION", "PACK"), "join"),
     **dict.fromkeys(("GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"), "ordering"),
     **dict.fromkeys(LISTS, "move"),
@@ -35,7 +45,7 @@ _KINDS: dict[str, NodeKind] = {
     "SHAPE": "shape",
 }
 _PLAIN = {
-    *(MOVING.keys() - {"SPLIT", "SPLIT_V", "UNPACK"}),
+    *(MOVING.keys() - {"GATHER_ND", "SPLIT", "SPLIT_V", "UNPACK"}),
     *RECURRENT,
     *map(str.upper, arm.ACTIVATIONS),
     *("ADD", "DIV", "ELU", "FILL", "FULLY_CONNECTED", "LEAKY_RELU", "LOGISTIC", "LOG_SOFTMAX", "MUL", "REDUCE_PROD"),
@@ -62,7 +72,7 @@ class File:
     def _graph(self, index: int) -> Graph:
         if index not in self._graphs:
             self._graphs[index] = graph = Graph()  # a loop that names its own graph finds this one
-            self._fill(graph, self._subgraph(index), is_main=not index)
+            self._fill(graph, self._subgraph(index))
         return self._graphs[index]
 
     def _subgraph(self, index: int) -> Any:
@@ -70,7 +80,7 @@ class File:
             raise ModelError(f"the file is damaged: it has no subgraph {index}")
         return self._model.Subgraphs(index)
 
-    def _fill(self, graph: Graph, table: Any, is_main: bool) -> None:
+    def _fill(self, graph: Graph, table: Any) -> None:
         limits.check("the number of nodes", table.OperatorsLength(), limits.MOST_NODES)
         listing = [table.Tensors(index) for index in range(table.TensorsLength())]
         labels = list(map(label_of, listing))
@@ -83,11 +93,9 @@ class File:
 
         graph.outputs, graph.shapes = named(table, "Outputs"), {name: shape_of(one) for name, one in tensors.items()}
         for name in named(table, "Inputs"):
-            dtype = type_of(tensors[name])
-            if is_main and (dtype.itemsize == 1 or dtype == np.int16):
-                raise ModelError("the model computes in integers throughout; convert it again with float activations")
+            dtype = np.dtype(np.float32) if bounds(tensors[name]) else type_of(tensors[name])
             graph.inputs[name] = graph.shapes[name]
-            graph.integers |= {name} if dtype.kind == "i" else set()
+            graph.integers |= {name} if dtype.kind in "iu" else set()
             graph.scalars |= {name: dtype} if graph.shapes[name] in ([], [1]) else {}
         for name, tensor in tensors.items():
             if (array := contents(self._data, self._model, tensor)) is not None:
@@ -95,8 +103,9 @@ class File:
         for operator in map(table.Operators, range(table.OperatorsLength())):
             graph.nodes.append(self._node(operator, named(operator, "Inputs"), named(operator, "Outputs"), tensors))
         _check_states(graph, tensors)
+        as_real_numbers(graph, tensors)
         products = [node for node in graph.nodes if node.kind == "recurrent" or node.op in _PRODUCTS]
-        self._dequantised |= any(type_of(tensors[name]) == np.int8 for one in products for name in one.inputs if name)
+        self._dequantised |= any(bounds(tensors[name]) for one in products for name in one.inputs if name)
 
     def _node(self, operator: Any, inputs: list[str], outputs: list[str], tensors: Mapping[str, Any]) -> Node:
         code = self._model.OperatorCodes(operator.OpcodeIndex())

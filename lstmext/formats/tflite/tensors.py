@@ -10,6 +10,7 @@ import tflite
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
+from lstmext.formats.graph.saturating import Bounds, bounds_of
 from lstmext.formats.graph.sizes import check_size
 
 
@@ -24,6 +25,8 @@ _NUMBERS = {
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "TILE", "BROADCAST_TO"), slice(1)),
     **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"), slice(1)),
 }
+_COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL")
+_RESCALING = ("CONCATENATION", "DEQUANTIZE", "QUANTIZE", "REVERSE_V2")
 
 
 def vector(table: Any, field: str) -> list[Any]:
@@ -41,14 +44,20 @@ def shape_of(tensor: Any) -> list[int | None]:
 def type_of(tensor: Any) -> np.dtype[Any]:
     """Types that we don't read come out as raw bytes, which nothing accepts."""
     name = _TYPE_NAMES.get(tensor.Type(), "").lower()
-    known = name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "bool")
+    known = name in ("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
     return np.dtype(name if known else "V1").newbyteorder("<")
 
 
-def _scaling(tensor: Any) -> tuple[list[float], list[int]] | None:
+def scaling_of(tensor: Any) -> tuple[list[float], list[int]] | None:
     """The scales and zero points of a quantised tensor."""
     scales = vector(tensor.Quantization(), "Scale") if type_of(tensor).kind != "f" else []
     return (scales, vector(tensor.Quantization(), "ZeroPoint") or [0]) if scales else None
+
+
+def bounds(tensor: Any) -> Bounds | None:
+    """The least and the most that a quantised tensor can stand for, in its first channel."""
+    scaling = scaling_of(tensor) if type_of(tensor).kind in "iu" else None
+    return scaling and bounds_of(type_of(tensor), scaling[0][0], scaling[1][0])
 
 
 def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
@@ -63,25 +72,31 @@ def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
         raise ModelError(f"the file is cut short: it ends before the tensor {label_of(tensor)!r} does")
     raw = np.frombuffer(data, np.uint8, buffer.Size(), buffer.Offset()) if follows else buffer.DataAsNumpy()
     array: Array = raw.view(type_of(tensor)).reshape(shape)
-    if not (scaling := _scaling(tensor)):
+    if not (scaling := scaling_of(tensor)):
         return array
-    along = [-1 if axis == tensor.Quantization().QuantizedDimension() else 1 for axis in range(array.ndim)]
+    channels = tensor.Quantization().QuantizedDimension() if array.ndim > 1 else 0  # a bias may have its kernel's
+    along = [-1 if axis == channels else 1 for axis in range(array.ndim)]
     scale, zero = (np.reshape(numbers, along) for numbers in scaling)
     return np.asarray((array - zero) * scale, np.float32)
 
 
 def check_integers(op: str, moves: bool, operands: Sequence[Any], result: Any) -> None:
     """Refuse an operator to which its integers mean something other than what `contents` gives."""
-    scalings = list(map(_scaling, operands))
-    if type_of(result).kind == "f" and op != "CAST":
-        data = operands[:1] if moves else operands[_NUMBERS.get(op, slice(None))]
-        for tensor, scaling in zip(data, map(_scaling, data), strict=True):
-            if type_of(tensor).kind != "f" and not scaling:
-                raise ModelError(f"{label_of(tensor)!r} holds integers, and has no scales to read them by")
-            if scaling and any(scaling[1]) and op != "DEQUANTIZE":  # kernels that take such weights ignore it
-                raise ModelError(f"{label_of(tensor)!r} has a zero point, but its weights must be symmetric")
-    elif op != "SHAPE" and (any(scalings) or _scaling(result)):
-        # A move copies the integers, so they keep their meaning under one and the same scale.
-        kept = {repr(scaling) for scaling in (scalings[0], *filter(None, scalings), _scaling(result))}
-        if not moves or len(kept) > 1 or not scalings[0] or len(scalings[0][0]) > 1:
-            raise ModelError("it works on quantised activations; convert the model again with float activations")
+    data = operands[:1] if moves and op not in ("CONCATENATION", "PACK") else operands[_NUMBERS.get(op, slice(None))]
+    scalings, is_float = list(map(scaling_of, data)), type_of(result).kind == "f"
+    if op == "CAST" or not (is_float or scaling_of(result)):
+        if (any(scalings) or scaling_of(result)) and op not in ("SHAPE", *_COMPARISONS):
+            raise ModelError("it takes quantised numbers for plain integers, or the reverse")
+        return
+    for tensor, scaling in zip(data, scalings, strict=True):
+        if type_of(tensor).kind != "f" and not scaling:
+            raise ModelError(f"{label_of(tensor)!r} holds integers, and has no scales to read them by")
+        if is_float and scaling and any(scaling[1]) and op != "DEQUANTIZE":  # kernels that take such weights ignore it
+            raise ModelError(f"{label_of(tensor)!r} has a zero point, but its weights must be symmetric")
+        if (
+            moves
+            and not is_float
+            and op not in _RESCALING
+            and (scaling != scaling_of(result) or (scaling and scaling[0][1:]))
+        ):
+            raise ModelError("it copies quantised numbers, so its operand and its result must share a single scale")
