@@ -176,3 +176,10 @@ def test_rows_sorted_and_put_back(tmp_path, name):
 def test_rows_that_stay_sorted_are_refused(tmp_path, forward):
     with pytest.raises(ModelError, match="TopK"):
         lstmext.load(export(tmp_path / "m.onnx", forward, x=FEATURES, lengths=LENGTHS))
+
+
+@pytest.mark.parametrize("size", [2, 300])
+def test_a_file_that_is_cut_short(tmp_path, size):
+    (tmp_path / "m.onnx").write_bytes(graph(f"{LSTM} y = Relu(s)").SerializeToString()[:size])
+    with pytest.raises(ModelError, match="damaged"):
+        lstmext.load(tmp_path / "m.onnx")

@@ -119,9 +119,9 @@ FUSED_TANH = schema.FullyConnectedOptionsT(schema.ActivationFunctionType.TANH, k
         (dense(INTEGERS), "has no scales"),
         (dense(INTEGERS, scale=0.01, zero=3), "must be symmetric"),
         (embedding({}, {}), "has no scales"),
-        (embedding({}, SCALED), "quantised activations"),
-        (embedding(SCALED, {"scale": 0.02}), "quantised activations"),
-        (embedding(SCALED, SCALED, "CAST"), "quantised activations"),
+        (embedding({}, SCALED), "has no scales"),
+        (embedding(SCALED, {"scale": 0.02}), "must share a single scale"),
+        (embedding(SCALED, SCALED, "CAST"), "for plain integers"),
         (dense(normal(4, 4), FUSED_TANH), "fused activation tanh"),
         (shared_state(), "the state 'h' is used twice"),
         (moved("GATHER", [-1], options=schema.GatherOptionsT(axis=2)), "negative index"),
@@ -133,6 +133,43 @@ FUSED_TANH = schema.FullyConnectedOptionsT(schema.ActivationFunctionType.TANH, k
 def test_refused(tmp_path, file, message):
     with pytest.raises(ModelError, match=message):
         load(tmp_path, file.packed())
+
+
+def quantised_head(op, dtype=np.int8, **scaling):
+    """The LSTM's y as integers, through one operator, and back."""
+    file, like = Builder(), X.astype(dtype)
+    y = file.add("QUANTIZE", [file.y], like=like, scale=1 / np.iinfo(dtype).max, zero=0)
+    if op == "REVERSE_V2":
+        y = file.add(op, [y, file.tensor([2])], like=like, **scaling)
+    else:
+        operands = [y, file.tensor(INTEGERS[:4], scale=0.01), -1]
+        y = file.add(op, operands, schema.FullyConnectedOptionsT(keepNumDims=True), like, **scaling)
+    file.add("DEQUANTIZE", [y])
+    return file.packed()
+
+
+@pytest.mark.filterwarnings("ignore:.*dequantised")
+@pytest.mark.parametrize(
+    "contents",
+    [
+        quantised_head("FULLY_CONNECTED", scale=0.002, zero=-128),  # a ReLU, and a top that is reached
+        quantised_head("FULLY_CONNECTED", np.int16, scale=5e-6),
+        quantised_head("REVERSE_V2", scale=0.012, zero=9),
+    ],
+    ids=["int8", "int16", "another scale"],
+)
+def test_quantised_data_keeps_its_bounds_and_scales(tmp_path, contents):
+    np.testing.assert_allclose(load(tmp_path, contents)(X)[0], litert_runner(contents)(X), atol=0.015, strict=True)
+
+
+@pytest.mark.parametrize("op", ["REDUCE_ANY", "REDUCE_ALL"])
+def test_a_mask_of_any_or_all(tmp_path, op):
+    file = Builder()
+    above = file.add("GREATER", [file.y, file.tensor(np.float32([0.02 if op == "REDUCE_ANY" else -0.1]))], like=X > 0)
+    mask = file.add(op, [above, file.tensor([2])], schema.ReducerOptionsT(keepDims=True), X[..., :1] > 0)
+    file.add("SELECT_V2", [mask, file.y, file.tensor(np.float32([7]))])
+    assert 0 < (litert_runner(file.packed())(X) == 7).mean() < 1
+    assert_matches_litert(tmp_path, file.packed())
 
 
 def test_buffers_given_by_offset(tmp_path):

@@ -60,6 +60,8 @@ _signature = cache(inspect.signature)
 
 def graph_of(path: Path) -> Graph:
     model = onnx.load(path, format="protobuf", load_external_data=False)
+    if not model.graph.output:
+        raise ModelError("the file is damaged, or is no .onnx model: it holds no graph with an output")
     _check_limits(model.graph)
     if model.functions:
         model = inliner.inline_local_functions(model)

@@ -28,7 +28,7 @@ def as_real_numbers(graph: Graph, tensors: Mapping[str, Any]) -> None:
         if not node.outputs or not (limits := bounds(result := tensors[node.outputs[0]])):
             return node
         if node.op in ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"):
-            return _then(node, lambda operator: _lstm(operator, *(tensors[at] for at in node.inputs[18:20]), result))
+            return _then(node, partial(_lstm, [tensors.get(name) for name in node.inputs[18:20]], result))
         if node.op == "REVERSE_V2":
             return _then(node, partial(_copied, tensors[node.inputs[0]], result))
         if (node.kind == "other" or node.op == "QUANTIZE") and (saturate := saturation.of(node.outputs[0])):
@@ -44,7 +44,8 @@ def _then(node: Node, change: Callable[[Any], Any]) -> Node:
     return replace(node, describe=lambda *operands: change(node.describe(*operands)))
 
 
-def _lstm(operator: Recur, h: Any, c: Any, y: Any) -> Recur:
+def _lstm(state: list[Any], y: Any, operator: Recur) -> Recur:
+    h, c = state
     most = -limits[0] if (limits := bounds(c)) else None
     (cell,) = operator.layer.cells
     cell = replace(cell, cell_clip=min(filter(None, (cell.cell_clip, most)), default=None))
