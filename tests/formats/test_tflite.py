@@ -165,7 +165,7 @@ def test_quantised_data_keeps_its_bounds_and_scales(tmp_path, contents):
 @pytest.mark.parametrize("op", ["REDUCE_ANY", "REDUCE_ALL"])
 def test_a_mask_of_any_or_all(tmp_path, op):
     file = Builder()
-    above = file.add("GREATER", [file.y, file.tensor(np.float32([0.02 if op == "REDUCE_ANY" else -0.1]))], like=X > 0)
+    above = file.add("GREATER", [file.y, file.tensor(np.float32([0.1 if op == "REDUCE_ANY" else -0.1]))], like=X > 0)
     mask = file.add(op, [above, file.tensor([2])], schema.ReducerOptionsT(keepDims=True), X[..., :1] > 0)
     file.add("SELECT_V2", [mask, file.y, file.tensor(np.float32([7]))])
     assert 0 < (litert_runner(file.packed())(X) == 7).mean() < 1
