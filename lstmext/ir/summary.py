@@ -35,7 +35,7 @@ def _ports(title: str, letter: str, ports: list[tuple[Port, str]]) -> list[str]:
     lines = []
     for number, (port, contents) in enumerate(ports):
         name = f"{letter}{number} ({port.name}): " if len(ports) > 1 else ""
-        built = f"; built for {port.steps} steps" if port.steps else ""
+        built = f"; built for {port.steps} step{'s' * (port.steps > 1)}" if port.steps else ""
         lines.append(f"{title}  {name}{contents} for each {'sequence' if port.kind == 'vector' else 'step'}{built}")
     return lines
 

@@ -189,7 +189,7 @@ def test_a_size_is_not_a_constant(tmp_path):
 
 
 def test_a_cell_without_its_state_and_a_projection_do_not_survive_export(tmp_path):
-    with pytest.raises(ModelError, match=r"no LSTM operator.*does not spell one out"):
+    with pytest.raises(ModelError, match=r"no LSTM operator.*none could be read"):
         lstmext.load(export(tmp_path / "cell.onnx", nn.LSTMCell(4, 4), torch.zeros(2, 4), dynamo=False))
     for state in ((), ((torch.ones(2, 2, 3), torch.ones(2, 2, 6)),)):
         torch.onnx.export(nn.LSTM(4, 6, 2, proj_size=3).eval(), (torch.zeros(3, 2, 4), *state), tmp_path / "m.onnx")

@@ -138,7 +138,7 @@ def test_what_only_resembles_an_unrolled_cell_is_refused_or_right(exported, conn
     try:
         model = exported(net := Net(connect), x)
     except ModelError as error:
-        assert "does not spell one out" in str(error)
+        assert "none could be read" in str(error)
     else:
         assert_close(model(x)[0], net(torch.tensor(x)))
 
@@ -237,6 +237,24 @@ def test_names_tell_x_from_an_h_of_the_same_shape(exported, names):
 def test_a_step_that_does_more_with_its_state_is_refused(exported, connect):
     with pytest.raises(ModelError, match="not the state of an LSTM"):
         exported(Net(connect), *normal(3, 2, 4))
+
+
+def test_a_step_of_one_token(exported):
+    net, x = (
+        Net(lambda n, x, h, c: (lambda new: (n.fc(new[0]), *new))(n.a(n.fc.weight[x], (h, c)))),
+        np.arange(6)[:, None] % 4,
+    )
+    model = exported(net, x[0], *normal(2, 1, 4))
+    assert_close(model(x)[0], stepped(net, x, [(1, 4)] * 2))
+
+
+def test_a_free_length_is_not_taken_for_one_step(exported):
+    def attending(n, x, h, c):
+        y, state = n.lstm(x, (h, c))
+        return (y[:, 0] @ y[:, 0].T).softmax(-1) @ y[:, 0], *state
+
+    with pytest.raises(ModelError, match="pairs every step"):
+        exported(Net(attending), normal(5, 1, 4), *normal(2, 2, 1, 4), input_names=["x"], dynamic_axes={"x": [0]})
 
 
 @pytest.mark.parametrize("by_operator", [False, True])

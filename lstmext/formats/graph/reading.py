@@ -17,6 +17,7 @@ from lstmext.formats.graph.outputs import spec_of
 from lstmext.formats.graph.selecting import read_selected
 from lstmext.formats.graph.suggesting import candidates
 from lstmext.formats.graph.tensors import Opaque
+from lstmext.formats.graph.tokens import skip_wrapping
 from lstmext.formats.graph.tracing import Trace, best_trace
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Stage
@@ -28,6 +29,7 @@ def read(
     """`words` are the stages that select may name besides the graph's own."""
     limits.check("the number of nodes", len(graph.nodes), limits.MOST_NODES)
     _fix(graph, constants)
+    skip_wrapping(graph)
     try:
         spec = _read(graph, select, words)
     except ModelError as error:
@@ -62,7 +64,8 @@ def _fix(graph: Graph, constants: Constants) -> None:
 
 def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
     first = next((node for node in graph.nodes if node.kind in ("recurrent", "loop")), None)
-    as_one_step = _as_one_step(graph) if not first and select is None else None
+    has_operator = any(node.kind == "recurrent" for node in graph.nodes)
+    as_one_step = None if has_operator or select is not None else _as_one_step(graph)
     if isinstance(as_one_step, Spec):
         return as_one_step
     trace = best_trace(graph, first)
@@ -72,14 +75,17 @@ def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
     if select is not None:
         return read_part(select)
     try:
-        return spec_of(graph, trace)
+        spec = spec_of(graph, trace)
+        # With one row of one step, a converter drops the transpose that would show the layout.
+        is_unclear = not has_operator and next(iter(trace.readings.values())).shape[:2] == (1, 1)
+        return replace(spec, batch_first=True) if is_unclear else spec
     except ModelError as error:
         unsupported = [node.op for node in graph.needed() if not node.supported]
         reason = (
             f"{error}. Not supported in this graph: {selection.counted(unsupported)}" if unsupported else str(error)
         )
-    if first and first.kind == "recurrent" and isinstance(spec := _as_one_step(graph), Spec):
-        return spec
+    if has_operator and isinstance(as_one_step := _as_one_step(graph), Spec):
+        return as_one_step
     if suggestion := selection.first_working(read_part, candidates(graph, trace, read_part)):
         parts = {graph.handle(node): node.op for node in graph.nodes if trace.is_stage(node)}
         raise selection.needed(reason, parts, suggestion)
@@ -106,4 +112,4 @@ def _without_a_cell(graph: Graph, trace: Trace, as_one_step: ModelError | None) 
     contents += " besides the supported kinds" if 0 < len(others) < len(graph.nodes) else ""
     failures = [y.reason for y in map(trace.value, graph.outputs) if isinstance(y, Opaque) and not y.given]
     cause = as_one_step or next(iter(failures), "no cell with the same weights runs through all the steps of its input")
-    return f"the graph has no LSTM operator, only {contents}, and does not spell one out: {cause}"
+    return f"{cause}. The graph has no LSTM operator, and none could be read from its {contents}"

@@ -55,7 +55,8 @@ class Trace:
         self.network = Network(next((reading.rows for reading in readings.values()), 1))
         self.layers = recurring.Layers(self.network)
         self.states: set[int] = set()  # the inputs that turned out to be where unrolled cells start
-        self._rolled: set[int] = set()
+        self._rolled: set[str] = set()  # the tensors that now come from such a cell's layer
+        self._gone: set[int] = set()  # and the nodes that gave them before
         self.outcomes: dict[Node, Outcome] = {}
         self.values: dict[str, Value] = {name: constant(array) for name, array in graph.constants.items()}
         for name in graph.inputs:
@@ -128,18 +129,19 @@ class Trace:
 
     def _roll_up(self, graph: Graph) -> bool:
         """Put layers in the place of unrolled cells, and trace what follows them again. Whether there were any."""
+        names = (name for node in graph.giving(graph.outputs, self._rolled) for name in node.outputs)
         try:
-            new = unrolled.rolled_up(self.network, self.places(graph.outputs) - self._rolled, self._add_unrolled)
+            new = unrolled.rolled_up(self.network, self.places(names) - self._gone, self._add_unrolled)
         except ModelError:  # the steps stay as they are, which is right too
             return False
-        self._rolled |= new.keys()
+        self._gone |= new.keys()
         replaced = {}
         for name, x in self.values.items() if new else ():
             if isinstance(x, Tensor) and x.is_data and len(places := places_in(x.values)) == 1 and places[0] in new:
                 replaced[name] = replace(x, values=self.network.mapped(x.values, new.__getitem__))
         self.values.update(replaced)
-        changed = set(replaced)
-        for node in graph.giving(graph.outputs, replaced):
+        self._rolled |= (changed := set(replaced))
+        for node in graph.giving(graph.outputs, self._rolled):
             if changed.intersection(node.inputs):
                 self._run_all([node], self.values)
                 changed.update(node.outputs)
@@ -179,6 +181,8 @@ class Trace:
             case Recur():
                 is_in_a_step = self._is_one_step or self.network.turn
                 return list(outcome.shape_outputs(*(spelled_out if is_in_a_step else self._recur)(outcome)))
+            case Iterate() if self._is_one_step:
+                return loops.once(outcome, self._run_inside)
             case Iterate():
                 return loops.iterate(self.network, outcome, self._run_inside, self._recur)
             case list():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.graph.branches import inline_if
 from lstmext.formats.graph.model import Graph, Node, NodeKind
 from lstmext.formats.graph.outcomes import Outcome
-from lstmext.formats.graph.tensors import Tensor, Value
-from lstmext.formats.graph.tracing import Trace
+from lstmext.formats.graph.tensors import Value
 from lstmext.formats.onnx import layer
 from lstmext.formats.onnx.computing import COMPUTING
 from lstmext.formats.onnx.control import LOOPS, SEQUENCES, unchanged
@@ -54,7 +52,6 @@ _PLAIN = {
     *("Add", "Clip", "Constant", "ConstantOfShape", "Div", "Equal", "Expand", "Gemm", "LSTM", "Less", "LogSoftmax"),
     *("MatMul", "Mul", "Neg", "Not", "Shape", "Softmax", "Sub", "Tile", "Where"),
 }
-_TOKEN_ARITHMETIC, _LONGEST_WRAPPING = ("Add", "Cast", "Less", "Mul", "Not", "Where"), 32
 _signature = cache(inspect.signature)
 
 
@@ -78,8 +75,6 @@ def graph_of(path: Path) -> Graph:
     matrices = (array.dtype for array in graph.constants.values() if array.ndim > 1)
     graph.doubles = np.float64 in (*matrices, *types.values())
     graph.dequantised = any(_is_quantised(node) for proto in _nested(model.graph) for node in proto.node)
-    makers = {name: place for place, node in enumerate(graph.nodes) for name in node.outputs}
-    graph.nodes = [_without_token_wrapping(graph, makers, node) for node in graph.nodes]
     return graph
 
 
@@ -147,27 +142,6 @@ def _called(function: Callable[..., Outcome], operands: Sequence[object], attrib
     return function(*operands, **attributes)
 
 
-def _without_token_wrapping(graph: Graph, makers: Mapping[str, int], node: Node) -> Node:
-    """Keras 3 wraps negative tokens round before an embedding. Skip arithmetic that changes no token in the table."""
-    if node.op != "Gather" or (table := graph.constants.get(node.inputs[0])) is None or table.ndim != 2:
-        return node
-    names, places = [node.inputs[1]], set[int]()
-    for name in names:
-        place = makers.get(name)
-        if place is None or place in places or len(places) == _LONGEST_WRAPPING:
-            continue
-        if graph.nodes[place].op in _TOKEN_ARITHMETIC:
-            places.add(place)
-            names += graph.nodes[place].inputs
-    tokens, arithmetic = np.arange(len(table)), [graph.nodes[place] for place in sorted(places)]
-    scalars = {name: array for name in names if (array := graph.constants.get(name)) is not None and array.size == 1}
-    for name in graph.inputs.keys() & names:
-        indices = Trace(Graph(arithmetic, scalars | {name: tokens})).value(node.inputs[1])
-        if isinstance(indices, Tensor) and np.array_equal(indices.values, tokens):
-            return replace(node, inputs=[node.inputs[0], name])
-    return node
-
-
 def _node(proto: onnx.NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None] | None]) -> Node:
     op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
 
@@ -186,7 +160,7 @@ def _node(proto: onnx.NodeProto, opset: int, shapes: Mapping[str, Sequence[int |
         return _called(function, operands, attributes)
 
     name, kind = proto.name or next((output for output in proto.output if output), op), _KINDS.get(op, "other")
-    lengths = "".join(proto.input[4:5]) if kind == "recurrent" else ""
+    lengths = "".join(proto.input[4:5] if kind == "recurrent" else proto.input[1:2] if op == "GatherElements" else ())
     return Node(
         name, op, list(proto.input), list(proto.output), describe, kind, op in _OPERATORS, op in _PLAIN, lengths
     )

@@ -32,11 +32,11 @@ def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[Node, 
     setters = [node.inputs for node in setup.nodes if node.op == "ASSIGN_VARIABLE"]
     first = {starts[handle]: setup.constants.get(value) for handle, value in setters}
     latest: dict[str, str] = {}
-    nodes = []
+    nodes, needed = [], set(graph.needed())  # a dropout's seed is not
     for node in graph.nodes:
         if node.op == "ASSIGN_VARIABLE":
             latest[variables[node.inputs[0]]] = node.inputs[1]
-        elif node.op == "READ_VARIABLE":
+        elif node.op == "READ_VARIABLE" and node in needed:
             if (value := first.get(name := variables[node.inputs[0]])) is None:
                 raise ModelError(f"its variable {name!r} has no first value in the file")
             if value.any():
@@ -44,7 +44,7 @@ def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[Node, 
             else:
                 graph.inputs[name], graph.variables = list(value.shape), graph.variables | {name}
             nodes.append(replace(node, inputs=[latest.get(name, name)]))
-        elif node.op not in ("VAR_HANDLE", "CALL_ONCE"):
+        elif node.op not in ("VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE"):
             nodes.append(node)
     graph.nodes = nodes
     # Without a loop, each call is a step, so what one call leaves for the next matters.

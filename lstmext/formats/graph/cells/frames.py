@@ -24,7 +24,12 @@ Readings = Mapping[str, Reading]
 
 def traces(graph: Graph) -> Iterator[Trace]:
     """With every input as a vector, the likeliest reading first."""
+    # An open axis that not every input has is time, along which an operator or a loop takes any number of steps.
+    may_take_more = any(node.kind in ("recurrent", "loop") for node in graph.nodes)
+    may_take_more &= {shape.count(None) for shape in graph.inputs.values() if shape} != {1}
     for readings in islice(_readings(graph), _MOST_TRIES):
+        if may_take_more and any(list(one.shape) != graph.inputs[name] for name, one in readings.items()):
+            continue
         if open_ended := [name for name, reading in readings.items() if not all(reading.features)]:
             yield _widest(graph, readings, open_ended[0])
         else:
@@ -33,7 +38,7 @@ def traces(graph: Graph) -> Iterator[Trace]:
 
 def _readings(graph: Graph) -> Iterator[Readings]:
     tokens = Roles(graph, None).tokens
-    shapes = {name: shape for name, shape in graph.inputs.items() if shape and name not in graph.scalars}
+    shapes = {name: shape for name, shape in graph.inputs.items() if shape}
     leading = {name: shape if name in tokens else shape[:-1] for name, shape in shapes.items()}
     for rows in dict.fromkeys([None, *(size for sizes in leading.values() for size in sizes)]):
         choices = [[axis for axis, size in enumerate(sizes) if size == rows] for sizes in leading.values()]

@@ -82,6 +82,15 @@ def iterate(network: Network, loop: Iterate, run: Run, add_layer: AddLayer) -> l
     return loop.finish(outputs)
 
 
+def once(loop: Iterate, run: Run) -> list[Value]:
+    """In a file of one step, a loop is just its body."""
+    if Counters(loop).count(run) != 1:
+        raise ModelError("it takes more than one step")
+    results = loop.step(run, list(loop.initial), lambda value: value)
+    stacked = (unsqueeze(known(value), [0]) for value in results[len(loop.initial) :])
+    return loop.finish([*results[: len(loop.initial)], *stacked])
+
+
 def _time_of(network: Network, count: int, read: Span | None) -> Span:
     """The loop's time axis: that of the sequences that it reads, or of the one whose length counts it."""
     counting = network.span_of(count)
@@ -126,7 +135,7 @@ def _written(before: Tensor, after: Tensor, k: int) -> tuple[Tensor, bool]:
     """The one row that an iteration changes or adds, and whether it counts the rows from the end."""
     old, new = (x.values.reshape(len(x.values), -1 if x.values.size else 1) for x in (before, after))
     changed = [*np.flatnonzero((new[: len(old)] != old[:, :1]).any(axis=1)), *range(len(old), len(new))]
-    if not after.is_data or after.spans[0] or changed not in ([k], [len(new) - 1 - k]):
+    if not after.is_data or after.labels(0) or changed not in ([k], [len(new) - 1 - k]):
         raise ModelError("it does not write one row of its output for each step")
     return replace(after, values=after.values[changed[0]], spans=after.spans[1:]), changed != [k]
 
