@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -81,24 +80,28 @@ def _lstms(network: Network, place: int) -> Iterator[Found]:
         if not (output := terms.as_output_function(top)):
             continue
         for kept, added in operands(network, top.root, "add"):
-            for (forget, c), (i, g) in product(operands(network, kept, "multiply"), _gated(network, added)):
-                if i.function == o.function and (f := _gate(network, forget)) and f.function == o.function:
-                    sums = [sums_of(network, gate) for gate in (i, f, g, o)]
-                    # Otherwise g and c have changed places, or this is the next step's f * c.
-                    has_weights = any(term.weights is not None for term in sums[2].terms)
-                    if has_weights and _read_by(sums[3:]) <= _read_by(sums[:3]):
+            for i, g in _gated(network, added):
+                if i.function != o.function or not _are_siblings(
+                    candidate := sums_of(network, g), last := sums_of(network, o)
+                ):
+                    continue
+                for forget, c in operands(network, kept, "multiply"):
+                    if (f := _gate(network, forget)) and f.function == o.function:
+                        sums = [sums_of(network, i), sums_of(network, f), candidate, last]
                         settings = _activations(o, g) | {"output_activation": output}
                         yield Found(place, network.ids(place), sums, settings, c, top.root)
+
+
+def _are_siblings(candidate: Affine, output: Affine) -> bool:
+    """They are not if g and c have changed places, or if the gate is the next step's f."""
+    own, other = ({place for term in sums.terms for place in places_in(term.ids)} for sums in (candidate, output))
+    return other <= own and any(term.weights is not None for term in candidate.terms)
 
 
 def _gated(network: Network, ids: Array) -> list[tuple[Gate, Gate]]:
     """Each way to read a product as a gate times a function of something."""
     a, b = [_gate(network, part) for pair in operands(network, ids, "multiply")[:1] for part in pair] or (None, None)
     return [pair for pair in ((a, b), (b, a)) if pair[0].function != IDENTITY] if a and b else []
-
-
-def _read_by(sums: Sequence[Affine]) -> set[int]:
-    return {place for one in sums for term in one.terms for place in places_in(term.ids)}
 
 
 def _activations(gate: Gate, candidate: Gate) -> dict[str, Any]:
