@@ -3,6 +3,7 @@
 import ast
 import re
 from graphlib import TopologicalSorter
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -48,3 +49,7 @@ def test_there_is_no_circle():
 def test_the_wheel_has_every_package():
     listed = re.findall(r'^    "(lstmext[\w.]*)",$', (PACKAGE.parent / "pyproject.toml").read_text("utf-8"), re.M)
     assert {module for module, path in FILES.items() if path.name == "__init__.py"} <= set(listed)
+
+
+def test_the_extras_ask_for_releases_that_are_safe_and_work():
+    assert {"torch>=2.10", "pyopencl>=2024.3"} <= {line.partition(";")[0] for line in metadata.requires("lstmext")}

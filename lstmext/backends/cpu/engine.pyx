@@ -192,7 +192,8 @@ cdef class Engine:
         given = (x,) if self.input_count == 1 else x
         if self.takes_plain_arrays and type(given) is tuple and len(<tuple> given) == self.input_count:
             for part in <tuple> given:
-                if not (type(part) is cnp.ndarray and has_type(part, self.type_number) and has_contiguous_vectors(part)):
+                if not (type(part) is cnp.ndarray and has_type(part, self.type_number)
+                        and has_contiguous_vectors(part)):
                     break
             else:
                 return given
