@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from onnx_graphs import X, graph, load, oracle
+from onnx_graphs import LSTM, X, graph, load, oracle
 
 import lstmext
 from lstmext.cli.main import main
@@ -82,3 +82,10 @@ def test_rows_stop_at_their_lengths_only_if_no_result_shows_it(tmp_path, rest, r
 def test_a_file_without_lengths_pads_with_zeros(tmp_path):
     y, _ = load(tmp_path, graph(f"full = LSTM(x, W, R) {HEAD}"))(X, lengths=LENGTHS)
     assert y[:2, 0].all() and not y[2:, 0].any()
+
+
+def test_a_mask_for_one_row_of_a_free_length_is_a_sequence(tmp_path):
+    body = f"{LSTM} column = Transpose(mask) m = Unsqueeze(column, minus) y = Mul(s, m)"
+    model, mask = graph(body, "float[T,1,4] x, float[1,T] mask"), X[None, :, 1, 0].copy()
+    want = oracle(model, x=X[:, :1].copy(), mask=mask)
+    np.testing.assert_allclose(load(tmp_path, model)((X[:, :1], mask.T[..., None]))[0], want, atol=2e-6)

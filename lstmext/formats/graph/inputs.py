@@ -110,7 +110,8 @@ def beside(main: Reading, readings: list[Reading]) -> list[Reading]:
     def suits(one: Reading) -> bool:
         same_rows = main.rows == 1 if one.batch is None else None in (one.rows, main.rows) or one.rows == main.rows
         is_step = one.time is None and not one.is_vector and not one.tokens
-        return same_rows and (main.time is None or not is_step)
+        hides_time = main.rows == 1 and one.batch == 1 and one.shape == (1, None)  # it has one row, not T
+        return same_rows and not hides_time and (main.time is None or not is_step)
 
     def distance(one: Reading) -> tuple[bool, ...]:
         could_be_vector = not (one.tokens or one.features) and one.shape != main.shape
