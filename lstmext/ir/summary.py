@@ -14,7 +14,7 @@ def describe_spec(spec: Spec) -> str:
         *_ports("input ", "x", [(one.port, _contents(one)) for one in program.inputs]),
         *_ports("output", "y", [(one.port, f"{one.port.width} features") for one in program.outputs]),
         f"layout  {layout[spec.batch_first]}",
-        f"dtype   {spec.dtype}" + ", from the file's quantised weights" * spec.dequantised,
+        f"dtype   {spec.dtype}" + ", with the file's weights dequantised" * spec.dequantised,
         *([f"sound   {spec.sample_rate:g} Hz"] if spec.sample_rate else []),
         f"state   starts {'at zero' if spec.initial_h is None else 'as the file stores it'}",
         f"stream  {f'no: it {program.looks_ahead}' if program.looks_ahead else 'yes'}",

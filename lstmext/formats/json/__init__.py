@@ -45,7 +45,6 @@ def _read_document(document: dict[str, Any], select: str | None) -> Spec:
         raise ModelError(f"the file has no weights: it is {_WITHOUT_WEIGHTS[key]}")
     tensors = document.get("state_dict", document.get("model_state_dict", document))
     if not any(isinstance(value, list) for value in tensors.values()):
-        raise ModelError(
-            f"the file is no SimpleRNN, RTNeural, AIDA-X or NAM model, nor a state dict: it has {listed(document, 6)}"
-        )
+        keys = listed(document, 6) or "no keys"
+        raise ModelError(f"the file is no SimpleRNN, RTNeural, AIDA-X or NAM model, nor a state dict: it has {keys}")
     return state_dict.read(tensors, select)
