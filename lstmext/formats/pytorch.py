@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
+from lstmext.formats.gru import resetting_after
 from lstmext.formats.tensors import Tensors, shape_of
 from lstmext.ir.fields import check_number
 from lstmext.ir.stages import Activation, Cell, CellKind, LayerNorm, Recurrent, Scale
@@ -70,13 +71,8 @@ def _as_gru(cell: Cell, input_bias: Array, recurrent_bias: Array) -> Cell:
     """PyTorch's blocks run reset, update, candidate."""
     hidden = cell.hidden_size
     order = np.r_[hidden : 2 * hidden, :hidden, 2 * hidden : 3 * hidden]
-    return replace(
-        cell,
-        input_weights=cell.input_weights[order],
-        recurrent_weights=cell.recurrent_weights[order],
-        bias=np.r_[cell.bias[: 2 * hidden], input_bias[2 * hidden :]][order],
-        reset_bias=recurrent_bias[2 * hidden :],
-    )
+    cell = replace(cell, input_weights=cell.input_weights[order], recurrent_weights=cell.recurrent_weights[order])
+    return resetting_after(cell, input_bias[order], recurrent_bias[order])
 
 
 def read_batch_norm(tensors: Tensors) -> Scale:

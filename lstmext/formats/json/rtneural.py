@@ -8,6 +8,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array, real_array
 from lstmext.errors import ModelError, listed, located
+from lstmext.formats.gru import resetting_after
 from lstmext.formats.json.parts import Link, Slopes, effect, selected
 from lstmext.formats.selection import BUILT_IN
 from lstmext.ir.fields import Shape, check_count, check_number, weight
@@ -69,9 +70,8 @@ def _lstm(layer: Layer) -> list[Link]:
 
 def _gru(layer: Layer) -> list[Link]:
     kernel, recurrent, *biases = _weights(layer, kernel=("inputs", "3H"), recurrent=("H", "3H"), bias=(2, "3H"))
-    (first, second), gates = biases[0] if biases else np.zeros((2, kernel.shape[1])), 2 * len(recurrent)
-    bias = np.r_[(first + second)[:gates], first[gates:]]
-    return [Recurrent((Cell(kernel.T, recurrent.T, bias, kind="gru", reset_bias=second[gates:]),))]
+    first, second = biases[0] if biases else np.zeros((2, kernel.shape[1]))
+    return [Recurrent((resetting_after(Cell(kernel.T, recurrent.T, first), first, second),))]
 
 
 def _convolution(layer: Layer) -> list[Link]:

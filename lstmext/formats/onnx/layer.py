@@ -8,6 +8,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
+from lstmext.formats.gru import resetting_after
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Activation, Cell, CellKind, Recurrent
 
@@ -80,10 +81,7 @@ def read_layer(w: Any, r: Any, b: Any, p: Any, attributes: Mapping[str, Any], op
     def reordered(blocks: Array) -> Array:
         return np.concatenate([blocks[i * hidden : (i + 1) * hidden] for i in order])
 
-    halves, reset_biases = biases.astype(np.float64).reshape(count, 2, -1), None
-    if kind == "gru":
-        reset_biases = halves[:, 1, -hidden:].copy()
-        halves[:, 1, -hidden:] = 0
+    halves = biases.astype(np.float64).reshape(count, 2, -1)
     activations: list[dict[str, Any]] = _read_activations(attributes, _DEFAULT_ACTIVATIONS[op], count)
     cells = (
         Cell(
@@ -95,12 +93,12 @@ def read_layer(w: Any, r: Any, b: Any, p: Any, attributes: Mapping[str, Any], op
             derived_gate="forget" if coupled else None,
             gate_clip=None if clip is None or clip == np.inf else float(clip),
             kind=kind,
-            reset_bias=None if reset_biases is None else reset_biases[d],
             **activations[d],
         )
         for d, backward in enumerate(_BACKWARD[direction])
     )
-    return Recurrent(tuple(cells))
+    pairs = zip(cells, halves, strict=True)
+    return Recurrent(tuple(resetting_after(cell, *both) if kind == "gru" else cell for cell, both in pairs))
 
 
 def _text(value: object) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lstmext.formats.gru import resetting_after
 from lstmext.formats.keras.config import Layer
 from lstmext.formats.keras.layers.core import activation
 from lstmext.formats.keras.layers.reading import Reading, unsupported
@@ -62,6 +63,4 @@ def _cell(reading: Reading, kind: str) -> Cell:
         return replace(cell, output_activation=function)
     if not resets_after:
         return replace(cell, kind="gru_reset_before")
-    of_input, of_state = cell.bias.astype(np.float64)
-    bias = of_input + np.pad(of_state[:-units], (0, units))
-    return replace(cell, kind="gru", bias=bias, reset_bias=of_state[-units:])
+    return resetting_after(cell, *cell.bias.astype(np.float64))
