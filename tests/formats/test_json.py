@@ -4,14 +4,14 @@ import json
 
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import lstmext
 from lstmext import ModelError, limits
 
 from builders import normal
 
+torch = pytest.importorskip("torch", reason="these compare with PyTorch; make frameworks installs it")
+nn = torch.nn
 X = normal(9, 2, 3)
 
 
