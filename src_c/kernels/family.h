@@ -8,11 +8,20 @@
 
 #include "reductions.h"
 
+#include "plain_gates.h"
+
 #include "gates.h"
 
 #include "simple_gates.h"
 
 #include "multiply.h"
+
+/* These make up most of a family's code, which only the families that are used for speed repay. */
+#if REAL_BITS == 32 && !defined(PORTABLE)
+#include "tiny.h"
+
+#include "across.h"
+#endif
 
 const lstmext_kernels KERNEL(kernels) = {
     .element_size = sizeof(real),
@@ -23,6 +32,11 @@ const lstmext_kernels KERNEL(kernels) = {
     .general_gates = KERNEL(general_gates),
     .reset_gates = KERNEL(reset_gates),
     .simple_gates = KERNEL(simple_gates),
+#ifdef TINY_CASES
+    .tiny_units = TINY_UNITS,
+    .tiny_steps = KERNEL(tiny_steps),
+    .steps_across = KERNEL(steps_across),
+#endif
     .activate = KERNEL(activate),
     .combine = KERNEL(combine),
     .fold = KERNEL(fold),

@@ -1,4 +1,5 @@
 /* Any CPU: whatever the compiler makes of vectors without special instructions. */
+#define PORTABLE
 #define VEC_BYTES 16
 #define ACCUMULATORS 12
 #include "vec.h"

@@ -50,6 +50,33 @@ typedef struct {
     lstmext_rows recurrent, previous_h;
 } lstmext_gates;
 
+/* The units of a plain cell's last group are padded to a quarter, a half or all of a vector. Its gates then
+ * fill one, two or four vectors, and fixed shuffles part them. */
+static inline size_t lstmext_plain_width(size_t units, size_t lanes) {
+    return 4 * units <= lanes ? lanes / 4 : 2 * units <= lanes ? lanes / 2 : lanes;
+}
+
+enum { LSTMEXT_MOST_TINY_INPUTS = 64, LSTMEXT_UNITS_ACROSS = 4 };
+
+/* A small plain LSTM, packed again for the kernels that own its time loop. Each array has the bias, the
+ * inputs' weights and then h's as its `depth` = 1 + inputs + hidden rows. */
+typedef struct {
+    size_t inputs, hidden;
+    const void *by_depth; /* (depth, whole vectors of columns in the plain order) */
+    const void *by_unit;  /* (tiles of LSTMEXT_UNITS_ACROSS units, depth, the tile's units, 4 gates) */
+} lstmext_tiny_cell;
+
+/* Steps of the same rows. In x, h and y, each step starts `step_rows` after the one before. */
+typedef struct {
+    const lstmext_tiny_cell *cell;
+    size_t steps, rows, step_rows;
+    lstmext_rows x, h;
+    lstmext_rows previous_h, c; /* (rows, hidden) */
+    const lstmext_matrix *head; /* or NULL: a product of h with at most a vector of outputs, for y */
+    const void *head_bias;
+    lstmext_rows y;
+} lstmext_stretch;
+
 /* Rows of `width` values. An operand of Combine may have a stride of 0, or a width of 1. */
 typedef struct {
     lstmext_rows rows;
@@ -59,7 +86,8 @@ typedef struct {
 /* Every kernel may read and write a vector past a row's width, and writes no row but its output's. */
 struct lstmext_kernels {
     size_t element_size, lanes;
-    size_t tile_rows; /* of the tallest tile */
+    size_t tile_rows;  /* of the tallest tile */
+    size_t tiny_units; /* the most that a tiny cell may have; zero if the family has no kernels for one */
     void (*multiply)(const lstmext_product *product);
     void (*plain_gates)(const lstmext_gates *gates);
     void (*general_gates)(const lstmext_gates *gates);
@@ -67,6 +95,9 @@ struct lstmext_kernels {
     void (*reset_gates)(const lstmext_gates *gates);
     /* The rest of a GRU's or a plain RNN's step. */
     void (*simple_gates)(const lstmext_gates *gates);
+    /* Whole steps of a tiny cell: a row at a time, or with a row in each lane and no head. */
+    void (*tiny_steps)(const lstmext_stretch *stretch);
+    void (*steps_across)(const lstmext_stretch *stretch);
 
     void (*activate)(lstmext_rows in, lstmext_rows out, size_t rows, size_t width,
                      const lstmext_activation *how);

@@ -19,11 +19,11 @@ typedef uint64_t real_bits;
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* A loop whose count is a constant, of at most 24, once it is inlined. */
+/* A loop whose count is a constant, of at most 32, once it is inlined. */
 #if defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define UNROLLED _Pragma("GCC unroll 24")
+#define UNROLLED _Pragma("GCC unroll 32")
 #endif
 #define UNROLL(index, count) UNROLLED for (size_t index = 0; index < (count); index++)
 
@@ -48,6 +48,23 @@ INLINE vec vec_splat(real value) { return value - (vec){0}; }
 
 INLINE vec vec_select(vec_bits mask, vec yes, vec no) {
     return (vec)((mask & (vec_bits)yes) | (~mask & (vec_bits)no));
+}
+
+/* Lane n of the result is lane from[n] of a followed by b. The numbers should be constants. */
+INLINE vec vec_shuffle(vec a, vec b, vec_bits from) {
+#if defined(__clang__)
+    vec picked = a;
+    UNROLL (lane, LANES) picked[lane] = from[lane] < LANES ? a[from[lane]] : b[from[lane] - LANES];
+    return picked;
+#else
+    return __builtin_shuffle(a, b, from);
+#endif
+}
+
+INLINE vec_bits vec_lane_numbers(void) {
+    vec_bits numbers = {0};
+    UNROLL (lane, LANES) numbers[lane] = (real_bits)lane;
+    return numbers;
 }
 
 /* The first `count` lanes of x, and `rest` in the others. */

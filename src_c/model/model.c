@@ -11,6 +11,7 @@ lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_b
     lstmext_model *model = calloc(1, sizeof *model);
     if (!model) return NULL;
     model->kernels = kernels;
+    model->caches = lstmext_find_caches();
     if (blas) model->blas = *blas;
     model->count = (lstmext_outline){.stages = outline.stages,
                                      .run_slots = outline.run_slots,

@@ -4,6 +4,7 @@
 
 #include "include/sizes.h"
 #include "kernels/table.h"
+#include "model/machine.h"
 
 enum { VECTOR_CLOCK = 0 };
 
@@ -15,7 +16,8 @@ typedef struct {
 typedef struct {
     lstmext_dense input;     /* its bias is zero with layer norm, which adds its own */
     lstmext_dense recurrent; /* an LSTM's has no bias */
-    lstmext_dense second; /* an LSTM's projection, or the candidate's part of a GRU that resets before it */
+    lstmext_dense second;   /* an LSTM's projection, or the candidate's part of a GRU that resets before it */
+    lstmext_tiny_cell tiny; /* all zero unless the cell is one */
     lstmext_gate_settings settings;
     void (*gates)(const lstmext_gates *gates);
     size_t index; /* of its entry in h and c */
@@ -58,7 +60,8 @@ typedef struct {
 
 struct lstmext_model {
     const lstmext_kernels *kernels;
-    lstmext_blas blas;     /* no gemm: the kernels multiply */
+    lstmext_blas blas; /* no gemm: the kernels multiply */
+    lstmext_caches caches;
     lstmext_outline count; /* of what has been added so far */
     lstmext_clock *clocks;
     lstmext_constant *constants;

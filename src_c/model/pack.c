@@ -2,7 +2,7 @@
  *
  * Columns. An LSTM's units are taken a vector at a time, with the gates of each group side by side, so
  * that a range of columns holds everything its units need. The last group is only as wide as it must
- * be. With 8 lanes and H = 20:
+ * be, or as lstmext_plain_width says. With 8 lanes and H = 20:
  *
  *     i0-7 f0-7 g0-7 o0-7 | i8-15 f8-15 g8-15 o8-15 | i16-19 f16-19 g16-19 o16-19
  *
@@ -14,8 +14,9 @@
  */
 #include "model/pack.h"
 
-#include <stdlib.h>
 #include <string.h>
+
+#include "model/machine.h"
 
 /* Hands out pieces of one block. With no block yet it only measures. */
 typedef struct {
@@ -32,7 +33,7 @@ static void *take(packer *from, size_t elements) {
 
 /* Allocates, zeroed, what `measured` has counted, and rewinds it. */
 static bool allocate(lstmext_model *model, packer *measured) {
-    char *block = aligned_alloc(CACHE_LINE, measured->bytes);
+    char *block = lstmext_allocate(measured->bytes);
     if (!block) return false;
     memset(block, 0, measured->bytes);
     model->blocks[model->block_count++] = block;
@@ -50,7 +51,13 @@ typedef struct {
 static size_t column_of(size_t row, row_order order, size_t lanes) {
     size_t gate = row / order.units, unit = row % order.units, first = unit - unit % lanes;
     if (order.apart) return gate * round_up(order.units, lanes) + unit;
-    return first * order.gates + gate * smaller(lanes, order.units - first) + unit - first;
+    const size_t left = order.units - first;
+    const size_t width = order.plain ? lstmext_plain_width(left, lanes) : smaller(lanes, left);
+    return first * order.gates + gate * width + unit - first;
+}
+
+static float scale_of(size_t row, row_order order) {
+    return order.plain && row / order.units != 2 ? -0.5f : 1;
 }
 
 static void copy_spread(void *to, size_t to_stride, const void *from, size_t count, size_t size,
@@ -76,7 +83,7 @@ static lstmext_matrix pack_matrix(packer *into, const void *weights, row_order o
         size_t column = column_of(row, order, model->kernels->lanes);
         copy_spread(lstmext_offset(model, panels, column / width * panel_stride + column % width), width,
                     lstmext_offset(model, weights, row * depth), depth, model->kernels->element_size,
-                    order.plain && row / order.units != 2 ? -0.5f : 1);
+                    scale_of(row, order));
     }
     return (lstmext_matrix){panels, depth, columns, panel_stride};
 }
@@ -102,6 +109,36 @@ static const void *pack_gate_vectors(packer *into, const void *values, const lst
 
 static row_order one_block(size_t rows) { return (row_order){.gates = 1, .units = rows}; }
 
+/* Puts one of a tiny cell's arrays in both of its layouts, from row `first` of their depth. */
+static void spread_tiny(const lstmext_model *model, const lstmext_tiny_cell *tiny, size_t columns,
+                        const void *weights, size_t first, size_t depth) {
+    const size_t size = model->kernels->element_size, tile = 4 * LSTMEXT_UNITS_ACROSS;
+    const row_order order = {.gates = 4, .units = tiny->hidden, .plain = true};
+    for (size_t row = 0; weights && row < 4 * tiny->hidden; row++) {
+        const void *from = lstmext_offset(model, weights, row * depth);
+        const size_t column = column_of(row, order, model->kernels->lanes);
+        const size_t place = row % tiny->hidden * 4 + row / tiny->hidden;
+        const size_t tile_row = place / tile * (1 + tiny->inputs + tiny->hidden) + first;
+        copy_spread(lstmext_offset(model, tiny->by_depth, first * columns + column), columns, from, depth,
+                    size, scale_of(row, order));
+        copy_spread(lstmext_offset(model, tiny->by_unit, tile_row * tile + place % tile), tile, from, depth,
+                    size, scale_of(row, order));
+    }
+}
+
+static lstmext_tiny_cell pack_tiny(packer *into, size_t inputs, size_t hidden, const lstmext_arrays *arrays) {
+    const size_t lanes = into->model->kernels->lanes, last = (hidden - 1) / lanes * lanes;
+    const size_t columns = 4 * (last + lstmext_plain_width(hidden - last, lanes)),
+                 depth = 1 + inputs + hidden;
+    lstmext_tiny_cell tiny = {.inputs = inputs, .hidden = hidden, .by_depth = take(into, depth * columns)};
+    tiny.by_unit = take(into, depth * 4 * round_up(hidden, LSTMEXT_UNITS_ACROSS));
+    if (!into->block) return tiny;
+    spread_tiny(into->model, &tiny, columns, arrays->bias, 0, 1);
+    spread_tiny(into->model, &tiny, columns, arrays->weights, 1, inputs);
+    spread_tiny(into->model, &tiny, columns, arrays->recurrent_weights, 1 + inputs, hidden);
+    return tiny;
+}
+
 static void pack_lstm(packer *into, lstmext_cell *cell, const lstmext_op_spec *spec,
                       const lstmext_arrays *arrays) {
     lstmext_gate_settings *settings = &cell->settings;
@@ -115,6 +152,9 @@ static void pack_lstm(packer *into, lstmext_cell *cell, const lstmext_op_spec *s
     if (arrays->projection)
         cell->second =
             pack_dense(into, arrays->projection, arrays->projection_bias, one_block(outputs), order.units);
+    if (order.plain && !arrays->projection && !into->model->blas.gemm &&
+        order.units <= into->model->kernels->tiny_units && spec->source.width <= LSTMEXT_MOST_TINY_INPUTS)
+        cell->tiny = pack_tiny(into, spec->source.width, order.units, arrays);
     settings->peepholes = pack_gate_vectors(into, arrays->peepholes, settings, order.gates - 2);
     settings->norm_weights = pack_gate_vectors(into, arrays->norm_weights, settings, order.gates);
     settings->norm_bias = pack_gate_vectors(into, norm_bias, settings, order.gates);

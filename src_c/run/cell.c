@@ -59,6 +59,7 @@ static void step_slice(void *context, size_t slice, size_t slices) {
         begin = grains * slice / slices * grain;
         end = smaller(end, grains * (slice + 1) / slices * grain);
     }
+    if (begin >= end) return;
     /* Layer norm needs all of a row's sums at once; otherwise each piece may overwrite the last. */
     const bool keep_sums = step->projected || settings->norm_weights;
     const size_t size = step->units_at_once, pieces = end - begin <= size ? 1 : divide_up(end - begin, size);

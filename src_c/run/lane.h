@@ -79,4 +79,8 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
 void lstmext_run_masked_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
                              lstmext_rows in, lstmext_rows mask, lstmext_rows out);
 
+/* tiny.c: the same for a run that lstmext_is_tiny accepts. A `head`, unless NULL, is applied to h for `y`. */
+void lstmext_run_tiny_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
+                           lstmext_rows in, lstmext_rows out, const lstmext_dense *head, lstmext_rows y);
+
 #endif

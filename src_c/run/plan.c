@@ -162,6 +162,16 @@ bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell
     return depth > few_inputs && row_steps < steps * (cached ? model->kernels->tile_rows : REUSING_ROWS);
 }
 
+bool lstmext_is_tiny(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t steps,
+                     size_t row_steps) {
+    return cell->hidden && (row_steps < 3 * steps || lstmext_rows_across(model, cell, row_steps / steps));
+}
+
+size_t lstmext_rows_across(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t rows) {
+    const size_t lanes = model->kernels->lanes;
+    return cell->hidden < 2 * lanes ? smaller(rows, (rows + lanes / 2) / lanes * lanes) : 0;
+}
+
 size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows) {
     const lstmext_gate_settings *settings = &cell->settings;
     const size_t groups = settings->padded / model->kernels->lanes;

@@ -38,6 +38,13 @@ size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t ro
 bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,
                             size_t row_steps);
 
+/* Whether a run goes to the kernels that own a tiny cell's time loop. */
+bool lstmext_is_tiny(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t steps,
+                     size_t row_steps);
+
+/* How many of such a cell's rows to put across the lanes. The others go one by one. */
+size_t lstmext_rows_across(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t rows);
+
 /* Whether a step should start where the last one ended, and find those weights still in the cache. With many
  * rows there is time to prefetch them instead, which only looks forward. */
 static inline bool lstmext_alternates(const lstmext_model *model, size_t rows) {

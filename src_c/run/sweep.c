@@ -34,6 +34,12 @@ static lstmext_run_shape next_run(const lstmext_sweep *sweep) {
     const lstmext_block block = sweep->block;
     const size_t left = lstmext_steps_of(sweep) - sweep->visited, room = sweep->lane->plan->run_rows;
     lstmext_run_shape run = {.live = sweep->lane->live};
+    if (block.rows[block.count - 1].length == block.rows[0].length) {
+        run.steps = left * block.count <= room ? left : room / block.count;
+        run.rows = run.steps * block.count;
+        for (size_t step = 0; step < run.steps; step++) run.live[step] = block.count;
+        return run;
+    }
     for (size_t live = block.count; run.steps < left;) {
         const size_t time = lstmext_time_of(sweep, run.steps);
         while (live < block.count && block.rows[live].length > time) live++;
@@ -54,7 +60,34 @@ static inline lstmext_rows rows_of(const lstmext_sweep *sweep, lstmext_part part
     return (lstmext_rows){lstmext_offset(model, model->constants[part.number].values, part.column), 0};
 }
 
-static void apply(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_run_shape *run) {
+/* Whether the operation after a cell is a dense layer that a tiny cell's kernel can take along. */
+static bool has_head(const lstmext_sweep *sweep, const lstmext_op *cell) {
+    const lstmext_op *next = cell + 1;
+    if (next == sweep->end || sweep->lane->call->profile || !lstmext_is_needed(sweep, next)) return false;
+    const lstmext_part h = cell->spec.target, read = next->spec.source;
+    return next->spec.primitive == LSTMEXT_PRODUCT && next->spec.groups == 1 && next->spec.size == h.width &&
+           next->spec.inner <= sweep->lane->model->kernels->lanes && read.role == h.role &&
+           read.number == h.number && read.column == h.column;
+}
+
+/* Like apply, this returns how many operations it did. */
+static size_t recur(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_run_shape *run,
+                    lstmext_rows in, lstmext_rows out) {
+    lstmext_lane *lane = sweep->lane;
+    if (op->spec.other.width) {
+        lstmext_run_masked_cell(lane, &op->cell, run, in, rows_of(sweep, op->spec.other), out);
+    } else if (!lstmext_is_tiny(lane->model, &op->cell.tiny, run->steps, run->rows)) {
+        lstmext_run_cell(lane, &op->cell, run, in, out);
+    } else if (!has_head(sweep, op)) {
+        lstmext_run_tiny_cell(lane, &op->cell, run, in, out, NULL, (lstmext_rows){NULL, 0});
+    } else {
+        lstmext_run_tiny_cell(lane, &op->cell, run, in, out, &op[1].dense, rows_of(sweep, op[1].spec.target));
+        return 2;
+    }
+    return 1;
+}
+
+static size_t apply(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_run_shape *run) {
     lstmext_lane *lane = sweep->lane;
     const lstmext_kernels *kernels = lane->model->kernels;
     const lstmext_op_spec *spec = &op->spec;
@@ -77,13 +110,9 @@ static void apply(const lstmext_sweep *sweep, const lstmext_op *op, const lstmex
     case LSTMEXT_EXPONENTIATE: kernels->exponentiate(in, out, rows, spec); break;
     case LSTMEXT_RECALL: lstmext_recall(sweep, op, *run, in, out); break;
     case LSTMEXT_ACCUMULATE: lstmext_accumulate(sweep, op, *run, in, out); break;
-    case LSTMEXT_RECUR:
-        if (spec->other.width)
-            lstmext_run_masked_cell(lane, &op->cell, run, in, rows_of(sweep, spec->other), out);
-        else
-            lstmext_run_cell(lane, &op->cell, run, in, out);
-        break;
+    case LSTMEXT_RECUR: return recur(sweep, op, run, in, out);
     }
+    return 1;
 }
 
 /* Looking at the clock costs as much as a small operation, so it is left to those that can take long. */
@@ -101,7 +130,7 @@ bool lstmext_advance(lstmext_sweep *sweep) {
         if (!lstmext_is_needed(sweep, op)) continue;
         if (multiplied && multiplies(op) && lstmext_should_stop(lane->team)) return false;
         multiplied |= multiplies(op);
-        apply(sweep, op, &run);
+        op += apply(sweep, op, &run) - 1;
         lap(lane, op->spec.stage);
     }
     sweep->visited += run.steps;

@@ -1,0 +1,103 @@
+/* A tiny cell's step is one chain of dependent operations, so any call or store in it adds to its time. Here
+ * the sums stay in registers from the bias to h, in a copy of the loop for each number of them. */
+
+enum {
+    TINY_GROUPS = LANES < 16 ? 6 : 4,
+    TINY_UNITS = TINY_GROUPS * LANES,
+    TINY_VECTORS = 4 * TINY_GROUPS + 1 /* with the head's */
+};
+
+/* Adds `depth` values times their weights to `count` of the sums, and to the head's if it has weights. */
+INLINE void add_terms(vec *sums, const size_t count, const real *values, size_t depth, const real *weights,
+                      const size_t vectors, vec *head_sum, const real *head) {
+#pragma GCC unroll 2
+    for (size_t index = 0; index < depth; index++, weights += vectors * LANES) {
+        const vec value = vec_splat(values[index]);
+        UNROLL (at, count) sums[at] = vec_fma(value, vec_load(weights + at * LANES), sums[at]);
+        if (head_sum) *head_sum = vec_fma(value, vec_load(head + index * PANEL), *head_sum);
+    }
+}
+
+/* One gate of the group whose sums start at z and fill `vectors`. */
+INLINE vec gate_of(const vec *z, const size_t gate, const size_t vectors) {
+    const vec holder = z[gate * vectors / 4];
+    const real_bits first = (real_bits)(gate * vectors % 4 * LANES / 4);
+    return first ? vec_shuffle(holder, holder, (vec_lane_numbers() + first) % LANES) : holder;
+}
+
+INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h) {
+    const size_t groups = (vectors + 3) / 4, pieces = (vectors + MOST_AT_ONCE - 1) / MOST_AT_ONCE;
+    UNROLL (piece, pieces) {
+        const size_t first = vectors * piece / pieces;
+        tanh_numerators(z + first, vectors * (piece + 1) / pieces - first);
+    }
+    vec cell[TINY_GROUPS], output[TINY_GROUPS];
+    UNROLL (at, groups) {
+        const vec *gates = z + 4 * at;
+        const size_t own = vectors - 4 * at < 4 ? vectors - 4 * at : 4;
+        cell[at] = next_c(vec_load(c + at * LANES), gate_of(gates, 0, own), gate_of(gates, 1, own),
+                          gate_of(gates, 2, own));
+        vec_store(c + at * LANES, cell[at]);
+        output[at] = gate_of(gates, 3, own);
+    }
+    tanh_numerators(cell, groups);
+    UNROLL (at, groups) vec_store(h + at * LANES, next_h(output[at], cell[at]));
+}
+
+/* The head reads the same h as the next step's sums, so it is taken with those, one step late. */
+INLINE void take_tiny_steps(const lstmext_stretch *job, const size_t vectors, const bool has_head) {
+    const size_t inputs = job->cell->inputs, hidden = job->cell->hidden, rows = job->rows;
+    const size_t step_rows = job->step_rows, end = job->steps * step_rows;
+    const size_t pieces = (vectors + ACCUMULATORS - 1) / ACCUMULATORS;
+    const real *bias = job->cell->by_depth, *input_weights = bias + vectors * LANES;
+    const real *weights = input_weights + inputs * vectors * LANES,
+               *head = has_head ? job->head->panels : NULL;
+    const lstmext_rows x = job->x, h = job->h, c = job->c, y = job->y;
+    lstmext_rows previous = job->previous_h;
+    for (size_t step = 0; step < end; previous = (lstmext_rows){row_of(h, step), h.stride}, step += step_rows)
+        for (size_t row = 0; row < rows; row++) {
+            vec z[TINY_VECTORS], head_sum = has_head ? vec_load(job->head_bias) : vec_splat(0);
+            UNROLL (piece, pieces) {
+                const size_t first = vectors * piece / pieces, count = vectors * (piece + 1) / pieces - first;
+                UNROLL (at, count) z[first + at] = vec_load(bias + (first + at) * LANES);
+                add_terms(z + first, count, row_of(x, step + row), inputs, input_weights + first * LANES,
+                          vectors, NULL, NULL);
+                add_terms(z + first, count, row_of(previous, row), hidden, weights + first * LANES, vectors,
+                          has_head && piece == 0 ? &head_sum : NULL, head);
+            }
+            if (has_head && step) vec_store(row_of(y, step - step_rows + row), head_sum);
+            finish_tiny_step(z, vectors, row_of(c, row), row_of(h, step + row));
+        }
+}
+
+/* A last group fills one, two or four vectors, and no fewer than hold a unit's gates. */
+#define TINY_CASE(vectors)                                                                                   \
+    case vectors:                                                                                            \
+        if (vectors > 4 * TINY_GROUPS || (vectors) % 4 * LANES == 2) break;                                  \
+        if (job->head)                                                                                       \
+            take_tiny_steps(job, vectors, true);                                                             \
+        else                                                                                                 \
+            take_tiny_steps(job, vectors, false);                                                            \
+        break;
+#define TINY_CASES(groups)                                                                                   \
+    TINY_CASE(4 * groups - 3)                                                                                \
+    TINY_CASE(4 * groups - 2)                                                                                \
+    TINY_CASE(4 * groups)
+
+static void KERNEL(tiny_steps)(const lstmext_stretch *job) {
+    const size_t hidden = job->cell->hidden, last = (hidden - 1) / LANES * LANES;
+    switch (4 * (last + lstmext_plain_width(hidden - last, LANES)) / LANES) {
+        TINY_CASES(1)
+        TINY_CASES(2)
+        TINY_CASES(3)
+        TINY_CASES(4)
+        TINY_CASES(5)
+        TINY_CASES(6)
+    }
+    const size_t last_step = (job->steps - 1) * job->step_rows;
+    for (size_t row = last_step; job->head && row < last_step + job->rows; row++) {
+        vec sum = vec_load(job->head_bias);
+        add_terms(NULL, 0, row_of(job->h, row), hidden, job->head->panels, 0, &sum, job->head->panels);
+        vec_store(row_of(job->y, row), sum);
+    }
+}
