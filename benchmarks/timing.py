@@ -21,9 +21,9 @@ def median_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
     return statistics.median(times)
 
 
-def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int = 5, budget: float = 0.3) -> dict[str, float]:
     """Each call's best median. They take turns, so that a noisy moment can't favour one."""
-    medians = [{name: median_seconds(call) for name, call in calls.items()} for _ in range(rounds)]
+    medians = [{name: median_seconds(call, budget) for name, call in calls.items()} for _ in range(rounds)]
     return {name: min(row[name] for row in medians) for name in calls}
 
 

@@ -99,7 +99,18 @@ def convert(model_path: Path, output: Path, select: str | None, constants: Const
     metavar="N",
     help="The longest sequence, for a model that reads time backwards; by default, 1024.",
 )
-def codegen(model_path: Path, folder: str, name: str, select: str | None, constants: Constants, max_steps: int) -> None:
+@click.option("--weights-file", is_flag=True, help="Put the weights in NAME.weights, which the code loads at run time.")
+@click.option("--weights-only", is_flag=True, help="Write only NAME.weights, for the code of a model of this shape.")
+def codegen(
+    model_path: Path,
+    folder: str,
+    name: str,
+    select: str | None,
+    constants: Constants,
+    max_steps: int,
+    weights_file: bool,
+    weights_only: bool,
+) -> None:
     """Write a model as two C files that need nothing else.
 
     \b
@@ -107,7 +118,10 @@ def codegen(model_path: Path, folder: str, name: str, select: str | None, consta
       lstmext codegen weights.npz -o src/ --name tracker
     """
     model = lstmext.load(model_path, select=select, constants=constants, backend="simd")
-    for path in lstmext.generate_c(model, folder, name=name, max_steps=max_steps):
+    paths = lstmext.generate_c(
+        model, folder, name=name, max_steps=max_steps, weights_file=weights_file, weights_only=weights_only
+    )
+    for path in paths:
         click.echo(path)
 
 

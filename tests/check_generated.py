@@ -15,7 +15,10 @@ from generated import assert_case_through_generated_c, load_case
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, help="cases, or folders that hold them")
-    cases = sorted(meta.parent for folder in parser.parse_args().folders for meta in folder.rglob("case.json"))
+    parser.add_argument("--compiler", default="cc -std=c99 -O1", help="a command with its flags")
+    parser.add_argument("--weights-file", action="store_true")
+    options = vars(parser.parse_args())
+    cases = sorted(meta.parent for folder in options.pop("folders") for meta in folder.rglob("case.json"))
     warnings.simplefilter("ignore")
     passed = failed = 0
     for case in cases:
@@ -28,7 +31,7 @@ def main():
             continue
         try:
             with tempfile.TemporaryDirectory() as folder:
-                assert_case_through_generated_c(path, meta, Path(folder))
+                assert_case_through_generated_c(path, meta, Path(folder), **options)
             passed += 1
         except Exception as error:
             failed += 1

@@ -56,7 +56,10 @@ def calls_header(program, header):
 class Generated:
     def __init__(self, model, folder, compiler="cc -std=c99 -O1", **options):
         self.core, self.executable = core_of(model), folder / "program"
-        header, source = lstmext.generate_c(model, folder, name="model", **options)
+        header, source, *self.weights = lstmext.generate_c(model, folder, name="model", **options)
+        self.emulator = ["qemu-aarch64"] * compiler.startswith("aarch64")
+        if not all(map(shutil.which, self.emulator)):
+            pytest.skip("needs qemu-aarch64")
         (folder / "calls.h").write_text(calls_header(self.core.program, header.read_text()))
         driver = Path(__file__).parent / "c" / "generated_driver.c"
         build(compiler, f"-I{folder}", source, driver, "-o", self.executable, "-lm")
@@ -73,7 +76,8 @@ class Generated:
             for call in calls:
                 for (x, length), one in zip(call, program.inputs, strict=True):
                     given += [np.int32([len(x), length]), x.astype(np.int32 if one.tokens else np.float32)]
-        printed = io.BytesIO(subprocess.check_output(self.executable, input=b"".join(x.tobytes() for x in given)))
+        command = [*self.emulator, self.executable, *self.weights]
+        printed = io.BytesIO(subprocess.check_output(command, input=b"".join(x.tobytes() for x in given)))
 
         def take(count, dtype=np.float32):
             return np.frombuffer(printed.read(4 * int(count)), dtype)
@@ -129,7 +133,7 @@ def load_case(path, meta):
     return lstmext.load(path, batch_first=meta["batch_first"], **options)
 
 
-def assert_case_through_generated_c(path, meta, folder):
+def assert_case_through_generated_c(path, meta, folder, **options):
     """A case is a model beside input.npz, expected.npz and its case.json, which is `meta`."""
     model, call = load_case(path, meta), dict(np.load(path.with_name("input.npz")))
 
@@ -139,7 +143,7 @@ def assert_case_through_generated_c(path, meta, folder):
 
     given = alone_or_all([call[label("x", at, len(model.inputs))] for at in range(len(model.inputs))])
     inputs = swapped(core_of(model).signature.convert_x(given), model.inputs)
-    program = Generated(model, folder, max_steps=max(1, *map(len, inputs)))
+    program = Generated(model, folder, max_steps=max(1, *map(len, inputs)), **options)
     y, (h, c) = program(alone_or_all(inputs), (call["h0"], call["c0"]) if "h0" in call else None, call.get("lengths"))
     assert not any(program.statuses), program.statuses
 

@@ -1,9 +1,10 @@
-"""`generate_c`: checks its arguments, and writes the two files."""
+"""`generate_c`: checks its arguments, and writes the files."""
 
 from __future__ import annotations
 
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 from lstmext import limits
@@ -21,15 +22,27 @@ _HEADERS = """assert complex ctype errno features fenv float inttypes iso646 lim
     stdarg stdatomic stdbool stddef stdint stdio stdlib stdnoreturn string tgmath threads time uchar wchar wctype"""
 
 
-def generate_c(model: LSTM, out_dir: FilePath, *, name: str, max_steps: int = 1024) -> tuple[Path, Path]:
+def generate_c(
+    model: LSTM,
+    out_dir: FilePath,
+    *,
+    name: str,
+    max_steps: int = 1024,
+    weights_file: bool = False,
+    weights_only: bool = False,
+) -> tuple[Path, ...]:
     """Write the model as standalone C in float32, and return the paths of `name`.h and `name`.c.
 
     A model that never looks ahead takes any number of steps, and any other takes up to `max_steps`.
+    With `weights_file`, the code loads its weights at run time, and the third path is that of `name`.weights.
+    `weights_only` writes that file alone, for code that was generated from another model of the same shape.
     """
     core = core_of(model)
     check_folder(out_dir)
     _check_name(name)
-    paths = Path(out_dir, f"{name}.h"), Path(out_dir, f"{name}.c")
+    in_file = bool(weights_file or weights_only)
+    suffixes = ([] if weights_only else [".h", ".c"]) + [".weights"] * in_file
+    paths = tuple(Path(out_dir, name + suffix) for suffix in suffixes)
     if taken := next(filter(_is_someone_elses, paths), None):
         raise InputError(f"{taken} exists, and lstmext did not write it; move it, or choose another name or folder")
     max_steps, program = whole_number("max_steps", max_steps, 1), core.program
@@ -40,12 +53,13 @@ def generate_c(model: LSTM, out_dir: FilePath, *, name: str, max_steps: int = 10
     if program.initial_h is not None and (rows := program.initial_h.shape[1]) > 1:
         warn(f"the model stores a state for each of {rows} rows; {name}_reset takes the first, {name}_reset_to_row any")
 
-    header, source = write_program(program, name, max_steps, core.path and os.path.basename(core.path))
+    contents = write_program(program, name, max_steps, core.path and os.path.basename(core.path), in_file)
     os.makedirs(out_dir, exist_ok=True)
-    # The two must match, so neither replaces an older file until both are written.
-    with replacing(paths[0]) as header_file, replacing(paths[1]) as source_file:
-        for file, text in ((header_file, header), (source_file, source)):
-            file.write(text.encode("ascii"))
+    # They must match, so none replaces an older file until all are written.
+    with ExitStack() as stack:
+        for path in paths:
+            file = stack.enter_context(replacing(path))
+            file.write(contents[path.suffix])
             file.flush()
     return paths
 

@@ -40,6 +40,7 @@ from strategies import SLACK, chains, networks
 ROOT = Path(__file__).parents[2]
 TOO_MANY_STEPS, BAD_TOKEN, TOO_FEW_STEPS, MISMATCHED_STEPS = 1, 2, 4, 5
 FAST_MATH = [pytest.param(f"{cc} -O3 -ffast-math -march=native", marks=pytest.mark.builds) for cc in ("gcc", "clang")]
+PLAIN_C, NEON = "cc -std=c99 -O1 -DLSTMEXT_PLAIN_C", "aarch64-linux-gnu-gcc -std=c99 -O2 -static"
 some = settings(max_examples=max(1, settings().max_examples // 5))  # each example is compiled
 
 
@@ -75,13 +76,13 @@ def call_for(model, steps):
     return x, model.final_state(x[:0], state), [steps, 0, steps // 2]
 
 
-def assert_matches_on_a_random_call(model, folder, compiler, steps, seed):
+def assert_matches_on_a_random_call(model, folder, compiler, steps, seed, weights_file=False):
     """With random lengths, in chunks if the model never looks ahead, and in place if that is allowed."""
     program, (x, state, lengths) = program_of(model), random_call(model, steps, 4, seed % 4 > 0, seed)
     for cell, h, c in zip(spec_of(model).cells, *state, strict=True):
         h[:, cell.output_size :] = c[:, cell.hidden_size :] = 0
     max_steps = max(max(len(part), one.fewest_steps) for part, one in zip(each(x), program.inputs, strict=True))
-    generated = Generated(model, folder, compiler, max_steps=max_steps)
+    generated = Generated(model, folder, compiler, max_steps=max_steps, weights_file=weights_file)
     y, (h, c) = got = generated(x, state, lengths)
     want_y, (want_h, want_c) = reference.run(spec_of(model), x, state, lengths)
 
@@ -105,7 +106,10 @@ def assert_matches_on_a_random_call(model, folder, compiler, steps, seed):
     "compiler",
     [
         "cc -std=c99 -O1",
-        pytest.param(f"gcc -std=c99 -O1 {SANITIZE}", marks=pytest.mark.builds),
+        pytest.param(PLAIN_C, marks=pytest.mark.builds),
+        pytest.param(NEON, marks=pytest.mark.builds),
+        pytest.param(f"gcc -std=c99 -O1 -march=native {SANITIZE}", marks=pytest.mark.builds),
+        pytest.param("gcc -std=c99 -Os -march=native", marks=pytest.mark.builds),
         pytest.param("gcc -std=c99 -O3 -march=native", marks=pytest.mark.builds),
         pytest.param("clang -std=c99 -O3 -march=native", marks=pytest.mark.builds),
         pytest.param("g++ -x c++ -std=c++20 -O2", marks=pytest.mark.builds),
@@ -117,7 +121,56 @@ def assert_matches_on_a_random_call(model, folder, compiler, steps, seed):
 @given(steps=st.sampled_from([9, 0, 1, 4, 13, 47]), seed=st.integers(0, 999), data=st.data())
 def test_any_model_matches_the_reference(tmp_path, compiler, specs, steps, seed, data):
     model = model_of(data.draw(specs() | specs(forward=True)), dtype="float32")
-    assert_matches_on_a_random_call(model, tmp_path, compiler, steps, seed)
+    assert_matches_on_a_random_call(model, tmp_path, compiler, steps, seed, data.draw(st.booleans()))
+
+
+def seams():
+    """Cells of each kind that end within a vector, at its middle and at its end, on both sides of what is small."""
+    random = np.random.default_rng(0)
+
+    def cell(kind, inputs, hidden, **more):
+        rows = {"lstm": 4, "rnn": 1}.get(kind, 3) * hidden
+        arrays = (np.float32(random.uniform(-0.3, 0.3, shape)) for shape in ((rows, inputs), (rows, hidden), rows))
+        named = dict(zip(("input_weights", "recurrent_weights", "bias"), arrays, strict=True))
+        return Recurrent((stages.Cell(kind=kind, **named, **more),))
+
+    peepholes = normal(3 * 20) / 4
+    cells = [cell("lstm", 1, 8), cell("lstm", 8, 20, peepholes=peepholes), cell("gru", 20, 23), cell("lstm", 23, 32)]
+    cells += [cell("gru_reset_before", 32, 37), cell("rnn", 37, 3), cell("lstm", 3, 53)]
+    return chain(*cells, Dense(normal(2, 53) / 4, normal(2)))
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        PLAIN_C,
+        "cc -std=c99 -Os -march=native",
+        *(
+            pytest.param(compiler, marks=pytest.mark.builds)
+            for compiler in (
+                NEON,
+                "clang -std=c99 -O2 -DLSTMEXT_PLAIN_C",
+                "clang -std=c99 -Os -march=native",
+                "g++ -x c++ -O3 -march=native",
+                f"gcc -std=c99 -O1 -march=native {SANITIZE}",
+            )
+        ),
+    ],
+)
+def test_sizes_around_each_vector(tmp_path, compiler):
+    assert_matches_on_a_random_call(seams(), tmp_path, compiler, 13, 1)
+
+
+def test_the_plain_path_has_no_extension(tmp_path):
+    _, source = lstmext.generate_c(seams(), tmp_path, name="model")
+    vectors, plain = (subprocess.check_output([*cc.split(), "-E", source], text=True) for cc in ("cc", PLAIN_C))
+    assert "loose_vec" in vectors and "loose_vec" not in plain and "typedef float vec;" in plain
+
+
+def test_a_cell_may_use_a_function_from_libm(tmp_path):
+    cell = replace(PLAIN.cells[0], candidate_activation=Activation("sigmoid"), output_activation=Activation("sqrt"))
+    model, x = chain(Recurrent((cell,))), normal(6, 2, 5)
+    assert_close(Generated(model, tmp_path)(x), reference.run(spec_of(model), x), 3e-6)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +207,9 @@ def test_a_long_mean_does_not_drift_and_a_maximum_starts_below_everything(tmp_pa
     assert largest == x.max()
 
 
-@pytest.mark.parametrize("compiler", ["cc -std=c99 -O1", *FAST_MATH])
+@pytest.mark.parametrize(
+    "compiler", ["cc -std=c99 -O1", PLAIN_C, pytest.param(NEON, marks=pytest.mark.builds), *FAST_MATH]
+)
 def test_each_function_over_the_whole_range(tmp_path, compiler):
     """The bound is a few roundings of the result, and a few of x, by which a steep function magnifies any."""
     functions = [Activation(name, 0.5, 0.75) for name in FUNCTIONS]

@@ -1,5 +1,5 @@
 /* Runs a generated model called `model` on rows from standard input. calls.h says how its functions are
- * called.
+ * called. Code that loads its weights takes their file as the argument.
  *
  * A row is three int32s (its calls, whether a state follows, and whether y is x), the state, and the calls. A
  * call is each input's steps and length, as int32s, and its data. It writes its status and each output, after
@@ -58,15 +58,32 @@ static void take_call(model_session *session, size_t in_place) {
     for (size_t at = 0; at < INPUT_COUNT; at++) free(x[at]);
 }
 
-int main(void) {
+#ifdef MODEL_FILE_BYTES
+static model_weights weights;
+#define STARTED session, &weights
+
+static void load_weights(const char *path) {
+    static char bytes[MODEL_FILE_BYTES];
+    FILE *file = fopen(path, "rb");
+    const int status = model_load(&weights, bytes, fread(bytes, 1, sizeof bytes, file));
+    fclose(file);
+    if (status) exit(status);
+}
+#else
+#define STARTED session
+#define load_weights(path) (void)(path)
+#endif
+
+int main(int count, char **arguments) {
+    load_weights(arguments[count - 1]);
     int32_t head[3];
     for (size_t row = 0; fread(head, sizeof head, 1, stdin) == 1; row++) {
         model_session *session = (model_session *)poisoned(sizeof *session);
 #ifdef MODEL_STORED_ROWS
-        if (model_reset_to_row(session, MODEL_STORED_ROWS) != MODEL_BAD_ROW) return 3;
-        model_reset_to_row(session, row % MODEL_STORED_ROWS);
+        if (model_reset_to_row(STARTED, MODEL_STORED_ROWS) != MODEL_BAD_ROW) return 3;
+        model_reset_to_row(STARTED, row % MODEL_STORED_ROWS);
 #else
-        model_reset(session);
+        model_reset(STARTED);
 #endif
         if (head[1]) read_exactly(session->h, sizeof session->h);
         if (head[1]) read_exactly(session->c, sizeof session->c);

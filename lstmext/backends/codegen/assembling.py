@@ -8,19 +8,43 @@ from lstmext.backends.codegen.literals import quoted
 from lstmext.backends.codegen.operations import Functions, PassWriter
 from lstmext.backends.codegen.placement import Placement, Rows
 from lstmext.backends.codegen.rendering import helpers_for, indented, mentions, render, template
-from lstmext.backends.codegen.weights import PANEL, TILE
+from lstmext.backends.codegen.weights import PANEL, TILE, Weights
+from lstmext.backends.codegen.weights_file import WeightsFile
 from lstmext.errors import InputError
 from lstmext.ir.program import Pass, Program
 
+FEW_WEIGHTS = 2048  # with no more, and narrow cells, the widest vectors would only make each division slower
 
-def write_program(program: Program, name: str, max_steps: int, file_name: str | None) -> tuple[str, str]:
-    """The header and the source, of a program in float32."""
+
+def write_program(
+    program: Program, name: str, max_steps: int, file_name: str | None, weights_file: bool
+) -> dict[str, bytes]:
+    """The files of a program in float32, by their suffixes."""
+    values, sections, weights = _write_code(program, name, max_steps, weights_file)
+    values["source"] = quoted(file_name) if file_name else "weights in memory"
+    files = {}
+    if weights_file:
+        # A file may go with code of any name.
+        facts, code, _ = _write_code(program, "model", max_steps, True)
+        sizes = [str(facts[fact]) for fact in ("port_sizes", "cells", "h_width", "c_width", "stored_rows", "panel")]
+        file = WeightsFile(weights.floats(), [*sizes, *code.values()])
+        values |= file.values()
+        sections["loader"], files[".weights"] = render(template("loader.c"), values), file.contents
+    sections["target"] = render(template("target.c"), values)
+    texts = {".h": render(template("header.h"), values), ".c": render(template("source.c"), values | sections)}
+    return {suffix: f"{text}\n".encode("ascii") for suffix, text in texts.items()} | files
+
+
+def _write_code(
+    program: Program, name: str, max_steps: int, weights_file: bool
+) -> tuple[dict[str, object], dict[str, str], Weights]:
+    """The templates' values, the sections of the source that depend on the model, and its weights."""
     interface = Interface(program, name, max_steps)
-    places = Placement(program, interface)
+    places = Placement(program, interface, weights_file)
     if places.spoils_x():
-        places = Placement(program, interface, holds_y=True)
+        places = Placement(program, interface, weights_file, holds_y=True)
     values = _facts(program) | interface.values() | {"name": name, "NAME": name.upper(), "max_steps": max_steps}
-    values |= {"piece": places.piece, "source": quoted(file_name) if file_name else "weights in memory"}
+    values |= {"piece": places.piece} | _weights_values(name, weights_file)
 
     functions = Functions(program, values)
     passes = dict(
@@ -47,7 +71,16 @@ def write_program(program: Program, name: str, max_steps: int, file_name: str | 
     sections |= {"helpers": helpers_for("\n".join(sections.values())), "weights": weights.definitions()}
     for fact, macro in (("has_infinities", "UNBOUNDED"), ("has_long_sums", "AS_WRITTEN")):
         values[fact] = any(macro in text for text in sections.values())
-    return render(template("header.h"), values) + "\n", render(template("source.c"), values | sections) + "\n"
+    return values, sections, weights
+
+
+def _weights_values(name: str, weights_file: bool) -> dict[str, object]:
+    return {
+        "weights_file": weights_file,
+        "for_weights": f"const {name}_session *session, " * weights_file,
+        "reset_parameters": f"{name}_session *session" + f", const {name}_weights *weights" * weights_file,
+        "reset_arguments": "session" + ", weights" * weights_file,
+    }
 
 
 def _write_pass(
@@ -98,6 +131,7 @@ def _facts(program: Program) -> dict[str, object]:
         "summary": "\n".join(f" * {number:3} {stage.description}" for number, stage in enumerate(program.stages, 1)),
         "panel": PANEL,
         "tile": TILE,
+        "fills_wide_vectors": max(program.state_widths) > PANEL // 2 or program.parameter_count > FEW_WEIGHTS,
         "cells": program.cells,
         "h_width": program.state_widths[0],
         "c_width": program.state_widths[1],

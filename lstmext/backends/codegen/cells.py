@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.backends.codegen.literals import applied, literal
+from lstmext.backends.codegen.literals import applied, clipped, literal
 from lstmext.backends.codegen.session import Session
 from lstmext.backends.codegen.weights import PANEL, Weights, padded, round_up
+from lstmext.ir.stages import Activation
 from lstmext.ir.stages.cell import NORM_EPSILON, Cell
 
-UNIT_GRAIN = 8  # a gate's loop then has no scalar remainder
+UNIT_GRAIN = 8  # a gate then ends with a whole vector, or with half of the widest
+SMALL_UNITS = 48  # up to which a step's sums fit in the registers of AVX-512
 
 
 def cell_values(cell: Cell, owner: str, weights: Weights, session: Session, steps: int) -> dict[str, object]:
@@ -18,13 +20,14 @@ def cell_values(cell: Cell, owner: str, weights: Weights, session: Session, step
     units = round_up(cell.hidden_size, UNIT_GRAIN)
     columns, output_columns = round_up(cell.gates * units, PANEL), round_up(cell.output_size, PANEL)
     session.reserve("sums", steps * columns)
-    session.reserve("h", output_columns)
-    if cell.kind == "lstm":
-        session.reserve("c", units)
+    if cell.projection is not None:
+        session.reserve("h", output_columns)
     if cell.family == "gru" or cell.projection is not None:
         session.reserve("spare", columns if cell.kind == "gru" else units)
     return {
         **{kind: kind == cell.kind for kind in ("lstm", "gru", "gru_reset_before", "rnn")},
+        "small": units <= SMALL_UNITS,
+        "unroll": "UNROLL_GATES " * (units <= SMALL_UNITS),
         "inputs": cell.input_size,
         "hidden": cell.hidden_size,
         "padded": units,
@@ -74,13 +77,18 @@ def _lstm_gates(cell: Cell, units: int) -> dict[str, object]:
         "output_at": (cell.gates - 1) * units,
         "epsilon": literal(NORM_EPSILON),
         "cell_clip": cell.cell_clip and literal(cell.cell_clip),
-        **{
-            f"{gate}_gate": applied(cell.gate_activation, f"{gate}[unit]", cell.gate_clip)
-            for gate in ("input", "forget", "output")
-        },
-        "candidate": applied(cell.candidate_activation, "candidate[unit]", cell.gate_clip),
-        "squashed_cell": applied(cell.output_activation, "c[unit]"),
+        **{f"{gate}_gate": applied(cell.gate_activation, gate, cell.gate_clip) for gate in ("input", "forget")},
+        "candidate": applied(cell.candidate_activation, "candidate", cell.gate_clip),
+        "gated_candidate": _gated(cell, "input", cell.candidate_activation, clipped("candidate", cell.gate_clip)),
+        "gated_cell": _gated(cell, "output", cell.output_activation, "cell"),
     }
+
+
+def _gated(cell: Cell, gate: str, activation: Activation, value: str) -> str:
+    gate = clipped(gate, cell.gate_clip)
+    if (cell.gate_activation.function, activation.function) == ("sigmoid", "tanh"):
+        return f"gated_tanh({gate}, {value})"
+    return f"{applied(cell.gate_activation, gate)} * {applied(activation, value)}"
 
 
 def _simple_gates(cell: Cell) -> dict[str, object]:

@@ -14,8 +14,9 @@ _PARAMETERS = {
 }
 _RENAMED = {
     **{name: f"vector_{name}" for name in ("tanh", "exp", "erf")},  # libm has these names, but does not vectorise
-    **{"log": "logf", "abs": "fabsf", "sqrt": "sqrtf"},
+    "abs": "magnitude",
 }
+FROM_LIBM = {"log": "logf", "sqrt": "sqrtf"}
 
 
 def literal(value: float) -> str:
@@ -37,11 +38,16 @@ def quoted(text: str) -> str:
     return f'"{quote(text, safe=" :", errors="replace")}"'
 
 
+def clipped(value: str, clip: float | None) -> str:
+    return applied(Activation("clamp", -clip, clip), value) if clip else value
+
+
 def applied(activation: Activation, value: str, clip: float | None = None) -> str:
-    """A call of the function of that name in helpers.c.in."""
-    if clip:
-        value = applied(Activation("clamp", -clip, clip), value)
+    """A call of the function of that name in the templates."""
+    value = clipped(value, clip)
     if activation.function == "identity":
         return value
+    if activation.function in FROM_LIBM:
+        return f"each_lane({FROM_LIBM[activation.function]}, {value})"
     parameters = map(literal, (activation.alpha, activation.beta)[: _PARAMETERS.get(activation.function, 0)])
     return f"{_RENAMED.get(activation.function, activation.function)}({', '.join([value, *parameters])})"

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from lstmext.backends.codegen.cells import cell_values
 from lstmext.backends.codegen.interface import Interface
-from lstmext.backends.codegen.literals import applied, initialiser, literal
+from lstmext.backends.codegen.literals import FROM_LIBM, applied, initialiser, literal
 from lstmext.backends.codegen.placement import Placement, Rows
 from lstmext.backends.codegen.rendering import indented, parts, render
-from lstmext.backends.codegen.weights import PANEL, round_up
+from lstmext.backends.codegen.weights import PANEL, is_dots, round_up
 from lstmext.ir import program as ir
 from lstmext.ir.clocks import ONCE
 from lstmext.ir.stages import Operation
@@ -25,8 +25,8 @@ _OPERATIONS: dict[Operation, str] = {
     "divide": "a / b",
     "maximum": "larger(a, b)",
     "minimum": "-larger(-a, -b)",
-    "prelu": "leaky_relu(a, b)",
-    "where": "choose(b != 0, a, 0)",
+    "prelu": "choose(a < 0, b * a, a)",
+    "where": "choose(b != 0, a, splat(0))",
 }
 
 
@@ -35,6 +35,7 @@ class Functions:
 
     def __init__(self, program: ir.Program, names: Mapping[str, object]) -> None:
         self._stages, self._names = program.stages, names
+        self.state_widths, self.for_weights = program.state_widths, names["for_weights"]
         self._uses: Counter[str] = Counter()
         self.texts: list[str] = []
 
@@ -57,6 +58,7 @@ class PassWriter:
         self._weights, self._session = places.weights, places.session
         self.timed = one.clock != ONCE
         self._total, self._first, self._count = ("total", "first", "count") if self.timed else ("1", "0", "1")
+        self._for_weights = ["session"] * self._weights.in_file  # the arguments through which a function finds them
         self.before: list[str] = []
         self.each: list[str] = []  # for every piece
         self.after: list[str] = []
@@ -75,8 +77,10 @@ class PassWriter:
                 self._product(op)
             case ir.Apply(activation=activation):
                 whole_range = replace(activation, function="logistic") if activation.function == "sigmoid" else None
-                value = applied(whole_range or activation, "in[step * in_stride + at]")
-                self._stepwise("apply", op, activation.function, value=value)
+                value = applied(whole_range or activation, "x")
+                self._stepwise(
+                    "apply", op, activation.function, value=value, from_libm=FROM_LIBM.get(activation.function)
+                )
             case ir.Combine():
                 self._combine(op)
             case ir.Fold():
@@ -129,7 +133,8 @@ class PassWriter:
     def _read(self, op: ir.Read) -> None:
         source, is_plain = self._places[op.source], op.is_plain(self._pass.clock)
         if is_plain and op.tokens:
-            self._add("look_up", op, self._functions.name(op, "look_up"), [self._at(op.tokens)], table=source.pointer())
+            sources = [*self._for_weights, self._at(op.tokens)]
+            self._add("look_up", op, self._functions.name(op, "look_up"), sources, table=source.pointer())
         elif is_plain:
             self.copy(self._places[op.target], source, op.source.width)
         else:
@@ -137,6 +142,7 @@ class PassWriter:
             sources = [self._places[op.tokens or op.source].pointer(), available, self._start(op.taps, available)]
             values = op.taps._asdict() | {"fill": literal(op.taps.fill), "pitch": op.pitch, "hop": op.hop}
             values["table"] = op.tokens and source.pointer()
+            sources = self._for_weights * bool(op.tokens) + sources
             self._add("taps", op, self._functions.name(op, "taps"), [*sources, self._first], **values)
 
     def _start(self, taps: ir.Taps, available: str) -> str:
@@ -166,13 +172,16 @@ class PassWriter:
     def _product(self, op: ir.Product) -> None:
         name, (outputs, inputs) = self._functions.name(op, "product"), op.weights.shape
         columns = round_up(outputs, PANEL)
+        add_matrix = self._weights.add if is_dots(op) else self._weights.add_matrix
         values = {
-            "matrix": self._weights.add_matrix(f"{name}_matrix", op.weights),
+            "matrix": add_matrix(f"{name}_matrix", op.weights),
             "bias": self._weights.add_bias(f"{name}_bias", op.bias, outputs),
             **{"inputs": inputs, "outputs": outputs, "columns": columns, "groups": op.groups, "hop": op.hop},
         }
         if op.groups == 1:
-            self._add("product", op, name, [self._at(op.source)], **values)
+            self._add(
+                "dots" if is_dots(op) else "product", op, name, [*self._for_weights, self._at(op.source)], **values
+            )
         else:
             self._session.reserve("sums", op.groups * columns)
             self._add("products", op, name, ["session", self._at(op.source)], **values)
@@ -184,8 +193,8 @@ class PassWriter:
             self._functions.name(op, op.operation),
             [self._at(op.source), self._at(op.other)],
             other_stride=self._places[op.other].stride,
-            in_column=" + at" * (op.source.width > 1),
-            other_column=" + at" * (op.other.width > 1),
+            a=_operand("in", op.source),
+            b=_operand("other", op.other),
             value=_OPERATIONS[op.operation],
         )
 
@@ -193,7 +202,7 @@ class PassWriter:
         name = self._functions.name(op, "norm")
         scales, bias = self._weights.add(f"{name}_scales", op.weights), self._weights.add(f"{name}_bias", op.bias)
         values = {"scales": scales, "bias": bias, "size": len(op.weights), "epsilon": literal(op.epsilon)}
-        self._add("normalize", op, name, [self._at(op.source)], **values)
+        self._add("normalize", op, name, [*self._for_weights, self._at(op.source)], **values)
 
     def _recall(self, op: ir.Recall) -> None:
         name = self._functions.name(op, "history")
@@ -212,6 +221,15 @@ class PassWriter:
         steps = self._places.steps_at_once(self._pass.clock)
         values = cell_values(op.cell, name, self._weights, self._session, steps)
         values |= {"index": op.index, "masked": op.mask, "mask_stride": op.mask and self._places[op.mask].stride}
+        gates_have_weights = self._weights.in_file and any(
+            map(values.get, ("peepholes", "norm_weights", "after_reset"))
+        )
+        values |= {
+            "for_gate_weights": self._functions.for_weights if gates_have_weights else "",
+            "gate_weights": "session, " * gates_have_weights,
+            "narrower_h": op.cell.output_size < self._functions.state_widths[0],
+            "narrower_c": op.cell.kind == "lstm" and op.cell.hidden_size < self._functions.state_widths[1],
+        }
         for template in (op.cell.kind, "steps"):
             self._define(parts("cells.c")[template], op, name, **values)
         self._call(name, op, "session", *(self._at(part) for part in (op.source, op.mask) if part))
@@ -232,3 +250,9 @@ class PassWriter:
     def _leave(self, final: ir.Part | None, state: str) -> None:
         if final:
             self.after.append(f"memcpy({self._places[final].pointer()}, {state}, {final.width} * sizeof(float));")
+
+
+def _operand(name: str, part: ir.Part) -> str:
+    """One column counts for all."""
+    row = f"step * {name}_stride"
+    return f"load_at({name} + {row}, at, width)" if part.width > 1 else f"splat({name}[{row}])"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lstmext.backends.codegen.interface import Interface
 from lstmext.backends.codegen.session import Session
-from lstmext.backends.codegen.weights import PANEL, TILE, Weights, round_up
+from lstmext.backends.codegen.weights import PANEL, TILE, Weights, is_dots, round_up
 from lstmext.ir.clocks import ONCE, Clock
 from lstmext.ir.program import Buffer, Part, Pass, Primitive, Product, Program, Read, Recur, Write
 
@@ -31,9 +31,9 @@ class Rows(NamedTuple):
 class Placement:
     """With `holds_y`, the one output is made in the session, and copied out once x is no longer needed."""
 
-    def __init__(self, program: Program, interface: Interface, holds_y: bool = False) -> None:
+    def __init__(self, program: Program, interface: Interface, weights_file: bool, holds_y: bool = False) -> None:
         self._program, self._interface = program, interface
-        self.session, self.weights = Session(program), Weights()
+        self.session, self.weights = Session(program), Weights(weights_file)
         self.piece = TILE * (1 if program.parameter_count <= CACHED_WEIGHTS else 8)
         self.held_y = self._hold_y() if holds_y else None
         self._rows: dict[Buffer, Rows] = {}
@@ -114,7 +114,7 @@ class Placement:
         slots: dict[int, int] = {}
         for buffer, ops in makers.items():
             sources = {self._mirrored(op, one) for op in ops}
-            fills_panels = isinstance(ops[0], Product) and ops[0].groups == 1
+            fills_panels = isinstance(ops[0], Product) and ops[0].groups == 1 and not is_dots(ops[0])
             stride = round_up(buffer.width, PANEL) if fills_panels else buffer.width
             if len(sources) == 1 and (source := sources.pop()):
                 self._rows[buffer] = source

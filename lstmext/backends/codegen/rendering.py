@@ -12,6 +12,7 @@ from importlib import resources
 from string import Template
 
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
+_HELPERS = ("vectors.c", "products.c", "activations.c", "helpers.c")  # each calls only those before it
 
 
 @cache
@@ -46,16 +47,20 @@ def indented(lines: Iterable[str], depth: int = 1) -> str:
     return textwrap.indent("\n".join(lines), "    " * depth)
 
 
+def without_comments(code: str) -> str:
+    return _COMMENT.sub("", code)
+
+
 def mentions(code: str, name: str) -> bool:
     """Whether the code, outside its comments, uses a name that is not a struct's member."""
-    return bool(re.search(rf"(?<![\w.]){name}\b", _COMMENT.sub("", code)))
+    return bool(re.search(rf"(?<![\w.]){name}\b", without_comments(code)))
 
 
 def helpers_for(code: str) -> str:
     """Those that the code calls, and those that they call. Compilers warn of any other."""
     needed: list[str] = []
     called = _called_in(code)
-    for name, text in reversed(parts("helpers.c").items()):
+    for name, text in reversed([part for file in _HELPERS for part in parts(file).items()]):
         if name in called:
             needed.insert(0, text)
             called |= _called_in(text)
@@ -63,4 +68,4 @@ def helpers_for(code: str) -> str:
 
 
 def _called_in(code: str) -> set[str]:
-    return set(re.findall(r"(\w+)\(", _COMMENT.sub("", code)))
+    return set(re.findall(r"(\w+)\(", without_comments(code)))
