@@ -77,8 +77,7 @@ def test_code_runs_another_model_of_its_shape_as_that_models_own_code_does(tmp_p
             for at in (seed, second)
         ]
         layers = [Recurrent((cell,)) for cell in cells]
-        model = chain(Embedding(normal(11, 7, seed=seed)), *layers, Dense(normal(3, 7, seed=seed)), **state)
-        return model.with_scaling(y=(normal(3, seed=seed), 2.0 + seed))
+        return chain(Embedding(normal(11, 7, seed=seed)), *layers, Dense(normal(3, 7, seed=seed)), **state)
 
     first, other = made(1, 1), made(2, 3)  # only the first has two equal layers
     program, x = Generated(first, tmp_path / "first", weights_file=True), random_call(first, 9, 2)[0]
@@ -141,9 +140,10 @@ static amp_weights loaded[2];
 static amp_session sessions[2];
 int main(int count, char **paths) {
     static char bytes[AMP_FILE_BYTES];
-    for (int at = 1; at < count; at++)
-        if (choose_model(&sessions[at - 1], &loaded[at - 1], bytes, fread(bytes, 1, sizeof bytes, fopen(paths[at], "rb"))))
-            return 1;
+    for (int at = 1; at < count; at++) {
+        const size_t size = fread(bytes, 1, sizeof bytes, fopen(paths[at], "rb"));
+        if (choose_model(&sessions[at - 1], &loaded[at - 1], bytes, size)) return 1;
+    }
     moved.weights = loaded[1];
     loaded[1] = loaded[0];
     amp_reset(&sessions[1], &moved.weights);
