@@ -108,7 +108,7 @@ def measure(path: Path, compiler: list[str], older: bool) -> dict[str, float]:
     exact = lstmext.load(path, select="lstm,head", dtype="float64")(x.astype(np.float64))[0]
     for name, call in calls.items():
         np.testing.assert_allclose(call(), exact, atol=1e-6, rtol=0, err_msg=name)
-    return {name: seconds / SAMPLES * 1e9 for name, seconds in in_turns(calls, rounds=15, budget=0.02).items()}
+    return {name: seconds / SAMPLES * 1e9 for name, seconds in in_turns(calls, rounds=50, budget=0.005).items()}
 
 
 def report(times: list[dict[str, float]], older: bool) -> None:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import lstmext
 from lstmext import InputError, ModelError, limits
+from lstmext.backends import cpu
 from lstmext.cli.main import main
 from lstmext.formats.chain import chain_of
 from lstmext.ir import stages
@@ -41,6 +42,7 @@ ROOT = Path(__file__).parents[2]
 TOO_MANY_STEPS, BAD_TOKEN, TOO_FEW_STEPS, MISMATCHED_STEPS = 1, 2, 4, 5
 FAST_MATH = [pytest.param(f"{cc} -O3 -ffast-math -march=native", marks=pytest.mark.builds) for cc in ("gcc", "clang")]
 PLAIN_C, NEON = "cc -std=c99 -O1 -DLSTMEXT_PLAIN_C", "aarch64-linux-gnu-gcc -std=c99 -O2 -static"
+NEEDS_AVX2 = pytest.mark.skipif("avx2" not in cpu.families(), reason="needs AVX2")
 some = settings(max_examples=max(1, settings().max_examples // 5))  # each example is compiled
 
 
@@ -145,6 +147,7 @@ def seams():
     [
         PLAIN_C,
         "cc -std=c99 -Os -march=native",
+        pytest.param("gcc -std=c99 -O2 -march=haswell", marks=[pytest.mark.builds, NEEDS_AVX2]),
         *(
             pytest.param(compiler, marks=pytest.mark.builds)
             for compiler in (
