@@ -33,3 +33,27 @@ def integers(name: str, value: Any) -> Array:
     if (wrong := array[converted != array]).size:
         raise InputError(f"{name} must hold integers, but has {wrong[0]}")
     return converted
+
+
+def row_numbers(rows: Any, batch: int) -> Array:
+    """The rows of a stream that indices or a boolean mask name, in order, as int64 in 0..batch - 1."""
+    given = real_array("rows", rows, InputError)
+    if given.ndim > 1:
+        raise InputError(f"rows has shape {given.shape}, but must be a flat list of indices, or a boolean mask")
+    if given.dtype.kind == "b":
+        if given.shape != (batch,):
+            raise InputError(f"rows is a boolean mask of shape {given.shape}, but this stream has {batch} rows")
+        return np.flatnonzero(given).astype(np.int64)
+    if given.dtype.kind == "f" and given.size:
+        raise InputError(f"rows must hold integers or booleans, but has the {given.dtype} {given.flat[0]}")
+    if (wrong := given[(given < -batch) | (given >= batch)]).size:
+        raise InputError(f"rows holds {wrong[0]}, but this stream has rows 0..{batch - 1}")
+    return given.astype(np.int64).reshape(-1) % max(batch, 1)
+
+
+def distinct_rows(rows: Any, batch: int) -> Array:
+    numbers = row_numbers(rows, batch)
+    ordered = np.sort(numbers)
+    if (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
+        raise InputError(f"rows names row {repeated[0]} twice, but a call advances each row once")
+    return numbers

@@ -97,11 +97,22 @@ def of_step(program: Program, shapes: Sequence[Shape], rows: int) -> Layout:
     for number, (shape, form) in enumerate(zip(shapes, layout.x, strict=True)):
         if shape != form.shape:
             fits = f"{form.shape}" + (f" or {form.shape[1:]}" if rows == 1 and not number else "")
+            counted = "one row" if rows == 1 else f"{rows} rows"
             raise InputError(
-                f"{label('x', number, len(shapes))}_t has shape {shape}, but a step of this stream takes {fits}; "
+                f"{label('x', number, len(shapes))}_t has shape {shape}, but a step of {counted} takes {fits}; "
                 "feed() takes several steps"
             )
     return layout
+
+
+def check_chunk(layout: Layout, rows: int, are_chosen: bool) -> None:
+    """A chunk has a row for each of a stream's, or for each that is chosen."""
+    if layout.rows != rows:
+        shapes = tuple(form.shape for form in layout.x)
+        raise InputError(
+            f"a chunk of shape {shapes if len(shapes) > 1 else shapes[0]} has {layout.rows} rows, "
+            f"but {'rows names' if are_chosen else 'this stream has'} {rows}"
+        )
 
 
 def check_agreements(program: Program, layout: Layout, lengths: Sequence[Array | None]) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from lstmext.arrays import Array
 from lstmext.backends import choose_backend, make_engine
 from lstmext.errors import ModelError, warn
+from lstmext.formats import bundle
+from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
 from lstmext.ir.spec import Spec
 from lstmext.runtime.observers import Observers, observed
@@ -22,6 +26,10 @@ class Core:
         self.signature = self.engine.signature
         self.observers: Observers = {}
         self.may_warn = spec.batch_first is None  # nobody has said what the layout is, and the user has not been told
+
+    def __reduce__(self) -> tuple[Callable[..., Core], tuple[object, ...]]:
+        """Streams that are pickled together then hold the weights once."""
+        return _unpickle, (bundle.to_arrays(self.spec), self.requested_backend)
 
     def run(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
         """`Engine.run`, observed."""
@@ -41,3 +49,8 @@ class Core:
                 "the model records no layout, so x was read as time-major: (time, batch, ...). "
                 "Pass batch_first=True or batch_first=False when loading it, to choose"
             )
+
+
+def _unpickle(arrays: dict[str, Array], backend: str) -> Core:
+    """Pickles of streams name this function."""
+    return Core(prepare(bundle.from_arrays(arrays)), backend)

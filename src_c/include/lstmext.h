@@ -222,6 +222,10 @@ typedef struct {
     void *h, *c;               /* the same shapes, and maybe the same arrays */
     const void *memory0;       /* (batch, memory), or NULL before the first step */
     void *memory;              /* likewise, or NULL if it is not wanted */
+    /* NULL, or (batch) distinct places: h, c and the memory then have `state_batch` rows, of which the call
+     * reads and writes these alone. */
+    const int64_t *state_rows;
+    size_t state_batch;
     size_t threads;
     /* NULL, or (stages + clocks) zeros. Gets each stage's nanoseconds, as a mean over the threads that worked
      * apart, and then each clock's steps in all rows. */

@@ -10,18 +10,23 @@ static char *stored_vector(const lstmext_sweep *sweep, lstmext_part part, const 
     return lstmext_vector_at(lstmext_port_of(sweep, part, bytes_of(sweep, 1)), 0, row);
 }
 
+static size_t state_row(const lstmext_sweep *sweep, const lstmext_row *row) {
+    const int64_t *places = sweep->lane->call->state_rows;
+    return places ? (size_t)places[row->index] : row->index;
+}
+
 static const char *memory_before(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_row *row) {
     const lstmext_model *model = sweep->lane->model;
     const void *given = sweep->lane->call->memory0;
     return lstmext_offset(model, given ? given : model->memory,
-                          (given ? row->index * model->count.memory : 0) + op->spec.memory);
+                          (given ? state_row(sweep, row) * model->count.memory : 0) + op->spec.memory);
 }
 
 /* NULL if the call does not want it. */
 static char *memory_after(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_row *row) {
     const lstmext_model *model = sweep->lane->model;
     void *wanted = sweep->lane->call->memory;
-    return wanted ? lstmext_offset(model, wanted, row->index * model->count.memory + op->spec.memory) : NULL;
+    return wanted ? lstmext_offset(model, wanted, state_row(sweep, row) * model->count.memory + op->spec.memory) : NULL;
 }
 
 static char *memory_in_lane(const lstmext_sweep *sweep, const lstmext_op *op, size_t place) {
@@ -48,7 +53,8 @@ static state_part part_of(const lstmext_sweep *sweep, const lstmext_op *op, size
 }
 
 static size_t entry_of(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_row *row) {
-    return op->cell.index * sweep->lane->call->batch + row->index;
+    const lstmext_call *call = sweep->lane->call;
+    return op->cell.index * (call->state_rows ? call->state_batch : call->batch) + state_row(sweep, row);
 }
 
 static void load_cell(const lstmext_sweep *sweep, const lstmext_op *op, size_t which) {

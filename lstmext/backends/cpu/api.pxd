@@ -98,6 +98,8 @@ cdef extern from "include/lstmext.h" nogil:
         void *c
         const void *memory0
         void *memory
+        const int64_t *state_rows
+        size_t state_batch
         size_t threads
         int64_t *profile
         c_bool (*interrupted)(void *context) noexcept nogil

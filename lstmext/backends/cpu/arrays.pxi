@@ -1,5 +1,19 @@
 # Part of engine.pyx: what it asks of NumPy's arrays, and a Layout in a form that costs no Python to use.
 
+cdef inline Py_ssize_t count_of(arrays) noexcept:
+    """`arrays` is a tuple of them, or one alone, so that no tuple need be made for it."""
+    return len(<tuple> arrays) if type(arrays) is tuple else 1
+
+
+cdef inline cnp.ndarray part_of(arrays, Py_ssize_t number):
+    return <cnp.ndarray> ((<tuple> arrays)[number] if type(arrays) is tuple else arrays)
+
+
+cdef inline bint is_one_for_each(given, Py_ssize_t ports) noexcept:
+    """As users pass inputs and outputs: one stays plain, and several are a tuple."""
+    return count_of(given) == ports and (type(given) is tuple) == (ports > 1)
+
+
 cdef inline bint has_type(cnp.ndarray array, int type_number) noexcept:
     return cnp.PyArray_TYPE(array) == type_number and cnp.PyArray_ISNOTSWAPPED(array)
 
@@ -9,6 +23,14 @@ cdef inline bint has_contiguous_vectors(cnp.ndarray array) noexcept:
     if last < 0 or not cnp.PyArray_ISALIGNED(array):
         return False
     return array.shape[last] == 1 or array.strides[last] == cnp.PyArray_ITEMSIZE(array)
+
+
+cdef inline bint is_broadcast(cnp.ndarray array) noexcept:
+    cdef int axis
+    for axis in range(array.ndim):
+        if array.shape[axis] > 1 and not array.strides[axis]:
+            return True
+    return False
 
 
 cdef (size_t, size_t) extent(cnp.ndarray array) noexcept:
@@ -23,10 +45,12 @@ cdef (size_t, size_t) extent(cnp.ndarray array) noexcept:
     return low, high
 
 
-cdef bint may_overlap(cnp.ndarray array, tuple others) noexcept:
+cdef bint may_overlap(cnp.ndarray array, others, Py_ssize_t count) noexcept:
+    """With any of the first `count` others."""
     cdef (size_t, size_t) first = extent(array), second
-    for other in others:
-        second = extent(<cnp.ndarray> other)
+    cdef Py_ssize_t number
+    for number in range(count):
+        second = extent(part_of(others, number))
         if first[0] < second[1] and second[0] < first[1]:
             return True
     return False
@@ -75,12 +99,15 @@ cdef class Frame:
     cdef object layout
     cdef Py_ssize_t mode  # a stream's rows for a step, or else TIME_MAJOR or BATCH_FIRST
     cdef size_t rows
+    cdef double steps  # of the longest input, and at least one
+    cdef bint has_batch_axis
     cdef Form h, c
     cdef Form *x
     cdef Form *y
 
     def __cinit__(self, layout, mode):
         self.layout, self.mode, self.rows = layout, mode, layout.rows
+        self.steps, self.has_batch_axis = max(1, *layout.steps), bool(layout.batch)
         self.h, self.c = form_of(layout.h), form_of(layout.c)
         self.x = <Form *> PyMem_Malloc((len(layout.x) + len(layout.y)) * sizeof(Form))
         if not self.x:
@@ -92,9 +119,9 @@ cdef class Frame:
     def __dealloc__(self):
         PyMem_Free(self.x)
 
-    cdef bint fits(self, tuple inputs, Py_ssize_t mode) noexcept:
+    cdef bint fits(self, inputs, Py_ssize_t mode) noexcept:
         cdef Py_ssize_t number
-        for number in range(len(inputs)):
-            if not has_shape(<cnp.ndarray> inputs[number], &self.x[number]):
+        for number in range(count_of(inputs)):
+            if not has_shape(part_of(inputs, number), &self.x[number]):
                 return False
         return mode == self.mode

@@ -4,36 +4,40 @@
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int64_t
-from libc.string cimport memset
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memcpy, memset
 
 from lstmext.backends.cpu.api cimport *
 
 import threading
 
-from lstmext.arguments import check_flag, whole_number
+from lstmext.arguments import check_flag, distinct_rows, whole_number
 from lstmext.backends.cpu.describing import describe
+from lstmext.backends.layouts import check_chunk
 from lstmext.errors import InputError
 
 cnp.import_array()
 
 include "arrays.pxi"
 include "building.pxi"
+include "rows.pxi"
 
 cdef enum:
     MOST_PORTS = 64  # as in limits.py
     MOST_FRAMES = 1024  # shapes of x that an engine remembers
+    RECENT_FRAMES = 61  # those that it finds without making a key
     TIME_MAJOR = -1
     BATCH_FIRST = -2
 
 cdef size_t default_threads = 1
 cdef unsigned long main_thread
 cdef size_t LARGEST_SPARE = 64 << 20  # bytes of scratch worth keeping between calls
-cdef double LONG_STEP_FLOPS = 1 << 26  # about a millisecond, beside which a new state costs little
+cdef double LONG_CALL_FLOPS = 1 << 26  # about a millisecond, beside which a copy of the state costs little
 cdef double FLOPS_PER_CELL = 2000  # what a row costs in even the smallest cell
 cdef list spare_workspaces = []
 
@@ -103,7 +107,7 @@ cdef class Engine:
     cdef bint batch_first, stores_state, takes_plain_arrays
     cdef double row_flops  # of one step
     cdef dict frames
-    cdef Frame latest_frame
+    cdef list recent_frames
 
     def __cinit__(self, signature, family, routines):
         cdef lstmext_blas blas
@@ -111,6 +115,7 @@ cdef class Engine:
         if routines:
             blas = describe_blas(routines)
         program, self.signature, self.frames = signature.program, signature, {}
+        self.recent_frames = [None] * RECENT_FRAMES
         self.type_number, self.batch_first = signature.dtype.num, signature.batch_first
         self.input_count, self.output_count = len(program.inputs), len(program.outputs)
         assert max(self.input_count, self.output_count) <= MOST_PORTS
@@ -118,7 +123,7 @@ cdef class Engine:
             self.tokens[number] = given.tokens
         self.takes_plain_arrays = not any([given.tokens or given.inner for given in program.inputs])
         self.stores_state = signature.stored_state is not None
-        self.row_flops = sum(program.flops(dict.fromkeys(program.clocks, 1))) + FLOPS_PER_CELL * program.cells
+        self.row_flops = sum(program.flops(dict.fromkeys(program.clocks, 1))) + FLOPS_PER_CELL * max(program.cells, 1)
 
         description = describe(program)
         kernels = lstmext_family_kernels(families().index(family), self.type_number == cnp.NPY_FLOAT64)
@@ -136,17 +141,14 @@ cdef class Engine:
     ):
         """As in backends.Engine."""
         cdef bint rows_first = self.batch_first if batch_first is None else check_flag("batch_first", batch_first)
-        cdef tuple inputs = self.read_x(x, True)
+        inputs = self.read_x(x, True)
         cdef Frame frame = self.frame_of(inputs, BATCH_FIRST if rows_first else TIME_MAJOR)
         cdef lstmext_call call
         cdef lstmext_input xs[MOST_PORTS]
         cdef lstmext_sequence ys[MOST_PORTS]
         start_call(&call, xs, inputs, frame)
-        cdef Py_ssize_t number
         if lengths is not None:
-            lengths = self.signature.convert_lengths(lengths, frame.layout)
-            for number in range(self.input_count):
-                xs[number].lengths = <const int64_t *> data_of(lengths[number])
+            lengths = self.read_lengths(xs, lengths, frame)
 
         cdef tuple initial = ()
         if state is not None or self.stores_state:
@@ -158,60 +160,94 @@ cdef class Engine:
             final += (like(memory),)
         leave_state_in(&call, final)
 
-        cdef tuple outputs = None
+        outputs = None
         if wants_y:
             outputs, call.y = self.make_y(ys, frame, out, inputs, initial), ys
         call.profile = <int64_t *> data_of(profile)
         self.execute_until_signal(&call, workspace, threads)
         return None if outputs is None else deliver(outputs, out), final
 
-    cdef step(self, x, Stepper stream, out):
-        """Runs one step and returns y. A short one updates the stream's contiguous state in place."""
-        cdef tuple inputs = self.read_x(x, False), state = stream._state
-        cdef Frame frame = self.frame_of(inputs, (<cnp.ndarray> state[0]).shape[1])
+    cdef advance(self, Stepper stream, x, bint timed, rows, lengths, out):
+        """Runs a step, or a chunk if `timed`, and returns y. The stream's contiguous state is updated in place."""
+        cdef int64_t *chosen = NULL if rows is None else stream.choose(rows)
+        cdef Py_ssize_t count = stream._batch if rows is None else stream.selection.count
+        inputs = self.read_x(x, timed)
+        cdef Frame frame = self.frame_of(inputs, (BATCH_FIRST if self.batch_first else TIME_MAJOR) if timed else count)
+        if <Py_ssize_t> frame.rows != count:
+            check_chunk(frame.layout, count, rows is not None)
+        if timed and frame.has_batch_axis and stream._core.may_warn:
+            stream._core.warn_of_layout()
+
         cdef lstmext_call call
         cdef lstmext_input xs[MOST_PORTS]
         cdef lstmext_sequence ys[MOST_PORTS]
         start_call(&call, xs, inputs, frame)
-        cdef tuple outputs = self.make_y(ys, frame, out, inputs, ())
-        leave_state_in(&call, state)
+        if lengths is not None:
+            lengths = self.read_lengths(xs, lengths, frame)
+        outputs = self.make_y(ys, frame, out, inputs, ())
+        leave_state_in(&call, stream._state)
         call.y, call.h0, call.c0, call.memory0 = ys, call.h, call.c, call.memory
-        if frame.rows * self.row_flops < LONG_STEP_FLOPS:
+        call.state_rows, call.state_batch = chosen, stream._batch
+        if count * frame.steps * self.row_flops < LONG_CALL_FLOPS:
             self.execute(&call, stream._workspace, stream._threads)
             return deliver(outputs, out)
 
-        cdef tuple final = tuple([like(part) for part in state])
-        leave_state_in(&call, final)
-        self.execute_until_signal(&call, stream._workspace, stream._threads)
-        result = deliver(outputs, out)
-        PyErr_CheckSignals()  # for one that came after the last look
-        stream._state = final
+        if stream.backup is None:
+            stream.backup = tuple([like(part) for part in stream._state])
+        copy_rows(stream.backup, stream._state, chosen, count)
+        try:
+            self.execute_until_signal(&call, stream._workspace, stream._threads)
+            result = deliver(outputs, out)
+            PyErr_CheckSignals()  # for one that came after the last look
+        except BaseException:
+            copy_rows(stream._state, stream.backup, chosen, count)
+            raise
         return result
 
-    cdef tuple read_x(self, x, bint timed):
-        given = (x,) if self.input_count == 1 else x
-        if self.takes_plain_arrays and type(given) is tuple and len(<tuple> given) == self.input_count:
-            for part in <tuple> given:
-                if not (type(part) is cnp.ndarray and has_type(part, self.type_number)
-                        and has_contiguous_vectors(part)):
+    cdef read_x(self, x, bint timed):
+        """The arrays, as `part_of` takes them."""
+        cdef Py_ssize_t number
+        if self.takes_plain_arrays and is_one_for_each(x, self.input_count):
+            for number in range(self.input_count):
+                if not self.has_usable_vectors(part_of(x, number)):
                     break
             else:
-                return given
+                return x
         return self.signature.convert_x(x, timed)
 
-    cdef Frame frame_of(self, tuple inputs, Py_ssize_t mode):
-        cdef Frame frame = self.latest_frame
+    cdef inline bint has_usable_vectors(self, array) noexcept:
+        return (
+            type(array) is cnp.ndarray and has_type(<cnp.ndarray> array, self.type_number)
+            and has_contiguous_vectors(<cnp.ndarray> array)
+        )
+
+    cdef Frame frame_of(self, inputs, Py_ssize_t mode):
+        cdef cnp.ndarray first = part_of(inputs, 0)
+        cdef size_t place = mode
+        cdef Py_ssize_t axis, number
+        for axis in range(first.ndim):
+            place = place * 31 + first.shape[axis]
+        place %= RECENT_FRAMES
+        cdef Frame frame = <Frame> self.recent_frames[place]
         if frame is not None and frame.fits(inputs, mode):
             return frame
-        shapes = tuple([part.shape for part in inputs])
+        shapes = tuple([(<object> part_of(inputs, number)).shape for number in range(self.input_count)])
         if (frame := self.frames.get((shapes, mode))) is None:
             if len(self.frames) >= MOST_FRAMES:
                 self.frames.clear()
             signature = self.signature
             layout = signature.step_layout(shapes, mode) if mode >= 0 else signature.layout(shapes, mode == BATCH_FIRST)
             frame = self.frames[shapes, mode] = Frame(layout, mode)
-        self.latest_frame = frame
+        self.recent_frames[place] = frame
         return frame
+
+    cdef tuple read_lengths(self, lstmext_input *xs, lengths, Frame frame):
+        """Returns the arrays that `xs` now points into."""
+        cdef tuple converted = self.signature.convert_lengths(lengths, frame.layout)
+        cdef Py_ssize_t number
+        for number in range(self.input_count):
+            xs[number].lengths = <const int64_t *> data_of(converted[number])
+        return converted
 
     cdef tuple read_state(self, state, Frame frame):
         if type(state) is tuple and len(<tuple> state) == 2:
@@ -226,24 +262,37 @@ cdef class Engine:
             and cnp.PyArray_ISCARRAY_RO(array) and has_shape(array, form)
         )
 
-    cdef tuple make_y(self, lstmext_sequence *ys, Frame frame, out, tuple inputs, tuple state):
-        """The arrays for C to fill: those of `out`, unless C can't address one or would overwrite something."""
-        cdef tuple outputs = ()
+    cdef make_y(self, lstmext_sequence *ys, Frame frame, out, inputs, tuple state):
+        """The arrays for C to fill, as `part_of` takes them: those of `out`, or new ones if C can't fill those."""
+        cdef Py_ssize_t number
+        outputs = tuple(out) if type(out) is list and self.output_count > 1 else out
+        if out is not None and not self.can_fill(outputs, frame, inputs, state):
+            self.signature.each_out(out, frame.layout)
+            outputs = None
+        if outputs is None and self.output_count == 1:
+            outputs = empty(frame.y, self.type_number)
+        elif outputs is None:
+            outputs = tuple([empty(&frame.y[number], self.type_number) for number in range(self.output_count)])
+        for number in range(self.output_count):
+            ys[number] = sequence_of(part_of(outputs, number), &frame.y[number])
+        return outputs
+
+    cdef bint can_fill(self, out, Frame frame, inputs, tuple state) noexcept:
+        """Whether C can address each array of `out`, and would overwrite nothing else there."""
         cdef Py_ssize_t number
         cdef cnp.ndarray y
-        if out is not None:
-            is_plain = self.output_count == 1 and self.is_ready(out, frame.y) and cnp.PyArray_ISWRITEABLE(out)
-            out = (out,) if is_plain else self.signature.each_out(out, frame.layout)
+        if not is_one_for_each(out, self.output_count):
+            return False
         for number in range(self.output_count):
-            y = None if out is None else out[number]
+            y = part_of(out, number)
             if (
-                y is None or not has_contiguous_vectors(y)
-                or may_overlap(y, inputs) or may_overlap(y, state) or may_overlap(y, outputs)
+                not (isinstance(<object> y, cnp.ndarray) and has_type(y, self.type_number) and has_contiguous_vectors(y))
+                or not (has_shape(y, &frame.y[number]) and cnp.PyArray_ISWRITEABLE(y))
+                or is_broadcast(y) or may_overlap(y, out, number)
+                or may_overlap(y, inputs, self.input_count) or may_overlap(y, state, len(state))
             ):
-                y = empty(&frame.y[number], self.type_number)
-            ys[number] = sequence_of(y, &frame.y[number])
-            outputs = outputs + (y,) if number else (y,)
-        return outputs
+                return False
+        return True
 
     cdef check_tokens(self, Py_ssize_t number, const lstmext_input *x, ptrdiff_t rows):
         """Padding may hold anything. A model that takes lengths looks it up too, and so finds token 0 there."""
@@ -283,14 +332,14 @@ cdef class Engine:
             raise MemoryError(f"there is not enough scratch memory for {call.x.steps} steps of {call.batch} rows")
 
 
-cdef void start_call(lstmext_call *call, lstmext_input *xs, tuple inputs, Frame frame) noexcept:
+cdef void start_call(lstmext_call *call, lstmext_input *xs, inputs, Frame frame) noexcept:
     cdef Py_ssize_t number
     cdef Form *form
     memset(call, 0, sizeof(call[0]))
     call.batch, call.x = frame.rows, xs
-    for number in range(len(inputs)):
+    for number in range(count_of(inputs)):
         form = &frame.x[number]
-        xs[number].values, xs[number].lengths = sequence_of(<cnp.ndarray> inputs[number], form), NULL
+        xs[number].values, xs[number].lengths = sequence_of(part_of(inputs, number), form), NULL
         xs[number].steps = form.shape[form.time_axis] if form.time_axis >= 0 else 1
 
 
@@ -322,13 +371,16 @@ cdef Workspace borrow(workspace):
     return memory
 
 
-cdef deliver(tuple outputs, out):
-    if out is None or out is outputs[0]:
-        return outputs if len(outputs) > 1 else outputs[0]
-    for y, place in zip(outputs, out if len(outputs) > 1 else (out,)):
+cdef deliver(outputs, out):
+    if out is None or out is outputs:
+        return outputs
+    if type(outputs) is not tuple:
+        out[...] = outputs
+        return out
+    for y, place in zip(outputs, out):
         if y is not place:
             place[...] = y
-    return tuple(out) if len(outputs) > 1 else out
+    return tuple(out)
 
 
 include "stepping.pxi"

@@ -1,4 +1,4 @@
-# Part of engine.pyx: the base of Stream, so that a step runs no Python code.
+# Part of engine.pyx: the base of Stream, so that a step or a chunk runs no Python code.
 
 @cython.final
 cdef class Guard:
@@ -19,20 +19,50 @@ cdef class Guard:
 
 
 cdef class Stepper:
-    cdef public object _engine, _threads
+    cdef public object _core, _engine, _threads
+    cdef public Py_ssize_t _batch
     cdef public tuple _state
     cdef readonly Workspace _workspace
     cdef readonly Guard _guard
+    cdef Selection selection
+    cdef tuple backup  # of the state, while a call that may be interrupted runs
 
     def __cinit__(self):
         self._workspace, self._guard = Workspace(), Guard()
 
-    def step(self, x_t, *, out=None):
-        """Advance one step and return its y. x_t is (B, I), or (I,) when B is 1."""
+    def step(self, x_t, *, rows=None, out=None):
+        """Advance one step and return its y. x_t is (B, I), or (I,) when B is 1.
+
+        With `rows`, those alone advance, and x_t and y have one row for each.
+        """
         self._guard.take()
         try:
             if type(self._engine) is Engine:
-                return (<Engine> self._engine).step(x_t, self, out)
-            return self._step_as_a_run(x_t, out)
+                return (<Engine> self._engine).advance(self, x_t, False, rows, None, out)
+            return self._step_as_a_run(x_t, rows, out)
         finally:
             self._guard.busy = False
+
+    def feed(self, chunk, *, rows=None, lengths=None, out=None):
+        """Advance over a chunk, shaped as for the model's call, and return its y.
+
+        With `rows`, those alone advance, and the chunk, `lengths` and y have one row for each.
+        """
+        self._guard.take()
+        try:
+            if type(self._engine) is Engine and not self._core.observers:
+                return (<Engine> self._engine).advance(self, chunk, True, rows, lengths, out)
+            return self._feed_as_a_run(chunk, rows, lengths, out)
+        finally:
+            self._guard.busy = False
+
+    def _put(self, rows, parts):
+        """Writes rows of a state that is on the host. No Python runs here, so Ctrl-C can't leave that half done."""
+        for whole, part in zip(self._state, parts):
+            whole[..., rows, :] = part
+
+    cdef int64_t *choose(self, rows) except NULL:
+        if self.selection is None:
+            self.selection = Selection(self._batch)
+        self.selection.read(rows)
+        return self.selection.rows
