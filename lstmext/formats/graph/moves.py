@@ -137,7 +137,7 @@ def pick(x: Tensor, axis: int, index: int) -> Tensor:
 def gather(x: Tensor, axis: int, indices: Sequence[int], shape: Sequence[int]) -> Tensor:
     """`shape` is that of the indices."""
     axis = x.axis(axis)
-    if not all(-x.shape[axis] <= index < x.shape[axis] for index in indices):
+    if len(indices) and not -x.shape[axis] <= min(indices) <= max(indices) < x.shape[axis]:
         raise ModelError("an index lies outside its axis")
     if x.spans[axis] and len(indices) == 1 and len(shape) <= 1:
         picked = cut(x, axis, slice(indices[0], indices[0] + 1 or None))

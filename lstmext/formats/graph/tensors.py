@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class Tensor:
     stretched: bool = False  # a constant repeated to a size that follows the input's
     unsettled: bool = False  # a constant that rests on comparing an open size, which is only a stand-in
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(
             n * math.prod(s.size for s in spans) for n, spans in zip(self.values.shape, self.spans, strict=True)

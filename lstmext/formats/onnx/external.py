@@ -3,27 +3,29 @@
 import os
 from pathlib import Path
 
-import onnx
-from onnx import external_data_helper, numpy_helper
-
 from lstmext.errors import ModelError, located
+from lstmext.formats.onnx.protos import GraphProto, TensorProto, is_external
 from lstmext.io.files import check_start
 
 
-def load_external_data(graph: onnx.GraphProto, folder: Path) -> None:
+def load_external_data(graph: GraphProto, folder: Path) -> None:
     in_nodes = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
-    for tensor in filter(external_data_helper.uses_external_data, (*graph.initializer, *in_nodes)):
-        location = external_data_helper.ExternalDataInfo(tensor).location
+    for tensor in filter(is_external, (*graph.initializer, *in_nodes)):
+        from onnx.external_data_helper import ExternalDataInfo
+
+        location = ExternalDataInfo(tensor).location
         with located(f"its external data {location!r}"):
             _load(tensor, folder, Path(location))
 
 
-def _load(tensor: onnx.TensorProto, folder: Path, location: Path) -> None:
+def _load(tensor: TensorProto, folder: Path, location: Path) -> None:
+    from onnx import checker, external_data_helper, numpy_helper
+
     path, fits = folder / location, True
     try:
         external_data_helper.load_external_data_for_tensor(tensor, str(folder))
         numpy_helper.to_array(tensor)
-    except onnx.checker.ValidationError as error:  # onnx itself keeps external data to the model's folder
+    except checker.ValidationError as error:  # onnx itself keeps external data to the model's folder
         if not location.is_absolute() and ".." not in location.parts and not os.path.lexists(path):
             raise ModelError(f"the file is missing; it belongs at {path}") from error
         raise ModelError(f"it must be a plain file in the model's own folder: {error}") from error

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, inliner, numpy_helper
 
 from lstmext import limits
 from lstmext.errors import ModelError
@@ -26,6 +24,7 @@ from lstmext.formats.onnx.external import load_external_data
 from lstmext.formats.onnx.fusions import FUSIONS
 from lstmext.formats.onnx.moving import MAKING, MOVING
 from lstmext.formats.onnx.pairs import join_pairs, quantise
+from lstmext.formats.onnx.protos import GraphProto, ModelProto, NodeProto, array_of, dtype_of, value_of
 from lstmext.formats.onnx.quantised import QUANTISED
 from lstmext.formats.onnx.rewriting import rewritten
 from lstmext.formats.onnx.sorting import leave_rows_in_place
@@ -56,18 +55,20 @@ _signature = cache(inspect.signature)
 
 
 def graph_of(path: Path) -> Graph:
-    model = onnx.load(path, format="protobuf", load_external_data=False)
+    model = ModelProto.FromString(path.read_bytes())
     if not model.graph.output:
         raise ModelError("the file is damaged, or is no .onnx model: it holds no graph with an output")
     _check_limits(model.graph)
     if model.functions:
+        from onnx import inliner
+
         model = inliner.inline_local_functions(model)
     for proto in _nested(model.graph):
         load_external_data(proto, path.absolute().parent)
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
     graph = _graph(model.graph, opset)
     given = {value.name: value.type.tensor_type for value in model.graph.input if value.name in graph.inputs}
-    types = {name: helper.tensor_dtype_to_np_dtype(one.elem_type) for name, one in given.items() if one.elem_type}
+    types = {name: dtype_of(one.elem_type) for name, one in given.items() if one.elem_type}
     graph.integers = {name for name, dtype in types.items() if dtype.kind in "iu"}
     graph.scalars = {
         name: types[name] for name in types if given[name].HasField("shape") and graph.inputs[name] in (None, [1])
@@ -78,25 +79,25 @@ def graph_of(path: Path) -> Graph:
     return graph
 
 
-def _is_quantised(node: onnx.NodeProto) -> bool:
+def _is_quantised(node: NodeProto) -> bool:
     return any(word in node.op_type for word in ("uantize", "QLinear", "Integer"))
 
 
-def _nested(proto: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def _nested(proto: GraphProto) -> Iterator[GraphProto]:
     yield proto
     for attribute in (one for node in proto.node for one in node.attribute if one.HasField("g")):
         yield from _nested(attribute.g)
 
 
-def _check_limits(proto: onnx.GraphProto) -> None:
+def _check_limits(proto: GraphProto) -> None:
     graphs = list(_nested(proto))
     limits.check("the number of nodes", sum(len(graph.node) for graph in graphs), limits.MOST_NODES)
     elements = sum(math.prod(tensor.dims) for graph in graphs for tensor in graph.initializer)
     limits.check("the size of its tensors in float32 bytes", 4 * elements, limits.MOST_BYTES)
 
 
-def _graph(proto: onnx.GraphProto, opset: int) -> Graph:
-    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.initializer}
+def _graph(proto: GraphProto, opset: int) -> Graph:
+    constants = {tensor.name: array_of(tensor) for tensor in proto.initializer}
     declared = {
         value.name: [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim] or None
         for value in (*proto.input, *proto.value_info)
@@ -116,10 +117,10 @@ def _graph(proto: onnx.GraphProto, opset: int) -> Graph:
     return graph
 
 
-def _loop(proto: onnx.NodeProto, body: Graph) -> Node:
+def _loop(proto: NodeProto, body: Graph) -> Node:
     """Its operands are its own, and then whatever its body reads from outside."""
     own, outer = list(proto.input), body.free_names()
-    attributes = {one.name: helper.get_attribute_value(one) for one in proto.attribute if one.name != "body"}
+    attributes = {one.name: value_of(one) for one in proto.attribute if one.name != "body"}
 
     def describe(*operands: Value | None) -> Outcome:
         given = dict(zip(outer, operands[len(own) :], strict=True))
@@ -142,13 +143,13 @@ def _called(function: Callable[..., Outcome], operands: Sequence[object], attrib
     return function(*operands, **attributes)
 
 
-def _node(proto: onnx.NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None] | None]) -> Node:
+def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None] | None]) -> Node:
     op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
 
     def describe(*operands: Value | None) -> Outcome:
         if (function := _OPERATORS.get(op)) is None:
             raise ModelError("this operator is not supported")
-        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
+        attributes = {attribute.name: value_of(attribute) for attribute in proto.attribute}
         if op in ("Softmax", "LogSoftmax") and opset < 13:
             attributes["flattens"] = True
         if op in ("LSTM", _QUANTISED_LSTM):

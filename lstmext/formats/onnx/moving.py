@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
 
 from lstmext.errors import ModelError, listed
 from lstmext.formats.graph import elementwise, moves, outcomes, reductions
@@ -27,6 +26,7 @@ from lstmext.formats.graph.tensors import (
     transpose,
     unsqueeze,
 )
+from lstmext.formats.onnx.protos import array_of, dtype_of
 
 _PAD_MODES: dict[bytes, moves.PadMode] = {
     b"constant": "constant",
@@ -113,7 +113,7 @@ def _dropout(
 def _constant(**attributes: Any) -> Tensor:
     ((name, value),) = attributes.items()
     if name == "value":
-        return constant(numpy_helper.to_array(value))
+        return constant(array_of(value))
     if name not in ("value_float", "value_floats", "value_int", "value_ints"):
         raise ModelError(f"its {name} is not supported")
     return constant(np.array(value, np.float32 if "float" in name else np.int64))
@@ -148,7 +148,7 @@ def _cast_like(x: Tensor, like: Value, /, saturate: int = 1, round_mode: bytes =
 
 
 MOVING: dict[str, Callable[..., Outcome]] = {
-    "Cast": lambda x, /, to, saturate=1, round_mode=None: elementwise.cast(x, helper.tensor_dtype_to_np_dtype(to)),
+    "Cast": lambda x, /, to, saturate=1, round_mode=None: elementwise.cast(x, dtype_of(to)),
     "CastLike": _cast_like,
     "Concat": lambda *parts, axis: moves.concatenate(parts, axis),
     "Dropout": _dropout,
@@ -167,7 +167,7 @@ MOVING: dict[str, Callable[..., Outcome]] = {
 MAKING: dict[str, Callable[..., Outcome]] = {
     "Constant": _constant,
     "ConstantOfShape": lambda shape, /, value=None: moves.broadcast(
-        constant(np.float32(0) if value is None else numpy_helper.to_array(value).reshape(())), shape
+        constant(np.float32(0) if value is None else array_of(value).reshape(())), shape
     ),
     "Expand": lambda x, shape, /: moves.broadcast(x, shape),
     "Pad": _pad,

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph.model import Graph, Node
 from lstmext.formats.graph.outcomes import Compute, Outcome
 from lstmext.formats.graph.saturating import Saturate, Saturation, bounds_of
 from lstmext.formats.graph.tensors import Tensor, Value, constant, fixed, is_constant, known
+from lstmext.formats.onnx.protos import dtype_of
 from lstmext.formats.onnx.quantised import dequantise, spread
 
 _SQUASHING = ("Sigmoid", "Softmax", "Tanh")
@@ -33,7 +33,7 @@ def quantise(
     saturate: int = 1,
 ) -> Outcome:
     """Weights are rounded, and data is not."""
-    unstated = helper.tensor_dtype_to_np_dtype(output_dtype) if output_dtype else np.dtype(np.uint8)
+    unstated = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8)
     dtype: Any = fixed(zero, "its zero point").dtype if zero else unstated
     if dtype.kind not in "iu":
         raise ModelError(f"it converts to {dtype.name}")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import NodeProto, helper, numpy_helper
+
+from lstmext.formats.onnx.protos import GraphProto, NodeProto, make_node, value_of
 
 # The places of the operands that a scale and a zero point follow, of the bias, and of the result's scale.
 _LINEAR: dict[str, tuple[tuple[int, ...], int | None, int]] = {
@@ -21,7 +21,7 @@ _LINEAR: dict[str, tuple[tuple[int, ...], int | None, int]] = {
 }
 
 
-def rewritten(graph: onnx.GraphProto) -> list[NodeProto]:
+def rewritten(graph: GraphProto) -> list[NodeProto]:
     nodes = [new for node in graph.node for new in _expanded(node)]
     makers = {name: node for node in nodes for name in node.output}
     readers = Counter([*(name for node in nodes for name in node.input), *(value.name for value in graph.output)])
@@ -38,7 +38,7 @@ def rewritten(graph: onnx.GraphProto) -> list[NodeProto]:
         lookup = maker(node.input[0], "Gather") if node.op_type == "DequantizeLinear" else None
         if lookup and lookup.input[0] in stored and single.issuperset(filter(None, node.input[1:])):
             table = f"{node.output[0]}/table"
-            yield helper.make_node(node.op_type, [lookup.input[0], *node.input[1:]], [table])
+            yield make_node(node.op_type, [lookup.input[0], *node.input[1:]], [table])
             yield _like(lookup, [table, lookup.input[1]], node.output[0])
             spent.add(lookup.output[0])
             return
@@ -57,16 +57,16 @@ def rewritten(graph: onnx.GraphProto) -> list[NodeProto]:
 
 
 def _like(node: NodeProto, inputs: list[str], output: str) -> NodeProto:
-    new = helper.make_node(node.op_type, inputs, [output], node.name)
+    new = make_node(node.op_type, inputs, [output], node.name)
     new.attribute.extend(node.attribute)
     return new
 
 
 def _expanded(node: NodeProto) -> Iterator[NodeProto]:
     if node.op_type == "DynamicQuantizeLinear":  # without rounding, a scale of 1 is as good as any
-        yield helper.make_node("Identity", node.input, node.output[:1], node.name)
+        yield make_node("Identity", node.input, node.output[:1], node.name)
         for name, number in zip(node.output[1:], (1, 0), strict=False):
-            yield helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(number, np.float32)))
+            yield make_node("Constant", [], [name], value_float=float(number))
     elif node.op_type in _LINEAR and not any(one.name == "channels_last" and one.i for one in node.attribute):
         yield from _between_conversions(node)
     elif node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.domain == "com.microsoft":
@@ -79,19 +79,19 @@ def _between_conversions(node: NodeProto) -> Iterator[NodeProto]:
     """A QLinear operator is the float one, with DequantizeLinear before it and QuantizeLinear after."""
     op, given, result = node.op_type.removeprefix("QLinear").removeprefix("Q"), [*node.input, *[""] * 9], node.output[0]
     places, bias, scale = _LINEAR[node.op_type]
-    attributes: dict[str, Any] = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    attributes: dict[str, Any] = {one.name: value_of(one) for one in node.attribute}
     attributes.pop("channels_last", None)
     if attributes.pop("opset", 13) < 13:
         attributes["flattens"] = 1
     axis = 0 if op == "Conv" or attributes.get("transB") else -1
     operands = [(given[at : at + 3], axis) for at in places or range(2, len(node.input), 3)]
     if bias and given[bias]:
-        yield helper.make_node("Mul", [given[1], given[4]], [f"{result}/scale"])
+        yield make_node("Mul", [given[1], given[4]], [f"{result}/scale"])
         operands.append(([given[bias], f"{result}/scale"], -1))
         attributes |= {"beta": attributes["alpha"]} if "alpha" in attributes else {}
     names = [f"{result}/{place}" for place in range(len(operands))]
     for name, (inputs, along) in zip(names, operands, strict=True):
-        yield helper.make_node("DequantizeLinear", inputs, [name], axis=along)
-    yield helper.make_node(op, names, [f"{result}/real" if given[scale] else result], node.name, **attributes)
+        yield make_node("DequantizeLinear", inputs, [name], axis=along)
+    yield make_node(op, names, [f"{result}/real" if given[scale] else result], node.name, **attributes)
     if given[scale]:
-        yield helper.make_node("QuantizeLinear", [f"{result}/real", *given[scale : scale + 2]], [result])
+        yield make_node("QuantizeLinear", [f"{result}/real", *given[scale : scale + 2]], [result])

@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from onnx import NodeProto, helper
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph.model import Graph, Node
 from lstmext.formats.graph.tensors import Tensor, Value, ints, is_uniform, known
 from lstmext.formats.graph.tracing import Trace
+from lstmext.formats.onnx.protos import NodeProto, value_of
 
 
 def leave_rows_in_place(graph: Graph, protos: dict[str, NodeProto]) -> None:
@@ -27,7 +27,7 @@ def leave_rows_in_place(graph: Graph, protos: dict[str, NodeProto]) -> None:
 def _without_sort(graph: Graph, sort: Node, protos: dict[str, NodeProto]) -> dict[Node, list[Node]] | None:
     def attribute(node: Node, name: str, default: int) -> int:
         found = (one for one in protos.get(node.outputs[0], NodeProto()).attribute if one.name == name)
-        return int(next(map(helper.get_attribute_value, found), default))
+        return int(next(map(value_of, found), default))
 
     def as_move(node: Node, inputs: list[str], output: str) -> Node:
         return replace(node, inputs=inputs, outputs=[output], describe=lambda x: x, kind="move", supported=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import islice, product
@@ -14,7 +14,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.graph.inputs import Reading, Roles
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.graph.tracing import Trace
-from lstmext.ir.stages import Convolution, Pool, Select
+from lstmext.ir.stages import Convolution, Pool, Select, Window
 
 _MOST_TRIES = 12
 _WIDTHS = [256 << power for power in range(7)]  # of a frame of sound
@@ -72,11 +72,23 @@ def _widest(graph: Graph, readings: Readings, name: str) -> Trace:
     fits = next((width for width in _WIDTHS if at(width).is_whole), 0)
     if not fits or not (beyond := next(filter(is_too_wide, _WIDTHS[_WIDTHS.index(fits) :]), 0)):
         raise ModelError(f"the file does not say how many features its input {name!r} has; export it with that fixed")
-    width = bisect_left(range(beyond), True, beyond // 2 if beyond > fits else 1, key=is_too_wide) - 1
-    windows = (stage.window for stage in _stages(graph, at(width)).values() if isinstance(stage, Convolution | Pool))
-    if (first := next(windows, None)) and first.positions and not first.is_same:
-        width -= (first.positions + first.before + first.after - first.span) % first.stride
-    return at(width)
+    # Each trace is costly, and widths that differ by less than the first window's stride give it the same steps.
+    window = _first_window(graph, at(fits))
+    stride, start = (window.stride, fits - _spare(window)) if window and 0 <= window.positions - fits < fits else (1, 1)
+    widths = range(start % stride or stride, beyond, stride)
+    narrow = bisect_right(widths, beyond // 2) if beyond > fits else 0
+    width = widths[max(bisect_left(widths, True, narrow, key=is_too_wide) - 1, 0)]
+    return at(width - _spare(window) if (window := _first_window(graph, at(width))) else width)
+
+
+def _first_window(graph: Graph, trace: Trace) -> Window | None:
+    """If it slides over positions, and may leave some at the end."""
+    windows = (stage.window for stage in _stages(graph, trace).values() if isinstance(stage, Convolution | Pool))
+    return first if (first := next(windows, None)) and first.positions and not first.is_same else None
+
+
+def _spare(window: Window) -> int:
+    return (window.positions + window.before + window.after - window.span) % window.stride
 
 
 def _stages(graph: Graph, trace: Trace) -> dict[int, object]:
@@ -85,10 +97,9 @@ def _stages(graph: Graph, trace: Trace) -> dict[int, object]:
 
 
 def _drops_positions(graph: Graph, trace: Trace) -> bool:
-    network, used = trace.network, dict[int, list[Array]]()
+    network, used = trace.network, dict[int, Array]()
     for place, stage in _stages(graph, trace).items():
         for read in network.reads(place):
-            used.setdefault(read, []).append(
-                stage.indices if isinstance(stage, Select) else np.arange(len(network.ids(read)))
-            )
-    return any(len(np.unique(np.concatenate(parts))) < len(network.ids(read)) for read, parts in used.items())
+            columns = used.setdefault(read, np.zeros(network.builder.values[read].width, bool))
+            columns[stage.indices if isinstance(stage, Select) else ...] = True
+    return not all(columns.all() for columns in used.values())
