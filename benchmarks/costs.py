@@ -1,28 +1,21 @@
-"""What lstmext costs besides arithmetic: a step's overhead, peak memory, a cold start, and speed on busy cores."""
+"""What lstmext costs besides arithmetic: a stream's overhead, peak memory, a cold start, and speed on busy cores."""
 
 import os
 import signal
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
 import timeit
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from start_up import cold_start
 
-from engines import ENGINES, as_onnx
+from engines import ENGINES
 from timing import in_fresh_process
 from workloads import SUITES, Problem, Workload
-
-ONNXRUNTIME_SCRIPT = """
-import numpy as np, onnxruntime
-x = np.load("x.npy")
-zeros = np.zeros((1, x.shape[1], 128), np.float32)
-np.save("y.npy", onnxruntime.InferenceSession("model.onnx").run(None, {"x0": x, "h0": zeros, "c0": zeros})[0])
-"""
 
 
 def step_overhead() -> None:
@@ -33,6 +26,33 @@ def step_overhead() -> None:
     for call in ("step(x, out=out)", "step(x)"):
         seconds = min(timeit.repeat(call, number=100_000, repeat=9, globals=names)) / 100_000
         print(f"{call} with I = H = 1: {seconds * 1e6:.2f} microseconds, arithmetic included")
+
+
+def least_microseconds(calls: list[str], names: dict[str, Any]) -> list[float]:
+    """They take turns, so that a noisy moment can't favour one."""
+    turns = [[timeit.timeit(call, number=1000, globals=names) * 1e3 for call in calls] for _ in range(60)]
+    return [min(times) for times in zip(*turns, strict=True)]
+
+
+def feed_overhead() -> None:
+    """The arithmetic of a block is what a second block adds to the same call."""
+    import lstmext
+
+    problem, out = Problem(Workload("pedal", 1, 1, 1, 8, 64, 1)), np.empty((64, 8), np.float32)
+    feed, x = lstmext.LSTM.from_arrays(problem.weights).stream().feed, problem.x[:, 0]
+    names = {"feed": feed, "x": x[:32], "out": out[:32], "long_x": x, "long_out": out}
+    one, two = least_microseconds(["feed(x, out=out)", "feed(long_x, out=long_out)"], names)
+    print(f"feed(x, out=out) of 32 steps with H = 8: {one:.2f} microseconds, {2 * one - two:.2f} beyond its arithmetic")
+
+
+def active_rows() -> None:
+    import lstmext
+
+    problem, rows = Problem(Workload("server", 1, 1, 16, 32, 1, 10)), np.arange(10) * 47
+    model = lstmext.LSTM.from_arrays(problem.weights)
+    names = {"few": model.stream(10), "many": model.stream(500), "x": problem.x[0], "rows": rows}
+    whole, chosen = least_microseconds(["few.step(x)", "many.step(x, rows=rows)"], names)
+    print(f"a step of 10 rows of 500, with H = 32: {chosen / whole:.2f} times as long as in a stream of 10")
 
 
 def memory_over_output(engine: str) -> float:
@@ -68,30 +88,6 @@ def long_calls() -> None:
     print(f"Ctrl-C ends a call within {max(delays):.3f} s")
 
 
-def cold_start() -> None:
-    problem = Problem(Workload("voice detector", 1, 1, 128, 128, 200, 4))
-    commands: dict[str, list[str]] = {
-        "lstm-run": [
-            str(Path(sys.executable).with_name("lstm-run")),
-            "model.npz",
-            "x.npy",
-            "-o",
-            "y.npy",
-            "--time-major",
-        ],
-        "ONNX Runtime script": [sys.executable, "-c", ONNXRUNTIME_SCRIPT],
-    }
-    times: dict[str, list[float]] = {name: [] for name in commands}
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder, "model.npz"), allow_pickle=False, **problem.weights)
-        np.save(Path(folder, "x.npy"), problem.x)
-        Path(folder, "model.onnx").write_bytes(as_onnx(problem)[0])
-        for name in [*commands] * 30:
-            times[name].append(timeit.timeit(partial(subprocess.run, commands[name], cwd=folder, check=True), number=1))
-    for name, seconds in times.items():
-        print(f"{name}, whole process: {statistics.median(seconds) * 1e3:.0f} ms")
-
-
 def busy_cores() -> None:
     """With every core taken by another process, threads should cost little. Means, since stalls are rare and long."""
     cores = len(os.sched_getaffinity(0))
@@ -114,6 +110,8 @@ def busy_cores() -> None:
 def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     step_overhead()
+    feed_overhead()
+    active_rows()
     long_calls()
     cold_start()
     for engine in ENGINES:

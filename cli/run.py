@@ -20,7 +20,6 @@ from .common import (
     set_option,
     threads_option,
 )
-from .many import run_many
 from .profile import print_profile
 from .single import STANDARD_STREAM, run_one
 
@@ -92,6 +91,8 @@ def run(
         model.add_observer(events.append)
     succeeded = True
     if many and target:
+        from .many import run_many
+
         succeeded = run_many(model, list(sources), target, jobs, scheduler, resume, threads)
     else:
         run_one(model, sources[0], target, lengths, state, picture, threads)

@@ -6,6 +6,8 @@ from importlib import import_module
 
 from . import streams
 
+OBJECTS_PER_COLLECTION = 100_000  # more than a format's imports and a small model make
+
 
 def lstm_run() -> None:
     _start("run")
@@ -21,8 +23,12 @@ def _start(name: str) -> None:
         _import_numpy_without_threads()
         command = getattr(import_module(f"lstmext.cli.{name}"), name)
         gc.freeze()
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
         gc.enable()
-        command()
+        try:
+            command()
+        finally:
+            gc.freeze()
 
 
 def _import_numpy_without_threads() -> None:

@@ -78,6 +78,23 @@ except KeyboardInterrupt:
     assert run_script(script) == b"True\n"
 
 
+def test_an_interrupted_feed_gives_its_rows_their_state_back():
+    """The first blocks of rows have finished by then."""
+    script = """
+import signal
+stream = lstmext.LSTM.from_arrays(torch_weights(layers=2), select=".,mean", batch_first=False).stream(50_000, threads=1)
+stream.step(normal(50_000, 5))
+before = stream.take(range(50_000))
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.1)
+try:
+    stream.feed(np.broadcast_to(normal(5), (5000, 40_000, 5)), rows=-1 - np.arange(40_000))
+except KeyboardInterrupt:
+    print(np.array_equal(stream.step(normal(50_000, 5)), before.step(normal(50_000, 5))))
+"""
+    assert run_script(script) == b"True\n"
+
+
 @on_the_cpu
 def test_ctrl_c_stops_a_very_large_step_which_has_not_advanced(backend):
     """The last row of `out` shows that the step was cut short."""

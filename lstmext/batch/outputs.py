@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO, Literal
@@ -50,5 +49,7 @@ def _members(file: IO[bytes], contents: Contents) -> Iterator[Opener]:
     if contents == "y":
         yield lambda _: nullcontext(file)
         return
+    import zipfile  # slow to import
+
     with zipfile.ZipFile(file, "w") as archive:
         yield lambda name: archive.open(f"{name}.npy", "w", force_zip64=True)

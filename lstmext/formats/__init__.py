@@ -12,7 +12,6 @@ import numpy as np
 
 from lstmext import limits
 from lstmext.errors import InputError, ModelError, listed
-from lstmext.formats.torch_archive import is_from_torch
 from lstmext.io.files import check_archive, check_start
 from lstmext.ir.spec import Spec
 
@@ -46,7 +45,10 @@ def read(path: str | os.PathLike[str], select: str | None, constants: Constants 
     file = Path(path)
     _check_file(file)
     chosen = next((entry for entry in FORMATS if file.suffix.lower() in entry.suffixes), None)
-    chosen = chosen or (TORCH if is_from_torch(file) else NPZ)
+    if not chosen:
+        from lstmext.formats.torch_archive import is_from_torch
+
+        chosen = TORCH if is_from_torch(file) else NPZ
     if missing := [library for library in chosen.libraries if not find_spec(library)]:
         raise ModelError(
             f"reading {file.suffix} files needs lstmext's {chosen.module} extra: pip install {' '.join(missing)}"

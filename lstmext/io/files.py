@@ -2,7 +2,6 @@
 
 import os
 import stat
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, BinaryIO
@@ -24,6 +23,8 @@ def check_start(start: bytes, error: type[ValueError]) -> None:
 
 def check_archive(file: IO[bytes], error: type[ValueError]) -> None:
     """Hold a zip file to the limits, by what its directory declares."""
+    import zipfile  # slow to import, and a run on a .npy needs none
+
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
     limits.check("the number of members", len(members), limits.MOST_ENTRIES, error)

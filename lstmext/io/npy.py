@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import zipfile
 from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
@@ -72,6 +71,8 @@ def read_values(file: IO[bytes], header: Header, error: type[ValueError]) -> Arr
 
 
 def read_archive(file: IO[bytes], error: type[ValueError]) -> dict[str, Array]:
+    import zipfile  # slow to import
+
     arrays = {}
     try:
         check_archive(file, error)

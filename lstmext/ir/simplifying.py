@@ -63,7 +63,7 @@ def _without_repeats(node: Node, nodes: Sequence[Node], values: Sequence[Value])
 
 
 def _only_reorders(indices: Array, source: Value) -> bool:
-    return len(indices) == source.width == len(np.unique(indices))
+    return len(indices) == source.width == len(set(indices.tolist()))
 
 
 def _is_given_over_time(window: Window) -> bool:

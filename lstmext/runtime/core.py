@@ -8,7 +8,6 @@ from typing import Any
 from lstmext.arrays import Array
 from lstmext.backends import choose_backend, make_engine
 from lstmext.errors import ModelError, warn
-from lstmext.formats import bundle
 from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
 from lstmext.ir.spec import Spec
@@ -27,9 +26,14 @@ class Core:
         self.observers: Observers = {}
         self.may_warn = spec.batch_first is None  # nobody has said what the layout is, and the user has not been told
 
+    def pickled(self) -> tuple[dict[str, Array], str]:
+        from lstmext.formats import bundle
+
+        return bundle.to_arrays(self.spec), self.requested_backend
+
     def __reduce__(self) -> tuple[Callable[..., Core], tuple[object, ...]]:
         """Streams that are pickled together then hold the weights once."""
-        return _unpickle, (bundle.to_arrays(self.spec), self.requested_backend)
+        return _unpickle, self.pickled()
 
     def run(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
         """`Engine.run`, observed."""
@@ -53,4 +57,6 @@ class Core:
 
 def _unpickle(arrays: dict[str, Array], backend: str) -> Core:
     """Pickles of streams name this function."""
+    from lstmext.formats import bundle
+
     return Core(prepare(bundle.from_arrays(arrays)), backend)

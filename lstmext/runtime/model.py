@@ -1,4 +1,4 @@
-"""The model that users load and call."""
+"""The model that users load and call. A format is imported where it is used, so that a short run loads only its own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from lstmext.backends import choose_backend
 from lstmext.backends.cpu import Workspace
 from lstmext.backends.layouts import Shape, features_of
 from lstmext.errors import InputError, located
-from lstmext.formats import bundle, caffe2, named
 from lstmext.io.files import FilePath
 from lstmext.ir.checks import prepare
 from lstmext.ir.program import Port
@@ -57,6 +56,8 @@ class LSTM:
         dtype: DTypeLike | None = None,
     ) -> LSTM:
         """Build a model from named arrays or CPU tensors, such as a PyTorch state dict. Weights are copied."""
+        from lstmext.formats import named
+
         return model_of(prepare(named.read(mapping, select), dtype, batch_first), backend, kind=cls)
 
     @classmethod
@@ -72,6 +73,8 @@ class LSTM:
         dtype: DTypeLike | None = None,
     ) -> LSTM:
         """Build a model from Caffe2's flat list: `w_ih, w_hh[, b_ih, b_hh]` for each layer and direction."""
+        from lstmext.formats import caffe2
+
         spec = caffe2.read(params, num_layers, has_biases, bidirectional)
         return model_of(prepare(replace(spec, batch_first=False), dtype, batch_first), backend, kind=cls)
 
@@ -188,10 +191,12 @@ class LSTM:
 
     def save(self, path: FilePath) -> None:
         """Write a bundle: a plain .npz that `load` opens on any machine."""
+        from lstmext.formats import bundle
+
         bundle.write(self._core.spec, Path(path))
 
     def __reduce__(self) -> tuple[Callable[..., LSTM], tuple[object, ...]]:
-        return _unpickle, (bundle.to_arrays(self._core.spec), self._core.requested_backend)
+        return _unpickle, self._core.pickled()
 
     def __repr__(self) -> str:
         names = ("input_size", "output_size", "batch_first", "dtype", "backend")
@@ -245,6 +250,8 @@ def validate(
 ) -> None:
     """Raise what loading would raise, without packing anything."""
     if isinstance(path_or_mapping, Mapping):
+        from lstmext.formats import named
+
         spec = prepare(named.read(path_or_mapping, select))
     else:
         spec = read_spec(path_or_mapping, select, constants)

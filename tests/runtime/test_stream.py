@@ -1,10 +1,13 @@
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import lstmext
 from lstmext import InputError, ModelError
 
-from builders import assert_close, normal, random_call, torch_model, torch_weights
+from builders import assert_close, assert_same_bits, normal, random_call, torch_model, torch_weights
 
 
 @pytest.fixture
@@ -90,3 +93,48 @@ def test_bad_argument(model, misuse, message):
 def test_a_bidirectional_model_can_not_stream():
     with pytest.raises(ModelError, match="can't stream"):
         torch_model(bidirectional=True).stream()
+
+
+def test_an_assigned_state_is_copied_and_carried_on_from(model):
+    x, state, _ = random_call(model, 3, 2)
+    stream, given = model.stream(2), tuple(part.copy() for part in state)
+    stream.state = given
+    given[0][:] = 9
+    assert_same_bits((stream.feed(x), stream.state), model(x, state))
+    with pytest.raises(InputError, match=r"state h has shape \(2, 3, 3\)"):
+        stream.state = model.stream(3).state
+
+
+def peak_bytes(call):
+    """Even one small object shows, if it comes from the allocator."""
+    call()
+    tracemalloc.start()
+    try:
+        gc.collect()  # which empties the lists of tuples to reuse
+        before = tracemalloc.get_traced_memory()[0]
+        tracemalloc.reset_peak()
+        call()
+        return tracemalloc.get_traced_memory()[1] - before
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("rows", [None, [299, -3], np.array([299, 7]), np.arange(300) % 150 == 0])
+def test_with_out_nothing_is_allocated(rows):
+    stream = lstmext.LSTM.from_arrays(torch_weights(), batch_first=False).stream(2 if rows is None else 300)
+    x, out = normal(20_000, 2, 5), np.empty((20_000, 2, 7), np.float32)  # long enough to be interrupted
+    short_x, short_out, x_t, y_t = x[:32], out[:32], x[0], out[0]
+
+    def calls():
+        stream.feed(x, rows=rows, out=out)
+        stream.feed(short_x, rows=rows, out=short_out)
+        stream.step(x_t, rows=rows, out=y_t)
+
+    assert peak_bytes(calls) == peak_bytes(lambda: None) < peak_bytes(lambda: stream.feed(x, rows=rows))
+
+
+def test_a_chunk_may_be_overwritten_by_its_own_y():
+    model, x = torch_model(inputs=7), normal(40, 7)
+    want = model(x)[0]
+    assert model.stream().feed(x, out=x) is x
+    np.testing.assert_array_equal(x, want)

@@ -164,7 +164,7 @@ cdef class Engine:
         if wants_y:
             outputs, call.y = self.make_y(ys, frame, out, inputs, initial), ys
         call.profile = <int64_t *> data_of(profile)
-        self.execute_until_signal(&call, workspace, threads)
+        self.execute_until_signal(&call, workspace, threads, [])
         return None if outputs is None else deliver(outputs, out), final
 
     cdef advance(self, Stepper stream, x, bint timed, rows, lengths, out):
@@ -196,7 +196,7 @@ cdef class Engine:
             stream.backup = tuple([like(part) for part in stream._state])
         copy_rows(stream.backup, stream._state, chosen, count)
         try:
-            self.execute_until_signal(&call, stream._workspace, stream._threads)
+            self.execute_until_signal(&call, stream._workspace, stream._threads, stream.raised)
             result = deliver(outputs, out)
             PyErr_CheckSignals()  # for one that came after the last look
         except BaseException:
@@ -307,13 +307,16 @@ cdef class Engine:
                     self.signature.refuse_token(number, token[0])
                 token[0] = 0  # in a private copy
 
-    cdef execute_until_signal(self, lstmext_call *call, workspace, threads):
-        cdef list raised = []
+    cdef execute_until_signal(self, lstmext_call *call, workspace, threads, list raised):
+        """`raised` is an empty list, and is left so."""
         if <unsigned long> PyThread_get_thread_ident() == main_thread:  # no other runs signal handlers
             call.interrupted, call.context = signal_arrived, <void *> raised
         self.execute(call, workspace, threads)
         if raised:
-            raise raised.pop()
+            try:
+                raise raised[0]
+            finally:
+                raised.clear()
 
     cdef execute(self, lstmext_call *call, workspace, threads):
         cdef Py_ssize_t number

@@ -26,9 +26,10 @@ cdef class Stepper:
     cdef readonly Guard _guard
     cdef Selection selection
     cdef tuple backup  # of the state, while a call that may be interrupted runs
+    cdef list raised  # by signal handlers meanwhile
 
     def __cinit__(self):
-        self._workspace, self._guard = Workspace(), Guard()
+        self._workspace, self._guard, self.raised = Workspace(), Guard(), []
 
     def step(self, x_t, *, rows=None, out=None):
         """Advance one step and return its y. x_t is (B, I), or (I,) when B is 1.

@@ -13,6 +13,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.graph import evaluating
 from lstmext.formats.graph.broadcasting import aligned, as_data
 from lstmext.formats.graph.network import places_in
+from lstmext.formats.graph.numerics import unique
 from lstmext.formats.graph.tensors import Tensor, Value, constant, folded, is_constant, known, with_rank
 from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
 
@@ -91,7 +92,7 @@ def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
     arrays, first = np.broadcast_arrays(*(x.values for x in parts)), parts[0].values.ravel()
     if first.size == arrays[0].size and parts[0].is_data and (first[1:] > first[:-1]).all():
         return [array.ravel() for array in arrays], np.arange(first.size).reshape(arrays[0].shape)
-    lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(np.unique(ids)))
+    lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(unique(ids)))
     can_sort = lead.size == arrays[0].size and len(places_in(lead)) == 1
     order = np.argsort(lead, axis=None, kind="stable") if can_sort else np.arange(arrays[0].size)
     columns = [array.ravel()[order] for array in arrays]

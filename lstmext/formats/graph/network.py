@@ -10,6 +10,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph import idioms
+from lstmext.formats.graph.numerics import unique
 from lstmext.formats.graph.sizes import OPEN_BATCH, OPEN_STEPS, OTHER_BATCH, OTHER_STEPS, Size, Span
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
@@ -23,7 +24,7 @@ STEP_NUMBERS = -NODE_STRIDE  # the id of 0, 1, 2 and so on over time, which no s
 def places_in(ids: Array) -> list[int]:
     places = ids // NODE_STRIDE
     is_one = places.size and not np.count_nonzero(places != places.flat[0])  # as is usual, and far quicker
-    return [int(places.flat[0])] if is_one else np.unique(places).tolist()
+    return [int(places.flat[0])] if is_one else unique(places).tolist()
 
 
 @dataclass

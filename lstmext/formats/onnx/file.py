@@ -51,7 +51,6 @@ _PLAIN = {
     *("Add", "Clip", "Constant", "ConstantOfShape", "Div", "Equal", "Expand", "Gemm", "LSTM", "Less", "LogSoftmax"),
     *("MatMul", "Mul", "Neg", "Not", "Shape", "Softmax", "Sub", "Tile", "Where"),
 }
-_signature = cache(inspect.signature)
 
 
 def graph_of(path: Path) -> Graph:
@@ -135,9 +134,14 @@ def _loop(proto: NodeProto, body: Graph) -> Node:
     return Node(name, proto.op_type, own + outer, list(proto.output), describe, "loop", carried=carried)
 
 
+@cache
+def _check_call(function: Callable[..., Outcome], operands: int, attributes: tuple[str, ...]) -> None:
+    inspect.signature(function).bind(*range(operands), **dict.fromkeys(attributes))
+
+
 def _called(function: Callable[..., Outcome], operands: Sequence[object], attributes: Mapping[str, Any]) -> Outcome:
     try:
-        _signature(function).bind(*operands, **attributes)
+        _check_call(function, len(operands), tuple(attributes))
     except TypeError as error:
         raise ModelError(f"its operands or attributes are not understood ({error})") from None
     return function(*operands, **attributes)

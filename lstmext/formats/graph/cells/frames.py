@@ -17,7 +17,7 @@ from lstmext.formats.graph.tracing import Trace
 from lstmext.ir.stages import Convolution, Pool, Select, Window
 
 _MOST_TRIES = 12
-_WIDTHS = [256 << power for power in range(7)]  # of a frame of sound
+_WIDTHS = (512, 256, 1024, 2048, 4096, 8192, 16384)  # of a frame of sound, the likeliest first
 
 Readings = Mapping[str, Reading]
 
@@ -70,14 +70,24 @@ def _widest(graph: Graph, readings: Readings, name: str) -> Trace:
         return _drops_positions(graph, at(width)) if at(width).is_whole else width > fits
 
     fits = next((width for width in _WIDTHS if at(width).is_whole), 0)
-    if not fits or not (beyond := next(filter(is_too_wide, _WIDTHS[_WIDTHS.index(fits) :]), 0)):
-        raise ModelError(f"the file does not say how many features its input {name!r} has; export it with that fixed")
+    unknown = ModelError(f"the file does not say how many features its input {name!r} has; export it with that fixed")
+    if not fits:
+        raise unknown
     # Each trace is costly, and widths that differ by less than the first window's stride give it the same steps.
     window = _first_window(graph, at(fits))
     stride, start = (window.stride, fits - _spare(window)) if window and 0 <= window.positions - fits < fits else (1, 1)
-    widths = range(start % stride or stride, beyond, stride)
-    narrow = bisect_right(widths, beyond // 2) if beyond > fits else 0
-    width = widths[max(bisect_left(widths, True, narrow, key=is_too_wide) - 1, 0)]
+    widths = range(start % stride or stride, max(_WIDTHS) + stride, stride)
+    low, high = 0, bisect_right(widths, fits)
+    if not is_too_wide(fits):
+        low = high
+        while not is_too_wide(widths[high := min(low + max(low // 4, 1), len(widths)) - 1]):
+            if high == len(widths) - 1:
+                raise unknown
+            low = high + 1
+        # It may only want a multiple of something.
+        if not at(widths[high]).is_whole and not any(is_too_wide(width) for width in _WIDTHS if width > fits):
+            raise unknown
+    width = widths[max(bisect_left(widths, True, low, high, key=is_too_wide) - 1, 0)]
     return at(width - _spare(window) if (window := _first_window(graph, at(width))) else width)
 
 

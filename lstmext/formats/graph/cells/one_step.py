@@ -21,6 +21,7 @@ from lstmext.formats.graph.cells.probing import checked
 from lstmext.formats.graph.cells.replaying import NO_CELL, Replacement, Replay
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.graph.network import Network, places_in
+from lstmext.formats.graph.numerics import among
 from lstmext.formats.graph.outputs import data_outputs
 from lstmext.formats.graph.tracing import Trace
 from lstmext.ir.spec import Output, Spec
@@ -45,7 +46,7 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     for found in cells_among(network, body):
         if reading := wiring.cell(found):
             layers[found.place] = partial(_layer, network, *reading)
-    if not layers or any(not np.isin(inputs[pair.input], wiring.claimed).all() for pair in wiring.pairs):
+    if not layers or any(not among(inputs[pair.input], wiring.claimed).all() for pair in wiring.pairs):
         raise ModelError(f"as a file of one step, {NO_CELL}")
 
     states = {pair.input for pair in wiring.pairs}
@@ -108,7 +109,7 @@ class _Wiring:
 
     def _claim(self, pair: _Pair, ids: Array) -> None:
         clashes = any((pair.input == one.input) != (pair.output == one.output) for one in self.pairs)
-        if clashes or np.isin(ids, self.claimed).any():
+        if clashes or among(ids, self.claimed).any():
             raise ModelError(f"as a file of one step, {NO_CELL}")
         self.pairs.add(pair)
         self.claimed += ids.tolist()
@@ -120,7 +121,7 @@ class _Wiring:
     def _handed_on(self, new: Array) -> Iterator[tuple[_Pair, Array]]:
         """Each way to feed these features back, and the features of the input that they would become."""
         for output, ids in self._outputs.items():
-            if np.isin(new, ids).all():
+            if among(new, ids).all():
                 order = np.argsort(ids, kind="stable")
                 places = order[np.searchsorted(ids, new, sorter=order)]
                 yield from (

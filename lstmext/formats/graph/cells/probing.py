@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from random import Random
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from lstmext.arrays import Array
 from lstmext.formats.graph.cells.algebra import Found
 from lstmext.formats.graph.evaluating import EVALUATED, evaluate
 from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
+from lstmext.formats.graph.numerics import random_normal
 from lstmext.ir.stages import Activation, Cell, Step
 
 # A row for each. Under the first, some gates saturate and some don't. The second finds any clip or threshold.
@@ -24,7 +26,7 @@ class Probe:
 
     def __init__(self, network: Network, free: Iterable[Array], spreads: Sequence[float] = USUAL) -> None:
         self._spreads = np.array(spreads)[:, None]
-        self._network, self._random = network, np.random.default_rng(0)
+        self._network, self._random = network, Random(0)
         self._values: dict[Key, Array] = {}
         for place in (place for ids in free for place in places_in(ids)):
             self._values[self._key(place, None)] = self._draw(place)
@@ -46,7 +48,7 @@ class Probe:
         return place, None if self._network.is_vector(place) else step
 
     def _draw(self, place: int) -> Array:
-        return self._random.normal(0, self._spreads, (len(self._spreads), len(self._network.ids(place))))
+        return self._spreads * random_normal(self._random, len(self._spreads), len(self._network.ids(place)))
 
     def _node(self, key: Key, depth: int) -> Array:
         if key not in self._values:
