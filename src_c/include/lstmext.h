@@ -21,6 +21,13 @@ typedef struct lstmext_kernels lstmext_kernels;
 const char *lstmext_family_name(size_t index);
 const lstmext_kernels *lstmext_family_kernels(size_t index, bool float64);
 
+typedef struct lstmext_integer_kernels lstmext_integer_kernels;
+
+/* The integer kernels that this CPU can run beside a family's float32 ones, fastest first; NULL past the
+ * last. */
+const char *lstmext_integers_name(size_t family, size_t index);
+const lstmext_integer_kernels *lstmext_integers(size_t family, size_t index);
+
 typedef void (*lstmext_routine)(void);
 typedef int (*lstmext_counter)(void);
 
@@ -152,10 +159,18 @@ typedef struct {
     lstmext_cell_options cell;
 } lstmext_op_spec;
 
+/* A matrix of the element type, or a narrow one as in lstmext/ir/narrow.py. */
+typedef struct {
+    const void *values;
+    size_t integer_bytes; /* 1 or 2, or 0 if it is not narrow */
+    const float *scales, *input_scales;
+} lstmext_weights;
+
 /* An operation's arrays, each NULL if it has none. A cell's are shaped as in lstmext/ir/stages/cell.py. */
 typedef struct {
-    const void *weights, *bias; /* of a product, a norm, or a cell's input */
-    const void *recurrent_weights, *reset_bias, *peepholes, *norm_weights, *projection, *projection_bias;
+    lstmext_weights weights; /* of a product, a norm, or a cell's input */
+    lstmext_weights recurrent_weights, projection;
+    const void *bias, *reset_bias, *peepholes, *norm_weights, *projection_bias;
     const int64_t *indices;
 } lstmext_arrays;
 
@@ -168,10 +183,10 @@ typedef struct {
 
 typedef struct lstmext_model lstmext_model;
 
-/* Products go through `blas` unless it is NULL. `memory` is a row's before its first step. Returns NULL when
- * out of memory. */
-lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_blas *blas,
-                                 lstmext_outline outline, const void *memory);
+/* Products go through `blas` unless it is NULL. Narrow weights need `integers`, float32 and no BLAS. `memory`
+ * is a row's before its first step. Returns NULL when out of memory. */
+lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_integer_kernels *integers,
+                                 const lstmext_blas *blas, lstmext_outline outline, const void *memory);
 void lstmext_model_free(lstmext_model *model);
 
 /* Each of these appends one, and copies its arrays. Clock 0 is a vector's. An operation joins the latest

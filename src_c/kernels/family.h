@@ -14,7 +14,11 @@
 
 #include "simple_gates.h"
 
+#include "real_sums.h"
+
 #include "multiply.h"
+
+static void KERNEL(multiply)(const lstmext_product *job) { multiply_in_tiles(job, 1); }
 
 /* These make up most of a family's code, which only the families that are used for speed repay. */
 #if REAL_BITS == 32 && !defined(PORTABLE)

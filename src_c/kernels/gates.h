@@ -1,4 +1,5 @@
-/* From the gates' sums to the new c and h, with any options. z has the column order drawn in model/pack.c. */
+/* From the gates' sums to the new c and h, with any options. z has the column order drawn in model/matrix.c.
+ */
 
 /* The last group of units may be narrow. Its spare lanes compute garbage that nothing reads. */
 INLINE size_t group_width(size_t units, size_t first) {

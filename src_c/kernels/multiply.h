@@ -1,4 +1,7 @@
-/* The packed matrix product. A tile is some rows by some panels, summed in registers. */
+/* The packed matrix product. A tile is some rows by some panels, summed in registers.
+ *
+ * real_sums.h or integer_sums.h comes first, and says how a sum starts, grows and ends. `per_word` is always
+ * a constant: the number of weights in the room of one `real`. */
 
 enum {
     TILE_ROWS = 6,
@@ -8,8 +11,8 @@ enum {
     AHEAD = 16384 / sizeof(real), /* for a lone tile: far enough for weights from main memory */
 };
 
-INLINE vec weights_at(const real *weights, size_t panel_stride, size_t vector) {
-    return vec_load(weights + vector / PANEL_VECTORS * panel_stride + vector % PANEL_VECTORS * LANES);
+INLINE const real *weights_at(const real *weights, size_t panel_stride, size_t vector) {
+    return weights + vector / PANEL_VECTORS * panel_stride + vector % PANEL_VECTORS * LANES;
 }
 
 /* Runs `statement` for each sum `at` of a tile. Clang leaves an array in memory if a loop indexes it. */
@@ -44,45 +47,45 @@ typedef struct {
 
 /* `rows` and `panels` are constants wherever this is inlined, so `sums` never touches memory. */
 INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t first_panel, const size_t rows,
-                          const size_t panels, prefetch_share share) {
-    vec sums[MOST_SUMS];
+                          const size_t panels, prefetch_share share, const size_t per_word) {
+    sum_vec sums[MOST_SUMS];
     const size_t vectors = panels * PANEL_VECTORS, column = first_panel * PANEL;
 
-    const real *start = row_of(job->start, first_row) + column;
-    EACH_SUM(sums[at] = vec_load(start + ROW * job->start.stride + VECTOR * LANES));
+    const tile_start start = start_of_tile(job, first_row, column);
+    EACH_SUM(sums[at] = first_sum(start, ROW, VECTOR * LANES, per_word));
 
-    for (size_t index = 0; index < job->term_count; index++) {
+    for (size_t index = 0; index < (per_word > 1 ? 1 : job->term_count); index++) {
         const lstmext_term *term = &job->terms[index];
         const size_t stride = term->input.stride, panel_stride = term->matrix->panel_stride;
-        const real *input = row_of(term->input, first_row), *end = input + term->matrix->depth;
+        const real *input = row_of(term->input, first_row) + (per_word > 1),
+                   *end = input + term->matrix->words;
         const real *weights = term->matrix->panels;
         weights += (job->first_column / PANEL + first_panel) * panel_stride;
-        const size_t next_strip = panels * panel_stride + share.turn * share.pace * term->matrix->depth;
+        const size_t next_strip = panels * panel_stride + share.turn * share.pace * term->matrix->words;
         const real *ahead = weights + (share.pace == PANEL ? (size_t)AHEAD : next_strip);
-#pragma GCC unroll 4
+#pragma GCC unroll 2
         for (; input < end; input++, weights += PANEL, ahead += share.pace) {
             if (rows >= PREFETCHING_ROWS)
                 UNROLL (panel, panels) __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
-            EACH_SUM(sums[at] = vec_fma(vec_splat(input[ROW * stride]),
-                                        weights_at(weights, panel_stride, VECTOR), sums[at]));
+            EACH_SUM(sums[at] = add_products(sums[at], input + ROW * stride,
+                                             weights_at(weights, panel_stride, VECTOR), per_word));
         }
     }
 
-    real *out = row_of(job->out, first_row) + column;
-    const size_t out_stride = job->out.stride;
-    EACH_SUM(vec_store(out + ROW * out_stride + VECTOR * LANES, sums[at]));
+    const tile_end end = end_of_tile(job, first_row, column);
+    EACH_SUM(store_sum(end, ROW, VECTOR * LANES, sums[at]));
 }
 
-#define WIDEST_TILE(rows)                                                                                    \
-    (ACCUMULATORS / PANEL_VECTORS / (rows) < TILE_PANELS ? ACCUMULATORS / PANEL_VECTORS / (rows)             \
-                                                         : TILE_PANELS)
-static const size_t widest_tiles[TILE_ROWS + 1] = {
-    0, WIDEST_TILE(1), WIDEST_TILE(2), WIDEST_TILE(3), WIDEST_TILE(4), WIDEST_TILE(5), WIDEST_TILE(6)};
+INLINE size_t widest_tile(const size_t rows, const size_t per_word) {
+    const size_t fitting = most_sums(per_word) / PANEL_VECTORS / rows;
+    return fitting < TILE_PANELS ? fitting : TILE_PANELS;
+}
 
 /* A copy of the tile for each shape that fits the registers. */
 #define TILE(r, p)                                                                                           \
     case TILE_PANELS *(r) + (p):                                                                             \
-        if (p <= WIDEST_TILE(r)) multiply_tile(job, row, panel, r, p, (prefetch_share){tile, pace});         \
+        if (p <= widest_tile(r, per_word))                                                                   \
+            multiply_tile(job, row, panel, r, p, (prefetch_share){tile, pace}, per_word);                    \
         break;
 #define TILES(r)                                                                                             \
     TILE(r, 1)                                                                                               \
@@ -98,11 +101,13 @@ INLINE size_t next_width(size_t left, size_t widest) {
     return left <= widest ? left : left < 2 * widest ? (left + 1) / 2 : widest;
 }
 
-static void KERNEL(multiply)(const lstmext_product *job) {
+INLINE void multiply_in_tiles(const lstmext_product *job, const size_t per_word) {
+    size_t widest_tiles[TILE_ROWS + 1], tallest = 0;
+    UNROLL (below, TILE_ROWS) tallest += (widest_tiles[below + 1] = widest_tile(below + 1, per_word)) > 0;
     /* The tiles are of nearly equal height, for the same reason. */
     size_t row_tiles = 1, height = job->rows, taller_tiles = 0, pace = PANEL;
-    if (height > TILE_ROWS) {
-        row_tiles = (job->rows + TILE_ROWS - 1) / TILE_ROWS;
+    if (height > tallest) {
+        row_tiles = (job->rows + tallest - 1) / tallest;
         height = job->rows / row_tiles;
         taller_tiles = job->rows % row_tiles;
         pace = (PANEL + row_tiles - 1) / row_tiles;

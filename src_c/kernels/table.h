@@ -4,6 +4,13 @@
 
 #include "include/lstmext.h"
 
+/* AVX-VNNI came with GCC 11 and Clang 12, which Apple calls 13. */
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
+#define LSTMEXT_BUILDS_AVXVNNI 1
+#else
+#define LSTMEXT_BUILDS_AVXVNNI 0
+#endif
+
 enum { LSTMEXT_PANEL_VECTORS = 2 };
 
 /* Rows of a matrix. Those in scratch memory may be read and written up to their stride. */
@@ -12,14 +19,23 @@ typedef struct {
     size_t stride;
 } lstmext_rows;
 
-/* Weights in the layout drawn in pack.c. */
+typedef struct lstmext_integer_type lstmext_integer_type;
+
+/* Weights in the layout drawn in model/matrix.c. */
 typedef struct {
     void *panels;
     size_t depth, columns, panel_stride;
+    size_t words; /* a panel's rows: each holds one weight of a column, or as many integers as fit */
+
+    const lstmext_integer_type *type; /* NULL unless they are narrow */
+    const float *input_scales;        /* (depth) */
+    const float *scales;              /* (columns), none above one */
+    const int32_t *first_sums;        /* (columns), which take out the type's input offset */
+    float gain;                       /* that all of the scales share */
 } lstmext_matrix;
 
 typedef struct {
-    lstmext_rows input; /* (rows, depth) */
+    lstmext_rows input; /* (rows, depth), or as a narrow matrix's type has rounded them */
     const lstmext_matrix *matrix;
 } lstmext_term;
 
@@ -31,6 +47,19 @@ typedef struct {
     size_t term_count;
     lstmext_term terms[2];
 } lstmext_product;
+
+struct lstmext_integer_type {
+    size_t per_word;
+    int32_t input_offset; /* for an instruction that takes its inputs unsigned */
+    /* Each row of `out` becomes the row's scale, and then its integers in whole vectors. */
+    void (*round_rows)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix);
+    /* Of one term: out = start + its exact sums, times their scales. */
+    void (*multiply)(const lstmext_product *product);
+};
+
+struct lstmext_integer_kernels {
+    lstmext_integer_type int8, int16;
+};
 
 /* Each vector is (gates, padded): one zero-padded row per gate. */
 typedef struct {

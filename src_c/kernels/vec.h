@@ -84,3 +84,7 @@ INLINE real vec_total(vec x) {
 INLINE vec vec_larger(vec a, vec b) { return VEC_WHERE((b > a) | (b != b), b, a); }
 
 INLINE real *row_of(lstmext_rows rows, size_t row) { return (real *)rows.data + row * rows.stride; }
+
+INLINE lstmext_rows corner_of(lstmext_rows rows, size_t row, size_t column) {
+    return (lstmext_rows){row_of(rows, row) + column, rows.stride};
+}

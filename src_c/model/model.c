@@ -4,13 +4,14 @@
 
 #include "model/pack.h"
 
-enum { BLOCKS_PER_OP = 2 };
+enum { BLOCKS_PER_OP = 2, MOST_ROUNDED_GROUPS = 66 };
 
-lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_blas *blas,
-                                 lstmext_outline outline, const void *memory) {
+lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_integer_kernels *integers,
+                                 const lstmext_blas *blas, lstmext_outline outline, const void *memory) {
     lstmext_model *model = calloc(1, sizeof *model);
     if (!model) return NULL;
     model->kernels = kernels;
+    model->integers = integers;
     model->caches = lstmext_find_caches();
     if (blas) model->blas = *blas;
     model->count = (lstmext_outline){.stages = outline.stages,
@@ -95,7 +96,13 @@ static void count_weights(lstmext_model *model, lstmext_pass *pass, size_t weigh
     model->main_clock = pass->clock;
 }
 
-static size_t size_of(lstmext_dense dense) { return dense.matrix.depth * dense.matrix.columns; }
+static size_t size_of(lstmext_dense dense) { return lstmext_size_of(&dense.matrix); }
+
+static void make_room_to_round(lstmext_model *model, lstmext_dense dense, size_t groups) {
+    if (!dense.matrix.type) return;
+    model->widest_rounded = larger(model->widest_rounded, 1 + dense.matrix.words + model->kernels->lanes);
+    model->rounded_groups = larger(model->rounded_groups, smaller(groups, MOST_ROUNDED_GROUPS));
+}
 
 static bool has_plain_gates(const lstmext_cell_options *options, const lstmext_arrays *arrays) {
     return !arrays->peepholes && !arrays->norm_weights && options->coupling == LSTMEXT_UNCOUPLED &&
@@ -123,6 +130,9 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
     if (!lstmext_pack_cell(model, cell, spec, arrays)) return false;
 
     const size_t columns = cell->input.matrix.columns;
+    make_room_to_round(model, cell->input, 1);
+    make_room_to_round(model, cell->recurrent, 1);
+    make_room_to_round(model, cell->second, 1);
     model->cell_count++;
     model->widest_h = larger(model->widest_h, spec->target.width);
     model->widest_c = larger(model->widest_c, spec->size);
@@ -153,10 +163,11 @@ static bool build_op(lstmext_model *model, lstmext_pass *pass, lstmext_op *op, c
     case LSTMEXT_PRODUCT:
         if (!lstmext_pack_dense(model, &op->dense, arrays->weights, arrays->bias, spec->size, spec->inner))
             return false;
+        make_room_to_round(model, op->dense, spec->groups);
         count_weights(model, pass, spec->groups * size_of(op->dense));
         return true;
     case LSTMEXT_NORMALIZE:
-        return (op->norm.weights = lstmext_keep_bytes(model, arrays->weights, spec->size * size)) &&
+        return (op->norm.weights = lstmext_keep_bytes(model, arrays->weights.values, spec->size * size)) &&
                (op->norm.bias = lstmext_keep_bytes(model, arrays->bias, spec->size * size));
     case LSTMEXT_RECALL:
         reserve_memory(model, op, 1, (taps->size - 1) * (size_t)taps->dilation * width);

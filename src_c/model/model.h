@@ -60,6 +60,7 @@ typedef struct {
 
 struct lstmext_model {
     const lstmext_kernels *kernels;
+    const lstmext_integer_kernels *integers;
     lstmext_blas blas; /* no gemm: the kernels multiply */
     lstmext_caches caches;
     lstmext_outline count; /* of what has been added so far */
@@ -75,6 +76,7 @@ struct lstmext_model {
 
     size_t cell_count, widest_h, widest_c, widest_z;
     size_t widest_simple_z, widest_masked_x; /* zero without such a cell */
+    size_t widest_rounded, rounded_groups;   /* of a narrow product's inputs; zero without one */
     size_t memory_room;
     size_t run_width;             /* of all the slots of sequences together */
     size_t weights, largest_cell; /* of all products over time, and the most in one recurrent matrix */
@@ -96,6 +98,9 @@ static inline lstmext_rows lstmext_rows_at(const lstmext_model *model, lstmext_r
 static inline void *lstmext_row_at(const lstmext_model *model, lstmext_rows rows, size_t row) {
     return lstmext_offset(model, rows.data, row * rows.stride);
 }
+
+/* In elements. It measures both the room that the weights take and the work of using them. */
+static inline size_t lstmext_size_of(const lstmext_matrix *matrix) { return matrix->words * matrix->columns; }
 
 static inline bool lstmext_blas_has_threads(const lstmext_model *model) {
     return model->blas.gemm && (!model->blas.thread_count || model->blas.thread_count() != 1);

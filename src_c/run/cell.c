@@ -11,6 +11,7 @@ typedef struct {
     bool projected; /* z already holds the bias and the inputs' product */
     bool descending;
     lstmext_rows x, previous_h, z, c, h;
+    lstmext_term input, recurrent; /* x and previous_h, as their matrices take them */
     void *gate_scratch;
 } step_job;
 
@@ -30,7 +31,6 @@ static void finish_units(const step_job *step, size_t first, size_t end, lstmext
 static void sum_units(const step_job *step, size_t first, size_t end, lstmext_rows z) {
     const lstmext_cell *cell = step->cell;
     const size_t gates = cell->settings.gates, column = first * gates;
-    const lstmext_term recurrent = {step->previous_h, &cell->recurrent.matrix};
     lstmext_product product = {
         .rows = step->rows,
         .first_column = column,
@@ -38,11 +38,11 @@ static void sum_units(const step_job *step, size_t first, size_t end, lstmext_ro
         .start = z,
         .out = z,
         .term_count = 1,
-        .terms = {recurrent, recurrent},
+        .terms = {step->recurrent, step->recurrent},
     };
     if (!step->projected) {
         product.start = (lstmext_rows){lstmext_offset(step->model, cell->input.bias, column), 0};
-        product.terms[0] = (lstmext_term){step->x, &cell->input.matrix};
+        product.terms[0] = step->input;
         product.term_count = 2;
     }
     lstmext_multiply(step->model, &product);
@@ -77,8 +77,13 @@ static void take_lstm_step(lstmext_lane *lane, step_job *step, lstmext_rows out)
     const lstmext_cell *cell = step->cell;
     const bool projection = cell->second.matrix.panels;
     step->h = projection ? lane->unprojected : out;
-    const size_t depth = cell->recurrent.matrix.depth + (step->projected ? 0 : cell->input.matrix.depth);
-    lstmext_share_product(lane, step->rows, depth * cell->recurrent.matrix.columns, step_slice, step);
+    size_t weights = lstmext_size_of(&cell->recurrent.matrix);
+    step->recurrent = lstmext_term_of(&cell->recurrent.matrix, step->previous_h, step->rows, lane->rounded_h);
+    if (!step->projected) {
+        weights += lstmext_size_of(&cell->input.matrix);
+        step->input = lstmext_term_of(&cell->input.matrix, step->x, step->rows, lane->rounded_x);
+    }
+    lstmext_share_product(lane, step->rows, weights, step_slice, step);
     if (cell->settings.norm_weights) finish_units(step, 0, cell->settings.hidden, step->z);
     if (!projection) return;
 
@@ -140,9 +145,7 @@ static void set_rows(step_job *step, size_t rows) {
 }
 
 /* A run of such a cell can take too long to leave an interruption waiting. */
-static bool is_slow(const lstmext_cell *cell) {
-    return cell->recurrent.matrix.depth * cell->recurrent.matrix.columns >= 1 << 20;
-}
+static bool is_slow(const lstmext_cell *cell) { return lstmext_size_of(&cell->recurrent.matrix) >= 1 << 20; }
 
 void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
                       lstmext_rows in, lstmext_rows out) {

@@ -33,16 +33,17 @@ typedef struct {
     double lap_start;   /* when profiling */
     size_t steps_taken; /* its parity is the direction of the next walk over the weights */
 
-    lstmext_row *order;          /* (block_rows) the block, as the lane's pass has it */
-    size_t *live;                /* (run_rows) */
-    lstmext_rows *slots;         /* (run slots), each (run_rows or block_rows, its width) */
-    lstmext_rows z;              /* (run_rows, widest_z) */
-    lstmext_rows h, c;           /* (cells * block_rows, widest_h or widest_c) */
-    lstmext_rows memory;         /* (block_rows, memory_room) */
-    lstmext_rows unprojected;    /* (block_rows, widest_c) */
-    void *gate_scratch;          /* (4, widest_c) */
-    lstmext_rows recurrent_sums; /* (block_rows, widest_simple_z) */
-    lstmext_rows visible_x;      /* (run_rows, widest_masked_x): what a mask lets through, packed together */
+    lstmext_row *order;                /* (block_rows) the block, as the lane's pass has it */
+    size_t *live;                      /* (run_rows) */
+    lstmext_rows *slots;               /* (run slots), each (run_rows or block_rows, its width) */
+    lstmext_rows z;                    /* (run_rows, widest_z) */
+    lstmext_rows h, c;                 /* (cells * block_rows, widest_h or widest_c) */
+    lstmext_rows memory;               /* (block_rows, memory_room) */
+    lstmext_rows unprojected;          /* (block_rows, widest_c) */
+    void *gate_scratch;                /* (4, widest_c) */
+    lstmext_rows recurrent_sums;       /* (block_rows, widest_simple_z) */
+    lstmext_rows rounded_x, rounded_h; /* (lstmext_rounded_rows or block_rows, widest_rounded) */
+    lstmext_rows visible_x; /* (run_rows, widest_masked_x): what a mask lets through, packed together */
     lstmext_rows visible_h, visible_c, visible_out; /* (block_rows, widest_h or widest_c) */
 } lstmext_lane;
 
@@ -65,8 +66,20 @@ static inline void lstmext_share_product(const lstmext_lane *lane, size_t rows, 
         task(context, 0, 1);
 }
 
+static inline size_t lstmext_rounded_rows(const lstmext_model *model, const lstmext_plan *plan) {
+    return larger(plan->run_rows, model->rounded_groups);
+}
+
+/* A narrow matrix has its inputs rounded into `room`. */
+static inline lstmext_term lstmext_term_of(const lstmext_matrix *matrix, lstmext_rows in, size_t rows,
+                                           lstmext_rows room) {
+    if (!matrix->type) return (lstmext_term){in, matrix};
+    matrix->type->round_rows(in, room, rows, matrix);
+    return (lstmext_term){room, matrix};
+}
+
 /* product.c */
-void lstmext_multiply(const lstmext_model *model, const lstmext_product *product);
+void lstmext_multiply(const lstmext_model *model, lstmext_product *product); /* which it may change */
 void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, size_t rows, lstmext_rows in,
                          lstmext_rows out);
 

@@ -156,8 +156,8 @@ bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell
     if (model->blas.gemm) return true;
     /* So few inputs cost less than storing and fetching the sums. */
     const size_t few_inputs = 4;
-    const size_t depth = cell->input.matrix.depth;
-    const bool cached = bytes_of(model, (depth + cell->recurrent.matrix.depth) *
+    const size_t depth = cell->input.matrix.words;
+    const bool cached = bytes_of(model, (depth + cell->recurrent.matrix.words) *
                                             cell->recurrent.matrix.columns) <= L2_BYTES / 2;
     return depth > few_inputs && row_steps < steps * (cached ? model->kernels->tile_rows : REUSING_ROWS);
 }
@@ -181,7 +181,7 @@ size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *ce
     /* The general kernel makes several calls for each row, which a narrow piece would not repay. */
     if (cell->gates != model->kernels->plain_gates) most = 16;
     const bool small =
-        bytes_of(model, cell->recurrent.matrix.columns * (cell->recurrent.matrix.depth + rows)) <= L1_BYTES;
+        bytes_of(model, cell->recurrent.matrix.columns * (cell->recurrent.matrix.words + rows)) <= L1_BYTES;
     /* An even number, so that each piece starts on a panel. */
     return small || groups <= most ? groups : round_up(divide_up(groups, divide_up(groups, most)), 2);
 }

@@ -45,9 +45,20 @@ static void add_with_blas(const lstmext_model *model, const lstmext_product *pro
                                            term->input.data, &is[LDB], one, product->out.data, &is[LDC]);
 }
 
-void lstmext_multiply(const lstmext_model *model, const lstmext_product *product) {
+static void multiply_packed(const lstmext_model *model, lstmext_product *product) {
+    const lstmext_integer_type *type = product->terms[0].matrix->type;
+    const bool apart = product->term_count == 2 && (type || product->terms[1].matrix->type);
+    if (apart) product->term_count = 1;
+    (type ? type->multiply : model->kernels->multiply)(product);
+    if (!apart) return;
+    product->start = product->out;
+    product->terms[0] = product->terms[1];
+    multiply_packed(model, product);
+}
+
+void lstmext_multiply(const lstmext_model *model, lstmext_product *product) {
     if (!model->blas.gemm) {
-        model->kernels->multiply(product);
+        multiply_packed(model, product);
         return;
     }
     for (size_t row = 0; product->start.data != product->out.data && row < product->rows; row++)
@@ -64,7 +75,8 @@ typedef struct {
     const lstmext_model *model;
     const lstmext_dense *dense;
     size_t rows;
-    lstmext_rows in, out;
+    lstmext_term term;
+    lstmext_rows out;
 } dense_job;
 
 static void dense_slice(void *context, size_t slice, size_t slices) {
@@ -79,15 +91,21 @@ static void dense_slice(void *context, size_t slice, size_t slices) {
                                 .start = {lstmext_offset(model, job->dense->bias, first), 0},
                                 .out = lstmext_rows_at(model, job->out, 0, first),
                                 .term_count = 1,
-                                .terms = {{job->in, &job->dense->matrix}},
+                                .terms = {job->term},
                             });
 }
 
 void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, size_t rows, lstmext_rows in,
                          lstmext_rows out) {
-    const size_t weights = dense->matrix.depth * dense->matrix.columns;
-    dense_job job = {lane->model, dense, rows, in, out};
-    lstmext_share_product(lane, rows, weights, dense_slice, &job);
+    const lstmext_model *model = lane->model;
+    const size_t most = dense->matrix.type ? lstmext_rounded_rows(model, lane->plan) : rows;
+    for (size_t first = 0; first < rows; first += most) {
+        dense_job job = {model, dense, smaller(most, rows - first),
+                         .out = lstmext_rows_at(model, out, first, 0)};
+        job.term =
+            lstmext_term_of(&dense->matrix, lstmext_rows_at(model, in, first, 0), job.rows, lane->rounded_x);
+        lstmext_share_product(lane, job.rows, lstmext_size_of(&dense->matrix), dense_slice, &job);
+    }
 }
 
 /* A group's last panel spills into the next group, which is why they go in rising order. */

@@ -76,6 +76,8 @@ static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *mode
     lane->unprojected = take_rows(from, model, rows, model->widest_c);
     lane->gate_scratch = take_rows(from, model, 4, model->widest_c).data;
     lane->recurrent_sums = take_rows(from, model, rows, model->widest_simple_z);
+    lane->rounded_x = take_rows(from, model, lstmext_rounded_rows(model, plan), model->widest_rounded);
+    lane->rounded_h = take_rows(from, model, rows, model->widest_rounded);
     if (!model->widest_masked_x) return;
     lane->visible_x = take_rows(from, model, plan->run_rows, model->widest_masked_x);
     lane->visible_h = take_rows(from, model, rows, model->widest_h);

@@ -1,7 +1,8 @@
 /* Runs the engine without Python, so that it can be built for another CPU or with sanitizers.
  *
- * Usage: driver FAMILY. Standard input is a stream of doubles that test_builds.py writes: models, each with
- * its calls. Each call's y, h and c go to standard output. Every array is allocated at its exact size.
+ * Usage: driver FAMILY INTEGERS. Standard input is a stream of doubles that test_builds.py writes: models,
+ * each with its calls. Each call's y, h and c go to standard output. Every array is allocated at its exact
+ * size.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 
 #include "include/lstmext.h"
 
-enum { MOST_PORTS = 64 };
+enum { MOST_PORTS = 64, REALS = 0, INT64S = sizeof(int64_t) };
 
 static size_t element_size;
 static void *held[4096]; /* freed after each model */
@@ -38,19 +39,31 @@ static void *allocate(size_t bytes) {
     return held[held_count++] = memset(memory, 0xff, bytes);
 }
 
-/* A count, which is zero for an absent array, and then the values. */
-static void *array(bool integers) {
+/* A count, which is zero for an absent array, and then the values. With no `integer_bytes` they are reals. */
+static void *array(size_t integer_bytes) {
     const size_t count = whole();
-    void *values = count ? allocate(count * (integers ? sizeof(int64_t) : element_size)) : NULL;
+    void *values = count ? allocate(count * (integer_bytes ? integer_bytes : element_size)) : NULL;
     for (size_t at = 0; at < count; at++) {
-        if (integers)
+        if (integer_bytes == sizeof(int64_t))
             ((int64_t *)values)[at] = (int64_t)number();
+        else if (integer_bytes == sizeof(int16_t))
+            ((int16_t *)values)[at] = (int16_t)number();
+        else if (integer_bytes == sizeof(int8_t))
+            ((int8_t *)values)[at] = (int8_t)number();
         else if (element_size == sizeof(float))
             ((float *)values)[at] = (float)number();
         else
             ((double *)values)[at] = number();
     }
     return values;
+}
+
+static lstmext_weights read_weights(void) {
+    lstmext_weights weights = {.integer_bytes = whole()};
+    weights.values = array(weights.integer_bytes);
+    weights.scales = array(REALS);
+    weights.input_scales = array(REALS);
+    return weights;
 }
 
 static lstmext_activation read_activation(void) {
@@ -115,20 +128,23 @@ static lstmext_status read_op(lstmext_model *model) {
     op.cell = read_cell();
 
     lstmext_arrays arrays;
-    const void **reals[] = {&arrays.weights,    &arrays.bias,           &arrays.recurrent_weights,
-                            &arrays.reset_bias, &arrays.peepholes,      &arrays.norm_weights,
-                            &arrays.projection, &arrays.projection_bias};
-    for (size_t at = 0; at < sizeof reals / sizeof *reals; at++) *reals[at] = array(false);
-    arrays.indices = array(true);
+    arrays.weights = read_weights();
+    arrays.recurrent_weights = read_weights();
+    arrays.projection = read_weights();
+    const void **reals[] = {&arrays.bias, &arrays.reset_bias, &arrays.peepholes, &arrays.norm_weights,
+                            &arrays.projection_bias};
+    for (size_t at = 0; at < sizeof reals / sizeof *reals; at++) *reals[at] = array(REALS);
+    arrays.indices = array(INT64S);
     return lstmext_add_op(model, &op, &arrays);
 }
 
-static lstmext_model *read_model(const lstmext_kernels *kernels, lstmext_outline *count) {
+static lstmext_model *read_model(const lstmext_kernels *kernels, const lstmext_integer_kernels *integers,
+                                 lstmext_outline *count) {
     size_t *const counts[] = {&count->clocks,    &count->constants,     &count->outputs,
                               &count->passes,    &count->ops,           &count->stages,
                               &count->run_slots, &count->between_slots, &count->memory};
     for (size_t at = 0; at < sizeof counts / sizeof *counts; at++) *counts[at] = whole();
-    lstmext_model *model = lstmext_model_new(kernels, NULL, *count, array(false));
+    lstmext_model *model = lstmext_model_new(kernels, integers, NULL, *count, array(REALS));
     require(model, "out of memory");
     for (size_t at = 0; at < count->clocks; at++) {
         lstmext_clock clock = {.input = integer()};
@@ -141,7 +157,7 @@ static lstmext_model *read_model(const lstmext_kernels *kernels, lstmext_outline
     }
     for (size_t at = 0; at < count->constants; at++) {
         const size_t rows = whole(), width = whole();
-        require(lstmext_add_constant(model, array(false), rows, width) == LSTMEXT_OK, "out of memory");
+        require(lstmext_add_constant(model, array(REALS), rows, width) == LSTMEXT_OK, "out of memory");
     }
     for (size_t at = 0; at < count->outputs; at++) {
         const size_t width = whole(), clock = whole();
@@ -172,12 +188,12 @@ static void run_call(const lstmext_model *model, lstmext_outline count) {
         const bool tokens = whole();
         x[at].values = read_strides(call.batch);
         x[at].steps = whole();
-        x[at].values.data = array(tokens);
+        x[at].values.data = array(tokens ? INT64S : REALS);
         if (!x[at].values.data) x[at].values.data = allocate(0);
-        x[at].lengths = array(true);
+        x[at].lengths = array(INT64S);
     }
-    call.h0 = array(false);
-    call.c0 = array(false);
+    call.h0 = array(REALS);
+    call.c0 = array(REALS);
     call.memory = allocate(call.batch * count.memory * element_size);
 
     void *results[MOST_PORTS + 2];
@@ -197,16 +213,19 @@ static void run_call(const lstmext_model *model, lstmext_outline count) {
 }
 
 int main(int count, char **arguments) {
-    size_t family = 0;
-    require(count == 2, "name a family");
+    size_t family = 0, set = 0;
+    require(count == 3, "name a family and its integer kernels");
     while (lstmext_family_name(family) && strcmp(lstmext_family_name(family), arguments[1])) family++;
     require(lstmext_family_name(family), "this CPU does not run that family");
+    while (lstmext_integers_name(family, set) && strcmp(lstmext_integers_name(family, set), arguments[2]))
+        set++;
+    require(lstmext_integers(family, set), "this CPU does not run those integer kernels");
     lstmext_set_thread_budget(8, false);
 
     while ((element_size = whole())) {
         lstmext_outline outline;
-        lstmext_model *model =
-            read_model(lstmext_family_kernels(family, element_size == sizeof(double)), &outline);
+        lstmext_model *model = read_model(lstmext_family_kernels(family, element_size == sizeof(double)),
+                                          lstmext_integers(family, set), &outline);
         for (size_t calls = whole(); calls > 0; calls--) run_call(model, outline);
         lstmext_model_free(model);
         while (held_count) free(held[--held_count]);

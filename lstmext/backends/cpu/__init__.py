@@ -8,13 +8,13 @@ from lstmext.ir.program import Program
 
 try:
     from lstmext.backends.cpu import threads
-    from lstmext.backends.cpu.engine import Engine, Workspace, families, has_openmp, set_threads
+    from lstmext.backends.cpu.engine import Engine, Workspace, families, has_openmp, integer_sets, set_threads
 except ModuleNotFoundError as error:
     raise ImportError(
         f"{__path__[0]} is source that has not been built; start Python in another folder, or run: pip install -e ."
     ) from error
 
-__all__ = ["Engine", "Workspace", "families", "family", "has_openmp", "make_engine"]
+__all__ = ["Engine", "Workspace", "families", "family", "has_openmp", "integer_set", "integer_sets", "make_engine"]
 
 set_threads(threads.default_count(), threads.budget())
 os.register_at_fork(after_in_child=lambda: set_threads(1, 1))
@@ -28,9 +28,14 @@ def family() -> str:
     return name
 
 
+def integer_set() -> str:
+    """The kernels for narrow products. They all give the same sums, so there is no reason to choose a slower one."""
+    return integer_sets(family())[0]
+
+
 def make_engine(program: Program, backend: str) -> Engine:
     if backend == "simd":
-        return Engine(Signature(program), family(), None)
+        return Engine(Signature(program), family(), integer_set(), None)
     from lstmext.backends.cpu import blas  # importing SciPy takes longer than most runs
 
-    return Engine(Signature(program), family(), blas.routines(program.dtype))
+    return Engine(Signature(program), family(), integer_set(), blas.routines(program.dtype))

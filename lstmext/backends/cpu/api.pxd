@@ -13,6 +13,9 @@ cdef extern from "include/lstmext.h" nogil:
     ctypedef struct lstmext_kernels:
         pass
 
+    ctypedef struct lstmext_integer_kernels:
+        pass
+
     ctypedef struct lstmext_model:
         pass
 
@@ -62,14 +65,18 @@ cdef extern from "include/lstmext.h" nogil:
         ptrdiff_t step
         lstmext_cell_options cell
 
+    ctypedef struct lstmext_weights:
+        const void *values
+        size_t integer_bytes
+        const float *scales
+        const float *input_scales
+
     ctypedef struct lstmext_arrays:
-        const void *weights
+        lstmext_weights weights, recurrent_weights, projection
         const void *bias
-        const void *recurrent_weights
         const void *reset_bias
         const void *peepholes
         const void *norm_weights
-        const void *projection
         const void *projection_bias
         const int64_t *indices
 
@@ -107,8 +114,13 @@ cdef extern from "include/lstmext.h" nogil:
 
     const char *lstmext_family_name(size_t index)
     const lstmext_kernels *lstmext_family_kernels(size_t index, c_bool float64)
+    const char *lstmext_integers_name(size_t family, size_t index)
+    const lstmext_integer_kernels *lstmext_integers(size_t family, size_t index)
 
-    lstmext_model *lstmext_model_new(const lstmext_kernels *, const lstmext_blas *, lstmext_outline, const void *memory)
+    lstmext_model *lstmext_model_new(
+        const lstmext_kernels *, const lstmext_integer_kernels *, const lstmext_blas *, lstmext_outline,
+        const void *memory
+    )
     void lstmext_model_free(lstmext_model *)
     void lstmext_add_clock(lstmext_model *, lstmext_clock)
     lstmext_status lstmext_add_constant(lstmext_model *, const void *values, size_t rows, size_t width)

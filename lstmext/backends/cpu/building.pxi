@@ -9,15 +9,24 @@ cdef check_packed(lstmext_status status):
         raise MemoryError("there is not enough memory for the packed weights")
 
 
+cdef lstmext_weights weights_of(matrix) except *:
+    if not isinstance(matrix, Narrow):
+        return lstmext_weights(data_of(matrix), 0, NULL, NULL)
+    return lstmext_weights(
+        data_of(matrix.values), matrix.values.itemsize,
+        <const float *> data_of(matrix.scales), <const float *> data_of(matrix.input_scales),
+    )
+
+
 cdef add_op(lstmext_model *model, lstmext_op_spec spec, dict given):
     cdef lstmext_arrays arrays = lstmext_arrays(
-        weights=data_of(given["weights"]),
+        weights=weights_of(given["weights"]),
         bias=data_of(given["bias"]),
-        recurrent_weights=data_of(given["recurrent_weights"]),
+        recurrent_weights=weights_of(given["recurrent_weights"]),
         reset_bias=data_of(given["reset_bias"]),
         peepholes=data_of(given["peepholes"]),
         norm_weights=data_of(given["norm_weights"]),
-        projection=data_of(given["projection"]),
+        projection=weights_of(given["projection"]),
         projection_bias=data_of(given["projection_bias"]),
         indices=<const int64_t *> data_of(given["indices"]),
     )

@@ -10,22 +10,21 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.ir import program as ops
 from lstmext.ir.clocks import Clock
+from lstmext.ir.narrow import Narrow
 from lstmext.ir.program import Anchor, Part, Primitive, Program, Role, Taps
 from lstmext.ir.stages import FUNCTIONS, IDENTITY, Activation, Cell, CellKind, Operation
 from lstmext.ir.unreachable import assert_never
 
 Struct = dict[str, Any]
-ARRAYS = (
-    *("weights", "bias", "recurrent_weights", "reset_bias", "peepholes", "norm_weights", "projection"),
-    *("projection_bias", "indices"),
-)
+MATRICES = ("weights", "recurrent_weights", "projection")
+ARRAYS = (*MATRICES, "bias", "reset_bias", "peepholes", "norm_weights", "projection_bias", "indices")
 
 
 class Sweep(NamedTuple):
     phase: int
     clock: int
     backward: bool
-    ops: list[tuple[Struct, dict[str, Array | None]]]
+    ops: list[tuple[Struct, dict[str, Array | Narrow | None]]]
 
 
 class Description(NamedTuple):
@@ -108,12 +107,18 @@ _UNUSED: Struct = {
 }
 
 
-def _op(op: Primitive, for_state: bool, clocks: dict[Clock, int]) -> tuple[Struct, dict[str, Array | None]]:
+def _op(op: Primitive, for_state: bool, clocks: dict[Clock, int]) -> tuple[Struct, dict[str, Array | Narrow | None]]:
     common = {"primitive": get_args(Primitive).index(type(op)), "stage": op.stage, "for_state": for_state}
     own = _own_fields(op, clocks)
     arrays = {name: own.pop(name, None) for name in ARRAYS}
     spec = _UNUSED | common | {"source": _part(op.source), "target": _part(op.target)} | own
-    return spec, {name: None if array is None else np.ascontiguousarray(array) for name, array in arrays.items()}
+    return spec, {name: None if array is None else _contiguous(array) for name, array in arrays.items()}
+
+
+def _contiguous(array: Array | Narrow) -> Array | Narrow:
+    if isinstance(array, Narrow):
+        return Narrow(*map(np.ascontiguousarray, (array.values, array.scales, array.input_scales)))
+    return np.ascontiguousarray(array)
 
 
 def _own_fields(op: Primitive, clocks: dict[Clock, int]) -> Struct:

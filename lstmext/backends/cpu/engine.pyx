@@ -20,6 +20,7 @@ from lstmext.arguments import check_flag, distinct_rows, whole_number
 from lstmext.backends.cpu.describing import describe
 from lstmext.backends.layouts import check_chunk
 from lstmext.errors import InputError
+from lstmext.ir.narrow import Narrow
 
 cnp.import_array()
 
@@ -47,6 +48,14 @@ def families():
     names = []
     while lstmext_family_name(len(names)):
         names.append(lstmext_family_name(len(names)).decode())
+    return names
+
+
+def integer_sets(family):
+    """The integer kernels that this CPU runs beside a family, fastest first."""
+    names, number = [], families().index(family)
+    while lstmext_integers_name(number, len(names)):
+        names.append(lstmext_integers_name(number, len(names)).decode())
     return names
 
 
@@ -109,7 +118,7 @@ cdef class Engine:
     cdef dict frames
     cdef list recent_frames
 
-    def __cinit__(self, signature, family, routines):
+    def __cinit__(self, signature, family, integer_set, routines):
         cdef lstmext_blas blas
         memset(&blas, 0, sizeof(blas))
         if routines:
@@ -127,7 +136,8 @@ cdef class Engine:
 
         description = describe(program)
         kernels = lstmext_family_kernels(families().index(family), self.type_number == cnp.NPY_FLOAT64)
-        self.model = lstmext_model_new(kernels, &blas, description.outline, data_of(description.memory))
+        integers = lstmext_integers(families().index(family), integer_sets(family).index(integer_set))
+        self.model = lstmext_model_new(kernels, integers, &blas, description.outline, data_of(description.memory))
         if not self.model:
             raise MemoryError("there is not enough memory for the model")
         fill_model(self.model, description)

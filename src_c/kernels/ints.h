@@ -1,0 +1,16 @@
+/* Vectors of int32, beside those of float32.
+ *
+ * An integer instruction set's header includes its float one and this file, and supplies:
+ *   INT8_SUMS, INT16_SUMS            how many a tile can keep in registers
+ *   INT8_OFFSET                      what ints_dot4 wants added to its inputs
+ *   ints_dot4(sum, input, weights)   adds to each lane the products of its four int8 weights and the inputs
+ *   ints_dot2(sum, input, weights)   likewise for two int16
+ *   ints_larger(a, b)
+ * Sums wrap and never saturate. No operand is the most negative integer of its type.
+ */
+typedef int32_t ints __attribute__((vector_size(VEC_BYTES)));
+typedef int32_t any_word __attribute__((may_alias));
+
+INLINE ints ints_load(const void *from) { return (ints)vec_load(from); }
+
+INLINE ints ints_splat(const void *word) { return *(const any_word *)word + (ints){0}; }

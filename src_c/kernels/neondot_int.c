@@ -1,0 +1,12 @@
+#include "table.h"
+
+#if defined(__aarch64__)
+#define REAL_BITS 32
+#define KERNEL(name) lstmext_##name##_neondot
+#define DOT_PRODUCTS
+#include "isa_neon.h"
+
+#include "ints_neon.h"
+
+#include "integer_family.h"
+#endif
