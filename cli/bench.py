@@ -16,8 +16,18 @@ from lstmext.backends.signature import alone_or_all
 from lstmext.formats import Constants
 from lstmext.ir.program import Inlet
 from lstmext.runtime.model import core_of
+from lstmext.runtime.precisions import Request
 
-from .common import Command, backend_option, model_argument, select_option, set_option, threads_option
+from .common import (
+    Command,
+    backend_option,
+    model_argument,
+    precision_option,
+    seconds_option,
+    select_option,
+    set_option,
+    threads_option,
+)
 
 COUNT = click.IntRange(1, 10**9)
 
@@ -29,8 +39,9 @@ COUNT = click.IntRange(1, 10**9)
 @click.option("--steps", type=COUNT, help="The length of each sequence; by default the file's own, or else 100.")
 @click.option("--batch", type=COUNT, default=1, show_default=True, help="The number of sequences.")
 @backend_option
+@precision_option
 @threads_option
-@click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="How long to time.")
+@seconds_option
 def bench(
     model_path: Path,
     select: str | None,
@@ -38,6 +49,7 @@ def bench(
     steps: int | None,
     batch: int,
     backend: str,
+    precision: Request | None,
     threads: int | None,
     seconds: float,
 ) -> None:
@@ -47,14 +59,16 @@ def bench(
     Example:
       lstmext bench weights.npz --steps 500 --batch 8
     """
-    model = lstmext.load(model_path, select=select, constants=constants, batch_first=False, backend=backend)
+    model = lstmext.load(
+        model_path, select=select, constants=constants, batch_first=False, backend=backend, precision=precision
+    )
     core = core_of(model)
     program = core.program
     xs = [_random_input(one, steps or one.port.steps or 100, batch, program.dtype) for one in program.inputs]
     layout = core.signature.layout(tuple(x.shape for x in xs), False)
     state = tuple(np.zeros(shape, model.dtype) for shape in (layout.h, layout.c))
 
-    click.echo(f"{max(layout.steps)} steps of a batch of {batch}, on {model.backend} in {model.dtype}")
+    click.echo(f"{max(layout.steps)} steps of a batch of {batch}, on {core.arithmetic}")
     flops = sum(program.flops({clock: batch * layout.count(clock) for clock in program.clocks}))
     _report("call", partial(model, alone_or_all(xs), state, threads=threads), flops, seconds)
     if not program.looks_ahead:

@@ -8,6 +8,9 @@ import click
 
 from lstmext import InputError, ModelError
 from lstmext.backends import BACKENDS
+from lstmext.runtime.precisions import PRECISIONS
+
+PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
 model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
 select_option = click.option(
@@ -35,6 +38,18 @@ layout_option = click.option(
 )
 backend_option = click.option(
     "--backend", type=click.Choice(BACKENDS), default="auto", show_default=True, help="Where to compute."
+)
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    help="Permit matrix products in integers; full widens a narrow bundle.",
+)
+lengths_option = click.option("--lengths", type=PATH, metavar="F.npy", help="The steps in each row, as a .npy or .npz.")
+state_option = click.option(
+    "--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz."
+)
+seconds_option = click.option(
+    "--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="How long to time."
 )
 threads_option = click.option("--threads", type=click.IntRange(min=1), metavar="N", help="The most threads to use.")
 

@@ -14,17 +14,29 @@ from lstmext.backends.cpu import threads
 from lstmext.formats import Constants, bundle
 from lstmext.formats.named import Guessed
 from lstmext.formats.selection import SelectNeeded, foremost
+from lstmext.ir.narrowing import with_precision
+from lstmext.ir.spec import Spec
 from lstmext.ir.summary import describe_spec
 from lstmext.runtime.model import read_spec
+from lstmext.runtime.precisions import Request, choose_precision
 
 from .bench import bench
-from .common import Command, layout_option, model_argument, refuse_to_replace, select_option, set_option
+from .common import (
+    Command,
+    layout_option,
+    model_argument,
+    precision_option,
+    refuse_to_replace,
+    select_option,
+    set_option,
+)
+from .compare import compare
 from .run import run
 
 MOST_PARTS_SHOWN = 14  # with the lines around them, a screen of 24
 
 
-@click.group(commands=[run, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[run, bench, compare], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(lstmext.__version__, message="lstmext %(version)s")
 def main() -> None:
     """Run trained LSTMs without the framework that made them.
@@ -39,8 +51,11 @@ def main() -> None:
 @model_argument
 @select_option
 @set_option
+@precision_option
 @click.option("--all", "everything", is_flag=True, help="List every part of a large file that needs --select.")
-def inspect(model_path: Path, select: str | None, constants: Constants, everything: bool) -> None:
+def inspect(
+    model_path: Path, select: str | None, constants: Constants, precision: Request | None, everything: bool
+) -> None:
     """Show a model's stages, sizes and options.
 
     \b
@@ -48,7 +63,7 @@ def inspect(model_path: Path, select: str | None, constants: Constants, everythi
       lstmext inspect weights.npz
     """
     try:
-        click.echo(describe_spec(read_spec(model_path, select, constants)))
+        click.echo(describe_spec(_in_precision(read_spec(model_path, select, constants), precision)))
     except SelectNeeded as error:
         click.echo(f"{model_path} can't be run whole: {error.reason}.\n\nIt holds:")
         doubts = error.doubts if isinstance(error, Guessed) else ()
@@ -73,7 +88,15 @@ def inspect(model_path: Path, select: str | None, constants: Constants, everythi
 @select_option
 @set_option
 @layout_option
-def convert(model_path: Path, output: Path, select: str | None, constants: Constants, batch_first: bool | None) -> None:
+@precision_option
+def convert(
+    model_path: Path,
+    output: Path,
+    select: str | None,
+    constants: Constants,
+    batch_first: bool | None,
+    precision: Request | None,
+) -> None:
     """Write a model as a bundle, which needs no extra to run.
 
     \b
@@ -83,7 +106,11 @@ def convert(model_path: Path, output: Path, select: str | None, constants: Const
     if output.suffix.lower() != ".npz":
         raise click.BadParameter(f"{output} must end in .npz", param_hint="OUT.npz")
     refuse_to_replace(output, [model_path])
-    bundle.write(read_spec(model_path, select, constants, batch_first=batch_first), output)
+    bundle.write(_in_precision(read_spec(model_path, select, constants, batch_first=batch_first), precision), output)
+
+
+def _in_precision(spec: Spec, precision: Request | None) -> Spec:
+    return with_precision(spec, choose_precision(spec, "auto", precision))
 
 
 @main.command(cls=Command)

@@ -8,22 +8,25 @@ import click
 import lstmext
 from lstmext.formats import Constants
 from lstmext.runtime.observers import Event
+from lstmext.runtime.precisions import Request
 
 from . import plot
 from .common import (
+    PATH,
     Command,
     backend_option,
     layout_option,
+    lengths_option,
     model_argument,
+    precision_option,
     refuse_to_replace,
     select_option,
     set_option,
+    state_option,
     threads_option,
 )
 from .profile import print_profile
 from .single import STANDARD_STREAM, run_one
-
-PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
 
 @click.command(cls=Command, short_help="Run a model on an input.")
@@ -33,9 +36,10 @@ PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 @select_option
 @set_option
 @layout_option
-@click.option("--lengths", type=PATH, metavar="F.npy", help="The steps in each row, as a .npy or .npz.")
-@click.option("--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz.")
+@lengths_option
+@state_option
 @backend_option
+@precision_option
 @threads_option
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads for many inputs; by default, the cores.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run many inputs on this Dask cluster.")
@@ -53,6 +57,7 @@ def run(
     lengths: Path | None,
     state: Path | None,
     backend: str,
+    precision: Request | None,
     threads: int | None,
     jobs: int | None,
     scheduler: str | None,
@@ -85,7 +90,9 @@ def run(
     if many or threads:
         os.environ["OPENBLAS_NUM_THREADS"] = str(1 if many else threads)  # SciPy reads it when blas is first used
 
-    model = lstmext.load(model_path, select=select, constants=constants, batch_first=batch_first, backend=backend)
+    model = lstmext.load(
+        model_path, select=select, constants=constants, batch_first=batch_first, backend=backend, precision=precision
+    )
     events: list[Event] = []
     if profile:
         model.add_observer(events.append)

@@ -39,19 +39,26 @@ def run_one(
     contents: outputs.Contents = "outputs and state" if output and output.suffix.lower() == ".npz" else "y"
     if output and contents == "y" and len(model.outputs) > 1:
         raise InputError(f"this model has {len(model.outputs)} outputs, which need an .npz: -o results.npz")
+    with opened_call(core, source, lengths, state) as call:
+        if output and not picture:
+            with _written(output) as file:
+                outputs.run_and_write(core, call, file, contents, threads, None)
+        else:
+            ys = _run_whole(core, call, output, contents, threads)
+            if picture:
+                plot.draw(model, ys[0], source.name, picture)
+
+
+@contextmanager
+def opened_call(core: Core, source: Path, lengths: Path | None, state: Path | None) -> Iterator[Call]:
+    """What the files hold. A layout that was assumed is told at the end, or with the error."""
     with ExitStack() as stack:
         with _naming(source):
             call = inputs.read_call(*stack.enter_context(_opened(source)), core.program)
         _add_files(core, call, source, lengths, state)
         assumption = _assumed_layout(core, call.x[0].shape)
         try:
-            if output and not picture:
-                with _written(output) as file:
-                    outputs.run_and_write(core, call, file, contents, threads, None)
-            else:
-                ys = _run_whole(core, call, output, contents, threads)
-                if picture:
-                    plot.draw(model, ys[0], source.name, picture)
+            yield call
         except InputError as error:
             raise InputError(f"{error}; {assumption}" if assumption else error) from error
     if assumption:
@@ -131,7 +138,7 @@ def _print_summary(core: Core, call: Call, ys: tuple[Array, ...], final: chunks.
         return ", ".join(f"{label(letter, number, len(parts))} {part.shape}" for number, part in enumerate(parts))
 
     click.echo(f"{shapes('x', call.x)} -> {shapes('y', ys)}, h {final[0].shape}, c {final[1].shape}")
-    click.echo(f"{seconds * 1e3:.3f} ms on {core.backend} in {core.program.dtype}")
+    click.echo(f"{seconds * 1e3:.3f} ms on {core.arithmetic}")
     for number, y in enumerate(ys):
         prefix = f"{label('y', number, len(ys))} = "
         click.echo(

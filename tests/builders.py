@@ -26,6 +26,7 @@ import reference
 TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
 
 on_the_cpu = pytest.mark.parametrize("backend", ["simd", "blas"])
+in_each_precision = pytest.mark.parametrize("precision", ["int16", "int8"])
 
 
 def torch_weights(inputs=5, hidden=7, layers=1, bidirectional=False, bias=True, projection=0, seed=0):
@@ -42,12 +43,12 @@ def torch_weights(inputs=5, hidden=7, layers=1, bidirectional=False, bias=True, 
     return weights
 
 
-def torch_model(backend="auto", dtype=None, **sizes):
-    return lstmext.LSTM.from_arrays(torch_weights(**sizes), backend=backend, dtype=dtype)
+def torch_model(backend="auto", dtype=None, precision=None, **sizes):
+    return lstmext.LSTM.from_arrays(torch_weights(**sizes), backend=backend, dtype=dtype, precision=precision)
 
 
-def model_of(spec, backend="auto", dtype=None):
-    return models.model_of(prepare(spec, dtype), backend)
+def model_of(spec, backend="auto", dtype=None, precision=None):
+    return models.model_of(prepare(spec, dtype), backend, precision)
 
 
 def spec_of(model):

@@ -42,7 +42,7 @@ class Engine(Protocol):
         """
 
 
-def choose_backend(backend: str, dtype: str) -> str:
+def choose_backend(backend: str, dtype: str, is_narrow: bool = False) -> str:
     """Opens no device."""
     if backend not in BACKENDS:
         raise InputError(f"backend is {backend!r}, but must be one of {listed(BACKENDS)}")
@@ -53,7 +53,7 @@ def choose_backend(backend: str, dtype: str) -> str:
     has_kernels = cpu.family() != "generic"
     if backend != "auto":
         return backend
-    return "simd" if dtype == "float32" and has_kernels else "blas"
+    return "simd" if dtype == "float32" and (has_kernels or is_narrow) else "blas"
 
 
 def make_engine(program: Program, backend: str) -> Engine:

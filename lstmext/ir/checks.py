@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,7 +12,8 @@ from lstmext import limits
 from lstmext.arguments import check_flag
 from lstmext.arrays import real_array
 from lstmext.errors import InputError, ModelError
-from lstmext.ir.fields import check_choice, check_count, check_number, check_shape, weight
+from lstmext.ir.fields import check_choice, check_count, check_number, check_shape, narrow_weight, weight
+from lstmext.ir.narrow import Narrow, Precision
 from lstmext.ir.spec import Node, Spec
 from lstmext.ir.stages import Input, Select
 
@@ -22,6 +23,7 @@ def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None
     check_choice("the element type", spec.dtype, ("float32", "float64"))
     check_choice("batch_first", spec.batch_first, (True, False, None))
     check_choice("dequantised", spec.dequantised, (True, False))
+    check_choice("the precision", spec.precision, (*get_args(Precision), None))
     if spec.sample_rate is not None:
         check_number("the sample rate", spec.sample_rate, 1)
     if dtype is not None:
@@ -73,20 +75,23 @@ def _check_stored_state(spec: Spec) -> None:
 
 
 def _with_own_weights(spec: Spec) -> Spec:
-    copies: dict[int, Any] = {}  # by identity, so that a shared layer stays shared
+    copies: dict[object, Any] = {}  # by identity, so that a shared layer stays shared
 
     def owned(part: Any, name: str) -> Any:
         if isinstance(part, Node):
             return Node(owned(part.stage, name), part.reads)
         if type(part) is tuple:
             return tuple(owned(item, name) for item in part)
-        if id(part) not in copies:
-            copies[id(part)] = copied(part, name)
-        return copies[id(part)]
+        key = tuple(map(id, vars(part).values())) if isinstance(part, Narrow) else id(part)  # a bundle shares arrays
+        if key not in copies:
+            copies[key] = copied(part, name)
+        return copies[key]
 
     def copied(part: Any, name: str) -> Any:
         if isinstance(part, Select):
             return Select(part.indices.astype(np.int64))
+        if isinstance(part, Narrow):
+            return narrow_weight(name, part, spec.precision)
         if isinstance(part, np.ndarray):
             array = real_array(name, part, ModelError).astype(spec.dtype, order="C")
             array.flags.writeable = False

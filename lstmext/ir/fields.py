@@ -10,6 +10,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array, real_array
 from lstmext.errors import ModelError, listed
+from lstmext.ir.narrow import LONGEST_VECTOR, MOST_INPUTS, Narrow, Precision
 
 Shape = tuple[int | str, ...]  # a string names an axis of any size but zero
 
@@ -32,6 +33,44 @@ def check_shape(name: str, array: Any, shape: Shape) -> None:
     sizes = zip(array.shape, shape, strict=False)
     if array.ndim != len(shape) or not all(n > 0 if isinstance(want, str) else n == want for n, want in sizes):
         raise ModelError(f"{name} has shape {array.shape}, but ({listed(shape)}{',' * (len(shape) == 1)}) is needed")
+
+
+def check_matrix(name: str, matrix: Any, shape: Shape) -> None:
+    """For the weights of a product, which alone may be a `Narrow`."""
+    if not isinstance(matrix, Narrow):
+        return check_shape(name, matrix, shape)
+    check_shape(name, matrix.values, shape)
+    check_shape(f"the scales of {name}", matrix.scales, (len(matrix),))
+    check_shape(f"the input_scales of {name}", matrix.input_scales, (matrix.size // len(matrix),))
+
+
+def narrow_weight(name: str, matrix: Narrow, precision: Precision | None) -> Narrow:
+    """A private copy of one that passed `check_matrix`, refusing any that could overflow the kernels' sums."""
+    if precision is None or matrix.values.dtype.name != precision:
+        raise ModelError(f"{name} holds {matrix.values.dtype.name}, but the model's precision is {precision or 'full'}")
+    limits.check(f"the number of inputs of {name} in {precision}", len(matrix.input_scales), MOST_INPUTS[precision])
+    matrix = Narrow(*map(_unchanging, (matrix.values, matrix.scales, matrix.input_scales)))
+    for field, most in (("scales", np.finfo(np.float32).max), ("input_scales", 1)):
+        scales = getattr(matrix, field)
+        if scales.dtype != np.float32 or not ((scales >= 0) & (scales <= most)).all():
+            raise ModelError(f"the {field} of {name} must be float32, from 0 to {most:g}")
+    if (least := matrix.values.min()) == np.iinfo(precision).min:
+        raise ModelError(f"{name} holds {least}, but its values must be at least {int(least) + 1}")
+    if precision == "int16":
+        rows = matrix.values.reshape(len(matrix), -1)
+        if (square := np.einsum("ij,ij->i", rows, rows, dtype=np.int64).max()) > LONGEST_VECTOR**2:
+            raise ModelError(
+                f"{name} has a row of length {math.sqrt(square):,.1f}, past the limit of {LONGEST_VECTOR:,}"
+            )
+    return matrix
+
+
+def _unchanging(array: Array) -> Array:
+    """In C order and this machine's byte order. Bytes that were read from a file can't change, and need no copy."""
+    is_private = isinstance(array.base, bytes) and array.flags.aligned
+    array = array.astype(array.dtype.newbyteorder("="), order="C", copy=not is_private)
+    array.flags.writeable = False
+    return array
 
 
 def check_optional(name: str, array: Any, shape: Shape) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -35,6 +35,25 @@ class Narrow:
     values: Array  # (outputs, ...) of int8 or int16
     scales: Array  # (outputs,)
     input_scales: Array  # (inputs,), for the other axes flattened; each in 0..1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def size(self) -> int:
+        return self.values.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes + self.input_scales.nbytes
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def reshape(self, *shape: int) -> Narrow:
+        """The first axis must stay as it is."""
+        return replace(self, values=self.values.reshape(shape))
 
     def widened(self) -> Array:
         wide = self.values.reshape(len(self.values), -1) * self.input_scales

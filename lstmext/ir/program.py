@@ -130,7 +130,7 @@ class Product(_Primitive):
 
     source: Part
     target: Part
-    weights: Array  # (outputs, inputs)
+    weights: Array  # (outputs, inputs); for simd alone it may be a Narrow, as may a cell's matrices
     bias: Array | None
     groups: int = 1
     hop: int = 0

@@ -13,6 +13,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError, located
 from lstmext.ir.clocks import Clock
 from lstmext.ir.fields import check_count
+from lstmext.ir.narrow import Precision
 from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recurrent, Stage, Value
 
 
@@ -54,6 +55,7 @@ class Spec:
     initial_c: Array | None = None  # (cells, 1 or B, widest H)
     sample_rate: float | None = None  # in Hz, of the sound that the file says it was made for
     dequantised: bool = False  # the file's weights were integers
+    precision: Precision | None = None  # the type of every matrix that is a `Narrow`, though there may be none
 
     @cached_property
     def values(self) -> list[Value]:

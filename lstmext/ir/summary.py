@@ -1,8 +1,11 @@
 """Describes a spec in words."""
 
 from lstmext.ir.lowering import lower
+from lstmext.ir.narrow import Narrow
+from lstmext.ir.narrowing import has_narrow_matrices, matrices_of
 from lstmext.ir.program import Inlet, Port, Program
 from lstmext.ir.spec import Spec
+from lstmext.ir.stages import Stage
 
 _WIDEST = 90  # a longer line does not push the others' counts out
 
@@ -10,11 +13,13 @@ _WIDEST = 90  # a longer line does not push the others' counts out
 def describe_spec(spec: Spec) -> str:
     program = lower(spec)
     layout = {True: "batch-first", False: "time-major", None: "not recorded; time-major unless --batch-first"}
+    idle = "" if has_narrow_matrices(spec) else ", but no matrix has a size that gains by it"
     lines = [
         *_ports("input ", "x", [(one.port, _contents(one)) for one in program.inputs]),
         *_ports("output", "y", [(one.port, f"{one.port.width} features") for one in program.outputs]),
         f"layout  {layout[spec.batch_first]}",
         f"dtype   {spec.dtype}" + ", with the file's weights dequantised" * spec.dequantised,
+        *([f"narrow  {spec.precision}{idle}"] if spec.precision else []),
         *([f"sound   {spec.sample_rate:g} Hz"] if spec.sample_rate else []),
         f"state   starts {'at zero' if spec.initial_h is None else 'as the file stores it'}",
         f"stream  {f'no: it {program.looks_ahead}' if program.looks_ahead else 'yes'}",
@@ -22,7 +27,19 @@ def describe_spec(spec: Spec) -> str:
     ]
     rows = _stage_rows(spec, program)
     width = max(len(text) for text, count in rows if count and len(text) <= _WIDEST)
-    return "\n".join(lines + [f"{text:{width}}  {count:>11,} parameters" if count else text for text, count in rows])
+    types = [_types(stage, spec) for stage, _ in spec.nodes[len(spec.inputs) :]]
+    for (text, count), used in zip(rows, [*types, ""], strict=True):
+        lines.append(f"{text:{width}}  {count:>11,} parameters  {used}".rstrip() if count else text)
+    return "\n".join(lines)
+
+
+def _types(stage: Stage, spec: Spec) -> str:
+    """What its products use, in a model that has a precision."""
+    uses: dict[str, dict[str, None]] = {}
+    for name, matrix in matrices_of(stage) if spec.precision else ():
+        kind = matrix.values.dtype.name if isinstance(matrix, Narrow) else spec.dtype
+        uses.setdefault(kind, {})[name.removesuffix("_weights")] = None
+    return ", ".join(kind + f" ({', '.join(names)})" * (len(uses) > 1) for kind, names in uses.items())
 
 
 def _contents(inlet: Inlet) -> str:

@@ -10,26 +10,36 @@ from lstmext.backends import choose_backend, make_engine
 from lstmext.errors import ModelError, warn
 from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
+from lstmext.ir.narrowing import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.runtime.observers import Observers, observed
+from lstmext.runtime.precisions import Request, choose_precision
 
 
 class Core:
-    def __init__(self, spec: Spec, backend: str, path: str | None = None) -> None:
+    def __init__(self, spec: Spec, backend: str, path: str | None = None, precision: Request | None = None) -> None:
         """`spec` comes from `checks.prepare`."""
-        self.spec, self.requested_backend = spec, backend
+        self.requested_backend, self.requested_precision = backend, precision
         self.path = path  # of the file that it came from, which a batch job must not overwrite
-        self.backend = choose_backend(backend, spec.dtype)
-        self.program = lower(spec)
+        narrow = choose_precision(spec, backend, precision)
+        self.backend = choose_backend(backend, spec.dtype, bool(narrow))
+        self.spec = with_precision(spec, narrow)
+        self.program = lower(self.spec)
         self.engine = make_engine(self.program, self.backend)
         self.signature = self.engine.signature
         self.observers: Observers = {}
         self.may_warn = spec.batch_first is None  # nobody has said what the layout is, and the user has not been told
 
-    def pickled(self) -> tuple[dict[str, Array], str]:
+    @property
+    def arithmetic(self) -> str:
+        """In words, for the commands."""
+        narrow = f", with {self.spec.precision} products" * has_narrow_matrices(self.spec)
+        return f"{self.backend} in {self.spec.dtype}{narrow}"
+
+    def pickled(self) -> tuple[dict[str, Array], str, Request | None]:
         from lstmext.formats import bundle
 
-        return bundle.to_arrays(self.spec), self.requested_backend
+        return bundle.to_arrays(self.spec), self.requested_backend, self.requested_precision
 
     def __reduce__(self) -> tuple[Callable[..., Core], tuple[object, ...]]:
         """Streams that are pickled together then hold the weights once."""
@@ -55,8 +65,8 @@ class Core:
             )
 
 
-def _unpickle(arrays: dict[str, Array], backend: str) -> Core:
+def _unpickle(arrays: dict[str, Array], backend: str, precision: Request | None) -> Core:
     """Pickles of streams name this function."""
     from lstmext.formats import bundle
 
-    return Core(prepare(bundle.from_arrays(arrays)), backend)
+    return Core(prepare(bundle.from_arrays(arrays)), backend, precision=precision)

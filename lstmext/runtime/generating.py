@@ -14,6 +14,7 @@ from lstmext.errors import InputError, warn
 from lstmext.io.files import FilePath, check_folder, replacing
 from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
+from lstmext.ir.narrowing import with_precision
 from lstmext.runtime.model import LSTM, core_of
 
 _KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long
@@ -38,6 +39,8 @@ def generate_c(
     `weights_only` writes that file alone, for code that was generated from another model of the same shape.
     """
     core = core_of(model)
+    if core.requested_precision not in (None, "full"):
+        raise InputError(f"generated C has no {core.requested_precision} kernels; load the model without a precision")
     check_folder(out_dir)
     _check_name(name)
     in_file = bool(weights_file or weights_only)
@@ -47,6 +50,8 @@ def generate_c(
         raise InputError(f"{taken} exists, and lstmext did not write it; move it, or choose another name or folder")
     max_steps, program = whole_number("max_steps", max_steps, 1), core.program
     limits.check("the number of weights to write as C", program.parameter_count, limits.MOST_WEIGHTS_IN_C)
+    if core.spec.precision:
+        program = lower(with_precision(core.spec, None))
     if program.dtype != "float32":
         program = lower(prepare(core.spec, "float32"))
         warn("the model computes in float64, but generated code is float32; its weights were rounded")

@@ -24,6 +24,7 @@ from lstmext.ir.program import Port
 from lstmext.ir.spec import Spec
 from lstmext.runtime.core import Core
 from lstmext.runtime.observers import Event, Handle
+from lstmext.runtime.precisions import Request, choose_precision
 from lstmext.runtime.stream import Stream, open_stream
 
 if TYPE_CHECKING:
@@ -53,12 +54,13 @@ class LSTM:
         select: str | None = None,
         batch_first: bool | None = None,
         backend: str = "auto",
+        precision: Request | None = None,
         dtype: DTypeLike | None = None,
     ) -> LSTM:
         """Build a model from named arrays or CPU tensors, such as a PyTorch state dict. Weights are copied."""
         from lstmext.formats import named
 
-        return model_of(prepare(named.read(mapping, select), dtype, batch_first), backend, kind=cls)
+        return model_of(prepare(named.read(mapping, select), dtype, batch_first), backend, precision, kind=cls)
 
     @classmethod
     def from_flat(
@@ -70,13 +72,14 @@ class LSTM:
         bidirectional: bool = False,
         batch_first: bool = False,
         backend: str = "auto",
+        precision: Request | None = None,
         dtype: DTypeLike | None = None,
     ) -> LSTM:
         """Build a model from Caffe2's flat list: `w_ih, w_hh[, b_ih, b_hh]` for each layer and direction."""
         from lstmext.formats import caffe2
 
         spec = caffe2.read(params, num_layers, has_biases, bidirectional)
-        return model_of(prepare(replace(spec, batch_first=False), dtype, batch_first), backend, kind=cls)
+        return model_of(prepare(replace(spec, batch_first=False), dtype, batch_first), backend, precision, kind=cls)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -117,6 +120,11 @@ class LSTM:
     def backend(self) -> str:
         """The back end that was chosen."""
         return self._core.backend
+
+    @property
+    def precision(self) -> Request | None:
+        """What was asked for, or else what the bundle records, unless that was widened. `inspect` shows each stage."""
+        return self._core.requested_precision or self._core.spec.precision
 
     def __call__(
         self,
@@ -199,14 +207,16 @@ class LSTM:
         return _unpickle, self._core.pickled()
 
     def __repr__(self) -> str:
-        names = ("input_size", "output_size", "batch_first", "dtype", "backend")
+        names = ("input_size", "output_size", "batch_first", "dtype", "backend", *["precision"] * bool(self.precision))
         return f"<lstmext.LSTM {' '.join(f'{name}={getattr(self, name)}' for name in names)}>"
 
 
-def model_of(spec: Spec, backend: str, path: str | None = None, kind: type[LSTM] = LSTM) -> LSTM:
+def model_of(
+    spec: Spec, backend: str, precision: Request | None = None, path: str | None = None, kind: type[LSTM] = LSTM
+) -> LSTM:
     """`spec` comes from `checks.prepare`."""
     model = kind.__new__(kind)
-    model._core = Core(spec, backend, path)
+    model._core = Core(spec, backend, path, precision)
     return model
 
 
@@ -216,8 +226,8 @@ def core_of(model: object) -> Core:
     return model._core
 
 
-def _unpickle(arrays: dict[str, Array], backend: str) -> LSTM:
-    return LSTM.from_arrays(arrays, backend=backend)
+def _unpickle(arrays: dict[str, Array], backend: str, precision: Request | None = None) -> LSTM:
+    return LSTM.from_arrays(arrays, backend=backend, precision=precision)
 
 
 _unpickle.__module__ = "lstmext.model"
@@ -229,6 +239,7 @@ def load(
     select: str | None = None,
     batch_first: bool | None = None,
     backend: str = "auto",
+    precision: Request | None = None,
     dtype: DTypeLike | None = None,
     constants: formats.Constants | None = None,
 ) -> LSTM:
@@ -236,9 +247,10 @@ def load(
 
     `select` names the parts of the file to chain, separated by commas. `batch_first=None` takes the layout that
     the file records, else time-major. `dtype` overrides the arithmetic, which is float64 for float64 weights and
-    float32 for all others. `constants` fixes scalar inputs of an ONNX or TFLite file, by name.
+    float32 for all others. `constants` fixes scalar inputs of an ONNX or TFLite file, by name. `precision`
+    permits matrix products in "int16" or "int8"; by default a bundle keeps its own, which "full" overrides.
     """
-    return model_of(read_spec(path, select, constants, dtype, batch_first), backend, os.path.abspath(path))
+    return model_of(read_spec(path, select, constants, dtype, batch_first), backend, precision, os.path.abspath(path))
 
 
 def validate(
@@ -246,6 +258,7 @@ def validate(
     *,
     select: str | None = None,
     backend: str = "auto",
+    precision: Request | None = None,
     constants: formats.Constants | None = None,
 ) -> None:
     """Raise what loading would raise, without packing anything."""
@@ -255,6 +268,7 @@ def validate(
         spec = prepare(named.read(path_or_mapping, select))
     else:
         spec = read_spec(path_or_mapping, select, constants)
+    choose_precision(spec, backend, precision)
     choose_backend(backend, spec.dtype)
 
 

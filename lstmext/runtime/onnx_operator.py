@@ -11,6 +11,7 @@ from lstmext.formats.chain import chain_of
 from lstmext.formats.onnx.layer import read_flag, read_layer
 from lstmext.ir.checks import prepare
 from lstmext.runtime.core import Core
+from lstmext.runtime.precisions import Request
 
 
 def onnx_lstm(
@@ -22,6 +23,8 @@ def onnx_lstm(
     initial_h: ArrayLike | None = None,
     initial_c: ArrayLike | None = None,
     P: ArrayLike | None = None,
+    *,
+    precision: Request | None = None,
     **attributes: Any,
 ) -> tuple[Array, Array, Array]:
     """Run the ONNX operator, in its shapes and with its attributes, and return `Y, Y_h, Y_c`.
@@ -30,7 +33,7 @@ def onnx_lstm(
     """
     attributes = {name: value for name, value in attributes.items() if value is not None}
     layer, batch_first = read_layer(W, R, B, P, attributes), read_flag(attributes, "layout")
-    core = Core(prepare(chain_of([layer], batch_first)), "auto")
+    core = Core(prepare(chain_of([layer], batch_first)), "auto", precision=precision)
     x = real_array("X", X, InputError)
     if x.ndim != 3 or x.shape[2] != layer.input_size:
         axes = "batch_size, seq_length" if batch_first else "seq_length, batch_size"

@@ -306,6 +306,15 @@ def test_any_executor_will_do_and_a_process_loads_the_model_once(inputs):
     assert_written(inputs)
 
 
+def test_a_worker_process_keeps_the_precision(inputs):
+    model = torch_model(precision="int8", hidden=128)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        written = run_files(model, "in", "out", executor=process).written
+    assert len(written) == 40
+    for path in written:
+        assert np.load(path).tobytes() == model(np.load(Path("in", path.name)))[0].tobytes()
+
+
 def test_a_broken_executor_fails_its_files():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os._exit, (1,)) as process:
         report = run_files(MODEL, "in", "out", executor=process)

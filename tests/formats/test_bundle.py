@@ -1,8 +1,10 @@
 import json
 import pickle
 import re
+import tracemalloc
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 from typing import get_args
 
 import numpy as np
@@ -10,14 +12,26 @@ import pytest
 
 import lstmext
 from lstmext import LSTM, ModelError
-from lstmext.backends.signature import alone_or_all
+from lstmext.backends import cpu
+from lstmext.backends.signature import Signature, alone_or_all
 from lstmext.formats import bundle
 from lstmext.formats.bundle import version2
 from lstmext.formats.chain import chain_of
 from lstmext.ir import stages
+from lstmext.ir.narrow import LONGEST_VECTOR, MOST_INPUTS, Narrow
 from lstmext.ir.spec import Spec
 
-from builders import assert_close, assert_same_bits, model_of, normal, spec_of, torch_layer, torch_model, torch_weights
+from builders import (
+    assert_close,
+    assert_same_bits,
+    in_each_precision,
+    model_of,
+    normal,
+    spec_of,
+    torch_layer,
+    torch_model,
+    torch_weights,
+)
 
 SAVED = Path(__file__).parents[1] / "data" / "bundles"
 
@@ -44,14 +58,14 @@ def test_a_bundle_of_every_version_still_runs(backend, version):
     assert_close(model(arrays_in(call)), (arrays_in(call, "y"), (call["h"], call["c"])), 3e-6)
 
 
-def test_the_saved_bundle_of_this_version_uses_every_record():
-    text = np.load(SAVED / f"v{bundle.VERSION}.npz")["lstmext.json"].item()
+def test_the_saved_bundles_of_this_version_use_every_record():
+    text = "".join(np.load(SAVED / f"v{bundle.VERSION}{end}.npz")["lstmext.json"].item() for end in ("", "_narrow"))
     assert set(re.findall(r'"type": "(\w+)"', text)) == set(version2.RECORDS)
 
 
 def test_every_field_of_every_stage_is_stored():
     stored = {record.make: set(record.fields.values()) for record in version2.RECORDS.values()}
-    for kind in (*get_args(stages.Stage), stages.Cell, stages.Window, Spec):
+    for kind in (*get_args(stages.Stage), stages.Cell, stages.Window, Narrow, Spec):
         assert stored[kind] == {field.name for field in fields(kind)}, kind
 
 
@@ -119,13 +133,134 @@ def test_damaged_bundle(tmp_path, damage, message):
         load_damaged(tmp_path / "model.npz", tmp_path / "model.npz", damage)
 
 
+def test_a_saved_narrow_bundle_still_runs(backend):
+    """Its matrices are smaller than any that loading would narrow. The reference gave the results, from them widened."""
+    call = np.load(SAVED / "v2_narrow_call.npz")
+    wanted = call["y"], (call["h"], call["c"])
+    assert_close(lstmext.load(SAVED / "v2_narrow.npz", backend=backend, precision="full")(call["x"]), wanted, 3e-6)
+    model = lstmext.load(SAVED / "v2_narrow.npz", backend=backend)
+    assert model.precision == ("int8" if backend == "simd" else None)
+    assert_close(model(call["x"]), wanted, 2 / 127 if model.precision else 3e-6)
+
+
+@in_each_precision
+def test_a_narrow_bundle_is_smaller_and_gives_the_same_bits(tmp_path, precision):
+    sizes, x = {"inputs": 128, "hidden": 256, "projection": 128}, normal(4, 2, 128)
+    torch_model(**sizes).save(tmp_path / "full.npz")
+    (model := torch_model(precision=precision, **sizes)).save(tmp_path / "narrow.npz")
+    share = (tmp_path / "narrow.npz").stat().st_size / (tmp_path / "full.npz").stat().st_size
+    assert 0 < share - np.dtype(precision).itemsize / 4 < 0.02
+    for options in ({}, {"precision": precision}):
+        again = lstmext.load(tmp_path / "narrow.npz", **options)
+        assert (again.precision, again.backend) == (precision, "simd")
+        assert_same_bits(again(x), model(x))
+
+
+@in_each_precision
+def test_a_narrow_bundle_loads_without_a_float_copy(tmp_path, monkeypatch, precision):
+    torch_model(precision=precision, inputs=256, hidden=256, layers=2).save(tmp_path / "model.npz")
+    monkeypatch.setattr(
+        cpu, "make_engine", lambda program, _: SimpleNamespace(signature=Signature(program))
+    )  # TEMPORARY
+    lstmext.load(tmp_path / "model.npz")  # imports
+    tracemalloc.start()
+    try:
+        lstmext.load(tmp_path / "model.npz")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    one_matrix_in_float32 = 4 * 1024 * 256
+    assert peak < (tmp_path / "model.npz").stat().st_size + 0.75 * one_matrix_in_float32
+
+
+def test_a_shared_narrow_matrix_is_stored_and_loaded_once(tmp_path):
+    layer = torch_layer(inputs=128, hidden=128)
+    model_of(chain_of([layer, layer]), precision="int8").save(tmp_path / "model.npz")
+    assert len(np.load(tmp_path / "model.npz")) == 1 + 2 * 3 + 1
+    first, second = spec_of(lstmext.load(tmp_path / "model.npz")).cells
+    assert isinstance(first.input_weights, Narrow) and first.input_weights is second.input_weights
+
+
+MATRIX = "nodes.1.stage.cells.0.input_weights."
+
+
+def changing(field, change):
+    return lambda document, arrays: arrays.update({MATRIX + field: change(arrays[MATRIX + field])})
+
+
+def starting_with(field, *values):
+    """The first row of the values is these, and then zeros."""
+
+    def damage(document, arrays):
+        first = np.atleast_2d(arrays[MATRIX + field])[0]
+        first[:] = 0
+        first[: len(values)] = values
+
+    return damage
+
+
+def with_inputs(count):
+    def damage(document, arrays):
+        node(document, 0)["stage"].update(width=count)
+        values = np.zeros((len(arrays[MATRIX + "values"]), count), arrays[MATRIX + "values"].dtype)
+        arrays.update({MATRIX + "values": values, MATRIX + "input_scales": np.ones(count, np.float32)})
+
+    return damage
+
+
+def narrow_peepholes(document, arrays):
+    first_cell(document).update(peepholes=first_cell(document)["input_weights"])
+
+
+@pytest.mark.parametrize(
+    ("precision", "damage", "message"),
+    [
+        ("int8", starting_with("values", -128), "holds -128"),
+        ("int16", starting_with("values", -32768), "holds -32768"),
+        ("int16", starting_with("values", 32767, -32767, 208), f"past the limit of {LONGEST_VECTOR:,}"),
+        ("int16", starting_with("values", *[32767] * 64), "a row of length 262,136"),
+        ("int16", with_inputs(MOST_INPUTS["int16"] + 1), "inputs of input_weights in int16 is 4,097"),
+        ("int8", changing("values", lambda a: a.astype(np.uint8)), "holds uint8, but the model's precision is int8"),
+        ("int8", changing("values", lambda a: a.astype(np.int16)), "holds int16, but"),
+        ("int8", changing("values", lambda a: a.astype(np.float32)), "holds float32, but"),
+        ("int8", changing("values", np.ravel), "input_weights has shape"),
+        ("int8", changing("scales", lambda a: a[1:]), "the scales of input_weights has shape"),
+        ("int8", changing("input_scales", lambda a: a[1:]), "the input_scales of input_weights has shape"),
+        ("int8", changing("scales", lambda a: a.astype(np.float64)), "the scales of input_weights must be float32"),
+        ("int8", starting_with("scales", -1e-9), "the scales of input_weights must be"),
+        ("int8", starting_with("scales", np.inf), "holds inf"),
+        ("int8", starting_with("input_scales", np.nan), "holds nan"),
+        ("int8", starting_with("input_scales", 1.001), "input_scales of input_weights must be float32, from 0 to 1"),
+        ("int8", starting_with("input_scales", -0.5), "input_scales of input_weights must be"),
+        ("int8", lambda document, arrays: document["model"].update(precision=None), "precision is full"),
+        ("int8", lambda document, arrays: document["model"].update(precision="int4"), "precision is 'int4'"),
+        ("int8", narrow_peepholes, "peepholes must be an array"),
+    ],
+)
+def test_damaged_narrow_bundle(tmp_path, precision, damage, message):
+    torch_model(precision=precision, inputs=128, hidden=128).save(tmp_path / "model.npz")
+    with pytest.raises(ModelError, match=message):
+        load_damaged(tmp_path / "model.npz", tmp_path / "model.npz", damage)
+
+
+def test_a_narrow_bundle_may_reach_the_limits_in_any_byte_order(tmp_path):
+    def at_the_limit(document, arrays):
+        starting_with("values", 32767, -32767, 207)(document, arrays)
+        changing("values", lambda a: np.asfortranarray(a.astype(">i2")))(document, arrays)
+
+    torch_model(precision="int16", inputs=128, hidden=128).save(tmp_path / "model.npz")
+    model = load_damaged(tmp_path / "model.npz", tmp_path / "model.npz", at_the_limit)
+    values = spec_of(model).cells[0].input_weights.values
+    assert values.dtype == np.int16 and values.flags.c_contiguous and list(values[0, :3]) == [32767, -32767, 207]
+
+
 def places_in(part):
     for key, value in part.items() if isinstance(part, dict) else enumerate(part) if isinstance(part, list) else ():
         yield part, key
         yield from places_in(value)
 
 
-@pytest.mark.parametrize("version", range(1, bundle.VERSION + 1))
+@pytest.mark.parametrize("version", [*range(1, bundle.VERSION + 1), "2_narrow"])
 def test_any_one_wrong_field_gives_a_model_that_runs_or_an_error(tmp_path, version):
     rng = np.random.default_rng(0)
     values = [None, -1, 0, 1, 2, 3, 10**30, 0.5, 1.0, float("nan"), True, "max", [], [0], {}, {"array": "lstmext.json"}]

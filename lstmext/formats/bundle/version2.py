@@ -7,10 +7,12 @@ from typing import Any
 from lstmext.arrays import Array
 from lstmext.formats.bundle.records import Record, Take, decode, encode
 from lstmext.ir import stages
+from lstmext.ir.narrow import Narrow
 from lstmext.ir.spec import Node, Output, Spec
 
 RECORDS = {
-    "network": Record(Spec, "nodes outputs dtype batch_first initial_h initial_c sample_rate dequantised"),
+    "network": Record(Spec, "nodes outputs dtype batch_first initial_h initial_c sample_rate dequantised precision"),
+    "narrow": Record(Narrow, "values scales input_scales"),
     "node": Record(Node, "stage reads"),
     "output": Record(Output, "name node"),
     "input": Record(stages.Input, "name kind width steps step_shape=inner"),

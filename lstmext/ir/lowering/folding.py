@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lstmext.arrays import Array
+from lstmext.ir.narrow import Narrow
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import IDENTITY, Convolution, Dense, Recurrent, Scale, Stage
 
@@ -15,9 +16,9 @@ LARGEST_CANCELLING = 8.0
 
 
 def with_scalings_folded(spec: Spec) -> list[Stage]:
-    """Each node's stage. A scaling that was folded is the identity."""
+    """Each node's stage. A scaling that was folded is the identity. None is folded into a `Narrow`."""
     stages = [node.stage for node in spec.nodes]
-    scalings = [(place, stage) for place, stage in enumerate(stages) if isinstance(stage, Scale)]
+    scalings = [(place, stage) for place, stage in enumerate(stages) if isinstance(stage, Scale) and stage.parameters]
     with np.errstate(over="ignore", invalid="ignore"):
         homes: dict[int, int] = {}  # the product that each folded scaling became part of
         for place, scaling in scalings:
@@ -46,17 +47,19 @@ def _parts(scaling: Scale, width: int) -> tuple[Array, Array, Array] | None:
     return scale, shift, centre
 
 
-def _narrowed(like: Array, weights: Array, bias: Array) -> tuple[Array, Array] | None:
+def _rounded(like: Array, weights: Array, bias: Array) -> tuple[Array, Array] | None:
     weights, bias = weights.astype(like.dtype, order="C"), bias.astype(like.dtype)
     return (weights, bias) if np.isfinite(weights).all() and np.isfinite(bias).all() else None
 
 
 def _after(product: Stage, scaling: Scale) -> Stage | None:
-    if not isinstance(product, Dense | Convolution) or not (parts := _parts(scaling, len(product.weights))):
+    if not isinstance(product, Dense | Convolution) or isinstance(product.weights, Narrow):
+        return None
+    if not (parts := _parts(scaling, len(product.weights))):
         return None
     scale, shift, centre = parts
     bias = ((0 if product.bias is None else product.bias) - centre) * scale + shift
-    arrays = _narrowed(product.weights, (product.weights.T * scale).T, bias)
+    arrays = _rounded(product.weights, (product.weights.T * scale).T, bias)
     return arrays and replace(product, weights=arrays[0], bias=arrays[1])
 
 
@@ -76,7 +79,7 @@ def _before(scaling: Scale, product: Stage) -> Stage | None:
 
 
 def _scaled(scaling: Scale, weights: Array, bias: Array | None) -> tuple[Array, Array] | None:
-    if not (parts := _parts(scaling, weights.shape[-1])):
+    if isinstance(weights, Narrow) or not (parts := _parts(scaling, weights.shape[-1])):
         return None
     scale, shift, centre = parts
 
@@ -85,4 +88,4 @@ def _scaled(scaling: Scale, weights: Array, bias: Array | None) -> tuple[Array, 
 
     if times(np.abs(weights), np.abs(shift) + np.abs(centre * scale)).max() > LARGEST_CANCELLING:
         return None
-    return _narrowed(weights, weights * scale, times(weights, shift - centre * scale) + (0 if bias is None else bias))
+    return _rounded(weights, weights * scale, times(weights, shift - centre * scale) + (0 if bias is None else bias))

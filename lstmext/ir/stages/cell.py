@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
-from lstmext.ir.fields import check_choice, check_optional, check_shape, is_number
+from lstmext.ir.fields import check_choice, check_matrix, check_optional, check_shape, is_number
 from lstmext.ir.stages.stepwise import SIGMOID, TANH, Activation
 
 GATES = ("input", "forget", "candidate", "output")
@@ -25,6 +25,7 @@ class Cell:
     """The G blocks of an LSTM run input, forget, candidate, output, less `derived_gate`.
 
     A GRU's run update, reset, candidate. A plain RNN has only the candidate.
+    In a spec that has a precision, each of the three matrices may be a `Narrow`.
     """
 
     input_weights: Array  # (G*H, I)
@@ -83,16 +84,17 @@ class Cell:
             activation.check()
 
     def _check_shapes(self) -> None:
-        check_shape("recurrent_weights", self.recurrent_weights, ("gates * cells", "outputs"))
+        check_matrix("recurrent_weights", self.recurrent_weights, ("gates * cells", "outputs"))
         hidden, rows = self.hidden_size, self.hidden_size * self.gates
         limits.check("the number of cells", hidden, limits.MOST_CELLS)
         output = hidden if self.projection is None else self.output_size
-        check_shape("recurrent_weights", self.recurrent_weights, (rows, output))
-        check_shape("input_weights", self.input_weights, (rows, "inputs"))
+        check_matrix("recurrent_weights", self.recurrent_weights, (rows, output))
+        check_matrix("input_weights", self.input_weights, (rows, "inputs"))
         check_shape("bias", self.bias, (rows,))
         check_optional("peepholes", self.peepholes, (rows - hidden,))
         check_optional("norm_weights", self.norm_weights, (rows,))
-        check_optional("projection", self.projection, (output, hidden))
+        if self.projection is not None:
+            check_matrix("projection", self.projection, (output, hidden))
         check_optional("projection_bias", self.projection_bias, (output,))
         check_optional("reset_bias", self.reset_bias, (hidden,))
         if self.projection is None and (self.projection_bias is not None or self.projection_clip is not None):

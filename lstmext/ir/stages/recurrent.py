@@ -8,7 +8,7 @@ from typing import Literal, TypeVar, get_args
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.ir.fields import check_choice, check_shape
+from lstmext.ir.fields import check_choice, check_matrix
 from lstmext.ir.stages.cell import Cell
 from lstmext.ir.stages.values import BaseStage, Reach, Value, numbers, one_sequence, weights_in
 
@@ -79,7 +79,7 @@ class Recurrent(BaseStage):
             if "c" in self.starts and cell.kind != "lstm":
                 raise ModelError(f"a cell of the kind {cell.kind} has no c to start from")
         first, last = cells[0], cells[-1]
-        check_shape("the second cell's input_weights", last.input_weights, ("rows", first.input_size))
+        check_matrix("the second cell's input_weights", last.input_weights, ("rows", first.input_size))
         if self.merge != "concat" and first.output_size != last.output_size:
             raise ModelError(f"outputs of width {first.output_size} and {last.output_size} can't merge by {self.merge}")
 

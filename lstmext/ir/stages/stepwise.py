@@ -11,7 +11,15 @@ from typing import Literal, get_args
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.ir.fields import check_choice, check_count, check_number, check_optional, check_shape, is_number
+from lstmext.ir.fields import (
+    check_choice,
+    check_count,
+    check_matrix,
+    check_number,
+    check_optional,
+    check_shape,
+    is_number,
+)
 from lstmext.ir.stages.values import BaseStage, Value, group_size, in_groups, joined, numbers, one
 
 # docs/cell.md defines each. The C engine numbers them in this order.
@@ -51,7 +59,7 @@ IDENTITY, SIGMOID, TANH = Activation("identity"), Activation("sigmoid"), Activat
 
 @dataclass(frozen=True, eq=False)
 class Dense(BaseStage):
-    weights: Array  # (outputs, inputs)
+    weights: Array  # (outputs, inputs); may be a Narrow
     bias: Array | None = None  # (outputs,)
     groups: int = 1
 
@@ -60,7 +68,7 @@ class Dense(BaseStage):
         return int(self.weights.shape[1])
 
     def output(self, reads: Sequence[Value]) -> Value:
-        check_shape("weights", self.weights, ("outputs", "inputs"))
+        check_matrix("weights", self.weights, ("outputs", "inputs"))
         check_optional("bias", self.bias, (len(self.weights),))
         check_count("the number of groups", self.groups)
         return one(reads, self.groups * self.inputs).of_width(self.groups * len(self.weights))

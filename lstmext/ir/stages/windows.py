@@ -10,7 +10,7 @@ from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.ir.clocks import Clock, fixed
-from lstmext.ir.fields import check_choice, check_count, check_optional, check_shape
+from lstmext.ir.fields import check_choice, check_count, check_matrix, check_optional
 from lstmext.ir.stages.values import BaseStage, Reach, Value, group_size, one, one_sequence
 
 # "same" pads to ceil(n / stride) results, with an odd step of padding at the end; "same_lower" puts it at the start.
@@ -110,7 +110,7 @@ def _checked(window: object, may_crop: bool) -> Window:
 class Convolution(BaseStage):
     """Its padding is zeros."""
 
-    weights: Array  # (outputs, window's size, channels)
+    weights: Array  # (outputs, window's size, channels); may be a Narrow
     bias: Array | None
     window: Window
 
@@ -119,7 +119,7 @@ class Convolution(BaseStage):
         return self.window.reach
 
     def output(self, reads: Sequence[Value]) -> Value:
-        check_shape("weights", self.weights, ("outputs", _checked(self.window, may_crop=True).size, "channels"))
+        check_matrix("weights", self.weights, ("outputs", _checked(self.window, may_crop=True).size, "channels"))
         check_optional("bias", self.bias, (len(self.weights),))
         return self.window.slide(reads, self.weights.shape[2], len(self.weights))
 

@@ -1,0 +1,113 @@
+"""`lstmext compare`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+import lstmext
+from lstmext.backends.layouts import label
+from lstmext.formats import Constants
+from lstmext.ir.narrowing import has_narrow_matrices
+from lstmext.runtime import comparing
+from lstmext.runtime.comparing import Trial
+from lstmext.runtime.core import Core
+from lstmext.runtime.model import core_of
+
+from .common import (
+    PATH,
+    Command,
+    layout_option,
+    lengths_option,
+    model_argument,
+    note,
+    seconds_option,
+    select_option,
+    set_option,
+    state_option,
+    threads_option,
+)
+from .single import opened_call
+
+
+@click.command(cls=Command, short_help="Show each precision's speed and error on your data.")
+@model_argument
+@click.argument("source", metavar="INPUT", type=PATH)
+@select_option
+@set_option
+@layout_option
+@lengths_option
+@state_option
+@threads_option
+@seconds_option
+def compare(
+    model_path: Path,
+    source: Path,
+    select: str | None,
+    constants: Constants,
+    batch_first: bool | None,
+    lengths: Path | None,
+    state: Path | None,
+    threads: int | None,
+    seconds: float,
+) -> None:
+    """Run MODEL on INPUT at full precision, in int16 and in int8, and show the time, size and error of each.
+
+    INPUT is as for lstm-run.
+
+    \b
+    Example:
+      lstmext compare model.onnx input.npy --threads 1
+    """
+    core = core_of(lstmext.load(model_path, select=select, constants=constants, batch_first=batch_first))
+    with opened_call(core, source, lengths, state) as call:
+        trials = comparing.compare(
+            core, call.whole_x(), call.state, lengths=call.lengths, seconds=seconds, memory=call.memory, threads=threads
+        )
+    for line in _table(trials):
+        click.echo(line)
+    for remark in _remarks(core, trials):
+        note(remark)
+
+
+def _table(trials: Sequence[Trial]) -> Iterator[str]:
+    """A model's second output and those after it each add a row to every precision."""
+    titles = ["precision", "time", "speed-up", "weight bytes", "output", "its RMS"]
+    rows = [[*titles, "largest error", "RMS error", "arg-max differs"]]
+    scale, unit = (1e3, "ms") if trials[0].seconds >= 1e-3 else (1e6, "us")
+    for trial in trials:
+        time = f"{trial.seconds * scale:.2f} {unit}"
+        first = [trial.precision, time, f"{trial.speed_up:.2f}", f"{trial.weight_bytes:,}"]
+        for number, errors in enumerate(trial.errors):
+            sizes = ["-" if one is None else f"{one:.3g}" for one in (errors.size, errors.largest, errors.rms)]
+            share = "-" if errors.argmax_differs is None else f"{100 * errors.argmax_differs:.3g}%"
+            rows.append(
+                [*([""] * len(first) if number else first), label("y", number, len(trial.errors)), *sizes, share]
+            )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+
+
+def _remarks(core: Core, trials: Sequence[Trial]) -> Iterator[str]:
+    if has_narrow_matrices(core.spec):
+        yield (
+            f"this bundle's weights are {core.spec.precision} already, and full precision is those widened, so the "
+            "errors leave out what rounding them cost. Compare the original file to see all of it."
+        )
+    if core.spec.dtype != "float32":
+        yield f"full precision is {core.spec.dtype} here. To run this model narrow, load it with dtype='float32'."
+    if idle := [trial.precision for trial in trials[1:] if not trial.is_narrow]:
+        yield f"no stage goes narrow in {' or '.join(idle)}, since no matrix has a size that gains by it."
+    for number, outlet in enumerate(core.program.outputs):
+        name, full = label("y", number, len(core.program.outputs)), trials[0].errors[number]
+        if outlet.port.width == 1:
+            yield f"{name} has one feature, so its arg-max means nothing."
+        if full.left_out:
+            yield f"{full.left_out:,} values of {name} are NaN or infinite at full precision, and are left out."
+        for trial in trials:
+            if lost := trial.errors[number].lost:
+                yield (
+                    f"{lost:,} values of {name} are NaN or infinite in {trial.precision}, but not at full precision; "
+                    "its largest and RMS errors leave them out."
+                )

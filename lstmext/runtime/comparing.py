@@ -1,0 +1,124 @@
+"""Runs one call in each precision, and measures what the narrow ones gain and lose."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.ir.checks import prepare
+from lstmext.ir.narrowing import has_narrow_matrices
+from lstmext.runtime.core import Core
+from lstmext.runtime.precisions import Request
+
+FEWEST_ROUNDS = 3
+TURNS = 30  # of all precisions together, if the time allows
+
+
+class Errors(NamedTuple):
+    """Of one output, against full precision and without padding. A figure is None if there is nothing to take it of."""
+
+    largest: float | None
+    rms: float | None
+    argmax_differs: float | None  # a share of the steps or vectors; None too for an output of one feature
+    size: float | None  # the RMS of the values themselves, at full precision
+    left_out: int  # values that are NaN or infinite at full precision
+    lost: int  # others that are so at this one; `largest` and `rms` leave them out too
+
+
+class Trial(NamedTuple):
+    precision: Request
+    is_narrow: bool  # some matrix is
+    seconds: float
+    speed_up: float  # over full precision: the median of the rounds' ratios
+    weight_bytes: int
+    errors: list[Errors]  # for each output
+
+
+def compare(
+    core: Core, x: Any, state: Any = None, *, lengths: Any = None, seconds: float = 1, **options: Any
+) -> list[Trial]:
+    """Full precision, int16 and int8, timed for about `seconds` in all. The other options are `Engine.run`'s."""
+    in_float32 = core.spec if core.spec.dtype == "float32" else prepare(core.spec, "float32")
+    cores: dict[Request, Core] = {
+        "full": Core(core.spec, "auto", precision="full"),
+        "int16": Core(in_float32, "auto", precision="int16"),
+        "int8": Core(in_float32, "auto", precision="int8"),
+    }
+    calls = [_call(one, x, state, lengths=lengths, **options) for one in cores.values()]
+    kept = _without_padding(cores["full"], x, lengths)
+    wanted = kept(calls[0]()[0])
+    errors = [list(map(errors_of, kept(call()[0]), wanted)) for call in calls]
+    rounds = _in_turns(calls, seconds)
+    times, speed_ups = np.median(rounds, axis=0), np.median(rounds[:, :1] / rounds, axis=0)
+    return [
+        Trial(name, has_narrow_matrices(one.spec), float(times[n]), float(speed_ups[n]), _bytes(one), errors[n])
+        for n, (name, one) in enumerate(cores.items())
+    ]
+
+
+def errors_of(got: Array, wanted: Array) -> Errors:
+    """Both are (any number, features)."""
+    counted = np.isfinite(wanted)
+    both = counted & np.isfinite(got)
+    differences = np.abs(np.subtract(got[both], wanted[both], dtype=np.float64))
+    differs = (got.argmax(axis=1) != wanted.argmax(axis=1)) | np.isnan(got).any(axis=1)
+    differs = differs[~np.isnan(wanted).any(axis=1)]
+    return Errors(
+        largest=float(differences.max()) if differences.size else None,
+        rms=_rms(differences),
+        argmax_differs=float(differs.mean()) if differs.size and wanted.shape[1] > 1 else None,
+        size=_rms(wanted[counted]),
+        left_out=wanted.size - int(counted.sum()),
+        lost=int(counted.sum()) - differences.size,
+    )
+
+
+def _rms(values: Array) -> float | None:
+    return math.sqrt(np.square(values, dtype=np.float64).mean()) if values.size else None
+
+
+def _bytes(core: Core) -> int:
+    return sum({id(array): array.nbytes for stage, _ in core.spec.nodes for array in stage.parameters}.values())
+
+
+def _call(core: Core, x: Any, state: Any, memory: Array | None = None, **options: Any) -> Callable[[], tuple[Any, Any]]:
+    """x is converted here, so that converting it is not timed."""
+    xs = core.signature.convert_x(x, True)
+    memory = None if memory is None else memory.astype(core.signature.dtype)
+    return partial(core.run, xs if len(xs) > 1 else xs[0], state, memory=memory, **options)
+
+
+def _without_padding(core: Core, x: Any, lengths: Any) -> Callable[[Any], list[Array]]:
+    """A function from y to each output's real steps, as (any number, features). Padding would flatter every figure."""
+    signature = core.signature
+    layout = signature.layout(tuple(part.shape for part in signature.convert_x(x, True)), signature.batch_first)
+    lengths = () if lengths is None else signature.convert_lengths(lengths, layout)
+    masks = []
+    for outlet, form in zip(core.program.outputs, layout.y, strict=True):
+        steps = 1 if form.time_axis is None else form.shape[form.time_axis]
+        is_real = np.arange(steps)[:, None] < np.broadcast_to(layout.count(outlet.filled, lengths), layout.rows)
+        masks.append((is_real.T if form.batch_axis == 0 else is_real).reshape(form.shape[:-1]))
+    return lambda y: [part[mask] for part, mask in zip(y if len(masks) > 1 else (y,), masks, strict=True)]
+
+
+def _in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> Array:
+    """Seconds, as (rounds, calls). The calls take turns, so that a noisy moment can't favour one."""
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < end:
+        rounds.append([_turn(call, seconds / TURNS) for call in calls])
+    return np.array(rounds)
+
+
+def _turn(call: Callable[[], object], seconds: float) -> float:
+    ends = [time.perf_counter()]
+    while len(ends) < 2 or ends[-1] - ends[0] < seconds:
+        call()
+        ends.append(time.perf_counter())
+    return float(np.median(np.diff(ends)))

@@ -1,0 +1,30 @@
+"""What `precision=` comes to, for a given model and back end."""
+
+from __future__ import annotations
+
+from typing import Literal, get_args
+
+from lstmext.errors import InputError, listed
+from lstmext.ir.narrow import Precision
+from lstmext.ir.spec import Spec
+
+Request = Literal["int16", "int8", "full"]
+PRECISIONS: tuple[Request, ...] = get_args(Request)
+
+
+def choose_precision(spec: Spec, backend: str, request: Request | None) -> Precision | None:
+    """None is floating point throughout. What a bundle records gives way where it can't run, but a request does not."""
+    if request is None:
+        return spec.precision if spec.dtype == "float32" and backend in ("auto", "simd") else None
+    if not isinstance(request, str) or request not in PRECISIONS:
+        raise InputError(f"precision is {request!r}, but must be None or one of {listed(PRECISIONS)}")
+    if request == "full":
+        return None
+    if backend in ("blas", "opencl"):
+        raise InputError(f"the {backend} back end has no {request} kernels; use simd, or leave the precision out")
+    if spec.dtype != "float32":
+        raise InputError(
+            f"the precision {request} needs a float32 model, but this one computes in {spec.dtype}; "
+            "load it with dtype='float32', or leave the precision out"
+        )
+    return request

@@ -1,0 +1,219 @@
+"""`precision=`: what goes narrow, what keeps it, and what refuses it."""
+
+import copy
+import gc
+import pickle
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import lstmext
+from lstmext import LSTM, InputError, ModelError, limits
+from lstmext.formats.chain import chain_of
+from lstmext.ir import program as ops
+from lstmext.ir.narrow import MOST_INPUTS, Narrow
+from lstmext.ir.narrowing import matrices_of
+from lstmext.ir.stages import TANH, Cell, Convolution, Dense, Embedding, Recurrent, Scale, Window
+
+import reference
+from builders import (
+    assert_close,
+    assert_matches_reference,
+    assert_same_bits,
+    in_each_precision,
+    model_of,
+    normal,
+    program_of,
+    random_call,
+    spec_of,
+    torch_layer,
+    torch_model,
+    torch_weights,
+)
+
+H = 128
+WEIGHTS = torch_weights(inputs=H, hidden=H)
+LAYER = torch_layer(inputs=H, hidden=H)
+X = normal(5, 2, H)
+# Rounding leaves each value within half a step, of 127 in int8, and of about 4,000 for 128 like values in int16.
+TOLERANCE = {"int8": 0.06, "int16": 1e-3}
+
+
+def matrix(*shape, seed=0):
+    return normal(*shape, seed=seed) / np.float32(np.prod(shape[1:]) ** 0.5)
+
+
+def layer(kind, gates):
+    return Recurrent((Cell(matrix(gates * H, H), matrix(gates * H, H, seed=1), normal(gates * H), kind=kind),))
+
+
+def scaling(seed):
+    return Scale(1 + normal(H, seed=seed) / 8, normal(H, seed=seed + 1) / 8)
+
+
+def products(model):
+    """Every matrix that the back end is given."""
+    found = [op for one in program_of(model).passes for op in one.ops]
+    cells = [matrix for op in found if isinstance(op, ops.Recur) for _, matrix in matrices_of(op.cell)]
+    return cells + [op.weights for op in found if isinstance(op, ops.Product)]
+
+
+def types(model):
+    return [one.values.dtype.name if isinstance(one, Narrow) else one.dtype.name for one in products(model)]
+
+
+CHAINS = {
+    "both ways": [torch_layer(inputs=H, hidden=H, bidirectional=True)],
+    "projection": [torch_layer(inputs=H, hidden=2 * H, projection=H)],
+    "gru": [layer("gru", 3), layer("gru_reset_before", 3)],
+    "rnn": [layer("rnn", 1)],
+    "embedding": [Embedding(normal(200, H)), LAYER],
+    "dense": [LAYER, Dense(matrix(2 * H, H), normal(2 * H)), Dense(matrix(H, H), None, groups=2)],
+    "convolution": [Convolution(matrix(H, 3, 50), normal(H), Window(3, before=1, after=1)), LAYER],
+    "inside a step": [LAYER, Convolution(matrix(H, 4, 32), None, Window(4, before=1, positions=4))],
+    "scalings": [scaling(2), LAYER, Dense(matrix(H, H)), scaling(4), TANH],
+}
+
+
+@in_each_precision
+@pytest.mark.parametrize("name", CHAINS)
+def test_every_large_product_goes_narrow_and_stays_close(name, precision):
+    spec = chain_of(CHAINS[name], False)
+    model = model_of(spec, precision=precision)
+    assert set(types(model)) == {precision} and all(one.values.ndim == 2 for one in products(model))
+    assert (model.precision, model.backend, model.dtype) == (precision, "simd", np.float32)
+    assert program_of(model).parameter_count >= spec.parameter_count - 4 * H
+    x, state, lengths = random_call(model, 5, 3, ragged=True)
+    got = model(x, state, lengths=lengths)
+    assert_close(got, reference.run(spec, x, state, lengths), TOLERANCE[precision])
+    assert_same_bits(pickle.loads(pickle.dumps(model))(x, state, lengths=lengths), got)
+
+
+def test_scalings_are_folded_first_and_keep_their_names():
+    spec = chain_of(CHAINS["scalings"])
+    narrow, full = program_of(model_of(spec, precision="int8")), program_of(model_of(spec))
+    assert narrow.stages == full.stages
+    assert not any(isinstance(op, ops.Combine) for one in narrow.passes for op in one.ops)
+
+
+def test_nothing_is_folded_into_integers():
+    _, (cells, _), (dense, _) = spec_of(model_of(chain_of([LAYER, Dense(matrix(H, H))]), precision="int16")).nodes
+    spec = replace(chain_of([scaling(2), cells, scaling(4), dense, scaling(6)]), precision="int16")
+    model = model_of(spec)
+    assert set(types(model)) == {"int16"}
+    assert_close(model(X), model_of(spec, precision="full")(X), TOLERANCE["int16"])
+
+
+@in_each_precision
+def test_a_small_model_keeps_its_bits_and_what_was_asked(tmp_path, precision):
+    spec, x = chain_of([Scale(normal(5)), torch_layer()]), normal(4, 5)
+    (model := model_of(spec, precision=precision)).save(tmp_path / "model.npz")
+    assert set(types(model)) == {"float32"}
+    assert model.precision == lstmext.load(tmp_path / "model.npz").precision == precision
+    assert_same_bits(model(x), model_of(spec, "simd")(x))
+
+
+def test_each_matrix_is_judged_alone():
+    assert types(torch_model(precision="int8", inputs=1, hidden=H)) == ["float32", "int8"]
+    assert types(torch_model(precision="int16", inputs=MOST_INPUTS["int16"] + 1, hidden=H)) == ["float32", "int16"]
+
+
+def test_a_shared_matrix_is_narrowed_once_but_counts_against_the_limit_at_each_use(monkeypatch):
+    spec = chain_of([LAYER] * 3)
+    assert len(set(map(id, products(model_of(spec, precision="int8"))))) == 2
+    monkeypatch.setattr(limits, "MOST_BYTES", 5 * 4 * H * H)
+    with pytest.raises(ModelError, match="that its stages use"):
+        model_of(spec, precision="int8")
+
+
+def test_the_model_holds_no_float_copy():
+    LSTM.from_arrays(WEIGHTS, precision="int8")
+    tracemalloc.start()
+    try:
+        model = LSTM.from_arrays(WEIGHTS, precision="int8")
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 2 * spec_of(model).parameter_count
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8", "full", None])
+def test_every_way_to_a_model_takes_it_and_copies_keep_it(tmp_path, precision):
+    np.savez(tmp_path / "w.npz", **WEIGHTS)
+    lstmext.validate(tmp_path / "w.npz", precision=precision)
+    model = LSTM.from_arrays(WEIGHTS, precision=precision)
+    others = [lstmext.load(tmp_path / "w.npz", precision=precision), copy.copy(model), copy.deepcopy(model)]
+    for other in (*others, LSTM.from_flat(list(WEIGHTS.values()), precision=precision)):
+        assert other.precision == precision and (f"precision={precision}" in repr(other)) == bool(precision)
+        assert_same_bits(other(X), model(X))
+
+
+@in_each_precision
+def test_the_onnx_operator_takes_it(precision):
+    arrays = X, matrix(4 * H, H)[None], matrix(4 * H, H, seed=1)[None]
+    difference = np.abs(lstmext.onnx_lstm(*arrays, precision=precision)[0] - lstmext.onnx_lstm(*arrays)[0]).max()
+    assert 0 < difference < TOLERANCE[precision]
+
+
+def test_auto_means_simd_even_without_vector_kernels(monkeypatch):
+    monkeypatch.setenv("LSTMEXT_ISA", "generic")
+    assert [torch_model(precision=one).backend for one in ("int8", "full")] == ["simd", "blas"]
+
+
+@pytest.mark.parametrize("make", [LSTM.from_arrays, lstmext.validate])
+@pytest.mark.parametrize(
+    ("weights", "options", "message"),
+    [
+        (WEIGHTS, {"precision": "int4"}, "precision is 'int4', but must be None or one of int16, int8, full"),
+        (WEIGHTS, {"precision": np.dtype("int8")}, "but must be None or one of"),
+        (WEIGHTS, {"precision": "int8", "backend": "blas"}, "blas back end has no int8 kernels"),
+        (WEIGHTS, {"precision": "int16", "backend": "opencl"}, "opencl back end has no int16 kernels"),
+        ({key: value.astype(float) for key, value in WEIGHTS.items()}, {"precision": "int8"}, "dtype='float32'"),
+    ],
+)
+def test_refusals(make, weights, options, message):
+    with pytest.raises(InputError, match=message):
+        make(weights, **options)
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    LSTM.from_arrays(WEIGHTS, precision="int8").save(tmp_path / "int8.npz")
+    return tmp_path / "int8.npz"
+
+
+@pytest.mark.parametrize("options", [{"backend": "blas"}, {"dtype": "float64"}, {"precision": "full"}])
+def test_a_narrow_bundle_runs_widened(bundle, options):
+    model = lstmext.load(bundle, **options)
+    assert model.precision == options.get("precision") and spec_of(model).dequantised
+    assert set(types(model)) == {model.dtype.name}
+    for wide, narrow in zip(products(model), products(lstmext.load(bundle)), strict=True):
+        np.testing.assert_array_equal(wide, narrow.widened())
+    assert_matches_reference(model, X)
+
+
+def test_a_narrow_bundle_is_rounded_again_for_another_precision(bundle, tmp_path):
+    (finer := lstmext.load(bundle, precision="int16")).save(tmp_path / "int16.npz")
+    assert (finer.precision, set(types(finer))) == ("int16", {"int16"})
+    assert_close(finer(X), lstmext.load(bundle, precision="full")(X), TOLERANCE["int16"])
+    coarser = lstmext.load(tmp_path / "int16.npz", precision="int8")
+    assert (coarser.precision, set(types(coarser))) == ("int8", {"int8"})
+    assert_close(coarser(X), finer(X), TOLERANCE["int8"])
+
+
+def test_narrow_arrays_are_copied(bundle):
+    arrays = dict(np.load(bundle))
+    model = LSTM.from_arrays(arrays)
+    assert not any(np.shares_memory(one.values, array) for one in products(model) for array in arrays.values())
+    assert all(array.flags.writeable for array in arrays.values())
+
+
+def test_generated_c_refuses_a_request_and_widens_a_bundle(bundle, tmp_path):
+    with pytest.raises(InputError, match="generated C has no int8 kernels"):
+        lstmext.generate_c(lstmext.load(bundle, precision="int8"), tmp_path, name="m")
+    models = lstmext.load(bundle), lstmext.load(bundle, precision="full")
+    first, second = (lstmext.generate_c(model, tmp_path, name="m")[1].read_bytes() for model in models)
+    assert first == second
