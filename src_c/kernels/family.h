@@ -36,7 +36,7 @@ const lstmext_kernels KERNEL(kernels) = {
     .general_gates = KERNEL(general_gates),
     .reset_gates = KERNEL(reset_gates),
     .simple_gates = KERNEL(simple_gates),
-#ifdef TINY_CASES
+#ifdef TINY_SIZES
     .tiny_units = TINY_UNITS,
     .tiny_steps = KERNEL(tiny_steps),
     .steps_across = KERNEL(steps_across),

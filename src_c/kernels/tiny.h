@@ -1,11 +1,7 @@
 /* A tiny cell's step is one chain of dependent operations, so any call or store in it adds to its time. Here
  * the sums stay in registers from the bias to h, in a copy of the loop for each number of them. */
 
-enum {
-    TINY_GROUPS = LANES < 16 ? 6 : 4,
-    TINY_UNITS = TINY_GROUPS * LANES,
-    TINY_VECTORS = 4 * TINY_GROUPS + 1 /* with the head's */
-};
+enum { TINY_GROUPS = LANES < 16 ? 6 : 4, TINY_UNITS = TINY_GROUPS * LANES };
 
 /* Adds `depth` values times their weights to `count` of the sums, and to the head's if it has weights. */
 INLINE void add_terms(vec *sums, const size_t count, const real *values, size_t depth, const real *weights,
@@ -44,56 +40,53 @@ INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h) {
     UNROLL (at, groups) vec_store(h + at * LANES, next_h(output[at], cell[at]));
 }
 
-/* The head reads the same h as the next step's sums, so it is taken with those, one step late. */
+/* The head reads the same h as the next step's sums, so it is taken with those, one step late. A cell whose
+ * sums outnumber the registers goes in two pieces, and one's gates are finished while the other is summed. */
 INLINE void take_tiny_steps(const lstmext_stretch *job, const size_t vectors, const bool has_head) {
     const size_t inputs = job->cell->inputs, hidden = job->cell->hidden, rows = job->rows;
     const size_t step_rows = job->step_rows, end = job->steps * step_rows;
-    const size_t pieces = (vectors + ACCUMULATORS - 1) / ACCUMULATORS;
+    const size_t pieces = vectors > ACCUMULATORS ? 2 : 1, cut = pieces > 1 ? (vectors + 7) / 8 * 4 : vectors;
     const real *bias = job->cell->by_depth, *input_weights = bias + vectors * LANES;
     const real *weights = input_weights + inputs * vectors * LANES,
                *head = has_head ? job->head->panels : NULL;
     const lstmext_rows x = job->x, h = job->h, c = job->c, y = job->y;
     lstmext_rows previous = job->previous_h;
     for (size_t step = 0; step < end; previous = (lstmext_rows){row_of(h, step), h.stride}, step += step_rows)
-        for (size_t row = 0; row < rows; row++) {
-            vec z[TINY_VECTORS], head_sum = has_head ? vec_load(job->head_bias) : vec_splat(0);
+        for (size_t row = 0; row < rows; row++)
             UNROLL (piece, pieces) {
-                const size_t first = vectors * piece / pieces, count = vectors * (piece + 1) / pieces - first;
-                UNROLL (at, count) z[first + at] = vec_load(bias + (first + at) * LANES);
-                add_terms(z + first, count, row_of(x, step + row), inputs, input_weights + first * LANES,
-                          vectors, NULL, NULL);
-                add_terms(z + first, count, row_of(previous, row), hidden, weights + first * LANES, vectors,
-                          has_head && piece == 0 ? &head_sum : NULL, head);
+                const size_t column = piece * cut * LANES, count = piece ? vectors - cut : cut;
+                const bool with_head = has_head && piece == pieces - 1;
+                vec z[ACCUMULATORS], head_sum = with_head ? vec_load(job->head_bias) : vec_splat(0);
+                UNROLL (at, count) z[at] = vec_load(bias + column + at * LANES);
+                add_terms(z, count, row_of(x, step + row), inputs, input_weights + column, vectors, NULL, NULL);
+                add_terms(z, count, row_of(previous, row), hidden, weights + column, vectors,
+                          with_head ? &head_sum : NULL, head);
+                if (with_head && step) vec_store(row_of(y, step - step_rows + row), head_sum);
+                finish_tiny_step(z, count, row_of(c, row) + column / 4, row_of(h, step + row) + column / 4);
             }
-            if (has_head && step) vec_store(row_of(y, step - step_rows + row), head_sum);
-            finish_tiny_step(z, vectors, row_of(c, row), row_of(h, step + row));
-        }
 }
 
-/* A last group fills one, two or four vectors, and no fewer than hold a unit's gates. */
-#define TINY_CASE(vectors)                                                                                   \
-    case vectors:                                                                                            \
-        if (vectors > 4 * TINY_GROUPS || (vectors) % 4 * LANES == 2) break;                                  \
+/* A last group fills one, two or four vectors. */
+#define TINY_SIZES(X)                                                                                        \
+    X(1) X(2) X(4) X(5) X(6) X(8) X(9) X(10) X(12) X(13) X(14) X(16) X(17) X(18) X(20) X(21) X(22) X(24)
+
+/* Functions of their own, because GCC spills sums in one that has very many loops. */
+#define TINY_LOOPS(vectors)                                                                                  \
+    static __attribute__((noinline)) void KERNEL(tiny_##vectors)(const lstmext_stretch *job) {               \
+        if (vectors > 4 * TINY_GROUPS) return;                                   \
         if (job->head)                                                                                       \
             take_tiny_steps(job, vectors, true);                                                             \
         else                                                                                                 \
             take_tiny_steps(job, vectors, false);                                                            \
-        break;
-#define TINY_CASES(groups)                                                                                   \
-    TINY_CASE(4 * groups - 3)                                                                                \
-    TINY_CASE(4 * groups - 2)                                                                                \
-    TINY_CASE(4 * groups)
+    }
+TINY_SIZES(TINY_LOOPS)
+
+#define TINY_ENTRY(vectors) [vectors] = KERNEL(tiny_##vectors),
 
 static void KERNEL(tiny_steps)(const lstmext_stretch *job) {
+    static void (*const loops[])(const lstmext_stretch *) = {TINY_SIZES(TINY_ENTRY)};
     const size_t hidden = job->cell->hidden, last = (hidden - 1) / LANES * LANES;
-    switch (4 * (last + lstmext_plain_width(hidden - last, LANES)) / LANES) {
-        TINY_CASES(1)
-        TINY_CASES(2)
-        TINY_CASES(3)
-        TINY_CASES(4)
-        TINY_CASES(5)
-        TINY_CASES(6)
-    }
+    loops[4 * (last + lstmext_plain_width(hidden - last, LANES)) / LANES](job);
     const size_t last_step = (job->steps - 1) * job->step_rows;
     for (size_t row = last_step; job->head && row < last_step + job->rows; row++) {
         vec sum = vec_load(job->head_bias);

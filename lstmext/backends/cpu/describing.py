@@ -111,7 +111,6 @@ def _op(op: Primitive, for_state: bool, clocks: dict[Clock, int]) -> tuple[Struc
     common = {"primitive": get_args(Primitive).index(type(op)), "stage": op.stage, "for_state": for_state}
     own = _own_fields(op, clocks)
     arrays = {name: own.pop(name, None) for name in ARRAYS}
-    arrays = {name: one.widened() if hasattr(one, "widened") else one for name, one in arrays.items()}  # TEMPORARY
     spec = _UNUSED | common | {"source": _part(op.source), "target": _part(op.target)} | own
     return spec, {name: None if array is None else _contiguous(array) for name, array in arrays.items()}
 
