@@ -10,7 +10,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array, real_array
 from lstmext.errors import ModelError, listed
-from lstmext.ir.narrow import LONGEST_VECTOR, MOST_INPUTS, Narrow, Precision
+from lstmext.ir.narrow import LARGEST, LONGEST_VECTOR, MOST_INPUTS, Narrow, Precision
 
 Shape = tuple[int | str, ...]  # a string names an axis of any size but zero
 
@@ -54,8 +54,9 @@ def narrow_weight(name: str, matrix: Narrow, precision: Precision | None) -> Nar
         scales = getattr(matrix, field)
         if scales.dtype != np.float32 or not ((scales >= 0) & (scales <= most)).all():
             raise ModelError(f"the {field} of {name} must be float32, from 0 to {most:g}")
-    if (least := matrix.values.min()) == np.iinfo(precision).min:
-        raise ModelError(f"{name} holds {least}, but its values must be at least {int(least) + 1}")
+    for value in (int(matrix.values.min()), int(matrix.values.max())):
+        if abs(value) > LARGEST[precision]:
+            raise ModelError(f"{name} holds {value}, but its values must be within ±{LARGEST[precision]}")
     if precision == "int16":
         rows = matrix.values.reshape(len(matrix), -1)
         if (square := np.einsum("ij,ij->i", rows, rows, dtype=np.int64).max()) > LONGEST_VECTOR**2:

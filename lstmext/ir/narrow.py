@@ -12,6 +12,8 @@ from lstmext.arrays import Array
 
 Precision = Literal["int16", "int8"]
 
+# int16 leaves a bit spare, since some kernels add an input to a weight.
+LARGEST = {"int8": 127, "int16": 16_383}
 # No sum of integer products is above the product of the two vectors' lengths, and 46,340 squared fits an int32.
 LONGEST_VECTOR = 46_340
 # Past these, an int8 sum could overflow, and int16 values within that length would keep too few bits.
@@ -98,7 +100,7 @@ def _column_shares(matrix: Array) -> Array:
 
 
 def _steps(matrix: Array, precision: Precision) -> Array:
-    steps = np.abs(matrix).max(axis=1) / np.iinfo(precision).max
+    steps = np.abs(matrix).max(axis=1) / LARGEST[precision]
     if precision == "int8":
         return np.asarray(steps)
     rounding = math.sqrt(matrix.shape[1]) / 2  # the most that it can lengthen a row

@@ -5,7 +5,6 @@
 #define KERNEL(name) lstmext_##name##_avx2
 #include "isa_avx2.h"
 
-#define TIMES_SIGN _mm256_sign_epi8
 #include "ints_x86.h"
 
 #include "integer_family.h"

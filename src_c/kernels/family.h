@@ -18,6 +18,8 @@
 
 #include "multiply.h"
 
+static void KERNEL(plain_gates)(const lstmext_gates *job) { finish_plain_gates(job, ALL_TERMS); }
+
 static void KERNEL(multiply)(const lstmext_product *job) { multiply_in_tiles(job, 1); }
 
 /* These make up most of a family's code, which only the families that are used for speed repay. */

@@ -7,7 +7,7 @@ enum {
     TILE_ROWS = 6,
     TILE_PANELS = 6,
     MOST_SUMS = 24,               /* that EACH_SUM covers */
-    PREFETCHING_ROWS = 4,         /* shorter tiles have no load slot to spare */
+    PREFETCHING_ROWS = 4,         /* shorter tiles, and crossed sums, have no load slot to spare */
     AHEAD = 16384 / sizeof(real), /* for a lone tile: far enough for weights from main memory */
 };
 
@@ -39,41 +39,69 @@ INLINE const real *weights_at(const real *weights, size_t panel_stride, size_t v
 #define ROW (rows > vectors ? at / vectors : at % rows)
 #define VECTOR (rows > vectors ? at % vectors : at / rows)
 
-/* The tiles of a strip take turns at fetching the next strip, `pace` weights for each row of a panel that
- * they use. If the first fetched it all, it would wait for memory and the others would leave memory idle. */
+/* Tiles of one height, one below the other.
+ *
+ * The tiles of a strip take turns at fetching the next strip, `pace` weights for each row of a panel that they
+ * use. If the first fetched it all, it would wait for memory and the others would leave memory idle. */
 typedef struct {
-    size_t turn, pace;
-} prefetch_share;
+    size_t first_row, first_panel, count;
+    size_t first_turn, pace;
+} tile_stack;
+
+/* What a tile needs of a term. */
+typedef struct {
+    const real *input, *weights, *ahead;
+    size_t stride, panel_stride, words;
+} term_cursor;
+
+INLINE term_cursor cursor_of(const lstmext_product *job, const lstmext_term *term, tile_stack stack,
+                             size_t panels, const size_t per_word) {
+    const size_t panel_stride = term->matrix->panel_stride, words = term->matrix->words;
+    const real *weights = term->matrix->panels;
+    weights += (job->first_column / PANEL + stack.first_panel) * panel_stride;
+    const size_t next_strip = panels * panel_stride + stack.first_turn * stack.pace * words;
+    return (term_cursor){row_of(term->input, stack.first_row) + (per_word > 1 ? LSTMEXT_ROW_INTEGERS : 0),
+                         weights,
+                         weights + (stack.pace == PANEL ? (size_t)AHEAD : next_strip),
+                         term->input.stride,
+                         panel_stride,
+                         words};
+}
 
 /* `rows` and `panels` are constants wherever this is inlined, so `sums` never touches memory. */
-INLINE void multiply_tile(const lstmext_product *job, size_t first_row, size_t first_panel, const size_t rows,
-                          const size_t panels, prefetch_share share, const size_t per_word) {
-    sum_vec sums[MOST_SUMS];
-    const size_t vectors = panels * PANEL_VECTORS, column = first_panel * PANEL;
+INLINE void multiply_tiles(const lstmext_product *job, tile_stack stack, const size_t rows, const size_t panels,
+                           const size_t per_word) {
+    const size_t vectors = panels * PANEL_VECTORS, step = words_at_once(per_word);
+    const size_t term_count = per_word > 1 ? 1 : job->term_count;
+    term_cursor terms[2] = {cursor_of(job, &job->terms[0], stack, panels, per_word)};
+    if (term_count > 1) terms[1] = cursor_of(job, &job->terms[1], stack, panels, per_word);
+    const tile_start start = start_of_tile(job, stack.first_row, stack.first_panel * PANEL);
+    const tile_end finish = end_of_tile(job, stack.first_row, stack.first_panel * PANEL);
 
-    const tile_start start = start_of_tile(job, first_row, column);
-    EACH_SUM(sums[at] = first_sum(start, ROW, VECTOR * LANES, per_word));
-
-    for (size_t index = 0; index < (per_word > 1 ? 1 : job->term_count); index++) {
-        const lstmext_term *term = &job->terms[index];
-        const size_t stride = term->input.stride, panel_stride = term->matrix->panel_stride;
-        const real *input = row_of(term->input, first_row) + (per_word > 1),
-                   *end = input + term->matrix->words;
-        const real *weights = term->matrix->panels;
-        weights += (job->first_column / PANEL + first_panel) * panel_stride;
-        const size_t next_strip = panels * panel_stride + share.turn * share.pace * term->matrix->words;
-        const real *ahead = weights + (share.pace == PANEL ? (size_t)AHEAD : next_strip);
+    for (size_t top = 0; top < stack.count * rows; top += rows) {
+        sum_vec sums[MOST_SUMS];
+        EACH_SUM(sums[at] = first_sum(start, top + ROW, VECTOR * LANES, per_word));
+        for (term_cursor *term = terms; term < terms + term_count; term++) {
+            const size_t stride = term->stride, panel_stride = term->panel_stride;
+            const real *input = term->input, *end = input + term->words;
+            const real *weights = term->weights, *ahead = term->ahead;
 #pragma GCC unroll 2
-        for (; input < end; input++, weights += PANEL, ahead += share.pace) {
-            if (rows >= PREFETCHING_ROWS)
-                UNROLL (panel, panels) __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
-            EACH_SUM(sums[at] = add_products(sums[at], input + ROW * stride,
-                                             weights_at(weights, panel_stride, VECTOR), per_word));
+            for (; input < end; input += step, weights += step * PANEL, ahead += step * stack.pace) {
+                if (rows >= PREFETCHING_ROWS && step == 1)
+                    UNROLL (panel, panels) __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
+                EACH_SUM(sums[at] = add_products(sums[at], input + ROW * stride,
+                                                 weights_at(weights, panel_stride, VECTOR), per_word));
+            }
+#ifdef EACH_SPILL
+            if (per_word == 4) UNROLL (row, rows)
+                EACH_SPILL(term->input + row * stride, term->words,
+                           EACH_SUM(if (ROW == row) sums[at] = ints_dot4(sums[at], &one->inputs, weights_at(term->weights + one->place, panel_stride, VECTOR))));
+#endif
+            term->input += rows * stride;
+            term->ahead = ahead;
         }
+        EACH_SUM(store_sum(finish, top + ROW, VECTOR * LANES, sums[at]));
     }
-
-    const tile_end end = end_of_tile(job, first_row, column);
-    EACH_SUM(store_sum(end, ROW, VECTOR * LANES, sums[at]));
 }
 
 INLINE size_t widest_tile(const size_t rows, const size_t per_word) {
@@ -84,8 +112,7 @@ INLINE size_t widest_tile(const size_t rows, const size_t per_word) {
 /* A copy of the tile for each shape that fits the registers. */
 #define TILE(r, p)                                                                                           \
     case TILE_PANELS *(r) + (p):                                                                             \
-        if (p <= widest_tile(r, per_word))                                                                   \
-            multiply_tile(job, row, panel, r, p, (prefetch_share){tile, pace}, per_word);                    \
+        if (p <= widest_tile(r, per_word)) multiply_tiles(job, stack, r, p, per_word); \
         break;
 #define TILES(r)                                                                                             \
     TILE(r, 1)                                                                                               \
@@ -102,6 +129,7 @@ INLINE size_t next_width(size_t left, size_t widest) {
 }
 
 INLINE void multiply_in_tiles(const lstmext_product *job, const size_t per_word) {
+    if (!job->rows) return;
     size_t widest_tiles[TILE_ROWS + 1], tallest = 0;
     UNROLL (below, TILE_ROWS) tallest += (widest_tiles[below + 1] = widest_tile(below + 1, per_word)) > 0;
     /* The tiles are of nearly equal height, for the same reason. */
@@ -115,10 +143,12 @@ INLINE void multiply_in_tiles(const lstmext_product *job, const size_t per_word)
     /* Every row takes a strip of panels while it is in L1. */
     for (size_t strip = 0, all = job->columns / PANEL, end; strip < all; strip = end) {
         end = strip + next_width(all - strip, widest_tiles[height]);
-        for (size_t tile = 0, row = 0, rows; tile < row_tiles; tile++, row += rows) {
-            rows = height + (tile < taller_tiles);
-            for (size_t panel = strip, panels; panel < end; panel += panels) {
-                panels = next_width(end - panel, widest_tiles[rows]);
+        for (size_t rows = height + (taller_tiles > 0); rows >= height; rows--) {
+            tile_stack stack = {0, strip, taller_tiles, 0, pace};
+            if (rows == height)
+                stack = (tile_stack){taller_tiles * (height + 1), strip, row_tiles - taller_tiles, taller_tiles, pace};
+            for (size_t panels; stack.first_panel < end; stack.first_panel += panels) {
+                panels = next_width(end - stack.first_panel, widest_tiles[rows]);
                 switch (rows * TILE_PANELS + panels) {
                     TILES(1)
                     TILES(2)

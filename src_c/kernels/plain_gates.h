@@ -10,10 +10,10 @@ INLINE vec next_c(vec c, vec input, vec forget, vec candidate) {
 
 INLINE vec next_h(vec output, vec cell) { return cell / ((output + 2) * (cell + 2)); }
 
-INLINE void exponentiate_vectors(real *z, const size_t count) {
+INLINE void exponentiate_vectors(real *z, const size_t count, const size_t terms) {
     vec x[MOST_AT_ONCE];
     UNROLL (at, count) x[at] = vec_load(z + at * LANES);
-    tanh_numerators(x, count);
+    tanh_numerators(x, count, terms);
     UNROLL (at, count) vec_store(z + at * LANES, x[at]);
 }
 
@@ -25,7 +25,7 @@ typedef struct {
 } group_place;
 
 /* `count` groups, each `next` elements after the one before, whose gates are `width` apart. */
-INLINE void update_groups(group_place first, const size_t next[3], size_t width, const size_t count) {
+INLINE void update_groups(group_place first, const size_t next[3], size_t width, const size_t count, const size_t terms) {
     vec cell[MOST_AT_ONCE];
     UNROLL (at, count) {
         const real *z = first.z + at * next[0];
@@ -33,7 +33,7 @@ INLINE void update_groups(group_place first, const size_t next[3], size_t width,
         cell[at] = next_c(vec_load(c), vec_load(z), vec_load(z + width), vec_load(z + 2 * width));
         vec_store(c, cell[at]);
     }
-    tanh_numerators(cell, count);
+    tanh_numerators(cell, count, terms);
     UNROLL (at, count)
         vec_store(first.h + at * next[2], next_h(vec_load(first.z + at * next[0] + 3 * width), cell[at]));
 }
@@ -47,31 +47,32 @@ INLINE void update_groups(group_place first, const size_t next[3], size_t width,
             if (count && first + count == (total)) statement;                                                \
     } while (0)
 
-INLINE void update_along(group_place at, size_t groups) {
+INLINE void update_along(group_place at, size_t groups, const size_t terms) {
     IN_PIECES(groups, update_groups(
                           (group_place){at.z + 4 * first * LANES, at.c + first * LANES, at.h + first * LANES},
-                          (size_t[]){4 * LANES, LANES, LANES}, LANES, count));
+                          (size_t[]){4 * LANES, LANES, LANES}, LANES, count, terms));
 }
 
-static void update_down(const lstmext_gates *job, size_t unit, size_t width) {
+INLINE void update_down(const lstmext_gates *job, size_t unit, size_t width, const size_t terms) {
     const lstmext_rows z = job->z, c = job->c, h = job->h;
     const size_t rows = job->rows;
     IN_PIECES(rows, update_groups((group_place){row_of(z, first) + 4 * unit, row_of(c, first) + unit,
                                                 row_of(h, first) + unit},
-                                  (size_t[]){z.stride, c.stride, h.stride}, width, count));
+                                  (size_t[]){z.stride, c.stride, h.stride}, width, count, terms));
 }
 
-static void KERNEL(plain_gates)(const lstmext_gates *job) {
+/* `terms` is the length of the exponential's series. */
+INLINE void finish_plain_gates(const lstmext_gates *job, const size_t terms) {
     const size_t rows = job->rows, last = (job->units - 1) / LANES * LANES;
     const size_t width = lstmext_plain_width(job->units - last, LANES), vectors = 4 * (last + width) / LANES;
     for (size_t row = 0; row < rows; row++) {
         real *z = row_of(job->z, row);
-        IN_PIECES(vectors, exponentiate_vectors(z + first * LANES, count));
+        IN_PIECES(vectors, exponentiate_vectors(z + first * LANES, count, terms));
     }
     /* Groups that are updated together hide each other's latency, so go whichever way has more of them. */
     const size_t whole = last / LANES + (width == LANES), along = whole > rows ? whole : 0;
     for (size_t row = 0; along && row < rows; row++)
-        update_along((group_place){row_of(job->z, row), row_of(job->c, row), row_of(job->h, row)}, along);
+        update_along((group_place){row_of(job->z, row), row_of(job->c, row), row_of(job->h, row)}, along, terms);
     for (size_t unit = along * LANES; unit <= last; unit += LANES)
-        update_down(job, unit, unit == last ? width : LANES);
+        update_down(job, unit, unit == last ? width : LANES, terms);
 }

@@ -5,6 +5,8 @@ typedef lstmext_rows tile_start, tile_end;
 
 INLINE size_t most_sums(size_t per_word) { return (void)per_word, ACCUMULATORS; }
 
+INLINE size_t words_at_once(size_t per_word) { return (void)per_word, 1; }
+
 INLINE tile_start start_of_tile(const lstmext_product *job, size_t row, size_t column) {
     return corner_of(job->start, row, column);
 }

@@ -7,11 +7,12 @@
 enum {
     LONGEST_VECTOR = 46340, /* as in lstmext/ir/narrow.py */
     COARSE_LEVELS = 511,    /* whose square, for each of 4096 inputs, adds up to less than 2^31 */
+    ROUNDED_AT_ONCE = 8,
 };
 
 /* Adding this leaves the nearest integer in the low bits. */
 #define ROUNDER 0x1.8p23f
-/* The least that a row's largest magnitude is taken to be, so that 32767 over it is finite. */
+/* The least that a row's largest magnitude is taken to be, so that the levels over it is finite. */
 #define FAINTEST 0x1p-110f
 
 typedef int8_t int8_vec __attribute__((vector_size(LANES), aligned(1), may_alias));
@@ -39,6 +40,11 @@ INLINE ints lanes_swapped(ints x, size_t round) {
     return (ints)vec_shuffle((vec)x, (vec)x, vec_lane_numbers() ^ (1u << round));
 }
 
+INLINE uint32_t total_of_lanes(vec_bits x) {
+    UNROLL (round, (size_t)__builtin_ctz(LANES)) x += (vec_bits)lanes_swapped((ints)x, round);
+    return x[0];
+}
+
 /* As integers, magnitudes keep their order, with infinity above them and NaN above that. */
 INLINE float largest_magnitude(input_row row) {
     ints largest = (ints)vec_splat(FAINTEST);
@@ -58,10 +64,9 @@ INLINE float int16_levels(input_row row, float inverse, float slack) {
             (vec_bits)(x * (COARSE_LEVELS / 4.0f * inverse) + ROUNDER) - (vec_bits)vec_splat(ROUNDER);
         squares += coarse * coarse;
     });
-    UNROLL (round, (size_t)__builtin_ctz(LANES)) squares += (vec_bits)lanes_swapped((ints)squares, round);
     const float levels =
-        COARSE_LEVELS * (LONGEST_VECTOR - slack) / (__builtin_sqrtf((float)squares[0]) + slack);
-    return levels < INT16_MAX ? levels : INT16_MAX;
+        COARSE_LEVELS * (LONGEST_VECTOR - slack) / (__builtin_sqrtf((float)total_of_lanes(squares)) + slack);
+    return levels < INT16_LEVELS ? levels : INT16_LEVELS;
 }
 
 /* Bytes take two steps, because GCC would do a single one lane by lane. */
@@ -73,21 +78,55 @@ INLINE void store_low_bits(void *row, size_t at, ints x, const size_t per_word) 
         *(int16_vec *)((int16_t *)row + at) = halves;
 }
 
+/* Of every four lanes, the first two get x0 x2 and x1 x3. */
+INLINE vec_bits crossed_inputs(ints rounded) {
+#ifdef PAIRWISE
+    const ints low_halves = (ints)((vec_lane_numbers() & 2) == 0) & 0xffff;
+    return (vec_bits)ints_pairwise(rounded & low_halves, lanes_swapped(rounded, 1));
+#else
+    return (void)rounded, (vec_bits){0};
+#endif
+}
+
+INLINE void store_integers(real *words, input_row row, float factor, float rounder, const size_t per_word) {
+    vec_bits crossing = {0};
+    EACH_INPUT(row, {
+        const ints rounded = (ints)(x * factor + rounder);
+        store_low_bits(words + LSTMEXT_ROW_INTEGERS, at, rounded, per_word);
+        crossing -= crossed_inputs(rounded);
+    });
+    if (words_at_once(per_word) == 2) *(any_word *)(words + LSTMEXT_ROW_FIRST_SUM) = (int32_t)total_of_lanes(crossing);
+}
+
+/* `per_word` sets how finely they are rounded, and `stored_per_word` how they are kept. */
 INLINE void round_rows(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix,
-                       const size_t per_word) {
+                       const size_t per_word, const size_t stored_per_word) {
     const size_t last = (matrix->depth - 1) / LANES * LANES;
     const ints in_last = (ints)vec_lane_numbers() < (int32_t)(matrix->depth - last);
     const float gain = matrix->gain, slack = per_word == 2 ? __builtin_sqrtf((float)matrix->depth) / 2 : 0;
-    for (size_t index = 0; index < rows; index++) {
-        const input_row row = {row_of(in, index), matrix->input_scales, last, in_last};
-        real *scale = row_of(out, index);
-        /* Of a quarter, because the inverse of the largest floats would be flushed to zero. */
-        const float largest = largest_magnitude(row), inverse = 4 / largest;
-        const float levels = per_word == 4 ? INT8_MAX : int16_levels(row, inverse, slack);
-        const float factor = levels / 4 * inverse;
-        const float rounder = ROUNDER + (float)(per_word == 4 ? INT8_OFFSET : 0);
-        EACH_INPUT(row, store_low_bits(scale + 1, at, (ints)(x * factor + rounder), per_word));
-        const float step = gain / factor;
-        *scale = !(largest <= FLT_MAX) ? __builtin_nanf("") : step < FLT_MAX ? step : FLT_MAX;
+    const float rounder = ROUNDER + (float)(per_word == 4 ? INT8_OFFSET : 0);
+    /* A row's stages each wait for the one before, so a few rows take each in turn. */
+    for (size_t first = 0; first < rows; first += ROUNDED_AT_ONCE) {
+        const size_t count = rows - first < ROUNDED_AT_ONCE ? rows - first : ROUNDED_AT_ONCE;
+        float largest[ROUNDED_AT_ONCE], factors[ROUNDED_AT_ONCE];
+#define EACH_ROW(statement)                                                                                  \
+    for (size_t index = 0; index < count; index++) {                                                         \
+        const input_row row = {row_of(in, first + index), matrix->input_scales, last, in_last};              \
+        statement;                                                                                           \
+    }
+        EACH_ROW(largest[index] = largest_magnitude(row));
+        EACH_ROW({
+            /* Of a quarter, because the inverse of the largest floats would be flushed to zero. */
+            const float inverse = 4 / largest[index];
+            factors[index] = (per_word == 4 ? INT8_MAX : int16_levels(row, inverse, slack)) / 4 * inverse;
+        });
+        EACH_ROW({
+            real *words = row_of(out, first + index);
+            const float factor = factors[index];
+            const float step = gain / factor;
+            words[LSTMEXT_ROW_SCALE] =
+                !(largest[index] <= FLT_MAX) ? __builtin_nanf("") : step < FLT_MAX ? step : FLT_MAX;
+            store_integers(words, row, factor, rounder, stored_per_word);
+        });
     }
 }

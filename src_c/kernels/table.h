@@ -30,7 +30,7 @@ typedef struct {
     const lstmext_integer_type *type; /* NULL unless they are narrow */
     const float *input_scales;        /* (depth) */
     const float *scales;              /* (columns), none above one */
-    const int32_t *first_sums;        /* (columns), which take out the type's input offset */
+    const int32_t *first_sums;        /* (columns), which take out what the type's offset or crossing adds */
     float gain;                       /* that all of the scales share */
 } lstmext_matrix;
 
@@ -47,19 +47,6 @@ typedef struct {
     size_t term_count;
     lstmext_term terms[2];
 } lstmext_product;
-
-struct lstmext_integer_type {
-    size_t per_word;
-    int32_t input_offset; /* for an instruction that takes its inputs unsigned */
-    /* Each row of `out` becomes the row's scale, and then its integers in whole vectors. */
-    void (*round_rows)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix);
-    /* Of one term: out = start + its exact sums, times their scales. */
-    void (*multiply)(const lstmext_product *product);
-};
-
-struct lstmext_integer_kernels {
-    lstmext_integer_type int8, int16;
-};
 
 /* Each vector is (gates, padded): one zero-padded row per gate. */
 typedef struct {
@@ -78,6 +65,26 @@ typedef struct {
     /* For a GRU or a plain RNN: z is the inputs' sums, and `recurrent` those of the previous h. */
     lstmext_rows recurrent, previous_h;
 } lstmext_gates;
+
+/* The words of a row of rounded inputs. Its integers fill whole vectors. */
+enum { LSTMEXT_ROW_SCALE, LSTMEXT_ROW_FIRST_SUM, LSTMEXT_ROW_SPILLS, LSTMEXT_ROW_INTEGERS };
+
+struct lstmext_integer_type {
+    size_t per_word;
+    int32_t input_offset; /* for an instruction that takes its inputs unsigned */
+    /* As in ints_x86.h: int8 weights are stored plus 128, and a sum gets w0 w2 + w1 w3 of every four. */
+    bool pairwise;
+    /* For a product of just these rows. `out` needs a word for each input, up to whole vectors of int8. */
+    void (*round_rows)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix);
+    /* Of one term: out = start + its exact sums, times their scales. */
+    void (*multiply)(const lstmext_product *product);
+    /* As the family's, but no more exact than such sums call for. */
+    void (*plain_gates)(const lstmext_gates *gates);
+};
+
+struct lstmext_integer_kernels {
+    lstmext_integer_type int8, int16;
+};
 
 /* The units of a plain cell's last group are padded to a quarter, a half or all of a vector. Its gates then
  * fill one, two or four vectors, and fixed shuffles part them. */

@@ -25,7 +25,7 @@ INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h) {
     const size_t groups = (vectors + 3) / 4, pieces = (vectors + MOST_AT_ONCE - 1) / MOST_AT_ONCE;
     UNROLL (piece, pieces) {
         const size_t first = vectors * piece / pieces;
-        tanh_numerators(z + first, vectors * (piece + 1) / pieces - first);
+        tanh_numerators(z + first, vectors * (piece + 1) / pieces - first, ALL_TERMS);
     }
     vec cell[TINY_GROUPS], output[TINY_GROUPS];
     UNROLL (at, groups) {
@@ -36,7 +36,7 @@ INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h) {
         vec_store(c + at * LANES, cell[at]);
         output[at] = gate_of(gates, 3, own);
     }
-    tanh_numerators(cell, groups);
+    tanh_numerators(cell, groups, ALL_TERMS);
     UNROLL (at, groups) vec_store(h + at * LANES, next_h(output[at], cell[at]));
 }
 

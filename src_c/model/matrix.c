@@ -47,10 +47,18 @@ static void copy_words(char *to, size_t to_stride, const char *from, size_t byte
     memcpy(to, from, bytes);
 }
 
-static int32_t total_of(const int8_t *values, size_t count) {
-    int32_t total = 0;
-    for (size_t at = 0; at < count; at++) total += values[at];
-    return total;
+static int32_t integer_at(const void *values, size_t at, size_t bytes) {
+    return bytes == 1 ? ((const int8_t *)values)[at] : ((const int16_t *)values)[at];
+}
+
+/* Minus whatever the kernels add to a column's sum beyond its products. It may wrap, as that sum does. */
+static int32_t first_sum_of(const lstmext_matrix *matrix, const void *values, size_t bytes) {
+    const int32_t offset = matrix->type->input_offset;
+    uint32_t sum = 0;
+    for (size_t at = 0; offset && at < matrix->depth; at++) sum -= (uint32_t)(offset * integer_at(values, at, 1));
+    for (size_t at = 2; matrix->type->pairwise && at < matrix->depth; at += at % 2 ? 3 : 1)
+        sum -= (uint32_t)(integer_at(values, at - 2, bytes) * integer_at(values, at, bytes));
+    return (int32_t)sum;
 }
 
 /* A power of two, so that dividing the scales by it is exact. */
@@ -73,13 +81,11 @@ static void pack_scales(lstmext_packer *into, lstmext_matrix *matrix, lstmext_we
     matrix->scales = scales;
     matrix->first_sums = first_sums;
     matrix->gain = gain_of(weights.scales, rows);
-    const int32_t offset = matrix->type->input_offset;
+    const size_t bytes = weights.integer_bytes;
     for (size_t row = 0; row < rows; row++) {
         const size_t column = column_of(row, order, lanes);
         scales[column] = weights.scales[row] / matrix->gain * scale_of(row, order);
-        if (offset)
-            first_sums[column] =
-                -offset * total_of((const int8_t *)weights.values + row * matrix->depth, matrix->depth);
+        first_sums[column] = first_sum_of(matrix, (const char *)weights.values + row * matrix->depth * bytes, bytes);
     }
 }
 
@@ -92,7 +98,7 @@ lstmext_matrix lstmext_pack_matrix(lstmext_packer *into, lstmext_weights weights
         .depth = depth, .words = depth, .columns = round_up(used, lstmext_panel_width(model))};
     if (weights.integer_bytes) {
         matrix.type = weights.integer_bytes == 1 ? &model->integers->int8 : &model->integers->int16;
-        matrix.words = divide_up(depth, matrix.type->per_word);
+        matrix.words = round_up(depth, 4) / matrix.type->per_word;
         pack_scales(into, &matrix, weights, order);
     }
     const size_t width = model->blas.gemm ? matrix.columns : lstmext_panel_width(model);
@@ -110,6 +116,9 @@ lstmext_matrix lstmext_pack_matrix(lstmext_packer *into, lstmext_weights weights
         else
             copy_spread(to, width, from, depth, size, scale_of(row, order));
     }
+    if (matrix.panels && weights.integer_bytes == 1 && matrix.type->pairwise)
+        for (size_t at = 0; at < matrix.columns / width * matrix.panel_stride; at++)
+            ((uint32_t *)matrix.panels)[at] ^= 0x80808080;
     return matrix;
 }
 

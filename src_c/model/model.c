@@ -100,7 +100,8 @@ static size_t size_of(lstmext_dense dense) { return lstmext_size_of(&dense.matri
 
 static void make_room_to_round(lstmext_model *model, lstmext_dense dense, size_t groups) {
     if (!dense.matrix.type) return;
-    model->widest_rounded = larger(model->widest_rounded, 1 + dense.matrix.words + model->kernels->lanes);
+    const size_t words = LSTMEXT_ROW_INTEGERS + round_up(dense.matrix.depth, 4 * model->kernels->lanes);
+    model->widest_rounded = larger(model->widest_rounded, words);
     model->rounded_groups = larger(model->rounded_groups, smaller(groups, MOST_ROUNDED_GROUPS));
 }
 
@@ -118,9 +119,7 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
     const bool lstm = spec->cell.kind == LSTMEXT_LSTM;
     lstmext_cell *cell = &op->cell;
     cell->index = spec->inner;
-    cell->gates = !lstm                                  ? kernels->simple_gates
-                  : has_plain_gates(&spec->cell, arrays) ? kernels->plain_gates
-                                                         : kernels->general_gates;
+    cell->plain = lstm && has_plain_gates(&spec->cell, arrays);
     cell->settings = (lstmext_gate_settings){.hidden = spec->size,
                                              .padded = round_up(spec->size, kernels->lanes),
                                              .gates = spec->cell.kind == LSTMEXT_RNN                     ? 1
@@ -128,6 +127,8 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
                                                                                                          : 3,
                                              .options = spec->cell};
     if (!lstmext_pack_cell(model, cell, spec, arrays)) return false;
+    const lstmext_integer_type *narrow = cell->recurrent.matrix.type;
+    cell->gates = !lstm ? kernels->simple_gates : !cell->plain ? kernels->general_gates : narrow ? narrow->plain_gates : kernels->plain_gates;
 
     const size_t columns = cell->input.matrix.columns;
     make_room_to_round(model, cell->input, 1);

@@ -20,6 +20,7 @@ typedef struct {
     lstmext_tiny_cell tiny; /* all zero unless the cell is one */
     lstmext_gate_settings settings;
     void (*gates)(const lstmext_gates *gates);
+    bool plain;   /* as in kernels/plain_gates.h */
     size_t index; /* of its entry in h and c */
 } lstmext_cell;
 

@@ -41,7 +41,7 @@ static void pack_lstm(lstmext_packer *into, lstmext_cell *cell, const lstmext_op
                       const lstmext_arrays *arrays) {
     lstmext_gate_settings *settings = &cell->settings;
     const lstmext_row_order order = {settings->gates, settings->hidden,
-                                     cell->gates == into->model->kernels->plain_gates, false};
+                                     cell->plain, false};
     const size_t outputs = spec->target.width;
     const void *norm_bias = arrays->norm_weights ? arrays->bias : NULL;
     cell->input =

@@ -134,7 +134,7 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
         if (best.split == SPLIT_ROWS)
             plan.block_rows = smaller(call->batch, divide_up(call->batch, best.threads) * (ragged ? 2 : 1));
     }
-    const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : BLOCK_ROWS;
+    const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : KNOB(BR, BLOCK_ROWS);
     plan.block_rows = smaller(plan.block_rows, most_rows);
 
     const size_t cached_rows = L2_BYTES / 4 / bytes_of(model, model->widest_z + model->run_width / 2);
@@ -164,12 +164,17 @@ bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell
 
 bool lstmext_is_tiny(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t steps,
                      size_t row_steps) {
-    return cell->hidden && (row_steps < 3 * steps || lstmext_rows_across(model, cell, row_steps / steps));
+    /* Each row of each step reads all of the weights, so they have to stay in L1, or nearly. */
+    const size_t bytes = bytes_of(model, 4 * cell->hidden * (cell->inputs + cell->hidden));
+    if (!cell->hidden || bytes > model->caches.l1 / 4 * 5) return false;
+    /* With more rows and units, tiles gain more by sharing weights than they lose in calls. */
+    const size_t few_rows = 4, few_units = smaller(24, 3 * model->kernels->lanes);
+    return row_steps <= few_rows * steps || (cell->hidden <= few_units && cell->inputs <= 2 * cell->hidden);
 }
 
 size_t lstmext_rows_across(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t rows) {
     const size_t lanes = model->kernels->lanes;
-    return cell->hidden < 2 * lanes ? smaller(rows, (rows + lanes / 2) / lanes * lanes) : 0;
+    return cell->hidden < 2 * lanes ? smaller(rows, (rows + lanes / 4) / lanes * lanes) : 0;
 }
 
 size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows) {
@@ -177,9 +182,9 @@ size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *ce
     const size_t groups = settings->padded / model->kernels->lanes;
     if (model->blas.gemm) return groups;
     /* The sums should stay in L1, and a step in several pieces can walk them in alternate orders. */
-    size_t most = rows <= model->kernels->tile_rows ? 6 : 2;
+    size_t most = rows <= model->kernels->tile_rows ? KNOB(G1, 6) : KNOB(G2, 2);
     /* The general kernel makes several calls for each row, which a narrow piece would not repay. */
-    if (cell->gates != model->kernels->plain_gates) most = 16;
+    if (!cell->plain) most = 16;
     const bool small =
         bytes_of(model, cell->recurrent.matrix.columns * (cell->recurrent.matrix.words + rows)) <= L1_BYTES;
     /* An even number, so that each piece starts on a panel. */

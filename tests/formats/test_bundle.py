@@ -157,11 +157,8 @@ def test_a_narrow_bundle_is_smaller_and_gives_the_same_bits(tmp_path, precision)
 
 
 @in_each_precision
-def test_a_narrow_bundle_loads_without_a_float_copy(tmp_path, monkeypatch, precision):
+def test_a_narrow_bundle_loads_without_a_float_copy(tmp_path, precision):
     torch_model(precision=precision, inputs=256, hidden=256, layers=2).save(tmp_path / "model.npz")
-    monkeypatch.setattr(
-        cpu, "make_engine", lambda program, _: SimpleNamespace(signature=Signature(program))
-    )  # TEMPORARY
     lstmext.load(tmp_path / "model.npz")  # imports
     tracemalloc.start()
     try:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lstmext.ir import narrow
 from lstmext.ir.fields import narrow_weight
-from lstmext.ir.narrow import LONGEST_VECTOR, MOST_INPUTS, narrowed, repays
+from lstmext.ir.narrow import LARGEST, LONGEST_VECTOR, MOST_INPUTS, narrowed, repays
 
 from builders import in_each_precision, normal
 
@@ -31,7 +31,7 @@ def test_any_matrix_is_within_the_limits_and_half_a_step(precision, matrix):
     result = narrowed(matrix, precision)
     narrow_weight("it", result, precision)
     values = result.values.astype(np.float64)
-    assert np.abs(values).max() <= np.iinfo(precision).max
+    assert np.abs(values).max() <= LARGEST[precision]
     assert precision == "int8" or np.linalg.norm(values, axis=1).max() <= LONGEST_VECTOR
     steps = np.outer(result.scales.astype(np.float64), result.input_scales)
     rounding_of_scales = 2e-7 * np.abs(matrix) + TINY * (np.abs(values) + 1)
@@ -43,7 +43,7 @@ def test_any_matrix_is_within_the_limits_and_half_a_step(precision, matrix):
 @given(matrices())
 def test_every_row_uses_the_range(precision, matrix):
     values = narrowed(matrix, precision).values[matrix.any(axis=1)].astype(np.float64)
-    is_full = np.abs(values).max(axis=1) == np.iinfo(precision).max
+    is_full = np.abs(values).max(axis=1) == LARGEST[precision]
     assert (is_full | (np.linalg.norm(values, axis=1) >= LONGEST_VECTOR - matrix.shape[1] ** 0.5)).all()
 
 
