@@ -22,6 +22,8 @@ static void KERNEL(plain_gates)(const lstmext_gates *job) { finish_plain_gates(j
 
 static void KERNEL(multiply)(const lstmext_product *job) { multiply_in_tiles(job, 1); }
 
+#include "triangles.h"
+
 /* These make up most of a family's code, which only the families that are used for speed repay. */
 #if REAL_BITS == 32 && !defined(PORTABLE)
 #include "tiny.h"
@@ -38,6 +40,7 @@ const lstmext_kernels KERNEL(kernels) = {
     .general_gates = KERNEL(general_gates),
     .reset_gates = KERNEL(reset_gates),
     .simple_gates = KERNEL(simple_gates),
+    .lone_row_step = KERNEL(lone_row_step),
 #ifdef TINY_SIZES
     .tiny_units = TINY_UNITS,
     .tiny_steps = KERNEL(tiny_steps),

@@ -6,6 +6,7 @@
 enum {
     TILE_ROWS = 6,
     TILE_PANELS = 6,
+    BLOCK_PANELS = 4 * LSTMEXT_BLOCK_UNITS / PANEL,
     MOST_SUMS = 24,               /* that EACH_SUM covers */
     PREFETCHING_ROWS = 4,         /* shorter tiles, and crossed sums, have no load slot to spare */
     AHEAD = 16384 / sizeof(real), /* for a lone tile: far enough for weights from main memory */
@@ -52,6 +53,7 @@ typedef struct {
 typedef struct {
     const real *input, *weights, *ahead;
     size_t stride, panel_stride, words;
+    size_t turn; /* how far `ahead` moves for each tile */
 } term_cursor;
 
 INLINE term_cursor cursor_of(const lstmext_product *job, const lstmext_term *term, tile_stack stack,
@@ -65,7 +67,22 @@ INLINE term_cursor cursor_of(const lstmext_product *job, const lstmext_term *ter
                          weights + (stack.pace == PANEL ? (size_t)AHEAD : next_strip),
                          term->input.stride,
                          panel_stride,
-                         words};
+                         words, stack.pace * words};
+}
+
+/* Ends a term after `words`, and returns the rest of it. */
+INLINE term_cursor cut_off(term_cursor *term, size_t words, size_t pace) {
+    term_cursor rest = *term;
+    rest.input += words;
+    rest.weights += words * PANEL;
+    rest.ahead += words * pace;
+    rest.words -= words;
+    term->words = words;
+    return rest;
+}
+
+INLINE bool is_in_triangles(const lstmext_product *job, const size_t per_word) {
+    return per_word == 1 && job->terms[job->term_count - 1].matrix->in_triangles;
 }
 
 /* `rows` and `panels` are constants wherever this is inlined, so `sums` never touches memory. */
@@ -73,15 +90,27 @@ INLINE void multiply_tiles(const lstmext_product *job, tile_stack stack, const s
                            const size_t per_word) {
     const size_t vectors = panels * PANEL_VECTORS, step = words_at_once(per_word);
     const size_t term_count = per_word > 1 ? 1 : job->term_count;
-    term_cursor terms[2] = {cursor_of(job, &job->terms[0], stack, panels, per_word)};
+    term_cursor terms[3];
+    terms[0] = cursor_of(job, &job->terms[0], stack, panels, per_word);
     if (term_count > 1) terms[1] = cursor_of(job, &job->terms[1], stack, panels, per_word);
+    const term_cursor *past = terms + term_count, *upper = NULL;
+    const size_t lower_words = ((job->first_column / PANEL + stack.first_panel) / BLOCK_PANELS + 1) * LSTMEXT_BLOCK_UNITS;
+    if (is_in_triangles(job, per_word) && lower_words < past[-1].words) {
+        terms[term_count] = cut_off(&terms[term_count - 1], lower_words, stack.pace);
+        upper = past++;
+    }
+    const lstmext_rows out = corner_of(job->out, stack.first_row, stack.first_panel * PANEL);
     const tile_start start = start_of_tile(job, stack.first_row, stack.first_panel * PANEL);
     const tile_end finish = end_of_tile(job, stack.first_row, stack.first_panel * PANEL);
 
     for (size_t top = 0; top < stack.count * rows; top += rows) {
         sum_vec sums[MOST_SUMS];
         EACH_SUM(sums[at] = first_sum(start, top + ROW, VECTOR * LANES, per_word));
-        for (term_cursor *term = terms; term < terms + term_count; term++) {
+        for (term_cursor *term = terms; term < past; term++) {
+            if (term == upper) {
+EACH_SUM(store_sum(finish, top + ROW, VECTOR * LANES, sums[at]));
+EACH_SUM(sums[at] = (sum_vec){0});
+}
             const size_t stride = term->stride, panel_stride = term->panel_stride;
             const real *input = term->input, *end = input + term->words;
             const real *weights = term->weights, *ahead = term->ahead;
@@ -98,7 +127,10 @@ INLINE void multiply_tiles(const lstmext_product *job, tile_stack stack, const s
                            EACH_SUM(if (ROW == row) sums[at] = ints_dot4(sums[at], &one->inputs, weights_at(term->weights + one->place, panel_stride, VECTOR))));
 #endif
             term->input += rows * stride;
-            term->ahead = ahead;
+            term->ahead += term->turn;
+        }
+        if (upper) {
+EACH_SUM(sums[at] += (sum_vec)vec_load(row_of(out, top + ROW) + VECTOR * LANES));
         }
         EACH_SUM(store_sum(finish, top + ROW, VECTOR * LANES, sums[at]));
     }
@@ -142,7 +174,9 @@ INLINE void multiply_in_tiles(const lstmext_product *job, const size_t per_word)
     }
     /* Every row takes a strip of panels while it is in L1. */
     for (size_t strip = 0, all = job->columns / PANEL, end; strip < all; strip = end) {
-        end = strip + next_width(all - strip, widest_tiles[height]);
+        const size_t in_block = BLOCK_PANELS - (job->first_column / PANEL + strip) % BLOCK_PANELS;
+        const size_t left = is_in_triangles(job, per_word) && in_block < all - strip ? in_block : all - strip;
+        end = strip + next_width(left, widest_tiles[height]);
         for (size_t rows = height + (taller_tiles > 0); rows >= height; rows--) {
             tile_stack stack = {0, strip, taller_tiles, 0, pace};
             if (rows == height)

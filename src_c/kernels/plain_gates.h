@@ -10,9 +10,10 @@ INLINE vec next_c(vec c, vec input, vec forget, vec candidate) {
 
 INLINE vec next_h(vec output, vec cell) { return cell / ((output + 2) * (cell + 2)); }
 
-INLINE void exponentiate_vectors(real *z, const size_t count, const size_t terms) {
+INLINE void exponentiate_vectors(real *z, const real *upper, const size_t count, const size_t terms) {
     vec x[MOST_AT_ONCE];
     UNROLL (at, count) x[at] = vec_load(z + at * LANES);
+    if (upper) UNROLL (at, count) x[at] += vec_load(upper + at * LANES);
     tanh_numerators(x, count, terms);
     UNROLL (at, count) vec_store(z + at * LANES, x[at]);
 }
@@ -67,7 +68,8 @@ INLINE void finish_plain_gates(const lstmext_gates *job, const size_t terms) {
     const size_t width = lstmext_plain_width(job->units - last, LANES), vectors = 4 * (last + width) / LANES;
     for (size_t row = 0; row < rows; row++) {
         real *z = row_of(job->z, row);
-        IN_PIECES(vectors, exponentiate_vectors(z + first * LANES, count, terms));
+        const real *upper = job->recurrent.data ? row_of(job->recurrent, row) : NULL;
+        IN_PIECES(vectors, exponentiate_vectors(z + first * LANES, upper ? upper + first * LANES : NULL, count, terms));
     }
     /* Groups that are updated together hide each other's latency, so go whichever way has more of them. */
     const size_t whole = last / LANES + (width == LANES), along = whole > rows ? whole : 0;

@@ -11,7 +11,7 @@
 #define LSTMEXT_BUILDS_AVXVNNI 0
 #endif
 
-enum { LSTMEXT_PANEL_VECTORS = 2 };
+enum { LSTMEXT_PANEL_VECTORS = 2, LSTMEXT_BLOCK_UNITS = 32 };
 
 /* Rows of a matrix. Those in scratch memory may be read and written up to their stride. */
 typedef struct {
@@ -26,6 +26,9 @@ typedef struct {
     void *panels;
     size_t depth, columns, panel_stride;
     size_t words; /* a panel's rows: each holds one weight of a column, or as many integers as fit */
+    /* A plain LSTM's recurrent weights may be in two triangles; see triangles.h. Depths past a column's own
+     * block of LSTMEXT_BLOCK_UNITS are then summed from zero, and added last. */
+    bool in_triangles;
 
     const lstmext_integer_type *type; /* NULL unless they are narrow */
     const float *input_scales;        /* (depth) */
@@ -62,7 +65,8 @@ typedef struct {
     size_t rows, first_unit, units;
     lstmext_rows z, c, h; /* all begin at first_unit */
     void *scratch;        /* (4, padded), used only at these units */
-    /* For a GRU or a plain RNN: z is the inputs' sums, and `recurrent` those of the previous h. */
+    /* For a GRU or a plain RNN: z is the inputs' sums, and `recurrent` those of the previous h. A plain
+     * LSTM adds `recurrent` to z, if it is given. */
     lstmext_rows recurrent, previous_h;
 } lstmext_gates;
 
@@ -113,6 +117,15 @@ typedef struct {
     lstmext_rows y;
 } lstmext_stretch;
 
+/* A run of one row through a cell in triangles. */
+typedef struct {
+    const lstmext_matrix *matrix;
+    size_t steps;
+    lstmext_rows z, h;  /* a row for each step; z starts as the inputs' sums */
+    lstmext_rows upper; /* (2, columns) of scratch */
+    void *c;
+} lstmext_lone_row;
+
 /* Rows of `width` values. An operand of Combine may have a stride of 0, or a width of 1. */
 typedef struct {
     lstmext_rows rows;
@@ -134,6 +147,8 @@ struct lstmext_kernels {
     /* Whole steps of a tiny cell: a row at a time, or with a row in each lane and no head. */
     void (*tiny_steps)(const lstmext_stretch *stretch);
     void (*steps_across)(const lstmext_stretch *stretch);
+    /* Call it for each step in turn but the first. It leaves part of the next one done. */
+    void (*lone_row_step)(const lstmext_lone_row *run, size_t step);
 
     void (*activate)(lstmext_rows in, lstmext_rows out, size_t rows, size_t width,
                      const lstmext_activation *how);

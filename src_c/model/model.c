@@ -138,7 +138,7 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
     model->widest_h = larger(model->widest_h, spec->target.width);
     model->widest_c = larger(model->widest_c, spec->size);
     model->widest_z = larger(model->widest_z, columns);
-    if (!lstm) model->widest_simple_z = larger(model->widest_simple_z, columns);
+    if (!lstm || cell->recurrent.matrix.in_triangles) model->widest_apart_z = larger(model->widest_apart_z, columns);
     if (spec->other.width) model->widest_masked_x = larger(model->widest_masked_x, spec->source.width);
     model->largest_cell = larger(model->largest_cell, size_of(cell->recurrent));
     count_weights(model, pass, size_of(cell->input) + size_of(cell->recurrent) + size_of(cell->second));

@@ -76,7 +76,7 @@ struct lstmext_model {
     size_t block_count;
 
     size_t cell_count, widest_h, widest_c, widest_z;
-    size_t widest_simple_z, widest_masked_x; /* zero without such a cell */
+    size_t widest_apart_z, widest_masked_x; /* zero without such a cell */
     size_t widest_rounded, rounded_groups;   /* of a narrow product's inputs; zero without one */
     size_t memory_room;
     size_t run_width;             /* of all the slots of sequences together */

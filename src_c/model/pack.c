@@ -37,6 +37,12 @@ static const void *pack_gate_vectors(lstmext_packer *into, const void *values,
 
 static lstmext_row_order one_block(size_t rows) { return (lstmext_row_order){.gates = 1, .units = rows}; }
 
+/* Smaller cells would lose more on many rows than they gain on one. Integers need all of h for its scale. */
+static bool goes_in_triangles(const lstmext_model *model, const lstmext_cell *cell) {
+    return cell->plain && !cell->second.matrix.columns && !model->blas.gemm && !cell->recurrent.matrix.type &&
+           cell->settings.hidden > 2 * LSTMEXT_BLOCK_UNITS;
+}
+
 static void pack_lstm(lstmext_packer *into, lstmext_cell *cell, const lstmext_op_spec *spec,
                       const lstmext_arrays *arrays) {
     lstmext_gate_settings *settings = &cell->settings;
@@ -50,6 +56,7 @@ static void pack_lstm(lstmext_packer *into, lstmext_cell *cell, const lstmext_op
     if (arrays->projection.values)
         cell->second =
             pack_dense(into, arrays->projection, arrays->projection_bias, one_block(outputs), order.units);
+    cell->recurrent.matrix.in_triangles = goes_in_triangles(into->model, cell);
     if (order.plain && !arrays->projection.values && !cell->input.matrix.type &&
         !cell->recurrent.matrix.type && !into->model->blas.gemm &&
         order.units <= into->model->kernels->tiny_units && spec->source.width <= LSTMEXT_MOST_TINY_INPUTS)

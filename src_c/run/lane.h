@@ -41,7 +41,7 @@ typedef struct {
     lstmext_rows memory;               /* (block_rows, memory_room) */
     lstmext_rows unprojected;          /* (block_rows, widest_c) */
     void *gate_scratch;                /* (4, widest_c) */
-    lstmext_rows recurrent_sums;       /* (block_rows, widest_simple_z) */
+    lstmext_rows recurrent_sums;       /* (block_rows + 1, widest_apart_z) */
     lstmext_rows rounded_x, rounded_h; /* (lstmext_rounded_rows or block_rows, widest_rounded) */
     lstmext_rows visible_x; /* (run_rows, widest_masked_x): what a mask lets through, packed together */
     lstmext_rows visible_h, visible_c, visible_out; /* (block_rows, widest_h or widest_c) */

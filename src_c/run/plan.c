@@ -13,8 +13,6 @@ enum {
 };
 
 enum {
-    L1_BYTES = 32 << 10, /* the smallest caches of the CPUs that have kernels */
-    L2_BYTES = 512 << 10,
     REUSING_ROWS = 24, /* enough rows to hide reading weights from beyond L2 */
     BLOCK_ROWS = 66,
     BLAS_BLOCK_ROWS = 512, /* BLAS packs the weights at every call, so it wants many rows */
@@ -63,7 +61,7 @@ typedef struct {
 
 /* Each thread reads all of the weights, which costs as much as a few more rows unless they are cached. */
 static option split_rows(const lstmext_model *model, size_t batch, size_t threads) {
-    const double reading = bytes_of(model, model->largest_cell) <= L2_BYTES / 2 ? 0.5 : 3;
+    const double reading = bytes_of(model, model->largest_cell) <= model->caches.l2 / 2 ? 0.5 : 3;
     const size_t rows_each = divide_up(batch, threads);
     const double gain = ((double)larger(batch, STREAMING_ROWS) + reading) /
                         ((double)larger(rows_each, STREAMING_ROWS) + reading);
@@ -134,10 +132,10 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
         if (best.split == SPLIT_ROWS)
             plan.block_rows = smaller(call->batch, divide_up(call->batch, best.threads) * (ragged ? 2 : 1));
     }
-    const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : KNOB(BR, BLOCK_ROWS);
+    const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : BLOCK_ROWS;
     plan.block_rows = smaller(plan.block_rows, most_rows);
 
-    const size_t cached_rows = L2_BYTES / 4 / bytes_of(model, model->widest_z + model->run_width / 2);
+    const size_t cached_rows = model->caches.l2 / 4 / bytes_of(model, model->widest_z + model->run_width / 2);
     const size_t run_rows = larger(most_rows, larger(FEWEST_RUN_ROWS, smaller(cached_rows, MOST_RUN_ROWS)));
     size_t longest = 1;
     for (size_t clock = 0; clock < model->count.clocks; clock++)
@@ -153,12 +151,12 @@ bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell
                             size_t row_steps) {
     if (cell->settings.options.kind != LSTMEXT_LSTM) return true; /* their gates need the two sums apart */
     if (steps == 1) return false;
-    if (model->blas.gemm) return true;
+    if (model->blas.gemm || lstmext_repays_pairs(cell, steps, row_steps)) return true;
     /* So few inputs cost less than storing and fetching the sums. */
     const size_t few_inputs = 4;
     const size_t depth = cell->input.matrix.words;
     const bool cached = bytes_of(model, (depth + cell->recurrent.matrix.words) *
-                                            cell->recurrent.matrix.columns) <= L2_BYTES / 2;
+                                            cell->recurrent.matrix.columns) <= model->caches.l2 / 2;
     return depth > few_inputs && row_steps < steps * (cached ? model->kernels->tile_rows : REUSING_ROWS);
 }
 
@@ -179,14 +177,15 @@ size_t lstmext_rows_across(const lstmext_model *model, const lstmext_tiny_cell *
 
 size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows) {
     const lstmext_gate_settings *settings = &cell->settings;
-    const size_t groups = settings->padded / model->kernels->lanes;
+    const size_t lanes = model->kernels->lanes, groups = settings->padded / lanes;
     if (model->blas.gemm) return groups;
-    /* The sums should stay in L1, and a step in several pieces can walk them in alternate orders. */
-    size_t most = rows <= model->kernels->tile_rows ? KNOB(G1, 6) : KNOB(G2, 2);
+    /* The sums should stay in L1, and a step in several pieces can walk L2 in alternate orders. */
+    const size_t group_bytes = bytes_of(model, settings->gates * lanes);
+    size_t most = smaller(model->caches.l1 / 2 / (rows * group_bytes),
+                          larger(6, model->caches.l2 / 4 / (cell->recurrent.matrix.words * group_bytes)));
     /* The general kernel makes several calls for each row, which a narrow piece would not repay. */
-    if (!cell->plain) most = 16;
-    const bool small =
-        bytes_of(model, cell->recurrent.matrix.columns * (cell->recurrent.matrix.words + rows)) <= L1_BYTES;
-    /* An even number, so that each piece starts on a panel. */
-    return small || groups <= most ? groups : round_up(divide_up(groups, divide_up(groups, most)), 2);
+    most = larger(most, cell->plain ? 2 : 16);
+    if (groups <= most) return groups;
+    /* Each piece starts on a panel, or else on a block. */
+    return round_up(divide_up(groups, divide_up(groups, most)), cell->recurrent.matrix.in_triangles && most * lanes >= LSTMEXT_BLOCK_UNITS ? LSTMEXT_BLOCK_UNITS / lanes : 2);
 }

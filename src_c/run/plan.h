@@ -45,6 +45,11 @@ bool lstmext_is_tiny(const lstmext_model *model, const lstmext_tiny_cell *cell, 
 /* How many of such a cell's rows to put across the lanes. The others go one by one. */
 size_t lstmext_rows_across(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t rows);
 
+/* Whether a run should take two steps for each reading of the weights. No step may be empty. */
+static inline bool lstmext_repays_pairs(const lstmext_cell *cell, size_t steps, size_t row_steps) {
+    return cell->recurrent.matrix.in_triangles && steps >= 4 && row_steps == steps;
+}
+
 /* Whether a step should start where the last one ended, and find those weights still in the cache. With many
  * rows there is time to prefetch them instead, which only looks forward. */
 static inline bool lstmext_alternates(const lstmext_model *model, size_t rows) {

@@ -75,7 +75,7 @@ static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *mode
     lane->memory = take_rows(from, model, rows, model->memory_room);
     lane->unprojected = take_rows(from, model, rows, model->widest_c);
     lane->gate_scratch = take_rows(from, model, 4, model->widest_c).data;
-    lane->recurrent_sums = take_rows(from, model, rows, model->widest_simple_z);
+    lane->recurrent_sums = take_rows(from, model, rows + 1, model->widest_apart_z);
     lane->rounded_x = take_rows(from, model, lstmext_rounded_rows(model, plan), model->widest_rounded);
     lane->rounded_h = take_rows(from, model, rows, model->widest_rounded);
     if (!model->widest_masked_x) return;
