@@ -13,8 +13,8 @@ void lstmext_return_threads(size_t claimed);
 double lstmext_wall_seconds(void);
 double lstmext_thread_seconds(void);
 
-/* Each thread of a team reports how long the team took, and for how much of that it had a core. */
-void lstmext_report_running(double wall_seconds, double thread_seconds);
+/* How long a team took, and the least that any of its threads had a core for. */
+void lstmext_report_running(double wall_seconds, double least_thread_seconds);
 
 /* Whether a team was lately held up by a thread that had no core. */
 bool lstmext_cores_are_crowded(void);

@@ -1,6 +1,7 @@
 #define _DEFAULT_SOURCE
 #include "threads/team.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdalign.h>
@@ -170,7 +171,8 @@ static void lead_helpers(lstmext_team *team, size_t size, void (*lead)(lstmext_t
     /* New threads inherit the mode of the thread that starts them, and outlive this call. */
     lstmext_restore_float_mode(team->callers_mode);
     const double start = lstmext_wall_seconds();
-#pragma omp parallel num_threads((int)size)
+    double least_running = INFINITY;
+#pragma omp parallel num_threads((int)size) reduction(min : least_running)
     {
         const double running_before = lstmext_thread_seconds();
         if (omp_get_thread_num() > 0) {
@@ -180,8 +182,9 @@ static void lead_helpers(lstmext_team *team, size_t size, void (*lead)(lstmext_t
             lead(team, context);
             for (size_t index = 1; index < size; index++) mailboxes[index].state = DISMISSED;
         }
-        lstmext_report_running(lstmext_wall_seconds() - start, lstmext_thread_seconds() - running_before);
+        least_running = lstmext_thread_seconds() - running_before;
     }
+    lstmext_report_running(lstmext_wall_seconds() - start, least_running);
 }
 #endif
 
