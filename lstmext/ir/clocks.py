@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lstmext import limits
+from lstmext.records import record
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Clock:
     """(n + offset) // stride steps, but at most `most`, where the input has n. None at all if n < least.
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from lstmext.arrays import Array
+from lstmext.records import record
 
 Precision = Literal["int16", "int8"]
 
@@ -26,7 +27,7 @@ FEWEST_CELLS, FEWEST_INPUTS_OF_FEWER_CELLS = 48, 65
 _PIECE = 1 << 18  # weights that are held in float64 at once
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Narrow:
     """Stands for the float32 array `scales[:, None] * values * input_scales`.
 

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE, Clock
 from lstmext.ir.stages import Activation, Cell, Kind, Operation
+from lstmext.records import record
 
 Role = Literal["run", "input", "output", "between", "constant"]
 
@@ -48,7 +49,7 @@ class Part(NamedTuple):
         return Part(self.buffer, self.column + first, width)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(frozen=True, eq=False, kw_only=True)
 class _Primitive:
     """Unless a primitive says otherwise, it reads parts of run buffers, and its target is the whole of one."""
 
@@ -83,7 +84,7 @@ class Taps(NamedTuple):
     fill: float = 0.0  # may be minus infinity
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Read(_Primitive):
     """From a stored buffer to part of a run buffer. Tap k goes `k * pitch` columns after the target."""
 
@@ -100,7 +101,7 @@ class Read(_Primitive):
         return self.clock == pass_clock and self.taps == Taps() and not self.hop
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Write(_Primitive):
     """To part of an output or a `between` buffer: every step, or one, counted as in Python, to a vector."""
 
@@ -109,7 +110,7 @@ class Write(_Primitive):
     step: int | None = None  # a row that has no such step gets zeros
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Copy(_Primitive):
     """The target may be part of a buffer."""
 
@@ -117,14 +118,14 @@ class Copy(_Primitive):
     target: Part
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Pick(_Primitive):
     source: Part
     target: Part
     indices: Array  # int64, into the source
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Product(_Primitive):
     """Group g of the target is weights @ source[g * hop :][:inputs] + bias."""
 
@@ -136,14 +137,14 @@ class Product(_Primitive):
     hop: int = 0
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Apply(_Primitive):
     source: Part
     target: Part
     activation: Activation
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Combine(_Primitive):
     """Either operand may be a constant, and may have one column, which then counts for all."""
 
@@ -153,7 +154,7 @@ class Combine(_Primitive):
     operation: Operation
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Fold(_Primitive):
     """target[g * inner + i] is the sum or maximum, over k < size, of source[g * hop + k * inner + i]. NaN wins."""
 
@@ -166,7 +167,7 @@ class Fold(_Primitive):
     hop: int
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Normalize(_Primitive):
     """Layer norm of each group of len(weights) features, in two passes."""
 
@@ -177,7 +178,7 @@ class Normalize(_Primitive):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Exponentiate(_Primitive):
     """The softmax of each of `groups` equal parts, or its logarithm."""
 
@@ -187,7 +188,7 @@ class Exponentiate(_Primitive):
     groups: int
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Recall(_Primitive):
     """The steps t - (taps - 1) * dilation, ..., t - dilation, t, side by side. Only in a forward pass.
 
@@ -205,7 +206,7 @@ class Recall(_Primitive):
         return (self.taps - 1) * self.dilation
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Accumulate(_Primitive):
     """A running sum or maximum, in the pass's direction. NaN wins.
 
@@ -220,7 +221,7 @@ class Accumulate(_Primitive):
     final: Part | None = None  # a `between` vector: the result at the end, even of no steps
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Recur(_Primitive):
     """A cell, in a pass of its own direction. The target gets h at every step, hidden or not.
 
@@ -256,14 +257,14 @@ Primitive = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Pass:
     clock: Clock
     backward: bool
     ops: tuple[Primitive, ...]
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Port:
     """An input or output of a model, as users see it."""
 
@@ -301,7 +302,7 @@ class StageNote(NamedTuple):
     is_mask: bool
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Program:
     dtype: Literal["float32", "float64"]
     batch_first: bool | None

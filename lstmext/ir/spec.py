@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from typing import Literal, NamedTuple
@@ -15,6 +14,7 @@ from lstmext.ir.clocks import Clock
 from lstmext.ir.fields import check_count
 from lstmext.ir.narrow import Precision
 from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recurrent, Stage, Value
+from lstmext.records import record
 
 
 class Node(NamedTuple):
@@ -45,7 +45,7 @@ def value_of(node: Node, earlier: Sequence[Value]) -> Value:
     return value
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Spec:
     nodes: tuple[Node, ...]  # the inputs, and then each stage after those that it reads
     outputs: tuple[Output, ...]

@@ -9,7 +9,8 @@ static const real expm1_series[] = {1.0f,          0.49999997f,    0.16666548f,
                                     0.0416680798f, 0.00836602133f, 0.00138193427f};
 /* Shorter fits, for gates whose sums are narrow. Their errors are under 3e-5 and 5e-4. */
 enum { INT16_TERMS = 4, INT8_TERMS = 3 };
-static const real shorter_series[][INT16_TERMS] = {{1.0f, 0.503682224f, 0.167005829f}, {1.0f, 0.500016528f, 0.167496282f, 0.0416100129f}};
+static const real shorter_series[][INT16_TERMS] = {{1.0f, 0.503682224f, 0.167005829f},
+                                                   {1.0f, 0.500016528f, 0.167496282f, 0.0416100129f}};
 #else
 enum { MANTISSA_BITS = 52, EXPONENT_BIAS = 1023, ATANH_TERMS = 17 };
 #define EXP_LIMIT 600.0

@@ -50,8 +50,9 @@ INLINE size_t spills_start(size_t words) { return (words + LANES - 1) / LANES * 
 #ifdef PAIRWISE
 /* Runs `statement` for each spill `one` of the row whose integers these are. */
 #define EACH_SPILL(integers, words, statement)                                                               \
-    for (const spill *one = (const spill *)((integers) + spills_start(words)),                               \
-                     *past = one + ((const any_word *)(integers))[LSTMEXT_ROW_SPILLS - LSTMEXT_ROW_INTEGERS]; \
+    for (const spill *                                                                                       \
+             one = (const spill *)((integers) + spills_start(words)),                                        \
+            *past = one + ((const any_word *)(integers))[LSTMEXT_ROW_SPILLS - LSTMEXT_ROW_INTEGERS];         \
          one < past; one++) {                                                                                \
         statement;                                                                                           \
     }

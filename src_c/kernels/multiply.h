@@ -42,8 +42,8 @@ INLINE const real *weights_at(const real *weights, size_t panel_stride, size_t v
 
 /* Tiles of one height, one below the other.
  *
- * The tiles of a strip take turns at fetching the next strip, `pace` weights for each row of a panel that they
- * use. If the first fetched it all, it would wait for memory and the others would leave memory idle. */
+ * The tiles of a strip take turns at fetching the next strip, `pace` weights for each row of a panel that
+ * they use. If the first fetched it all, it would wait for memory and the others would leave memory idle. */
 typedef struct {
     size_t first_row, first_panel, count;
     size_t first_turn, pace;
@@ -67,7 +67,8 @@ INLINE term_cursor cursor_of(const lstmext_product *job, const lstmext_term *ter
                          weights + (stack.pace == PANEL ? (size_t)AHEAD : next_strip),
                          term->input.stride,
                          panel_stride,
-                         words, stack.pace * words};
+                         words,
+                         stack.pace * words};
 }
 
 /* Ends a term after `words`, and returns the rest of it. */
@@ -86,15 +87,16 @@ INLINE bool is_in_triangles(const lstmext_product *job, const size_t per_word) {
 }
 
 /* `rows` and `panels` are constants wherever this is inlined, so `sums` never touches memory. */
-INLINE void multiply_tiles(const lstmext_product *job, tile_stack stack, const size_t rows, const size_t panels,
-                           const size_t per_word) {
+INLINE void multiply_tiles(const lstmext_product *job, tile_stack stack, const size_t rows,
+                           const size_t panels, const size_t per_word) {
     const size_t vectors = panels * PANEL_VECTORS, step = words_at_once(per_word);
     const size_t term_count = per_word > 1 ? 1 : job->term_count;
     term_cursor terms[3];
     terms[0] = cursor_of(job, &job->terms[0], stack, panels, per_word);
     if (term_count > 1) terms[1] = cursor_of(job, &job->terms[1], stack, panels, per_word);
     const term_cursor *past = terms + term_count, *upper = NULL;
-    const size_t lower_words = ((job->first_column / PANEL + stack.first_panel) / BLOCK_PANELS + 1) * LSTMEXT_BLOCK_UNITS;
+    const size_t lower_words =
+        ((job->first_column / PANEL + stack.first_panel) / BLOCK_PANELS + 1) * LSTMEXT_BLOCK_UNITS;
     if (is_in_triangles(job, per_word) && lower_words < past[-1].words) {
         terms[term_count] = cut_off(&terms[term_count - 1], lower_words, stack.pace);
         upper = past++;
@@ -108,9 +110,9 @@ INLINE void multiply_tiles(const lstmext_product *job, tile_stack stack, const s
         EACH_SUM(sums[at] = first_sum(start, top + ROW, VECTOR * LANES, per_word));
         for (term_cursor *term = terms; term < past; term++) {
             if (term == upper) {
-EACH_SUM(store_sum(finish, top + ROW, VECTOR * LANES, sums[at]));
-EACH_SUM(sums[at] = (sum_vec){0});
-}
+                EACH_SUM(store_sum(finish, top + ROW, VECTOR * LANES, sums[at]));
+                EACH_SUM(sums[at] = (sum_vec){0});
+            }
             const size_t stride = term->stride, panel_stride = term->panel_stride;
             const real *input = term->input, *end = input + term->words;
             const real *weights = term->weights, *ahead = term->ahead;
@@ -122,15 +124,18 @@ EACH_SUM(sums[at] = (sum_vec){0});
                                                  weights_at(weights, panel_stride, VECTOR), per_word));
             }
 #ifdef EACH_SPILL
-            if (per_word == 4) UNROLL (row, rows)
-                EACH_SPILL(term->input + row * stride, term->words,
-                           EACH_SUM(if (ROW == row) sums[at] = ints_dot4(sums[at], &one->inputs, weights_at(term->weights + one->place, panel_stride, VECTOR))));
+            if (per_word == 4)
+                UNROLL (row, rows)
+                    EACH_SPILL(term->input + row * stride, term->words,
+                               EACH_SUM(if (ROW == row) sums[at] = ints_dot4(
+                                            sums[at], &one->inputs,
+                                            weights_at(term->weights + one->place, panel_stride, VECTOR))));
 #endif
             term->input += rows * stride;
             term->ahead += term->turn;
         }
         if (upper) {
-EACH_SUM(sums[at] += (sum_vec)vec_load(row_of(out, top + ROW) + VECTOR * LANES));
+            EACH_SUM(sums[at] += (sum_vec)vec_load(row_of(out, top + ROW) + VECTOR * LANES));
         }
         EACH_SUM(store_sum(finish, top + ROW, VECTOR * LANES, sums[at]));
     }
@@ -144,7 +149,7 @@ INLINE size_t widest_tile(const size_t rows, const size_t per_word) {
 /* A copy of the tile for each shape that fits the registers. */
 #define TILE(r, p)                                                                                           \
     case TILE_PANELS *(r) + (p):                                                                             \
-        if (p <= widest_tile(r, per_word)) multiply_tiles(job, stack, r, p, per_word); \
+        if (p <= widest_tile(r, per_word)) multiply_tiles(job, stack, r, p, per_word);                       \
         break;
 #define TILES(r)                                                                                             \
     TILE(r, 1)                                                                                               \
@@ -180,7 +185,8 @@ INLINE void multiply_in_tiles(const lstmext_product *job, const size_t per_word)
         for (size_t rows = height + (taller_tiles > 0); rows >= height; rows--) {
             tile_stack stack = {0, strip, taller_tiles, 0, pace};
             if (rows == height)
-                stack = (tile_stack){taller_tiles * (height + 1), strip, row_tiles - taller_tiles, taller_tiles, pace};
+                stack = (tile_stack){taller_tiles * (height + 1), strip, row_tiles - taller_tiles,
+                                     taller_tiles, pace};
             for (size_t panels; stack.first_panel < end; stack.first_panel += panels) {
                 panels = next_width(end - stack.first_panel, widest_tiles[rows]);
                 switch (rows * TILE_PANELS + panels) {

@@ -13,7 +13,8 @@ INLINE vec next_h(vec output, vec cell) { return cell / ((output + 2) * (cell + 
 INLINE void exponentiate_vectors(real *z, const real *upper, const size_t count, const size_t terms) {
     vec x[MOST_AT_ONCE];
     UNROLL (at, count) x[at] = vec_load(z + at * LANES);
-    if (upper) UNROLL (at, count) x[at] += vec_load(upper + at * LANES);
+    if (upper)
+        UNROLL (at, count) x[at] += vec_load(upper + at * LANES);
     tanh_numerators(x, count, terms);
     UNROLL (at, count) vec_store(z + at * LANES, x[at]);
 }
@@ -26,7 +27,8 @@ typedef struct {
 } group_place;
 
 /* `count` groups, each `next` elements after the one before, whose gates are `width` apart. */
-INLINE void update_groups(group_place first, const size_t next[3], size_t width, const size_t count, const size_t terms) {
+INLINE void update_groups(group_place first, const size_t next[3], size_t width, const size_t count,
+                          const size_t terms) {
     vec cell[MOST_AT_ONCE];
     UNROLL (at, count) {
         const real *z = first.z + at * next[0];
@@ -69,12 +71,14 @@ INLINE void finish_plain_gates(const lstmext_gates *job, const size_t terms) {
     for (size_t row = 0; row < rows; row++) {
         real *z = row_of(job->z, row);
         const real *upper = job->recurrent.data ? row_of(job->recurrent, row) : NULL;
-        IN_PIECES(vectors, exponentiate_vectors(z + first * LANES, upper ? upper + first * LANES : NULL, count, terms));
+        IN_PIECES(vectors, exponentiate_vectors(z + first * LANES, upper ? upper + first * LANES : NULL,
+                                                count, terms));
     }
     /* Groups that are updated together hide each other's latency, so go whichever way has more of them. */
     const size_t whole = last / LANES + (width == LANES), along = whole > rows ? whole : 0;
     for (size_t row = 0; along && row < rows; row++)
-        update_along((group_place){row_of(job->z, row), row_of(job->c, row), row_of(job->h, row)}, along, terms);
+        update_along((group_place){row_of(job->z, row), row_of(job->c, row), row_of(job->h, row)}, along,
+                     terms);
     for (size_t unit = along * LANES; unit <= last; unit += LANES)
         update_down(job, unit, unit == last ? width : LANES, terms);
 }

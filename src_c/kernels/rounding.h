@@ -95,7 +95,8 @@ INLINE void store_integers(real *words, input_row row, float factor, float round
         store_low_bits(words + LSTMEXT_ROW_INTEGERS, at, rounded, per_word);
         crossing -= crossed_inputs(rounded);
     });
-    if (words_at_once(per_word) == 2) *(any_word *)(words + LSTMEXT_ROW_FIRST_SUM) = (int32_t)total_of_lanes(crossing);
+    if (words_at_once(per_word) == 2)
+        *(any_word *)(words + LSTMEXT_ROW_FIRST_SUM) = (int32_t)total_of_lanes(crossing);
 }
 
 /* `per_word` sets how finely they are rounded, and `stored_per_word` how they are kept. */
@@ -124,8 +125,9 @@ INLINE void round_rows(lstmext_rows in, lstmext_rows out, size_t rows, const lst
             real *words = row_of(out, first + index);
             const float factor = factors[index];
             const float step = gain / factor;
-            words[LSTMEXT_ROW_SCALE] =
-                !(largest[index] <= FLT_MAX) ? __builtin_nanf("") : step < FLT_MAX ? step : FLT_MAX;
+            words[LSTMEXT_ROW_SCALE] = !(largest[index] <= FLT_MAX) ? __builtin_nanf("")
+                                       : step < FLT_MAX             ? step
+                                                                    : FLT_MAX;
             store_integers(words, row, factor, rounder, stored_per_word);
         });
     }

@@ -58,7 +58,8 @@ INLINE void take_tiny_steps(const lstmext_stretch *job, const size_t vectors, co
                 const bool with_head = has_head && piece == pieces - 1;
                 vec z[ACCUMULATORS], head_sum = with_head ? vec_load(job->head_bias) : vec_splat(0);
                 UNROLL (at, count) z[at] = vec_load(bias + column + at * LANES);
-                add_terms(z, count, row_of(x, step + row), inputs, input_weights + column, vectors, NULL, NULL);
+                add_terms(z, count, row_of(x, step + row), inputs, input_weights + column, vectors, NULL,
+                          NULL);
                 add_terms(z, count, row_of(previous, row), hidden, weights + column, vectors,
                           with_head ? &head_sum : NULL, head);
                 if (with_head && step) vec_store(row_of(y, step - step_rows + row), head_sum);
@@ -73,7 +74,7 @@ INLINE void take_tiny_steps(const lstmext_stretch *job, const size_t vectors, co
 /* Functions of their own, because GCC spills sums in one that has very many loops. */
 #define TINY_LOOPS(vectors)                                                                                  \
     static __attribute__((noinline)) void KERNEL(tiny_##vectors)(const lstmext_stretch *job) {               \
-        if (vectors > 4 * TINY_GROUPS) return;                                   \
+        if (vectors > 4 * TINY_GROUPS) return;                                                               \
         if (job->head)                                                                                       \
             take_tiny_steps(job, vectors, true);                                                             \
         else                                                                                                 \

@@ -25,7 +25,8 @@ INLINE void add_to_tile(const block_sums *block, size_t panel, lstmext_rows h, s
     EACH_SUM(sums[at] = first_sum(z, ROW, VECTOR * LANES, 1));
 #pragma GCC unroll 2
     for (const real *input = row_of(h, 0) + first; input < row_of(h, 0) + end; input++, weights += PANEL) {
-        EACH_SUM(sums[at] = add_products(sums[at], input + ROW * h.stride, weights_at(weights, panel_stride, VECTOR), 1));
+        EACH_SUM(sums[at] = add_products(sums[at], input + ROW * h.stride,
+                                         weights_at(weights, panel_stride, VECTOR), 1));
     }
     EACH_SUM(store_sum(z, ROW, VECTOR * LANES, sums[at]));
 }
@@ -35,7 +36,8 @@ INLINE void add_to_tile(const block_sums *block, size_t panel, lstmext_rows h, s
         if (p <= widest) add_to_tile(block, panel, h, first, end, rows, p);                                  \
         break;
 
-INLINE void add_to_block(const block_sums *block, lstmext_rows h, size_t first, size_t end, const size_t rows) {
+INLINE void add_to_block(const block_sums *block, lstmext_rows h, size_t first, size_t end,
+                         const size_t rows) {
     const size_t widest = widest_tile(rows, 1) < 4 ? widest_tile(rows, 1) : 4;
     for (size_t panel = 0, panels; first < end && panel < block->panels; panel += panels)
         switch (panels = next_width(block->panels - panel, widest)) {
@@ -47,11 +49,13 @@ INLINE void add_to_block(const block_sums *block, lstmext_rows h, size_t first, 
 }
 
 /* Both add the products of h's units from `first` to `end`. */
-static __attribute__((noinline)) void add_to_one_step(const block_sums *block, lstmext_rows h, size_t first, size_t end) {
+static __attribute__((noinline)) void add_to_one_step(const block_sums *block, lstmext_rows h, size_t first,
+                                                      size_t end) {
     add_to_block(block, h, first, end, 1);
 }
 
-static __attribute__((noinline)) void add_to_two_steps(const block_sums *block, lstmext_rows h, size_t first, size_t end) {
+static __attribute__((noinline)) void add_to_two_steps(const block_sums *block, lstmext_rows h, size_t first,
+                                                       size_t end) {
     add_to_block(block, h, first, end, 2);
 }
 
@@ -73,8 +77,10 @@ INLINE void sum_upper(const lstmext_lone_row *job, size_t step, size_t steps, si
     block.sums = corner_of(job->upper, step % 2, 4 * unit);
     for (size_t row = 0; row < steps; row++)
         for (size_t panel = 0; panel < block.panels; panel++)
-            UNROLL (at, PANEL_VECTORS) vec_store(row_of(block.sums, row) + panel * PANEL + at * LANES, vec_splat(0));
-    (steps > 1 ? add_to_two_steps : add_to_one_step)(&block, corner_of(job->h, step - 1, 0), end_of_block(job, unit), job->matrix->depth);
+            UNROLL (at, PANEL_VECTORS)
+                vec_store(row_of(block.sums, row) + panel * PANEL + at * LANES, vec_splat(0));
+    (steps > 1 ? add_to_two_steps : add_to_one_step)(&block, corner_of(job->h, step - 1, 0),
+                                                     end_of_block(job, unit), job->matrix->depth);
 }
 
 INLINE void finish_block(const lstmext_lone_row *job, size_t step, size_t unit) {
@@ -108,7 +114,8 @@ INLINE void go_down(const lstmext_lone_row *job, size_t step, bool has_next) {
 }
 
 static void KERNEL(lone_row_step)(const lstmext_lone_row *job, size_t step) {
-    for (size_t unit = 0; step == 1 && unit < job->matrix->depth; unit += BLOCK_UNITS) sum_upper(job, 1, 1, unit);
+    for (size_t unit = 0; step == 1 && unit < job->matrix->depth; unit += BLOCK_UNITS)
+        sum_upper(job, 1, 1, unit);
     if (step % 2)
         go_up(job, step, step + 1 < job->steps);
     else

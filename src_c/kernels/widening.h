@@ -25,7 +25,8 @@ INLINE void widen_panel(real *to, const real *from, size_t words) {
 static void multiply_widened(const lstmext_product *job) {
     vec room[WIDENED_ROOM / LANES];
     const lstmext_matrix *narrow = job->terms[0].matrix;
-    lstmext_matrix wide = {.panels = room, .words = 2 * narrow->words, .panel_stride = 2 * narrow->words * PANEL};
+    lstmext_matrix wide = {
+        .panels = room, .words = 2 * narrow->words, .panel_stride = 2 * narrow->words * PANEL};
     const size_t most = (WIDENED_ROOM / 2 + wide.panel_stride - 1) / wide.panel_stride * PANEL;
     lstmext_product part = {.rows = job->rows, .term_count = 1, .terms = {{job->terms[0].input, &wide}}};
     for (size_t done = 0; done < job->columns; done += part.columns) {

@@ -55,7 +55,8 @@ static int32_t integer_at(const void *values, size_t at, size_t bytes) {
 static int32_t first_sum_of(const lstmext_matrix *matrix, const void *values, size_t bytes) {
     const int32_t offset = matrix->type->input_offset;
     uint32_t sum = 0;
-    for (size_t at = 0; offset && at < matrix->depth; at++) sum -= (uint32_t)(offset * integer_at(values, at, 1));
+    for (size_t at = 0; offset && at < matrix->depth; at++)
+        sum -= (uint32_t)(offset * integer_at(values, at, 1));
     for (size_t at = 2; matrix->type->pairwise && at < matrix->depth; at += at % 2 ? 3 : 1)
         sum -= (uint32_t)(integer_at(values, at - 2, bytes) * integer_at(values, at, bytes));
     return (int32_t)sum;
@@ -85,7 +86,8 @@ static void pack_scales(lstmext_packer *into, lstmext_matrix *matrix, lstmext_we
     for (size_t row = 0; row < rows; row++) {
         const size_t column = column_of(row, order, lanes);
         scales[column] = weights.scales[row] / matrix->gain * scale_of(row, order);
-        first_sums[column] = first_sum_of(matrix, (const char *)weights.values + row * matrix->depth * bytes, bytes);
+        first_sums[column] =
+            first_sum_of(matrix, (const char *)weights.values + row * matrix->depth * bytes, bytes);
     }
 }
 

@@ -128,7 +128,10 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
                                              .options = spec->cell};
     if (!lstmext_pack_cell(model, cell, spec, arrays)) return false;
     const lstmext_integer_type *narrow = cell->recurrent.matrix.type;
-    cell->gates = !lstm ? kernels->simple_gates : !cell->plain ? kernels->general_gates : narrow ? narrow->plain_gates : kernels->plain_gates;
+    cell->gates = !lstm          ? kernels->simple_gates
+                  : !cell->plain ? kernels->general_gates
+                  : narrow       ? narrow->plain_gates
+                                 : kernels->plain_gates;
 
     const size_t columns = cell->input.matrix.columns;
     make_room_to_round(model, cell->input, 1);
@@ -138,7 +141,8 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
     model->widest_h = larger(model->widest_h, spec->target.width);
     model->widest_c = larger(model->widest_c, spec->size);
     model->widest_z = larger(model->widest_z, columns);
-    if (!lstm || cell->recurrent.matrix.in_triangles) model->widest_apart_z = larger(model->widest_apart_z, columns);
+    if (!lstm || cell->recurrent.matrix.in_triangles)
+        model->widest_apart_z = larger(model->widest_apart_z, columns);
     if (spec->other.width) model->widest_masked_x = larger(model->widest_masked_x, spec->source.width);
     model->largest_cell = larger(model->largest_cell, size_of(cell->recurrent));
     count_weights(model, pass, size_of(cell->input) + size_of(cell->recurrent) + size_of(cell->second));

@@ -77,7 +77,7 @@ struct lstmext_model {
 
     size_t cell_count, widest_h, widest_c, widest_z;
     size_t widest_apart_z, widest_masked_x; /* zero without such a cell */
-    size_t widest_rounded, rounded_groups;   /* of a narrow product's inputs; zero without one */
+    size_t widest_rounded, rounded_groups;  /* of a narrow product's inputs; zero without one */
     size_t memory_room;
     size_t run_width;             /* of all the slots of sequences together */
     size_t weights, largest_cell; /* of all products over time, and the most in one recurrent matrix */

@@ -46,8 +46,7 @@ static bool goes_in_triangles(const lstmext_model *model, const lstmext_cell *ce
 static void pack_lstm(lstmext_packer *into, lstmext_cell *cell, const lstmext_op_spec *spec,
                       const lstmext_arrays *arrays) {
     lstmext_gate_settings *settings = &cell->settings;
-    const lstmext_row_order order = {settings->gates, settings->hidden,
-                                     cell->plain, false};
+    const lstmext_row_order order = {settings->gates, settings->hidden, cell->plain, false};
     const size_t outputs = spec->target.width;
     const void *norm_bias = arrays->norm_weights ? arrays->bias : NULL;
     cell->input =

@@ -150,7 +150,8 @@ static bool is_slow(const lstmext_cell *cell) { return lstmext_size_of(&cell->re
 /* Not if another thread could take half of each step. */
 static bool goes_in_pairs(const lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run) {
     if (!lstmext_repays_pairs(cell, run->steps, run->rows)) return false;
-    const size_t threads = lane->threads + (lane->plan->assisting && lstmext_has_assistant(lane->team, lane->seat));
+    const size_t threads =
+        lane->threads + (lane->plan->assisting && lstmext_has_assistant(lane->team, lane->seat));
     return lstmext_slice_count(lane->model, threads, 1, lstmext_size_of(&cell->recurrent.matrix)) == 1;
 }
 
@@ -161,7 +162,8 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
     const size_t width = cell->recurrent.matrix.depth;
     const bool slow = is_slow(cell), in_pairs = goes_in_pairs(lane, cell, run);
     step_job step = start_run(lane, cell, run->steps, run->rows, in);
-    const lstmext_lone_row lone = {&cell->recurrent.matrix, run->steps, lane->z, out, lane->recurrent_sums, step.c.data};
+    const lstmext_lone_row lone = {&cell->recurrent.matrix, run->steps, lane->z, out,
+                                   lane->recurrent_sums,    step.c.data};
     for (size_t at = 0, row = 0; at < run->steps; row += run->live[at++]) {
         if (slow && at > 0 && lstmext_should_stop(lane->team)) return;
         /* A step reads h from the output of the one before, until rows join or leave. */
@@ -171,8 +173,10 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
             set_rows(&step, run->live[at]);
         }
         const lstmext_rows h = lstmext_rows_at(model, out, row, 0);
-        if (in_pairs && at > 0) model->kernels->lone_row_step(&lone, at);
-        else take_step(lane, &step, in, row, at, h);
+        if (in_pairs && at > 0)
+            model->kernels->lone_row_step(&lone, at);
+        else
+            take_step(lane, &step, in, row, at, h);
         step.previous_h = h;
     }
     lstmext_copy_rows(model, state, step.previous_h, step.rows, width);

@@ -187,5 +187,8 @@ size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *ce
     most = larger(most, cell->plain ? 2 : 16);
     if (groups <= most) return groups;
     /* Each piece starts on a panel, or else on a block. */
-    return round_up(divide_up(groups, divide_up(groups, most)), cell->recurrent.matrix.in_triangles && most * lanes >= LSTMEXT_BLOCK_UNITS ? LSTMEXT_BLOCK_UNITS / lanes : 2);
+    return round_up(divide_up(groups, divide_up(groups, most)),
+                    cell->recurrent.matrix.in_triangles && most * lanes >= LSTMEXT_BLOCK_UNITS
+                        ? LSTMEXT_BLOCK_UNITS / lanes
+                        : 2);
 }

@@ -26,7 +26,9 @@ static const char *memory_before(const lstmext_sweep *sweep, const lstmext_op *o
 static char *memory_after(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_row *row) {
     const lstmext_model *model = sweep->lane->model;
     void *wanted = sweep->lane->call->memory;
-    return wanted ? lstmext_offset(model, wanted, state_row(sweep, row) * model->count.memory + op->spec.memory) : NULL;
+    return wanted
+               ? lstmext_offset(model, wanted, state_row(sweep, row) * model->count.memory + op->spec.memory)
+               : NULL;
 }
 
 static char *memory_in_lane(const lstmext_sweep *sweep, const lstmext_op *op, size_t place) {

@@ -65,7 +65,8 @@ static void read_taps(const lstmext_sweep *sweep, const lstmext_op_spec *spec, l
 }
 
 /* The steps of a lone row are evenly spaced on both sides. Sound has one value in each. */
-static void copy_steps(char *to, ptrdiff_t to_step, const char *from, ptrdiff_t from_step, size_t steps, size_t bytes) {
+static void copy_steps(char *to, ptrdiff_t to_step, const char *from, ptrdiff_t from_step, size_t steps,
+                       size_t bytes) {
     if (bytes == sizeof(float))
         for (ptrdiff_t step = 0; step < (ptrdiff_t)steps; step++)
             memcpy(to + step * to_step, from + step * from_step, sizeof(float));
@@ -88,7 +89,9 @@ void lstmext_read(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_
     const size_t size = sweep->lane->model->kernels->element_size, bytes = op->spec.source.width * size;
     char *target = to.data;
     if (sweep->block.count == 1 && !from.table) {
-        copy_steps(target, (ptrdiff_t)(to.stride * size), lstmext_vector_at(from.steps, lstmext_time_of(sweep, 0), rows), next_step(sweep, from.steps), run.steps, bytes);
+        copy_steps(target, (ptrdiff_t)(to.stride * size),
+                   lstmext_vector_at(from.steps, lstmext_time_of(sweep, 0), rows),
+                   next_step(sweep, from.steps), run.steps, bytes);
         return;
     }
     for (size_t step = 0; step < run.steps; step++) {
@@ -107,7 +110,8 @@ void lstmext_write(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run
     const ptrdiff_t kept = op->spec.step;
     const char *vector = from.data;
     if (sweep->block.count == 1 && !one_step) {
-        copy_steps(lstmext_vector_at(to, lstmext_time_of(sweep, 0), rows), next_step(sweep, to), vector, (ptrdiff_t)(from.stride * size), run.steps, bytes);
+        copy_steps(lstmext_vector_at(to, lstmext_time_of(sweep, 0), rows), next_step(sweep, to), vector,
+                   (ptrdiff_t)(from.stride * size), run.steps, bytes);
         return;
     }
     for (size_t step = 0; step < run.steps; step++) {

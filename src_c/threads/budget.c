@@ -58,15 +58,16 @@ double lstmext_wall_seconds(void) { return seconds_on(CLOCK_MONOTONIC); }
 
 double lstmext_thread_seconds(void) { return seconds_on(CLOCK_THREAD_CPUTIME_ID); }
 
-/* One slow call proves nothing: a core that has slept can take milliseconds to wake. Holding back for many times
- * the loss bounds what trying again can cost. */
+/* One slow call proves nothing: a core that has slept can take milliseconds to wake. Holding back for many
+ * times the loss bounds what trying again can cost. */
 void lstmext_report_running(double wall_seconds, double least_thread_seconds) {
     const double time_slice = 0.001, patience = 16, longest_pause = 0.5;
     const double lost = wall_seconds - least_thread_seconds, pause = patience * lost;
     const bool slow = lost > time_slice && lost > wall_seconds / 3;
     const size_t before = slow_calls;
     slow_calls = slow ? smaller(before + 1, MOST_SLOW_CALLS) : before - (before > 0);
-    if (slow && before) crowded_until = lstmext_wall_seconds() + (pause < longest_pause ? pause : longest_pause);
+    if (slow && before)
+        crowded_until = lstmext_wall_seconds() + (pause < longest_pause ? pause : longest_pause);
 }
 
 bool lstmext_cores_are_crowded(void) { return is_polite && lstmext_wall_seconds() < crowded_until; }

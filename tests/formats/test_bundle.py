@@ -4,7 +4,6 @@ import re
 import tracemalloc
 from dataclasses import fields
 from pathlib import Path
-from types import SimpleNamespace
 from typing import get_args
 
 import numpy as np
@@ -12,8 +11,7 @@ import pytest
 
 import lstmext
 from lstmext import LSTM, ModelError
-from lstmext.backends import cpu
-from lstmext.backends.signature import Signature, alone_or_all
+from lstmext.backends.signature import alone_or_all
 from lstmext.formats import bundle
 from lstmext.formats.bundle import version2
 from lstmext.formats.chain import chain_of
@@ -134,7 +132,7 @@ def test_damaged_bundle(tmp_path, damage, message):
 
 
 def test_a_saved_narrow_bundle_still_runs(backend):
-    """Its matrices are smaller than any that loading would narrow. The reference gave the results, from them widened."""
+    """Its matrices are smaller than any that loading would narrow. The results are the reference's."""
     call = np.load(SAVED / "v2_narrow_call.npz")
     wanted = call["y"], (call["h"], call["c"])
     assert_close(lstmext.load(SAVED / "v2_narrow.npz", backend=backend, precision="full")(call["x"]), wanted, 3e-6)

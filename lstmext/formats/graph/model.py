@@ -13,12 +13,13 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph.outcomes import Outcome
+from lstmext.records import record
 
 # A lookup's second operand may be tokens, and an ordering's either operand may be the lengths.
 NodeKind = Literal["recurrent", "loop", "branch", "lookup", "move", "join", "shape", "ordering", "other"]
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Node:
     name: str
     op: str

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,9 +27,10 @@ from lstmext.formats.graph.tensors import (
 )
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Embedding, Operation, Recurrent, Stage
+from lstmext.records import record
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Compute:
     """A chain of stages. The features that they mix or tell apart lie along `axes`, and a window slides `along` one."""
 
@@ -40,7 +40,7 @@ class Compute:
     along: int | None = None
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Recur:
     """A recurrent operator. `shape_outputs` turns y, h and c into the operator's own outputs."""
 

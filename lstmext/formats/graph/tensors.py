@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,11 +21,12 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph.network import Network
 from lstmext.formats.graph.sizes import OPEN_BATCH, OTHER_BATCH, Span, check_size, size_of
+from lstmext.records import record
 
 Spans = tuple[tuple[Span, ...], ...]  # for each axis; several where a reshape has folded time into the batch
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Tensor:
     values: Array  # an axis is its spans, and inside them these values
     spans: Spans
@@ -88,7 +89,7 @@ class Tensor:
         return self.network.sequence(self.node(), self.time)
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Opaque:
     """A tensor that can't be followed: an input of the graph that is no x, or what a refused operator gives."""
 

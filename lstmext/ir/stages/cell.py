@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal, get_args
 
 from lstmext import limits
@@ -10,6 +9,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
 from lstmext.ir.fields import check_choice, check_matrix, check_optional, check_shape, is_number
 from lstmext.ir.stages.stepwise import SIGMOID, TANH, Activation
+from lstmext.records import record
 
 GATES = ("input", "forget", "candidate", "output")
 NORM_EPSILON = 1e-8  # as in TFLite
@@ -20,7 +20,7 @@ CellKind = Literal["lstm", "gru", "gru_reset_before", "rnn"]
 _LSTM_ONLY = ("peepholes", "norm_weights", "projection", "derived_gate", "cell_clip")
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Cell:
     """The G blocks of an LSTM run input, forget, candidate, output, less `derived_gate`.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeVar, get_args
 
 from lstmext.arrays import Array
@@ -11,12 +10,13 @@ from lstmext.errors import ModelError
 from lstmext.ir.fields import check_choice, check_matrix
 from lstmext.ir.stages.cell import Cell
 from lstmext.ir.stages.values import BaseStage, Reach, Value, numbers, one_sequence, weights_in
+from lstmext.records import record
 
 Merge = Literal["concat", "sum", "multiply", "average"]
 Read = TypeVar("Read")
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Recurrent(BaseStage):
     """Reads x, then a mask if it is `masked`, and then the vectors that it `starts` from, with its cells' side by side.
 
@@ -93,7 +93,7 @@ class Recurrent(BaseStage):
         return f"{family} {self.input_size} -> {self.output_size}: {', '.join(options)}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Final(BaseStage):
     """The final h of the layer that it reads, merged as the outputs are, or its cells' final c side by side."""
 

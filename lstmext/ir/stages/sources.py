@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import get_args
 
 from lstmext.arrays import Array
@@ -12,9 +11,10 @@ from lstmext.errors import ModelError
 from lstmext.ir.clocks import Clock
 from lstmext.ir.fields import check_choice, check_count, check_number, check_shape
 from lstmext.ir.stages.values import BaseStage, Kind, Value, numbers, one_sequence
+from lstmext.records import record
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Input(BaseStage):
     name: str
     kind: Kind
@@ -41,7 +41,7 @@ class Input(BaseStage):
         return f"input {self.name}"
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Constant(BaseStage):
     """The same vector for every row."""
 
@@ -56,7 +56,7 @@ class Constant(BaseStage):
         return f"constant {self.values[0]:g}" if len(self.values) == 1 else f"constant of {len(self.values)}"
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Embedding(BaseStage):
     table: Array  # (tokens, width)
 
@@ -70,7 +70,7 @@ class Embedding(BaseStage):
         return f"embedding {len(self.table)} tokens -> {self.table.shape[1]}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Mask(BaseStage):
     """0 for a step whose token, or every one of whose features, equals `value`, and 1 for any other."""
 
@@ -84,7 +84,7 @@ class Mask(BaseStage):
         return f"mask: hides steps that equal {self.value:g}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class LengthMask(BaseStage):
     """1 for the steps of an input that lie within the call's lengths, and 0 for its padding.
 

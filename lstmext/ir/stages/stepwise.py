@@ -6,7 +6,6 @@ A step's features may be positions by channels, with the channels last. `groups`
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, get_args
 
 from lstmext.arrays import Array
@@ -21,6 +20,7 @@ from lstmext.ir.fields import (
     is_number,
 )
 from lstmext.ir.stages.values import BaseStage, Value, group_size, in_groups, joined, numbers, one
+from lstmext.records import record
 
 # docs/cell.md defines each. The C engine numbers them in this order.
 FUNCTIONS = (
@@ -34,7 +34,7 @@ Operation = Literal["add", "subtract", "multiply", "divide", "maximum", "minimum
 Reduction = Literal["sum", "mean", "max"]
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Activation(BaseStage):
     function: str
     alpha: float = 0.0
@@ -57,7 +57,7 @@ class Activation(BaseStage):
 IDENTITY, SIGMOID, TANH = Activation("identity"), Activation("sigmoid"), Activation("tanh")
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Dense(BaseStage):
     weights: Array  # (outputs, inputs); may be a Narrow
     bias: Array | None = None  # (outputs,)
@@ -77,7 +77,7 @@ class Dense(BaseStage):
         return f"dense {self.inputs} -> {len(self.weights)}{in_groups(self.groups)}"
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Scale(BaseStage):
     """(x - centre) * scale + shift, each absent, or one value, or one for each feature. Batch norm is this too."""
 
@@ -97,7 +97,7 @@ class Scale(BaseStage):
         return "scaling"
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class LayerNorm(BaseStage):
     """(x - mean) / sqrt(variance + epsilon) * weights + bias, over each group's features."""
 
@@ -117,7 +117,7 @@ class LayerNorm(BaseStage):
         return f"layer norm{in_groups(self.groups)}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class L2Norm(BaseStage):
     """Each group's features over their Euclidean length, which counts as at least `least`."""
 
@@ -133,7 +133,7 @@ class L2Norm(BaseStage):
         return f"l2 norm{in_groups(self.groups)}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Softmax(BaseStage):
     logarithm: bool = False
     groups: int = 1
@@ -147,7 +147,7 @@ class Softmax(BaseStage):
         return f"{'log_' * self.logarithm}softmax{in_groups(self.groups)}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Reduce(BaseStage):
     """Takes a step as (any number, size, inner), and reduces the middle axis."""
 
@@ -167,7 +167,7 @@ class Reduce(BaseStage):
         return f"{self.operation} of features {reads[0].width} -> {reads[0].width // self.size}"
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Select(BaseStage):
     """Some features, in any order and maybe repeated."""
 
@@ -184,7 +184,7 @@ class Select(BaseStage):
         return f"features {reads[0].width} -> {len(self.indices)}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Join(BaseStage):
     """Two values, feature by feature. One of a single feature counts for all."""
 
@@ -201,7 +201,7 @@ class Join(BaseStage):
         return self.operation
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Concatenate(BaseStage):
     def output(self, reads: Sequence[Value]) -> Value:
         return joined(numbers(reads, max(1, len(reads))), sum(value.width for value in reads))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import get_args
 
 from lstmext import limits
@@ -12,6 +11,7 @@ from lstmext.ir.clocks import Clock, fixed
 from lstmext.ir.fields import check_choice, check_count, check_number
 from lstmext.ir.stages.stepwise import Reduction
 from lstmext.ir.stages.values import BaseStage, Reach, Value, group_size, one_sequence, one_vector
+from lstmext.records import record
 
 
 class _OverTheWhole(BaseStage):
@@ -20,7 +20,7 @@ class _OverTheWhole(BaseStage):
         return "whole"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Crop(_OverTheWhole):
     """x[start:stop], as in Python. A start that counts from the end needs a stop that does too."""
 
@@ -44,7 +44,7 @@ class Crop(_OverTheWhole):
         return f"crop: steps [{self.start or ''}:{'' if self.stop is None else self.stop}]"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Pad(_OverTheWhole):
     before: int
     after: int
@@ -60,7 +60,7 @@ class Pad(_OverTheWhole):
         return f"padding: {self.before} steps before and {self.after} after"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Reverse(_OverTheWhole):
     def output(self, reads: Sequence[Value]) -> Value:
         return one_sequence(reads).of_width(reads[0].width)
@@ -69,7 +69,7 @@ class Reverse(_OverTheWhole):
         return "reverse time"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class TimeSoftmax(_OverTheWhole):
     """A softmax of each feature over the steps, as in attention pooling."""
 
@@ -80,7 +80,7 @@ class TimeSoftmax(_OverTheWhole):
         return "softmax over time"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Step(BaseStage):
     """x[index], as in Python. Zeros for a row that has no such step."""
 
@@ -107,7 +107,7 @@ class Step(BaseStage):
 LAST = Step(-1)
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Total(BaseStage):
     """Each feature's sum, mean or maximum over the steps. Zeros for a row that has none."""
 
@@ -125,7 +125,7 @@ class Total(BaseStage):
         return f"{self.operation} over time"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Flatten(_OverTheWhole):
     """All the steps side by side. Every row must have just so many."""
 
@@ -142,7 +142,7 @@ class Flatten(_OverTheWhole):
         return f"flatten {self.steps} steps"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Unflatten(_OverTheWhole):
     """A vector cut into steps."""
 
@@ -155,7 +155,7 @@ class Unflatten(_OverTheWhole):
         return f"reshape to {self.steps} steps"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Repeat(BaseStage):
     """A vector at every step. With no number of steps, it has as many as a second value, which may be tokens."""
 

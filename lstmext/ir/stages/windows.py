@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, get_args
 
 from lstmext import limits
@@ -12,13 +11,14 @@ from lstmext.errors import ModelError
 from lstmext.ir.clocks import Clock, fixed
 from lstmext.ir.fields import check_choice, check_count, check_matrix, check_optional
 from lstmext.ir.stages.values import BaseStage, Reach, Value, group_size, one, one_sequence
+from lstmext.records import record
 
 # "same" pads to ceil(n / stride) results, with an odd step of padding at the end; "same_lower" puts it at the start.
 # "ceil" is "given", and also keeps a last window that hangs over the end, unless it would start in the padding.
 Padding = Literal["given", "same", "same_lower", "ceil"]
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Window:
     size: int
     stride: int = 1
@@ -106,7 +106,7 @@ def _checked(window: object, may_crop: bool) -> Window:
     return window
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Convolution(BaseStage):
     """Its padding is zeros."""
 
@@ -127,7 +127,7 @@ class Convolution(BaseStage):
         return f"convolution {self.weights.shape[2]} -> {len(self.weights)}: {self.window.describe()}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Pool(BaseStage):
     """Each channel's mean or maximum over a window. Padding takes no part, unless a mean counts it as zeros."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,12 @@ from lstmext.formats.graph.cells.terms import Affine, Gate, chain_to, gate_of, o
 from lstmext.formats.graph.network import Network, places_in
 from lstmext.formats.graph.numerics import among, unique
 from lstmext.ir.stages import IDENTITY, Activation, Cell, Join, Scale
+from lstmext.records import record
 
 _PROBES = np.linspace(-8, 8, 9)[:, None]
 
 
-@dataclass(frozen=True, eq=False)
+@record(frozen=True, eq=False)
 class Found:
     """A cell's equations, in which x can't yet be told from h. Features are named by their ids."""
 

@@ -75,7 +75,8 @@ def _widest(graph: Graph, readings: Readings, name: str) -> Trace:
         raise unknown
     # Each trace is costly, and widths that differ by less than the first window's stride give it the same steps.
     window = _first_window(graph, at(fits))
-    stride, start = (window.stride, fits - _spare(window)) if window and 0 <= window.positions - fits < fits else (1, 1)
+    slides_over_input = window and fits <= (window.positions or 0) < 2 * fits
+    stride, start = (window.stride, fits - _spare(window)) if window and slides_over_input else (1, 1)
     widths = range(start % stride or stride, max(_WIDTHS) + stride, stride)
     low, high = 0, bisect_right(widths, fits)
     if not is_too_wide(fits):
@@ -98,7 +99,7 @@ def _first_window(graph: Graph, trace: Trace) -> Window | None:
 
 
 def _spare(window: Window) -> int:
-    return (window.positions + window.before + window.after - window.span) % window.stride
+    return ((window.positions or 0) + window.before + window.after - window.span) % window.stride
 
 
 def _stages(graph: Graph, trace: Trace) -> dict[int, object]:

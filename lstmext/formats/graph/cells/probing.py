@@ -48,7 +48,8 @@ class Probe:
         return place, None if self._network.is_vector(place) else step
 
     def _draw(self, place: int) -> Array:
-        return self._spreads * random_normal(self._random, len(self._spreads), len(self._network.ids(place)))
+        shape = len(self._spreads), len(self._network.ids(place))
+        return np.asarray(self._spreads * random_normal(self._random, *shape))
 
     def _node(self, key: Key, depth: int) -> Array:
         if key not in self._values:

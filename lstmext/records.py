@@ -1,0 +1,52 @@
+"""Frozen dataclasses that are quick to define.
+
+`dataclass` compiles up to six methods for each class, which came to a tenth of a short run. Here they share all but
+`__init__`. `fields`, `replace` and `match` work as usual, and type checkers see the original.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["record"]
+
+
+def _set_once(self: Any, name: str, value: object) -> None:
+    if name in self.__dict__ or name not in self.__dataclass_fields__:
+        _refuse(self, name)
+    self.__dict__[name] = value
+
+
+def _refuse(self: Any, name: str) -> None:
+    raise dataclasses.FrozenInstanceError(f"cannot change {name!r} of a {type(self).__name__}")
+
+
+def _repr(self: Any) -> str:
+    shown = (f"{one.name}={getattr(self, one.name)!r}" for one in dataclasses.fields(self) if one.repr)
+    return f"{type(self).__qualname__}({', '.join(shown)})"
+
+
+def _record(*, frozen: bool, eq: bool = True, kw_only: bool = False) -> Callable[[Any], Any]:
+    assert frozen
+
+    def define(cls: Any) -> Any:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` works one out
+        cls = dataclasses.dataclass(cls, repr=False, eq=False, kw_only=kw_only)
+        cls.__setattr__, cls.__delattr__, cls.__repr__ = _set_once, _refuse, vars(cls).get("__repr__", _repr)
+        if eq:
+            names = [one.name for one in dataclasses.fields(cls) if one.compare]
+
+            def key(self: Any) -> tuple[object, ...]:
+                return tuple([getattr(self, name) for name in names])
+
+            cls.__eq__ = lambda self, other: key(self) == key(other) if type(other) is type(self) else NotImplemented
+            cls.__hash__ = lambda self: hash(key(self))
+        return cls
+
+    return define
+
+
+if TYPE_CHECKING:
+    from dataclasses import dataclass as record
+else:
+    record = _record
