@@ -162,6 +162,7 @@ def info() -> None:
         "lstmext": lstmext.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}, NumPy {version('numpy')}",
         "kernels": f"{cpu.family()} (this CPU runs {', '.join(cpu.families())})",
+        "integers": cpu.integer_set(),
         "backend": ", ".join(f"{choose_backend('auto', dtype)} for {dtype}" for dtype in ("float32", "float64")),
         "blas": blas.describe(),
         "openmp": "yes" if cpu.has_openmp() else "no: each call uses one thread",

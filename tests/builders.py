@@ -15,9 +15,10 @@ import lstmext
 from lstmext.backends.cpu import engine
 from lstmext.backends.layouts import features_of, label
 from lstmext.backends.signature import alone_or_all
+from lstmext.formats.chain import chain_of
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Node, Output, Spec
-from lstmext.ir.stages import Input, Mask
+from lstmext.ir.stages import Dense, Input, Mask
 from lstmext.runtime import model as models
 
 import reference
@@ -49,6 +50,13 @@ def torch_model(backend="auto", dtype=None, precision=None, **sizes):
 
 def model_of(spec, backend="auto", dtype=None, precision=None):
     return models.model_of(prepare(spec, dtype), backend, precision)
+
+
+def lone_product(weights, bias=None):
+    """A model whose y is one narrow product of x. The cell beside it is there because a model needs one."""
+    spec = chain_of([torch_layer(inputs=weights.shape[1], hidden=1)], False)
+    nodes, outputs = (*spec.nodes, Node(Dense(weights, bias), (0,))), (Output("y", len(spec.nodes)),)
+    return model_of(replace(spec, nodes=nodes, outputs=outputs, precision=weights.values.dtype.name))
 
 
 def spec_of(model):

@@ -44,6 +44,10 @@ class Narrow:
         return self.values.shape
 
     @property
+    def dtype(self) -> np.dtype[np.float32]:
+        return np.dtype(np.float32)
+
+    @property
     def size(self) -> int:
         return self.values.size
 

@@ -59,12 +59,13 @@ typedef struct {
     double gain; /* the expected speed over one thread's */
 } option;
 
-/* Each thread reads all of the weights, which costs as much as a few more rows unless they are cached. */
+/* Each thread reads all of the weights, which costs as much as a few more rows unless they are cached. Cached
+ * integers come about as fast as one row uses them. */
 static option split_rows(const lstmext_model *model, size_t batch, size_t threads) {
-    const double reading = bytes_of(model, model->largest_cell) <= model->caches.l2 / 2 ? 0.5 : 3;
-    const size_t rows_each = divide_up(batch, threads);
-    const double gain = ((double)larger(batch, STREAMING_ROWS) + reading) /
-                        ((double)larger(rows_each, STREAMING_ROWS) + reading);
+    const bool cached = bytes_of(model, model->largest_cell) <= model->caches.l2 / 2;
+    const double reading = cached ? 0.5 : 3;
+    const size_t rows_each = divide_up(batch, threads), fewest = cached && model->widest_rounded ? 1 : STREAMING_ROWS;
+    const double gain = ((double)larger(batch, fewest) + reading) / ((double)larger(rows_each, fewest) + reading);
     return (option){SPLIT_ROWS, divide_up(batch, rows_each), gain};
 }
 

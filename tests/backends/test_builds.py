@@ -13,8 +13,11 @@ import pytest
 from hypothesis import given, settings
 
 from lstmext.backends import cpu
-from lstmext.backends.cpu.describing import describe
+from lstmext.backends.cpu.describing import MATRICES, describe
 from lstmext.backends.signature import alone_or_all
+from lstmext.ir.narrow import Narrow, narrowed
+from lstmext.ir.narrowing import with_precision
+from lstmext.ir.stages import Dense
 from lstmext.runtime.model import core_of
 
 import reference
@@ -24,7 +27,9 @@ from builders import (
     assert_same_bits,
     each,
     lengths_of,
+    lone_product,
     model_of,
+    normal,
     program_of,
     random_call,
     rows_of,
@@ -36,20 +41,36 @@ from strategies import SLACK, chains, networks
 pytestmark = pytest.mark.builds
 ROOT = Path(__file__).parents[2]
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-EMULATE = "" if "avx512" in cpu.families() else "-DLSTMEXT_EMULATE_AVX512 -Wno-psabi"
+NATIVE = [(family, name) for family in cpu.families() for name in cpu.integer_sets(family)]
+EMULATED = "-DLSTMEXT_EMULATE_AVX512 -DLSTMEXT_EMULATE_VNNI -Wno-psabi"
 
-# The compiler, what runs its program, and the families to run.
+# The compiler, what runs its program, and the families to run, each with its integer kernels.
 BUILDS = {
-    "neon": ("aarch64-linux-gnu-gcc -O2 -fopenmp -static", ["qemu-aarch64"], ["neon", "generic"]),
-    "avx512": (f"gcc -O1 -fopenmp {EMULATE}", [], ["avx512"]),
-    "sanitizers": (f"gcc {SANITIZE} -fopenmp", [], cpu.families()),
-    "clang": ("clang -O2 -fopenmp", [], cpu.families()),
-    "no OpenMP": ("gcc -O2", [], cpu.families()[:1]),
+    "neon": (
+        "aarch64-linux-gnu-gcc -O2 -fopenmp -static",
+        ["qemu-aarch64", "-cpu", "max"],
+        [("neon", "neondot"), ("neon", "neon"), ("generic", "generic")],
+    ),
+    "emulated x86": (
+        f"gcc -O1 -fopenmp {EMULATED}",
+        [],
+        [("avx512", "avx512vnni"), ("avx512", "avx512"), ("avx2", "avxvnni")],
+    ),
+    "sanitizers": (f"gcc {SANITIZE} -fopenmp", [], NATIVE),
+    "clang": ("clang -O2 -fopenmp", [], NATIVE),
+    "no OpenMP": ("gcc -O2", [], NATIVE[:1]),
 }
+NARROW_TOLERANCE = {"int16": 1e-3, "int8": 0.06}  # as in test_precision.py
 
 
 def counted(array):
     return [0] if array is None else [array.size, array]
+
+
+def encode_array(name, array):
+    if isinstance(array, Narrow):
+        return [array.values.itemsize, *counted(array.values), *counted(array.scales), *counted(array.input_scales)]
+    return [0, *counted(array), 0, 0] if name in MATRICES else counted(array)
 
 
 def numbers_in(struct):
@@ -72,7 +93,7 @@ def encode_model(model):
     for sweep in description.passes:
         yield from (sweep.phase, sweep.clock, sweep.backward, len(sweep.ops))
         for spec, arrays in sweep.ops:
-            yield from (*numbers_in(spec), *(part for array in arrays.values() for part in counted(array)))
+            yield from (*numbers_in(spec), *(part for pair in arrays.items() for part in encode_array(*pair)))
 
 
 def encode_call(model, x, state, lengths, threads):
@@ -90,9 +111,37 @@ def encode_call(model, x, state, lengths, threads):
     return [*words, state[0].size, state[1].size], [*(form.shape for form in layout.y), layout.h, layout.c]
 
 
+def expected(model, x, state, lengths):
+    """The reference's results, their tolerance, and the very y that is wanted, if any.
+
+    A narrow product is exact, so with no bias every CPU has to give this one's bits.
+    """
+    spec = with_precision(spec_of(model), None)
+    if model.precision and isinstance(spec.nodes[-1].stage, Dense):
+        y = model(x, state, lengths=lengths)[0]
+        return (y, reference.run(spec, x, state, lengths)[1]), SLACK * TOLERANCE["float32"], y
+    tolerance = NARROW_TOLERANCE.get(model.precision, SLACK * TOLERANCE[model.dtype.name])
+    return reference.run(spec, x, state, lengths), tolerance, None
+
+
+def encoded(found):
+    """Each model with three calls: a batch on one thread, the same on three, and its first row alone."""
+    stream, expectations = [], []
+    for number, (model, steps, batch) in enumerate(found):
+        x, (h, c), lengths = random_call(model, steps, batch, ragged=number % 3 == 0)
+        stream += [*encode_model(model), 3]
+        calls = []
+        for rows, threads in ((slice(None), 1), (slice(None), 3), (slice(1), 1)):
+            some_x, ends = rows_of(x, model.inputs, rows), lengths_of(lengths, rows)
+            words, shapes = encode_call(model, some_x, (h[:, rows], c[:, rows]), ends, threads)
+            stream += words
+            calls.append(shapes)
+        expectations.append((model, calls, expected(model, x, (h, c), lengths)))
+    return np.concatenate([np.ravel(part) for part in (*stream, 0)], dtype=np.float64).tobytes(), expectations
+
+
 @pytest.fixture(scope="module")
 def cases():
-    """Each model with three calls: a batch on one thread, the same on three, and its first row alone."""
     found = []
 
     @settings(max_examples=200)
@@ -109,18 +158,22 @@ def cases():
         (torch_model(hidden=70, layers=3), 200, 1),
         (torch_model(inputs=40, hidden=401, projection=300), 30, 1),
     ]
-    stream, expectations = [], []
-    for number, (model, steps, batch) in enumerate(found):
-        x, (h, c), lengths = random_call(model, steps, batch, ragged=number % 3 == 0)
-        stream += [*encode_model(model), 3]
-        calls = []
-        for rows, threads in ((slice(None), 1), (slice(None), 3), (slice(1), 1)):
-            some_x, ends = rows_of(x, model.inputs, rows), lengths_of(lengths, rows)
-            words, shapes = encode_call(model, some_x, (h[:, rows], c[:, rows]), ends, threads)
-            stream += words
-            calls.append(shapes)
-        expectations.append((model, calls, reference.run(spec_of(model), x, (h, c), lengths)))
-    return np.concatenate([np.ravel(part) for part in (*stream, 0)], dtype=np.float64).tobytes(), expectations
+    return encoded(found)
+
+
+@pytest.fixture(scope="module")
+def narrow_cases():
+    found = []
+    for precision in NARROW_TOLERANCE:
+        for rows in range(1, 15):
+            weights = narrowed(normal(13 * rows, 5 * rows - 3, seed=rows), precision)
+            found += [(lone_product(weights), steps, rows) for steps in (1, 5)]
+        found += [
+            (torch_model(precision=precision, inputs=17, hidden=61, layers=2), 6, 9),
+            (torch_model(precision=precision, inputs=3, hidden=130, bidirectional=True), 20, 2),
+            (torch_model(precision=precision, inputs=1030, hidden=90, projection=70), 9, 1),
+        ]
+    return encoded(found)
 
 
 def build(compiler, folder):
@@ -136,17 +189,24 @@ def build(compiler, folder):
     return folder / "driver"
 
 
+def check(command, stream, expectations, path):
+    with path.open("w+b") as results:
+        subprocess.run(command, input=stream, stdout=results, check=True)
+        results.seek(0)
+        for model, calls, (want, tolerance, exact_y) in expectations:
+            arrays = [[np.fromfile(results, model.dtype, math.prod(n)).reshape(n) for n in call] for call in calls]
+            (y, (h, c)), threaded, row = ((alone_or_all(ys), (h, c)) for *ys, h, c in arrays)
+            assert_close((y, (h, c)), want, tolerance)
+            assert exact_y is None or np.array_equal(y, exact_y)
+            assert_same_bits(threaded, (y, (h, c)))
+            assert_same_bits(row, (rows_of(y, model.outputs, slice(1)), (h[:, :1], c[:, :1])))
+
+
 @pytest.mark.parametrize("name", BUILDS)
-def test_matches_the_reference_with_the_same_bits(tmp_path, cases, name):
-    (compiler, launcher, families), (stream, expectations) = BUILDS[name], cases
+def test_matches_the_reference_with_the_same_bits(tmp_path, cases, narrow_cases, name):
+    compiler, launcher, kernels = BUILDS[name]
     driver = build(compiler, tmp_path)
-    for family in families:
-        with (tmp_path / "results").open("w+b") as results:
-            subprocess.run([*launcher, driver, family], input=stream, stdout=results, check=True)
-            results.seek(0)
-            for model, calls, want in expectations:
-                arrays = [[np.fromfile(results, model.dtype, math.prod(n)).reshape(n) for n in call] for call in calls]
-                (y, (h, c)), threaded, row = ((alone_or_all(ys), (h, c)) for *ys, h, c in arrays)
-                assert_close((y, (h, c)), want, SLACK * TOLERANCE[model.dtype.name])
-                assert_same_bits(threaded, (y, (h, c)))
-                assert_same_bits(row, (rows_of(y, model.outputs, slice(1)), (h[:, :1], c[:, :1])))
+    for pair in dict(kernels).items():
+        check([*launcher, driver, *pair], *cases, tmp_path / "results")
+    for pair in kernels:
+        check([*launcher, driver, *pair], *narrow_cases, tmp_path / "results")

@@ -3,13 +3,17 @@
 import numpy as np
 import pytest
 
-from builders import assert_matches_reference, assert_same_bits, random_call, torch_model
+from lstmext.formats.chain import chain_of
+from lstmext.ir.stages import Dense
+
+from builders import assert_matches_reference, assert_same_bits, model_of, normal, random_call, torch_layer, torch_model
 
 FORWARD = [
     {"inputs": 1, "hidden": 20},
     {"inputs": 33, "hidden": 126, "layers": 2},
     {"inputs": 9, "hidden": 70, "projection": 19},
 ]
+FORWARD += [sizes | {"precision": precision} for sizes in FORWARD[1:] for precision in ("int16", "int8")]
 MODELS = [*FORWARD, {"inputs": 17, "hidden": 52, "layers": 2, "bidirectional": True}]
 
 
@@ -35,6 +39,31 @@ def test_chunking(family, sizes, batch):
     assert_same_bits((np.concatenate(pieces), stream.state), model(x, state))
 
 
+@pytest.mark.parametrize("hidden", [*range(1, 22), 24, 25, 26, 32, 33, 34, 36, 40, 41, 42, 48, 49, 52, 56, 64])
+def test_a_tiny_cell_and_its_head_on_every_path(family, hidden):
+    """Few rows go one by one, more go across the lanes, and a wide input takes the usual way."""
+    for inputs, outputs in ((1, 1), (3, 4), (4 * hidden, 2)):
+        layer = torch_layer(inputs=inputs, hidden=hidden)
+        model = model_of(chain_of([layer, Dense(normal(outputs, hidden), normal(outputs))], False), "simd")
+        x, (h0, c0), lengths = random_call(model, 7, 37, ragged=inputs == 3)
+        assert_matches_reference(model, x, (h0, c0), lengths, slack=4)
+        y, (h, c) = model(x, (h0, c0), lengths=lengths)
+        for rows in (slice(1), slice(3), slice(15), slice(17)):
+            part = model(x[:, rows], (h0[:, rows], c0[:, rows]), lengths=None if lengths is None else lengths[rows])
+            assert_same_bits(part, (y[:, rows], (h[:, rows], c[:, rows])))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("hidden", [64, 65, 66, 68, 73, 80, 95, 96, 97, 161])
+def test_a_lone_row_that_takes_its_steps_in_pairs(family, dtype, hidden):
+    model = torch_model("simd", dtype, inputs=3, hidden=hidden, bidirectional=True)
+    for steps in (3, 4, 5, 6, 600):
+        x, (h0, c0), _ = random_call(model, steps, 2)
+        y, (h, c) = model(x, (h0, c0))
+        assert_same_bits(model(x[:, :1], (h0[:, :1], c0[:, :1])), (y[:, :1], (h[:, :1], c[:, :1])))
+    assert_matches_reference(model, x[:40, :1], (h0[:, :1], c0[:, :1]))
+
+
 @pytest.mark.parametrize("sizes", MODELS)
 def test_layout(family, sizes):
     model = torch_model("simd", **sizes)
@@ -55,16 +84,18 @@ def test_layout(family, sizes):
         pytest.param({"hidden": 390, "projection": 201, "bidirectional": True}, 20, 5, id="projected-units"),
     ],
 )
-def test_threads(many_threads, family, sizes, steps, batch, ragged):
-    model = torch_model("simd", **sizes)
+@pytest.mark.parametrize("precision", [None, "int16", "int8"])
+def test_threads(many_threads, family, precision, sizes, steps, batch, ragged):
+    model = torch_model("simd", precision=precision, **sizes)
     x, state, lengths = random_call(model, steps, batch, ragged)
     alone = model(x, state, lengths=lengths, threads=1)
     for threads in (2, 3, 8):
         assert_same_bits(model(x, state, lengths=lengths, threads=threads), alone)
-    assert_matches_reference(model, x, state, lengths, threads=2)
+    if not precision:
+        assert_matches_reference(model, x, state, lengths, threads=2)
 
 
-@pytest.mark.parametrize("sizes", [{}, {"projection": 150}, {"bidirectional": True}])
+@pytest.mark.parametrize("sizes", [{}, {"projection": 150}, {"bidirectional": True}, {"precision": "int8"}])
 def test_a_thread_with_short_rows_assists_one_with_long_rows(many_threads, family, sizes):
     model = torch_model("simd", hidden=203, **sizes)
     x, state, _ = random_call(model, 300, 24)

@@ -212,8 +212,9 @@ def narrow_peepholes(document, arrays):
     [
         ("int8", starting_with("values", -128), "holds -128"),
         ("int16", starting_with("values", -32768), "holds -32768"),
-        ("int16", starting_with("values", 32767, -32767, 208), f"past the limit of {LONGEST_VECTOR:,}"),
-        ("int16", starting_with("values", *[32767] * 64), "a row of length 262,136"),
+        ("int16", starting_with("values", 16384), "holds 16384"),
+        ("int16", starting_with("values", *[16383, -16383] * 4, 418), f"past the limit of {LONGEST_VECTOR:,}"),
+        ("int16", starting_with("values", *[16383] * 64), "a row of length 131,064"),
         ("int16", with_inputs(MOST_INPUTS["int16"] + 1), "inputs of input_weights in int16 is 4,097"),
         ("int8", changing("values", lambda a: a.astype(np.uint8)), "holds uint8, but the model's precision is int8"),
         ("int8", changing("values", lambda a: a.astype(np.int16)), "holds int16, but"),
@@ -240,13 +241,13 @@ def test_damaged_narrow_bundle(tmp_path, precision, damage, message):
 
 def test_a_narrow_bundle_may_reach_the_limits_in_any_byte_order(tmp_path):
     def at_the_limit(document, arrays):
-        starting_with("values", 32767, -32767, 207)(document, arrays)
+        starting_with("values", *[16383, -16383] * 4, 417)(document, arrays)
         changing("values", lambda a: np.asfortranarray(a.astype(">i2")))(document, arrays)
 
     torch_model(precision="int16", inputs=128, hidden=128).save(tmp_path / "model.npz")
     model = load_damaged(tmp_path / "model.npz", tmp_path / "model.npz", at_the_limit)
     values = spec_of(model).cells[0].input_weights.values
-    assert values.dtype == np.int16 and values.flags.c_contiguous and list(values[0, :3]) == [32767, -32767, 207]
+    assert values.dtype == np.int16 and values.flags.c_contiguous and list(values[0, 6:9]) == [16383, -16383, 417]
 
 
 def places_in(part):
