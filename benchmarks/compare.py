@@ -8,6 +8,7 @@ the one given; lstmext gets that one.
 
 import argparse
 import os
+import platform
 import statistics
 import subprocess
 import tempfile
@@ -21,46 +22,55 @@ from pathlib import Path
 
 import numpy as np
 
-from engines import ENGINES, PEERS, Call, exact_result
+from engines import ENGINES, INT8_PEERS, NARROW_ENGINES, PEERS, Call, exact_result
 from peer_models import Array
 from timing import fresh_process, median_seconds
 from workloads import SUITES, Problem, Workload
 
 HERE = Path(__file__).parent
-Rounds = dict[tuple[str, int, str], list[float]]  # seconds, by engine, threads and workload
+ALL_ENGINES = ENGINES | NARROW_ENGINES
+RIVALS = {"simd": PEERS, "int16": PEERS, "int8": PEERS + INT8_PEERS}
+TOLERANCES = {"simd": 5e-6, "blas": 5e-6, "int16": 1e-3, "int8": 0.03}
+TOLERANCES |= dict.fromkeys(PEERS, 5e-5) | dict.fromkeys(INT8_PEERS, 0.1)
 
+Rounds = dict[tuple[str, int, str], list[float]]  # seconds, by engine, threads and workload
+Errors = dict[tuple[str, str], float]  # RMS, by engine and workload
 
 _calls: dict[Workload, Call] = {}  # in a worker, whose engine is set up once for each workload
 
 
-def prepare(engine: str, threads: int, shape: Workload, want: Array) -> None:
+def prepare(engine: str, threads: int, shape: Workload, want: Array) -> float:
+    """Returns the RMS error."""
     _calls.clear()
-    _calls[shape] = ENGINES[engine](Problem(shape), threads)
-    np.testing.assert_allclose(_calls[shape](), want, atol=5e-5 if engine in PEERS else 5e-6, rtol=0, err_msg=engine)
+    _calls[shape] = ALL_ENGINES[engine](Problem(shape), threads)
+    np.testing.assert_allclose(y := _calls[shape](), want, atol=TOLERANCES[engine], rtol=0, err_msg=engine)
+    return float(np.sqrt(np.mean(np.square(y - want))))
 
 
 def take_turn(shape: Workload, core: int | None) -> float:
     if core is not None:
         os.sched_setaffinity(0, {core})
-    seconds = median_seconds(_calls[shape], 0.08)
-    time.sleep(0.05)  # until its threads stop spinning
+    seconds = median_seconds(_calls[shape], 0.04)
+    if core is None:
+        time.sleep(0.05)  # until its threads stop spinning
     return seconds
 
 
-def measure(shapes: list[Workload], thread_counts: list[int], rounds: int) -> Rounds:
+def measure(shapes: list[Workload], thread_counts: list[int], rounds: int) -> tuple[Rounds, Errors]:
     times: Rounds = defaultdict(list)
+    errors: Errors = {}
     cores: Sequence[int | None] = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [None]
     with ExitStack() as stack:
-        workers = {(name, n): stack.enter_context(fresh_process()) for n in thread_counts for name in ENGINES}
+        workers = {(name, n): stack.enter_context(fresh_process()) for n in thread_counts for name in ALL_ENGINES}
         for shape in shapes:
             want = exact_result(shape)
             for (engine, threads), worker in workers.items():
                 os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # a worker starts at its first task
-                worker.submit(prepare, engine, threads, shape, want).result()
+                errors[engine, shape.name] = worker.submit(prepare, engine, threads, shape, want).result()
             for core, ((engine, threads), worker) in product(islice(cycle(cores), rounds), workers.items()):
                 turn = worker.submit(take_turn, shape, core if threads == 1 else None)
                 times[engine, threads, shape.name].append(turn.result())
-    return times
+    return times, errors
 
 
 def peak_gflops(family: str) -> float:
@@ -70,42 +80,69 @@ def peak_gflops(family: str) -> float:
         return float(subprocess.check_output(f"{folder}/peak"))
 
 
-def report(shapes: list[Workload], times: Rounds, threads: int, peak: float) -> list[float]:
-    """Prints a table, and returns simd's speed over the fastest peer's for each workload."""
-    columns = [
-        "Workload",
-        "L, I, H, T, B",
-        *ENGINES,
-        "Speed-up",
-        "Share of peak",
-        *["Scaling"] * (threads > 1),
-        "Spread",
-    ]
-    print(f"\nThreads: {threads}\n\n| {' | '.join(columns)} |\n|---|---|{'--:|' * (len(columns) - 2)}")
-    ratios = []
+def speed_up(times: Rounds, shape: Workload, engine: str, threads: int) -> float:
+    """Over the fastest of its rivals."""
+    mine = np.array(times[engine, threads, shape.name])
+    return min(float(np.median(times[peer, n, shape.name] / mine)) for peer in RIVALS[engine] for n in (1, threads))
+
+
+def milliseconds(times: Rounds, shape: Workload, engine: str, threads: int) -> str:
+    counts = (1, threads) if engine in PEERS + INT8_PEERS else (threads,)
+    return f"{min(np.median(times[engine, n, shape.name]) for n in counts) * 1e3:#.3g}".rstrip(".")
+
+
+def print_table(rows: list[dict[str, str]], text_columns: int = 1) -> None:
+    print(f"\n| {' | '.join(rows[0])} |\n|{'---|' * text_columns}{'--:|' * (len(rows[0]) - text_columns)}")
+    for row in rows:
+        print(f"| {' | '.join(row.values())} |")
+
+
+def report_speed_ups(shapes: list[Workload], ratios: dict[int, dict[str, list[float]]]) -> None:
+    columns = {
+        f"{name_of(engine)}, {threads}": [*row, statistics.geometric_mean(row)]
+        for threads, rows in ratios.items()
+        for engine, row in rows.items()
+    }
+    rows = [{"Workload": shape.name, "L, I, H, T, B": shape.describe()} for shape in shapes]
+    rows.append({"Workload": "**Geometric mean**", "L, I, H, T, B": ""})
+    print_table([row | {name: f"{cells[n]:.2f}" for name, cells in columns.items()} for n, row in enumerate(rows)], 2)
+
+
+def report_times(shapes: list[Workload], times: Rounds, threads: int, peak: float) -> None:
+    rows = []
     for shape in shapes:
-        turns = {(engine, n): np.array(row) for (engine, n, name), row in times.items() if name == shape.name}
-        mine = turns["simd", threads]
-        ratios.append(min(float(np.median(turns[peer, n] / mine)) for peer in PEERS for n in (1, threads)))
-        typical = {engine: np.median(turns[engine, threads]) for engine in ENGINES}
-        typical |= {peer: min(typical[peer], np.median(turns[peer, 1])) for peer in PEERS}
-        cells = [shape.name, shape.describe(), *(f"{seconds * 1e3:#.3g}".rstrip(".") for seconds in typical.values())]
-        cells += [f"**{ratios[-1]:.2f}**", f"{Problem(shape).flops() / mine.min() / 1e9 / (peak * threads):.0%}"]
-        cells += [f"{np.median(turns['simd', 1] / mine):.2f}"] * (threads > 1)
-        print(f"| {' | '.join(cells)} | {mine.max() / mine.min() - 1:.0%} |")
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}.")
-    return ratios
+        mine = times["simd", threads, shape.name]
+        row = {"Workload": shape.name} | {name_of(one): milliseconds(times, shape, one, threads) for one in ALL_ENGINES}
+        row["Share of peak"] = f"{Problem(shape).flops() / min(mine) / 1e9 / (peak * threads):.0%}"
+        rows.append(row | {"Spread": f"{max(mine) / min(mine) - 1:.0%}"})
+    print_table(rows)
 
 
-def draw(shapes: list[Workload], ratios: dict[int, list[float]], path: Path) -> None:
+def report_errors(shapes: list[Workload], errors: Errors) -> None:
+    print_table(
+        [
+            {"Workload": shape.name}
+            | {name_of(one): f"{errors[one, shape.name]:.1e}" for one in ("simd", *NARROW_ENGINES)}
+            for shape in shapes
+        ]
+    )
+
+
+def name_of(engine: str) -> str:
+    return "float32" if engine == "simd" else engine
+
+
+def draw(shapes: list[Workload], ratios: dict[str, list[float]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((7, 4.2), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(ratios)
-    for index, (threads, row) in enumerate(ratios.items()):
-        places = np.arange(len(row)) - 0.4 + (index + 0.5) * height
-        bars = axes.barh(places, row, height, label=f"{threads} thread{'s' * (threads > 1)}")
+    figure = Figure((7, 5.4), layout="constrained")
+    axes, height = figure.subplots(), 0.84 / len(ratios)
+    for index, (engine, row) in enumerate(ratios.items()):
+        places = np.arange(len(row)) - 0.42 + (index + 0.5) * height
+        rivals = "int8 too" if engine == "int8" else "float32"
+        bars = axes.barh(places, row, height, label=f"{name_of(engine)}, against their {rivals}")
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.set_title(title, fontsize=10)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(shapes)), [shape.name for shape in shapes])
     axes.set_xlabel("Speed over the fastest of ONNX Runtime, PyTorch and OpenVINO")
@@ -116,23 +153,28 @@ def draw(shapes: list[Workload], ratios: dict[int, list[float]], path: Path) -> 
 
 
 def main() -> None:
-    from lstmext.backends.cpu import family
+    from lstmext.backends.cpu import family, integer_set
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="real")
     parser.add_argument("--threads", type=int, default=2, help="timed as well as one thread")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--chart", type=Path, help="also draw the speed-ups in this file")
+    parser.add_argument("--chart", type=Path, help="also draw one thread's speed-ups in this file")
+    parser.add_argument("--cpu", default=platform.machine(), help="its name, for the chart")
     arguments = parser.parse_args()
     shapes, counts, peak = SUITES[arguments.suite], sorted({1, arguments.threads}), peak_gflops(family())
     print(
-        f"{family()}, {peak} GFLOP/s a core;",
+        f"{family()} with {integer_set()} integers, {peak} GFLOP/s a core;",
         *(f"{x} {version(x)}" for x in ("onnxruntime", "torch", "openvino", "scipy")),
     )
-    times = measure(shapes, counts, arguments.rounds)
-    ratios = {threads: report(shapes, times, threads, peak) for threads in counts}
+    times, errors = measure(shapes, counts, arguments.rounds)
+    ratios = {n: {engine: [speed_up(times, shape, engine, n) for shape in shapes] for engine in RIVALS} for n in counts}
+    report_speed_ups(shapes, ratios)
+    for threads in counts:
+        report_times(shapes, times, threads, peak)
+    report_errors(shapes, errors)
     if arguments.chart:
-        draw(shapes, ratios, arguments.chart)
+        draw(shapes, ratios[1], f"{arguments.cpu}, one thread", arguments.chart)
 
 
 if __name__ == "__main__":

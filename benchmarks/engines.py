@@ -1,8 +1,12 @@
 """Sets up one problem on each engine, as its own documentation advises for speed, and returns the call."""
 
+import logging
 import sys
+import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,21 +58,32 @@ def as_onnx(problem: Problem, any_length: bool = False) -> tuple[bytes, dict[str
     ).SerializeToString(), feeds
 
 
-def with_lstmext(problem: Problem, threads: int, backend: str, dtype: str = "float32") -> Call:
+def with_lstmext(problem: Problem, threads: int, backend: str = "simd", **options: Any) -> Call:
     import lstmext
 
-    model = lstmext.LSTM.from_arrays(problem.weights, batch_first=False, backend=backend, dtype=dtype)
+    model = lstmext.LSTM.from_arrays(problem.weights, batch_first=False, backend=backend, **options)
     state, lengths = (problem.h0, problem.c0), problem.lengths if problem.shape.ragged else None
     return lambda: model(problem.x, state, lengths=lengths, threads=threads)[0]
 
 
 def exact_result(shape: Workload) -> Array:
-    return with_lstmext(Problem(shape), 1, "simd", "float64")()
+    return with_lstmext(Problem(shape), 1, dtype="float64")()
 
 
-def with_onnxruntime(problem: Problem, threads: int) -> Call:
+def quantised(model: bytes) -> bytes:
+    """With 7-bit weights, since ONNX Runtime's sums saturate at the full range on a CPU without VNNI."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(model)
+        quantize_dynamic(path, path, per_channel=True, reduce_range=True)
+        return path.read_bytes()
+
+
+def with_onnxruntime(problem: Problem, threads: int, int8: bool = False) -> Call:
     model, feeds = as_onnx(problem)
-    session = onnxruntime_session(model, threads)
+    session = onnxruntime_session(quantised(model) if int8 else model, threads)
     return lambda: session.run(None, feeds)[0]
 
 
@@ -92,12 +107,16 @@ def as_torch(problem: Problem) -> Any:
     return model
 
 
-def with_torch(problem: Problem, threads: int) -> Call:
+def with_torch(problem: Problem, threads: int, int8: bool = False) -> Call:
     import torch
     from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
     torch.set_num_threads(threads)
     model = as_torch(problem)
+    if int8:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that this interface is deprecated
+            model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(model), dtype=torch.qint8)[0]
     x, h0, c0, lengths = map(torch.from_numpy, (problem.x, problem.h0, problem.c0, problem.lengths))
     if not problem.shape.ragged:
         return lambda: model(x, (h0, c0))[0].numpy()
@@ -111,4 +130,9 @@ ENGINES: dict[str, Callable[[Problem, int], Call]] = {
     "simd": partial(with_lstmext, backend="simd"),
     "blas": partial(with_lstmext, backend="blas"),
     **dict(zip(PEERS, (with_onnxruntime, with_torch, with_openvino), strict=True)),
+}
+INT8_PEERS = ("ONNX Runtime int8", "PyTorch int8")
+NARROW_ENGINES: dict[str, Callable[[Problem, int], Call]] = {
+    **{precision: partial(with_lstmext, precision=precision) for precision in ("int16", "int8")},
+    **dict(zip(INT8_PEERS, (partial(with_onnxruntime, int8=True), partial(with_torch, int8=True)), strict=True)),
 }

@@ -5,6 +5,7 @@
 #define KERNEL(name) lstmext_##name##_avxvnni
 #ifdef LSTMEXT_EMULATE_VNNI
 #include <simde/x86/avx512.h>
+#define EMULATED
 #define VNNI(name) simde_mm256_##name##_epi32
 #else
 #define X86_EXTRAS ",avxvnni"

@@ -8,11 +8,11 @@ INLINE ints ints_larger(ints a, ints b) { return CALL(max_epi32, (x86_ints)a, (x
 #ifdef VNNI
 enum { INT8_SUMS = ACCUMULATORS, INT16_SUMS = ACCUMULATORS, INT8_OFFSET = 128 };
 
-INLINE ints ints_dot4(ints sum, const void *input, const void *weights) {
+INSTRUCTION ints ints_dot4(ints sum, const void *input, const void *weights) {
     return (ints)VNNI(dpbusd)((x86_ints)sum, (x86_ints)ints_splat(input), (x86_ints)ints_load(weights));
 }
 
-INLINE ints ints_dot2(ints sum, const void *input, const void *weights) {
+INSTRUCTION ints ints_dot2(ints sum, const void *input, const void *weights) {
     return (ints)VNNI(dpwssd)((x86_ints)sum, (x86_ints)ints_splat(input), (x86_ints)ints_load(weights));
 }
 #else
@@ -28,7 +28,7 @@ INLINE ints ints_bytewise(ints a, ints b) { return CALL(maddubs_epi16, (x86_ints
 INLINE ints ints_each(int32_t value) { return value + (ints){0}; }
 
 /* The weights are stored plus 128, and spilling.h sees to it that no pair saturates. */
-INLINE ints ints_dot4(ints sum, const void *input, const void *weights) {
+INSTRUCTION ints ints_dot4(ints sum, const void *input, const void *weights) {
     const ints pairs = ints_bytewise(ints_load(weights), ints_splat(input));
     return ints_add(sum, ints_pairwise(pairs, ints_each(0x00010001)));
 }
@@ -36,7 +36,7 @@ INLINE ints ints_dot4(ints sum, const void *input, const void *weights) {
 /* Winograd's inner product, since there are fewer multipliers than adders. For neighbouring words a and b,
  * (x_a + w_b)(x_b + w_a) has both of their products, and also x_a x_b and w_a w_b. Those are known
  * beforehand, and the sums start without them. */
-INLINE ints ints_dot2(ints sum, const real *input, const real *weights) {
+INSTRUCTION ints ints_dot2(ints sum, const real *input, const real *weights) {
     const ints first = CALL(add_epi16, (x86_ints)ints_splat(input), (x86_ints)ints_load(weights + PANEL));
     const ints second = CALL(add_epi16, (x86_ints)ints_splat(input + 1), (x86_ints)ints_load(weights));
     return ints_add(sum, ints_pairwise(first, second));

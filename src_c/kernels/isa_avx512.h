@@ -1,7 +1,8 @@
 /* AVX-512 F and BW: 32 registers of 64 bytes. Tests on other CPUs run it through SIMDe. */
 #ifdef LSTMEXT_EMULATE_AVX512
 #include <simde/x86/avx512.h>
-#define X86_TARGET "sse2"
+#define X86_TARGET "avx2,fma"
+#define EMULATED
 #define X86_PREFIX simde_mm512_
 typedef simde__m512i x86_ints;
 #else

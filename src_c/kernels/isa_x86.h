@@ -18,9 +18,16 @@ PRAGMA(GCC target(X86_TARGET))
 #define INTRINSIC(name) PASTE(X86_PREFIX, name, _pd)
 #endif
 
-INLINE vec vec_fma(vec a, vec b, vec c) { return INTRINSIC(fmadd)(a, b, c); }
+/* An emulated instruction is long, and copies of it in every tile would take minutes to compile. */
+#ifdef EMULATED
+#define INSTRUCTION static __attribute__((noinline, unused))
+#else
+#define INSTRUCTION INLINE
+#endif
+
+INSTRUCTION vec vec_fma(vec a, vec b, vec c) { return INTRINSIC(fmadd)(a, b, c); }
 INLINE vec vec_sqrt(vec x) { return INTRINSIC(sqrt)(x); }
 
 /* These instructions return their second operand when either is NaN. */
-INLINE vec vec_at_least(vec x, vec low) { return INTRINSIC(max)(low, x); }
-INLINE vec vec_at_most(vec x, vec high) { return INTRINSIC(min)(high, x); }
+INSTRUCTION vec vec_at_least(vec x, vec low) { return INTRINSIC(max)(low, x); }
+INSTRUCTION vec vec_at_most(vec x, vec high) { return INTRINSIC(min)(high, x); }

@@ -1,6 +1,6 @@
 """The C engine built in other ways: for every instruction set, with sanitizers, and without OpenMP.
 
-Needs Debian's clang, libomp-dev, gcc-aarch64-linux-gnu, qemu-user and libsimde-dev, on x86-64.
+Needs Debian's clang, libomp-dev, gcc-aarch64-linux-gnu, qemu-user and libsimde-dev, on x86-64 with AVX2.
 """
 
 import math
@@ -42,7 +42,7 @@ pytestmark = pytest.mark.builds
 ROOT = Path(__file__).parents[2]
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 NATIVE = [(family, name) for family in cpu.families() for name in cpu.integer_sets(family)]
-EMULATED = "-DLSTMEXT_EMULATE_AVX512 -DLSTMEXT_EMULATE_VNNI -Wno-psabi"
+EMULATED = "-mavx2 -mfma -DLSTMEXT_EMULATE_AVX512 -DLSTMEXT_EMULATE_VNNI -Wno-psabi"
 
 # The compiler, what runs its program, and the families to run, each with its integer kernels.
 BUILDS = {
@@ -176,16 +176,27 @@ def narrow_cases():
     return encoded(found)
 
 
-def build(compiler, folder):
+def is_run(source, kernels):
+    family, _, kind = source.stem.rpartition("_")
+    return kind not in ("f32", "f64", "int") or any(family == pair[kind == "int"] for pair in kernels)
+
+
+def build(compiler, kernels, folder):
+    """Kernels take long to compile, so those that won't be run are only read, and then left out."""
+
     def compile_one(source):
         target = folder / f"{source.stem}.o"
         flags = ["-std=c11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'src_c'}"]
+        if not is_run(source, kernels):
+            subprocess.run([*compiler.split(), *flags, "-fsyntax-only", source], check=True)
+            return None
         subprocess.run([*compiler.split(), *flags, "-c", source, "-o", target], check=True)
         return target
 
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(compile_one, [*(ROOT / "src_c").rglob("*.c"), ROOT / "tests" / "c" / "driver.c"]))
-    subprocess.run([*compiler.split(), *objects, "-lm", "-o", folder / "driver"], check=True)
+    linking = ["-lm", "-Wl,--unresolved-symbols=ignore-in-object-files", "-no-pie"]
+    subprocess.run([*compiler.split(), *filter(None, objects), *linking, "-o", folder / "driver"], check=True)
     return folder / "driver"
 
 
@@ -205,7 +216,7 @@ def check(command, stream, expectations, path):
 @pytest.mark.parametrize("name", BUILDS)
 def test_matches_the_reference_with_the_same_bits(tmp_path, cases, narrow_cases, name):
     compiler, launcher, kernels = BUILDS[name]
-    driver = build(compiler, tmp_path)
+    driver = build(compiler, kernels, tmp_path)
     for pair in dict(kernels).items():
         check([*launcher, driver, *pair], *cases, tmp_path / "results")
     for pair in kernels:
