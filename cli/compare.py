@@ -29,6 +29,8 @@ from .common import (
 )
 from .single import opened_call
 
+LARGE_SHARE = 0.03  # of an output, for an error to be remarked on
+
 
 @click.command(cls=Command, short_help="Show each precision's speed and error on your data.")
 @model_argument
@@ -96,7 +98,7 @@ def _remarks(core: Core, trials: Sequence[Trial]) -> Iterator[str]:
             "errors leave out what rounding them cost. Compare the original file to see all of it."
         )
     if core.spec.dtype != "float32":
-        yield f"full precision is {core.spec.dtype} here. To run this model narrow, load it with dtype='float32'."
+        yield f"full precision is {core.spec.dtype} here. To run it narrow, load it in Python with dtype='float32'."
     if idle := [trial.precision for trial in trials[1:] if not trial.is_narrow]:
         yield f"no stage goes narrow in {' or '.join(idle)}, since no matrix has a size that gains by it."
     for number, outlet in enumerate(core.program.outputs):
@@ -106,6 +108,11 @@ def _remarks(core: Core, trials: Sequence[Trial]) -> Iterator[str]:
         if full.left_out:
             yield f"{full.left_out:,} values of {name} are NaN or infinite at full precision, and are left out."
         for trial in trials:
+            if (rms := trial.errors[number].rms) and full.size and rms > LARGE_SHARE * full.size:
+                yield (
+                    f"{trial.precision}'s RMS error is {rms / full.size:.0%} of {name}'s RMS. "
+                    "Features of very different sizes, as in a spectrum or unscaled data, are the usual cause."
+                )
             if lost := trial.errors[number].lost:
                 yield (
                     f"{lost:,} values of {name} are NaN or infinite in {trial.precision}, but not at full precision; "

@@ -14,7 +14,7 @@ from lstmext.backends.cpu import threads
 from lstmext.formats import Constants, bundle
 from lstmext.formats.named import Guessed
 from lstmext.formats.selection import SelectNeeded, foremost
-from lstmext.ir.narrowing import with_precision
+from lstmext.ir.narrowing import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.ir.summary import describe_spec
 from lstmext.runtime.model import read_spec
@@ -25,6 +25,7 @@ from .common import (
     Command,
     layout_option,
     model_argument,
+    note,
     precision_option,
     refuse_to_replace,
     select_option,
@@ -75,8 +76,8 @@ def inspect(
         if hidden := len(error.parts) - len(shown):
             click.echo(f"  and {hidden} more, which --all lists")
         click.echo(f"\nThis runs: --select {shlex.quote(error.suggestion)}")
-        for note in notes:
-            click.echo(note)
+        for line in notes:
+            click.echo(line)
         click.echo(
             "To chain more parts, list them in order with commas; last, final and activations may be among them."
         )
@@ -106,7 +107,10 @@ def convert(
     if output.suffix.lower() != ".npz":
         raise click.BadParameter(f"{output} must end in .npz", param_hint="OUT.npz")
     refuse_to_replace(output, [model_path])
-    bundle.write(_in_precision(read_spec(model_path, select, constants, batch_first=batch_first), precision), output)
+    spec = _in_precision(read_spec(model_path, select, constants, batch_first=batch_first), precision)
+    bundle.write(spec, output)
+    if spec.precision and not has_narrow_matrices(spec):
+        note(f"no matrix is large enough to gain by {spec.precision}, so the weights are still float32.")
 
 
 def _in_precision(spec: Spec, precision: Request | None) -> Spec:

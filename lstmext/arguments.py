@@ -1,6 +1,7 @@
 """Checks of the plain arguments that users pass."""
 
 import operator
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ def integers(name: str, value: Any) -> Array:
 
 def row_numbers(rows: Any, batch: int) -> Array:
     """The rows of a stream that indices or a boolean mask name, in order, as int64 in 0..batch - 1."""
+    if isinstance(rows, slice | Set):
+        raise InputError(f"rows is a {type(rows).__name__}, but must be a list of indices, or a boolean mask")
     given = real_array("rows", rows, InputError)
     if given.ndim > 1:
         raise InputError(f"rows has shape {given.shape}, but must be a flat list of indices, or a boolean mask")

@@ -98,9 +98,9 @@ def of_step(program: Program, shapes: Sequence[Shape], rows: int) -> Layout:
         if shape != form.shape:
             fits = f"{form.shape}" + (f" or {form.shape[1:]}" if rows == 1 and not number else "")
             counted = "one row" if rows == 1 else f"{rows} rows"
+            hint = "; feed() takes several steps" * (len(shape) > len(form.shape) or (rows == 1 and len(shape) > 1))
             raise InputError(
-                f"{label('x', number, len(shapes))}_t has shape {shape}, but a step of {counted} takes {fits}; "
-                "feed() takes several steps"
+                f"{label('x', number, len(shapes))}_t has shape {shape}, but a step of {counted} takes {fits}{hint}"
             )
     return layout
 

@@ -42,7 +42,8 @@ def _compute_type(dtype: DTypeLike) -> Any:
     except (TypeError, ValueError, SyntaxError):
         name = repr(dtype)
     if name not in ("float32", "float64"):
-        raise InputError(f"dtype must be 'float32' or 'float64', or NumPy's types for them, not {name}")
+        hint = f"; for products in integers, pass precision={name!r}" * (name in ("int8", "int16"))
+        raise InputError(f"dtype must be 'float32' or 'float64', or NumPy's types for them, not {name}{hint}")
     return name
 
 

@@ -25,6 +25,6 @@ def choose_precision(spec: Spec, backend: str, request: Request | None) -> Preci
     if spec.dtype != "float32":
         raise InputError(
             f"the precision {request} needs a float32 model, but this one computes in {spec.dtype}; "
-            "load it with dtype='float32', or leave the precision out"
+            "load it in Python with dtype='float32' (its `save` writes such a bundle), or leave the precision out"
         )
     return request

@@ -74,7 +74,7 @@ static void take_steps_across(const lstmext_stretch *job, size_t first_row, size
                 sum_across(z + gate, weights, values, depth, 8);
         }
         KERNEL(plain_gates)(
-            &(lstmext_gates){.rows = 1, .units = hidden * LANES, .z = {z}, .c = {c}, .h = {h}});
+            &(lstmext_gates){.rows = 1, .units = hidden * LANES, .z = {z, 0}, .c = {c, 0}, .h = {h, 0}});
         gather_rows(row_of(job->h, row), job->h.stride, h, rows, hidden);
     }
     gather_rows(row_of(job->c, first_row), job->c.stride, c, rows, hidden);

@@ -31,7 +31,7 @@ INLINE sum_vec first_sum(tile_start start, size_t row, size_t column, size_t per
     if (words_at_once(per_word) == 2)
         return ints_add(ints_load(start.by_column + column), ints_splat(row_of(start.input, row)));
     if (IS_PAIRWISE) return ints_splat(row_of(start.input, row));
-    return per_word == 4 && INT8_OFFSET ? ints_load(start.by_column + column) : (ints){0};
+    return per_word == 4 && INT8_OFFSET != 0 ? ints_load(start.by_column + column) : (ints){0};
 }
 
 INLINE sum_vec add_products(sum_vec sum, const real *input, const real *weights, size_t per_word) {

@@ -10,7 +10,8 @@ INLINE ints field_of(ints words, unsigned field, unsigned bits) {
 }
 
 INLINE ints add_fields(ints sum, ints input, ints weights, const unsigned bits) {
-    UNROLL (field, 32 / bits)
+    const size_t fields = 32 / bits;
+    UNROLL (field, fields)
         sum += field_of(input, (unsigned)field, bits) * field_of(weights, (unsigned)field, bits);
     return sum;
 }

@@ -88,7 +88,7 @@ INLINE void finish_block(const lstmext_lone_row *job, size_t step, size_t unit) 
                                  .units = end_of_block(job, unit) - unit,
                                  .z = corner_of(job->z, step, 4 * unit),
                                  .recurrent = corner_of(job->upper, step % 2, 4 * unit),
-                                 .c = {(real *)job->c + unit},
+                                 .c = {(real *)job->c + unit, 0},
                                  .h = corner_of(job->h, step, unit)};
     KERNEL(plain_gates)(&gates);
 }

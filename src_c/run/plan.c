@@ -64,8 +64,10 @@ typedef struct {
 static option split_rows(const lstmext_model *model, size_t batch, size_t threads) {
     const bool cached = bytes_of(model, model->largest_cell) <= model->caches.l2 / 2;
     const double reading = cached ? 0.5 : 3;
-    const size_t rows_each = divide_up(batch, threads), fewest = cached && model->widest_rounded ? 1 : STREAMING_ROWS;
-    const double gain = ((double)larger(batch, fewest) + reading) / ((double)larger(rows_each, fewest) + reading);
+    const size_t rows_each = divide_up(batch, threads),
+                 fewest = cached && model->widest_rounded ? 1 : STREAMING_ROWS;
+    const double gain =
+        ((double)larger(batch, fewest) + reading) / ((double)larger(rows_each, fewest) + reading);
     return (option){SPLIT_ROWS, divide_up(batch, rows_each), gain};
 }
 

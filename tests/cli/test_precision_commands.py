@@ -38,6 +38,21 @@ def table(result):
     return [re.split(r" {2,}", line) for line in result.stdout.splitlines()[1:]]
 
 
+def test_convert_says_when_nothing_goes_narrow():
+    np.savez("small.npz", **torch_weights())
+    assert "still float32" in command("convert small.npz n.npz --precision int8").stderr
+    assert "still float32" not in command("convert w.npz n.npz --precision int8").stderr
+
+
+def test_compare_remarks_on_a_large_error():
+    weights, x = torch_weights(inputs=32, hidden=64), normal(20, 32)
+    weights["weight_ih_l0"][::2, 0] = 0
+    np.savez("w.npz", **weights)
+    for size, remarks in ((1, 0), (1000, 1)):
+        np.save("x.npy", x * np.r_[size, np.ones(31)])
+        assert command("compare w.npz x.npy --seconds 0.01").stderr.count("int8's RMS error is") == remarks
+
+
 def test_run_convert_and_bench():
     command("convert w.npz n.npz --precision int8")
     command("convert n.npz wide.npz --precision full")

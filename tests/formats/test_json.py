@@ -87,6 +87,13 @@ def test_aida_x_scales_the_sound_and_leaves_the_knobs(load):
     assert_gives(load(document, select="layer0,layer1,tanh"), np.tanh(network(X)))
 
 
+def test_a_gain_of_zero_decibels_shares_generated_code_with_any_other(load, tmp_path):
+    for name, gain in (("flat", 0), ("loud", 3)):
+        model = load(rtneural(in_skip=1, in_gain=gain, out_gain=gain)[0], name="amp.aidax")
+        lstmext.generate_c(model, tmp_path / name, name="amp", weights_file=True)
+    assert (tmp_path / "flat" / "amp.c").read_text() == (tmp_path / "loud" / "amp.c").read_text()
+
+
 def test_every_kind_of_rtneural_layer(load):
     convolution, norm, prelu, gru = nn.Conv1d(3, 4, 3, dilation=2), nn.BatchNorm1d(4).eval(), nn.PReLU(4), nn.GRU(4, 2)
     statistics = [norm.weight, norm.bias, norm.running_mean, norm.running_var]

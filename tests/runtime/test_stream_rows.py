@@ -116,6 +116,7 @@ def test_one_chosen_row_needs_no_batch_axis(backend):
         ([0, 4], r"rows holds 4, but this stream has rows 0\.\.3"),
         (np.array([0, -5]), "rows holds -5"),
         (np.array([0, 2**64 - 1], np.uint64), "rows holds 18446744073709551615"),
+        ({0, 1}, "rows is a set, but must be a list of indices"),
         ([0, 2**70], "rows must be an array of real numbers"),
         ([0.0, 1.0], "must hold integers or booleans"),
         (np.array([True, True]), r"boolean mask of shape \(2,\), but this stream has 4 rows"),

@@ -31,21 +31,21 @@ def selected(parts: Mapping[str, Sequence[Link]], select: str | None) -> list[Li
 
 
 def effect(
-    body: Sequence[Link], skip: int = 0, gains: tuple[float, float] = (1, 1), stored: StoredStates | None = None
+    body: Sequence[Link], skip: int = 0, gains: tuple[float, float] | None = None, stored: StoredStates | None = None
 ) -> Spec:
     """The first `skip` features of x are added to y. The first gain scales feature 0 alone: any others are knobs."""
     width = first_width([link for link in body if not isinstance(link, Slopes)]) or 1
     check_count("the number of features that skip the network", skip, 0, width)
     builder = Builder()
     x = builder.add(Input("x", "sequence", width))
-    wet = dry = x if gains[0] == 1 else builder.add(Scale(np.r_[gains[0], np.ones(width - 1)]), x)
+    wet = dry = x if gains is None else builder.add(Scale(np.r_[gains[0], np.ones(width - 1)]), x)
     for link in body:
         if isinstance(link, Slopes):
             wet = builder.add(Join("prelu"), wet, builder.add(Constant(link.values)))
         else:
             wet = builder.add(link, wet)
     wet = builder.add(Join("add"), wet, builder.add(Select(np.arange(skip)), dry)) if skip else wet
-    y = wet if gains[1] == 1 else builder.add(Scale(np.r_[gains[1]]), wet)
+    y = wet if gains is None else builder.add(Scale(np.r_[gains[1]]), wet)
     return builder.spec([x], [Output("y", y)], False, stored)
 
 

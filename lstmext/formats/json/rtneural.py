@@ -28,7 +28,10 @@ def read(document: Mapping[str, Any], select: str | None) -> Spec:
     if select is not None:
         return effect(selected(parts, select))
     check_count("in_skip", skip := int(document.get("in_skip") or 0), 0, 1)
-    return effect(selected(parts, None), skip, (_factor(document, "in_gain"), _factor(document, "out_gain")))
+    # A gain of 0 dB is still a weight, so that such models can share generated code.
+    has_gains = "in_gain" in document or "out_gain" in document
+    gains = (_factor(document, "in_gain"), _factor(document, "out_gain")) if has_gains else None
+    return effect(selected(parts, None), skip, gains)
 
 
 def _factor(document: Mapping[str, Any], name: str) -> float:
