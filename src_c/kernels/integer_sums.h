@@ -52,8 +52,8 @@ INLINE size_t spills_start(size_t words) { return (words + LANES - 1) / LANES * 
 #define EACH_SPILL(integers, words, statement)                                                               \
     for (const spill *                                                                                       \
              one = (const spill *)((integers) + spills_start(words)),                                        \
-            *past = one + ((const any_word *)(integers))[LSTMEXT_ROW_SPILLS - LSTMEXT_ROW_INTEGERS];         \
-         one < past; one++) {                                                                                \
+            *last = one + ((const any_word *)(integers))[LSTMEXT_ROW_SPILLS - LSTMEXT_ROW_INTEGERS];         \
+         one < last; one++) {                                                                                \
         statement;                                                                                           \
     }
 #endif

@@ -76,7 +76,8 @@ enum { LSTMEXT_ROW_SCALE, LSTMEXT_ROW_FIRST_SUM, LSTMEXT_ROW_SPILLS, LSTMEXT_ROW
 struct lstmext_integer_type {
     size_t per_word;
     int32_t input_offset; /* for an instruction that takes its inputs unsigned */
-    /* As in ints_x86.h: int8 weights are stored plus 128, and a sum gets w0 w2 + w1 w3 of every four. */
+    /* For x86 without VNNI; see ints_x86.h. Its int8 weights are stored plus 128. Its int16 product, which
+     * int8 may take too, adds w0 w2 + w1 w3 of every four weights to a sum. */
     bool pairwise;
     /* For a product of just these rows. `out` needs a word for each input, up to whole vectors of int8. */
     void (*round_rows)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix);

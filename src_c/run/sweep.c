@@ -60,14 +60,14 @@ static inline lstmext_rows rows_of(const lstmext_sweep *sweep, lstmext_part part
     return (lstmext_rows){lstmext_offset(model, model->constants[part.number].values, part.column), 0};
 }
 
-/* Whether the operation after a cell is a dense layer that a tiny cell's kernel can take along. */
+/* Whether the operation after a cell is a dense layer of floats that a tiny cell's kernel can take along. */
 static bool has_head(const lstmext_sweep *sweep, const lstmext_op *cell) {
     const lstmext_op *next = cell + 1;
     if (next == sweep->end || sweep->lane->call->profile || !lstmext_is_needed(sweep, next)) return false;
     const lstmext_part h = cell->spec.target, read = next->spec.source;
-    return next->spec.primitive == LSTMEXT_PRODUCT && next->spec.groups == 1 && next->spec.size == h.width &&
-           next->spec.inner <= sweep->lane->model->kernels->lanes && read.role == h.role &&
-           read.number == h.number && read.column == h.column;
+    return next->spec.primitive == LSTMEXT_PRODUCT && !next->dense.matrix.type && next->spec.groups == 1 &&
+           next->spec.size == h.width && next->spec.inner <= sweep->lane->model->kernels->lanes &&
+           read.role == h.role && read.number == h.number && read.column == h.column;
 }
 
 /* Like apply, this returns how many operations it did. */

@@ -13,7 +13,7 @@ import lstmext
 from lstmext import LSTM, InputError, ModelError, limits
 from lstmext.formats.chain import chain_of
 from lstmext.ir import program as ops
-from lstmext.ir.narrow import MOST_INPUTS, Narrow
+from lstmext.ir.narrow import MOST_INPUTS, Narrow, narrowed
 from lstmext.ir.narrowing import matrices_of
 from lstmext.ir.stages import TANH, Cell, Convolution, Dense, Embedding, Recurrent, Scale, Window
 
@@ -113,6 +113,13 @@ def test_a_small_model_keeps_its_bits_and_what_was_asked(tmp_path, precision):
     assert set(types(model)) == {"float32"}
     assert model.precision == lstmext.load(tmp_path / "model.npz").precision == precision
     assert_same_bits(model(x), model_of(spec, "simd")(x))
+
+
+@in_each_precision
+def test_a_bundle_may_have_a_narrow_head_on_a_tiny_cell(precision):
+    head = Dense(narrowed(matrix(4, 16), precision), normal(4))
+    spec, x = replace(chain_of([torch_layer(inputs=1, hidden=16), head], False), precision=precision), normal(9, 1)
+    assert_close(model_of(spec)(x), model_of(spec, precision="full")(x), TOLERANCE[precision])
 
 
 def test_each_matrix_is_judged_alone():

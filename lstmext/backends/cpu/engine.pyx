@@ -296,7 +296,8 @@ cdef class Engine:
         for number in range(self.output_count):
             y = part_of(out, number)
             if (
-                not (isinstance(<object> y, cnp.ndarray) and has_type(y, self.type_number) and has_contiguous_vectors(y))
+                not isinstance(<object> y, cnp.ndarray)
+                or not (has_type(y, self.type_number) and has_contiguous_vectors(y))
                 or not (has_shape(y, &frame.y[number]) and cnp.PyArray_ISWRITEABLE(y))
                 or is_broadcast(y) or may_overlap(y, out, number)
                 or may_overlap(y, inputs, self.input_count) or may_overlap(y, state, len(state))

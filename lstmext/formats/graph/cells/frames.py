@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from itertools import islice, product
 
@@ -78,18 +78,25 @@ def _widest(graph: Graph, readings: Readings, name: str) -> Trace:
     slides_over_input = window and fits <= (window.positions or 0) < 2 * fits
     stride, start = (window.stride, fits - _spare(window)) if window and slides_over_input else (1, 1)
     widths = range(start % stride or stride, max(_WIDTHS) + stride, stride)
-    low, high = 0, bisect_right(widths, fits)
-    if not is_too_wide(fits):
-        low = high
-        while not is_too_wide(widths[high := min(low + max(low // 4, 1), len(widths)) - 1]):
-            if high == len(widths) - 1:
-                raise unknown
-            low = high + 1
-        # It may only want a multiple of something.
-        if not at(widths[high]).is_whole and not any(is_too_wide(width) for width in _WIDTHS if width > fits):
-            raise unknown
+    fitting = bisect_right(widths, fits)
+    low, high = (0, fitting) if is_too_wide(fits) else _bracket(widths, fitting, is_too_wide)
+    if low == len(widths):
+        raise unknown
+    # A file that fails there may only want a multiple of something.
+    if low and not at(widths[high]).is_whole and not any(is_too_wide(one) for one in _WIDTHS if one > fits):
+        raise unknown
     width = widths[max(bisect_left(widths, True, low, high, key=is_too_wide) - 1, 0)]
     return at(width - _spare(window) if (window := _first_window(graph, at(width))) else width)
+
+
+def _bracket(widths: range, first: int, is_too_wide: Callable[[int], bool]) -> tuple[int, int]:
+    """The lowest and highest place that the first width too wide can have, found in growing strides from `first`."""
+    while first < len(widths):
+        last = min(first + max(first // 4, 1), len(widths)) - 1
+        if is_too_wide(widths[last]):
+            return first, last
+        first = last + 1
+    return len(widths), len(widths)
 
 
 def _first_window(graph: Graph, trace: Trace) -> Window | None:
