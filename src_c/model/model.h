@@ -4,7 +4,7 @@
 
 #include "include/sizes.h"
 #include "kernels/table.h"
-#include "model/machine.h"
+#include "model/caches.h"
 
 enum { VECTOR_CLOCK = 0 };
 
