@@ -21,7 +21,7 @@ INLINE vec gate_of(const vec *z, const size_t gate, const size_t vectors) {
     return first ? vec_shuffle(holder, holder, (vec_lane_numbers() + first) % LANES) : holder;
 }
 
-INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h) {
+INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h, bool leaves_h) {
     const size_t groups = (vectors + 3) / 4, pieces = (vectors + MOST_AT_ONCE - 1) / MOST_AT_ONCE;
     UNROLL (piece, pieces) {
         const size_t first = vectors * piece / pieces;
@@ -36,8 +36,25 @@ INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h) {
         vec_store(c + at * LANES, cell[at]);
         output[at] = gate_of(gates, 3, own);
     }
+    if (leaves_h) {
+        UNROLL (at, groups) vec_store(h + at * LANES, output[at]);
+        return;
+    }
     tanh_numerators(cell, groups, ALL_TERMS);
     UNROLL (at, groups) vec_store(h + at * LANES, next_h(output[at], cell[at]));
+}
+
+INLINE void finish_some_h(lstmext_rows c, lstmext_rows h, const size_t rows) {
+    vec cell[MOST_AT_ONCE];
+    UNROLL (row, rows) cell[row] = vec_load(row_of(c, row));
+    tanh_numerators(cell, rows, ALL_TERMS);
+    UNROLL (row, rows) vec_store(row_of(h, row), next_h(vec_load(row_of(h, row)), cell[row]));
+}
+
+/* h holds the output gates. Rows that are finished together hide each other's latency. */
+static __attribute__((noinline)) void finish_h(lstmext_rows c, lstmext_rows h, size_t rows, size_t units) {
+    for (size_t unit = 0; unit < units; unit += LANES)
+        IN_PIECES(rows, finish_some_h(corner_of(c, first, unit), corner_of(h, first, unit), count));
 }
 
 /* The head reads the same h as the next step's sums, so it is taken with those, one step late. A cell whose
@@ -50,8 +67,10 @@ INLINE void take_tiny_steps(const lstmext_stretch *job, const size_t vectors, co
     const real *weights = input_weights + inputs * vectors * LANES,
                *head = has_head ? job->head->panels : NULL;
     const lstmext_rows x = job->x, h = job->h, c = job->c, y = job->y;
+    const bool many = rows > 1;
     lstmext_rows previous = job->previous_h;
-    for (size_t step = 0; step < end; previous = (lstmext_rows){row_of(h, step), h.stride}, step += step_rows)
+    for (size_t step = 0; step < end;
+         previous = (lstmext_rows){row_of(h, step), h.stride}, step += step_rows) {
         for (size_t row = 0; row < rows; row++)
             UNROLL (piece, pieces) {
                 const size_t column = piece * cut * LANES, count = piece ? vectors - cut : cut;
@@ -63,8 +82,11 @@ INLINE void take_tiny_steps(const lstmext_stretch *job, const size_t vectors, co
                 add_terms(z, count, row_of(previous, row), hidden, weights + column, vectors,
                           with_head ? &head_sum : NULL, head);
                 if (with_head && step) vec_store(row_of(y, step - step_rows + row), head_sum);
-                finish_tiny_step(z, count, row_of(c, row) + column / 4, row_of(h, step + row) + column / 4);
+                finish_tiny_step(z, count, row_of(c, row) + column / 4, row_of(h, step + row) + column / 4,
+                                 many);
             }
+        if (many) finish_h(c, corner_of(h, step, 0), rows, hidden);
+    }
 }
 
 /* A last group fills one, two or four vectors. */
