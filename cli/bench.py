@@ -27,6 +27,7 @@ from .common import (
     select_option,
     set_option,
     threads_option,
+    time_unit,
 )
 
 COUNT = click.IntRange(1, 10**9)
@@ -91,7 +92,7 @@ def _report(name: str, call: Callable[[], object], flops: int, seconds: float) -
         call()
         times.append(time.perf_counter() - start)
     median, (low, *_, high) = statistics.median(times), statistics.quantiles(times, n=10, method="inclusive")
-    scale, unit = (1e3, "ms") if median >= 1e-3 else (1e6, "us")
+    scale, unit = time_unit(median)
     click.echo(
         f"{name}: {median * scale:.2f} {unit} (median of {len(times)}; 80% took {low * scale:.2f} to "
         f"{high * scale:.2f}), {flops / median / 1e9:.1f} GFLOP/s"

@@ -60,6 +60,11 @@ def refuse_to_replace(output: Path, sources: list[Path | None]) -> None:
             raise InputError(f"the output would replace {source}; choose another name")
 
 
+def time_unit(seconds: float) -> tuple[float, str]:
+    """The factor and the name of the unit in which to show such a time."""
+    return (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+
+
 def note(message: object) -> None:
     click.echo(f"Note: {message}", err=True)
 

@@ -26,6 +26,7 @@ from .common import (
     set_option,
     state_option,
     threads_option,
+    time_unit,
 )
 from .single import opened_call
 
@@ -76,7 +77,7 @@ def _table(trials: Sequence[Trial]) -> Iterator[str]:
     """A model's second output and those after it each add a row to every precision."""
     titles = ["precision", "time", "speed-up", "weight bytes", "output", "its RMS"]
     rows = [[*titles, "largest error", "RMS error", "arg-max differs"]]
-    scale, unit = (1e3, "ms") if trials[0].seconds >= 1e-3 else (1e6, "us")
+    scale, unit = time_unit(trials[0].seconds)
     for trial in trials:
         time = f"{trial.seconds * scale:.2f} {unit}"
         first = [trial.precision, time, f"{trial.speed_up:.2f}", f"{trial.weight_bytes:,}"]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lstmext.arrays import Array
+from lstmext.backends.signature import alone_or_all
 from lstmext.ir.checks import prepare
 from lstmext.ir.narrowing import has_narrow_matrices
 from lstmext.runtime.core import Core
@@ -53,7 +54,8 @@ def compare(
     calls = [_call(one, x, state, lengths=lengths, **options) for one in cores.values()]
     kept = _without_padding(cores["full"], x, lengths)
     wanted = kept(calls[0]()[0])
-    errors = [list(map(errors_of, kept(call()[0]), wanted)) for call in calls]
+    errors = [list(map(errors_of, wanted, wanted))]
+    errors += [list(map(errors_of, kept(call()[0]), wanted)) for call in calls[1:]]
     rounds = _in_turns(calls, seconds)
     times, speed_ups = np.median(rounds, axis=0), np.median(rounds[:, :1] / rounds, axis=0)
     return [
@@ -89,9 +91,9 @@ def _bytes(core: Core) -> int:
 
 def _call(core: Core, x: Any, state: Any, memory: Array | None = None, **options: Any) -> Callable[[], tuple[Any, Any]]:
     """x is converted here, so that converting it is not timed."""
-    xs = core.signature.convert_x(x, True)
+    converted = alone_or_all(core.signature.convert_x(x, True))
     memory = None if memory is None else memory.astype(core.signature.dtype)
-    return partial(core.run, xs if len(xs) > 1 else xs[0], state, memory=memory, **options)
+    return partial(core.run, converted, state, memory=memory, **options)
 
 
 def _without_padding(core: Core, x: Any, lengths: Any) -> Callable[[Any], list[Array]]:

@@ -7,7 +7,7 @@
  *
  * So the two parts are summed in either order. For the same bits, multiply.h too keeps them apart. */
 
-enum { BLOCK_UNITS = LSTMEXT_BLOCK_UNITS, BLOCK_COLUMNS = 4 * BLOCK_UNITS };
+enum { BLOCK_UNITS = LSTMEXT_BLOCK_UNITS };
 
 /* A block's weights, and where its sums are. */
 typedef struct {
@@ -16,6 +16,7 @@ typedef struct {
     lstmext_rows sums;
 } block_sums;
 
+/* multiply.h's tile without its set-up, which would take a fifth of so short a product. */
 INLINE void add_to_tile(const block_sums *block, size_t panel, lstmext_rows h, size_t first, size_t end,
                         const size_t rows, const size_t panels) {
     const size_t vectors = panels * PANEL_VECTORS, panel_stride = block->panel_stride;

@@ -22,6 +22,7 @@ from lstmext.runtime.model import core_of
 
 import reference
 from builders import (
+    NARROW_TOLERANCE,
     TOLERANCE,
     assert_close,
     assert_same_bits,
@@ -60,7 +61,6 @@ BUILDS = {
     "clang": ("clang -O2 -fopenmp", [], NATIVE),
     "no OpenMP": ("gcc -O2", [], NATIVE[:1]),
 }
-NARROW_TOLERANCE = {"int16": 1e-3, "int8": 0.06}  # as in test_precision.py
 
 
 def counted(array):
