@@ -67,10 +67,13 @@ def _narrowed(spec: Spec, precision: Precision) -> Spec:
 
 
 def _folded(spec: Spec) -> Spec:
-    """Nothing folds into integers later. An empty scaling stays behind, so that the stages keep their names."""
+    """Nothing folds into integers later. An empty scaling stays behind, so that the stages keep their names.
+
+    A scaling before a product stays. Unscaled, a large feature would round the small ones beside it to zero.
+    """
     nodes = (
         Node(Scale() if isinstance(old, Scale) and new is not old else new, reads)
-        for (old, reads), new in zip(spec.nodes, with_scalings_folded(spec), strict=True)
+        for (old, reads), new in zip(spec.nodes, with_scalings_folded(spec, forwards=False), strict=True)
     )
     return replace(spec, nodes=tuple(nodes))
 

@@ -15,8 +15,11 @@ from lstmext.ir.stages import IDENTITY, Convolution, Dense, Recurrent, Scale, St
 LARGEST_CANCELLING = 8.0
 
 
-def with_scalings_folded(spec: Spec) -> list[Stage]:
-    """Each node's stage. A scaling that was folded is the identity. None is folded into a `Narrow`."""
+def with_scalings_folded(spec: Spec, forwards: bool = True) -> list[Stage]:
+    """Each node's stage. A scaling that was folded is the identity. None is folded into a `Narrow`.
+
+    Without `forwards`, none is folded into a product that follows it.
+    """
     stages = [node.stage for node in spec.nodes]
     scalings = [(place, stage) for place, stage in enumerate(stages) if isinstance(stage, Scale) and stage.parameters]
     with np.errstate(over="ignore", invalid="ignore"):
@@ -28,7 +31,7 @@ def with_scalings_folded(spec: Spec) -> list[Stage]:
                 stages[home], stages[place], homes[place] = folded, IDENTITY, home
 
         homes = {}
-        for place, scaling in reversed(scalings):
+        for place, scaling in reversed(scalings if forwards else []):
             reader, *others = spec.readers[place] or [len(stages)]
             if stages[place] is IDENTITY or others or reader == len(stages) or spec.nodes[reader].reads[0] != place:
                 continue
