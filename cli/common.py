@@ -1,14 +1,17 @@
 """What the commands share: options, and turning a failure into one message."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from lstmext import InputError, ModelError
 from lstmext.backends import BACKENDS
 from lstmext.runtime.precisions import PRECISIONS
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
@@ -52,6 +55,22 @@ seconds_option = click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="How long to time."
 )
 threads_option = click.option("--threads", type=click.IntRange(min=1), metavar="N", help="The most threads to use.")
+
+
+def scaler_options(command: Function) -> Function:
+    for option in (
+        click.option("--allow-pickle", is_flag=True, help="Load a pickled scaler, which can run any code."),
+        click.option("--scale-y", type=PATH, metavar="F", help="Unscale the output with this scaler."),
+        click.option("--scale-x", type=PATH, metavar="F", help="Scale the input: a .json or .npz of offset and scale."),
+    ):
+        command = option(command)
+    return command
+
+
+def scalers(scale_x: Path | None, scale_y: Path | None, allow_pickle: bool) -> list[object]:
+    from lstmext.io.scalers import read_scaler
+
+    return [path and read_scaler(path, allow_pickle) for path in (scale_x, scale_y)]
 
 
 def refuse_to_replace(output: Path, sources: list[Path | None]) -> None:

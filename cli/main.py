@@ -19,6 +19,7 @@ from lstmext.ir.spec import Spec
 from lstmext.ir.summary import describe_spec
 from lstmext.runtime.model import read_spec
 from lstmext.runtime.precisions import Request, choose_precision
+from lstmext.runtime.scaling import with_scaling
 
 from .bench import bench
 from .common import (
@@ -28,6 +29,8 @@ from .common import (
     note,
     precision_option,
     refuse_to_replace,
+    scaler_options,
+    scalers,
     select_option,
     set_option,
 )
@@ -90,6 +93,7 @@ def inspect(
 @set_option
 @layout_option
 @precision_option
+@scaler_options
 def convert(
     model_path: Path,
     output: Path,
@@ -97,6 +101,9 @@ def convert(
     constants: Constants,
     batch_first: bool | None,
     precision: Request | None,
+    scale_x: Path | None,
+    scale_y: Path | None,
+    allow_pickle: bool,
 ) -> None:
     """Write a model as a bundle, which needs no extra to run.
 
@@ -106,8 +113,9 @@ def convert(
     """
     if output.suffix.lower() != ".npz":
         raise click.BadParameter(f"{output} must end in .npz", param_hint="OUT.npz")
-    refuse_to_replace(output, [model_path])
-    spec = _in_precision(read_spec(model_path, select, constants, batch_first=batch_first), precision)
+    refuse_to_replace(output, [model_path, scale_x, scale_y])
+    spec = read_spec(model_path, select, constants, batch_first=batch_first)
+    spec = _in_precision(with_scaling(spec, *scalers(scale_x, scale_y, allow_pickle)), precision)
     bundle.write(spec, output)
     if spec.precision and not has_narrow_matrices(spec):
         note(f"no matrix is large enough to gain by {spec.precision}, so the weights are still float32.")

@@ -12,6 +12,7 @@ import click
 
 from lstmext import LSTM
 from lstmext.batch.job import run_job
+from lstmext.batch.recipe import Recipe, source_of
 from lstmext.errors import listed
 from lstmext.runtime.model import core_of
 
@@ -31,14 +32,24 @@ def run_many(
     scheduler: str | None,
     resume: bool,
     threads: int | None,
+    recipe: Recipe,
 ) -> bool:
     """Returns whether every file succeeded."""
     with _cluster(scheduler) as (executor, workers):
         written, skipped, failed = run_job(
-            model, sources, folder, jobs or workers, executor, resume, True, threads or (1 if executor else None)
+            model,
+            sources,
+            folder,
+            jobs or workers,
+            executor,
+            resume,
+            True,
+            threads or (1 if executor else None),
+            recipe,
         )
     _print_failures(failed)
-    if core_of(model).program.batch_first is None:
+    were_arrays = not recipe.given and any(source_of(name) == "array" for name in (*written, *skipped, *failed))
+    if were_arrays and core_of(model).program.batch_first is None:
         note("the model records no layout, so any x with a batch axis was read as time-major.")
     click.echo(f"{len(written)} written, {len(skipped)} skipped, {len(failed)} failed")
     return not failed

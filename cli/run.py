@@ -1,12 +1,16 @@
 """`lstm-run`, which is also `lstmext run`."""
 
+import csv
 import os
 from pathlib import Path
+from typing import Any
 
 import click
 
 import lstmext
+from lstmext.batch.recipe import ARRAY_SUFFIXES, Recipe, Source, source_of
 from lstmext.formats import Constants
+from lstmext.io import sound, tables
 from lstmext.runtime.observers import Event
 from lstmext.runtime.precisions import Request
 
@@ -18,8 +22,11 @@ from .common import (
     layout_option,
     lengths_option,
     model_argument,
+    note,
     precision_option,
     refuse_to_replace,
+    scaler_options,
+    scalers,
     select_option,
     set_option,
     state_option,
@@ -28,11 +35,31 @@ from .common import (
 from .profile import print_profile
 from .single import STANDARD_STREAM, run_one
 
+COUNT = click.IntRange(min=1)
+OUTPUTS: dict[Source, tuple[str, ...]] = {
+    "array": (*ARRAY_SUFFIXES, *tables.TEXT_SUFFIXES),
+    "table": (*tables.TEXT_SUFFIXES, ".npy"),
+    "sound": (*sound.SUFFIXES, *tables.TEXT_SUFFIXES, ".npy"),
+}
+FILE_SUFFIXES = {suffix for suffixes in OUTPUTS.values() for suffix in suffixes}
+
+
+def _names(context: click.Context, option: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else next(csv.reader([text.replace("\n", " ")], skipinitialspace=True))
+
 
 @click.command(cls=Command, short_help="Run a model on an input.")
 @model_argument
 @click.argument("sources", metavar="INPUT...", type=PATH, nargs=-1, required=True)
-@click.option("-o", "--output", metavar="OUT", help="y.npy, r.npz for y, h and c, - for standard output, or a folder.")
+@click.option("-o", "--output", metavar="OUT", help="A .csv, .wav or .npy; an .npz for y, h and c; -; or a folder.")
+@click.option("--columns", metavar="A,B", callback=_names, help="The columns of a table that are the features.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="A table's decimal mark, if its numbers don't show it.")
+@click.option("--window", type=COUNT, metavar="N", help="Run each stretch of N rows by itself.")
+@click.option("--hop", type=COUNT, metavar="N", help="The rows between windows, or the samples between frames.")
+@click.option("--forecast", type=COUNT, metavar="N", help="Feed y back as x, and give the next N steps.")
+@scaler_options
+@click.option("--frame", type=COUNT, metavar="N", help="Make each step of a sound N samples.")
+@click.option("--rate", type=COUNT, metavar="HZ", help="Resample a sound to this rate.")
 @select_option
 @set_option
 @layout_option
@@ -41,7 +68,7 @@ from .single import STANDARD_STREAM, run_one
 @backend_option
 @precision_option
 @threads_option
-@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Threads for many inputs; by default, the cores.")
+@click.option("--jobs", type=COUNT, metavar="N", help="Threads for many inputs; by default, the cores.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run many inputs on this Dask cluster.")
 @click.option("--resume", is_flag=True, help="Skip inputs whose outputs are in the folder already.")
 @click.option("--profile", is_flag=True, help="Print each stage's time and GFLOP/s on standard error.")
@@ -64,21 +91,27 @@ def run(
     resume: bool,
     profile: bool,
     picture: Path | None,
+    scale_x: Path | None,
+    scale_y: Path | None,
+    allow_pickle: bool,
+    **steps: Any,
 ) -> None:
     """Run the LSTM in MODEL on each INPUT.
 
-    An INPUT is a .npy, a .npz with x (or x0, x1...) and maybe h0, c0 and lengths, a folder of those, or - for a .npy
-    on standard input. Many inputs need a folder for -o, which gets STEM.npy for each. Without -o, this prints the
-    shapes, the time and a preview, and writes nothing.
+    An INPUT is a table (.csv, .tsv, .parquet), a sound (.wav, .flac), a .npy, a .npz with x (or x0, x1...) and maybe
+    h0, c0 and lengths, a folder of those, or - for a .npy on standard input. Many inputs need a folder for -o, which
+    gets a file for each. Without -o, this prints the shapes, the time and a preview, and writes nothing.
 
     \b
     Examples:
-      lstm-run weights.npz input.npy
+      lstm-run model.keras prices.csv --columns Close --forecast 30 -o next.csv
+      lstm-run amp.nam take.wav -o out.wav
       lstm-run weights.npz input.npy --batch-first -o y.npy
       lstm-run model.onnx recordings/ -o results/ --jobs 8 --resume
     """
     if "" in (output, scheduler):
         raise click.UsageError(f"{'-o' if output == '' else '--scheduler'} is empty")
+    (recipe := Recipe(**steps)).check()
     target = Path(output) if output else None
     to_folder = output is not None and (output.endswith(os.sep) or Path(output).is_dir())
     many = to_folder or len(sources) > 1 or sources[0].is_dir() or resume or bool(scheduler)
@@ -86,13 +119,18 @@ def run(
         one_only = {"--lengths": lengths, "--state": state, "--plot": picture, "-": STANDARD_STREAM in sources}
         _check_many(target, to_folder, [name for name, given in one_only.items() if given], profile and bool(scheduler))
     else:
-        _check_one(target, picture, [model_path, *sources, lengths])
+        _check_one(source_of(sources[0].name), target, picture, [model_path, *sources, lengths, scale_x, scale_y])
+    is_data = not many and _is_data(sources[0], target, recipe, {"--lengths": lengths, "--state": state})
     if many or threads:
         os.environ["OPENBLAS_NUM_THREADS"] = str(1 if many else threads)  # SciPy reads it when blas is first used
 
     model = lstmext.load(
         model_path, select=select, constants=constants, batch_first=batch_first, backend=backend, precision=precision
     )
+    if scale_x or scale_y:
+        model = model.with_scaling(*scalers(scale_x, scale_y, allow_pickle))
+    if recipe.forecast and bool(scale_x) != bool(scale_y):
+        note("a forecast feeds y back as x, so it usually needs both --scale-x and --scale-y.")
     events: list[Event] = []
     if profile:
         model.add_observer(events.append)
@@ -100,7 +138,11 @@ def run(
     if many and target:
         from .many import run_many
 
-        succeeded = run_many(model, list(sources), target, jobs, scheduler, resume, threads)
+        succeeded = run_many(model, list(sources), target, jobs, scheduler, resume, threads, recipe)
+    elif is_data:
+        from .data import run_data
+
+        run_data(model, sources[0], target, recipe, picture, threads)
     else:
         run_one(model, sources[0], target, lengths, state, picture, threads)
     if profile:
@@ -110,7 +152,7 @@ def run(
 
 
 def _check_many(folder: Path | None, is_folder: bool, one_only: list[str], remote_profile: bool) -> None:
-    if not is_folder and (not folder or folder == STANDARD_STREAM or folder.suffix.lower() in (".npy", ".npz")):
+    if not is_folder and (not folder or folder == STANDARD_STREAM or folder.suffix.lower() in FILE_SUFFIXES):
         raise click.UsageError(
             "many inputs, --resume and --scheduler need a folder for the results: -o FOLDER. "
             "A model with several inputs takes one .npz, with x0, x1 and so on"
@@ -121,12 +163,22 @@ def _check_many(folder: Path | None, is_folder: bool, one_only: list[str], remot
         raise click.UsageError("--profile can't see a cluster's workers; leave out --scheduler")
 
 
-def _check_one(output: Path | None, picture: Path | None, sources: list[Path | None]) -> None:
+def _is_data(source: Path, output: Path | None, recipe: Recipe, for_arrays: dict[str, Path | None]) -> bool:
+    """Whether the run is one of a table or a sound, or treats an array as a table."""
+    to_table = output is not None and source_of(output.name) == "table"
+    if not (recipe.given or to_table or source_of(source.name) != "array"):
+        return False
+    given = {**for_arrays, "an .npz output": output and output.suffix.lower() == ".npz", "-": source == STANDARD_STREAM}
+    if names := [name for name in given if given[name]]:
+        raise click.UsageError(f"{names[0]} goes with arrays alone, and not with tables, sounds, windows or forecasts")
+    return True
+
+
+def _check_one(source: Source, output: Path | None, picture: Path | None, sources: list[Path | None]) -> None:
     if output and output != STANDARD_STREAM:
-        if output.suffix.lower() not in (".npy", ".npz"):
-            raise click.BadParameter(
-                f"{output} must end in .npy or .npz, or in / for a folder, or be -", param_hint="-o"
-            )
+        if output.suffix.lower() not in (suffixes := OUTPUTS[source]):
+            endings = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
+            raise click.BadParameter(f"{output} must end in {endings}, or in / for a folder, or be -", param_hint="-o")
         refuse_to_replace(output, sources)
     if picture:
         plot.check_possible(picture)

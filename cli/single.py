@@ -41,7 +41,7 @@ def run_one(
         raise InputError(f"this model has {len(model.outputs)} outputs, which need an .npz: -o results.npz")
     with opened_call(core, source, lengths, state) as call:
         if output and not picture:
-            with _written(output) as file:
+            with written(output) as file:
                 outputs.run_and_write(core, call, file, contents, threads, None)
         else:
             ys = _run_whole(core, call, output, contents, threads)
@@ -53,7 +53,7 @@ def run_one(
 def opened_call(core: Core, source: Path, lengths: Path | None, state: Path | None) -> Iterator[Call]:
     """What the files hold. A layout that was assumed is told at the end, or with the error."""
     with ExitStack() as stack:
-        with _naming(source):
+        with naming(source):
             call = inputs.read_call(*stack.enter_context(_opened(source)), core.program)
         _add_files(core, call, source, lengths, state)
         assumption = _assumed_layout(core, call.x[0].shape)
@@ -73,7 +73,7 @@ def _run_whole(
     ys, final = chunks.run_whole(core, call, threads)
     seconds = time.perf_counter() - start
     if output:
-        with _written(output) as file:
+        with written(output) as file:
             outputs.write(file, contents, ys, final)
     else:
         _print_summary(core, call, ys, final, seconds)
@@ -93,7 +93,7 @@ def _opened(path: Path) -> Iterator[tuple[IO[bytes], int]]:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -105,15 +105,15 @@ def _add_files(core: Core, call: Call, source: Path, lengths: Path | None, state
         if path and getattr(call, name) is not None:
             raise InputError(f"{source} holds its own {name}, so --{name} would be ambiguous; give only one")
     if lengths:
-        with _naming(lengths), _opened(lengths) as (file, size):
+        with naming(lengths), _opened(lengths) as (file, size):
             call.lengths = inputs.read_lengths(file, size, core.program)
     if state:
-        with _naming(state), _opened(state) as (file, size):
+        with naming(state), _opened(state) as (file, size):
             call.state, call.memory = inputs.read_state(file, size, core.program)
 
 
 @contextmanager
-def _written(output: Path) -> Iterator[IO[bytes]]:
+def written(output: Path) -> Iterator[IO[bytes]]:
     if output != STANDARD_STREAM:
         with replacing(output) as file:
             yield file
@@ -140,7 +140,9 @@ def _print_summary(core: Core, call: Call, ys: tuple[Array, ...], final: chunks.
     click.echo(f"{shapes('x', call.x)} -> {shapes('y', ys)}, h {final[0].shape}, c {final[1].shape}")
     click.echo(f"{seconds * 1e3:.3f} ms on {core.arithmetic}")
     for number, y in enumerate(ys):
-        prefix = f"{label('y', number, len(ys))} = "
-        click.echo(
-            prefix + np.array2string(y, precision=4, suppress_small=True, threshold=48, edgeitems=2, prefix=prefix)
-        )
+        click.echo(preview(label("y", number, len(ys)), y))
+
+
+def preview(name: str, y: Array) -> str:
+    prefix = f"{name} = "
+    return prefix + np.array2string(y, precision=4, suppress_small=True, threshold=48, edgeitems=2, prefix=prefix)

@@ -16,6 +16,8 @@ __all__ = [
     "ModelError",
     "Stream",
     "Workspace",
+    "accelerate",
+    "from_torch",
     "generate_c",
     "load",
     "onnx_lstm",
@@ -26,12 +28,16 @@ __all__ = [
 if TYPE_CHECKING:
     from lstmext.backends.cpu import Workspace
     from lstmext.batch.job import run_files
+    from lstmext.pytorch.accelerating import accelerate
+    from lstmext.pytorch.converting import from_torch
     from lstmext.runtime.generating import generate_c
     from lstmext.runtime.model import LSTM, load, validate
     from lstmext.runtime.onnx_operator import onnx_lstm
     from lstmext.runtime.stream import Stream
 else:
     _HOMES = {
+        "accelerate": "pytorch.accelerating",
+        "from_torch": "pytorch.converting",
         "generate_c": "runtime.generating",
         "run_files": "batch.job",
         "Workspace": "backends.cpu",

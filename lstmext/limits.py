@@ -13,6 +13,8 @@ MOST_REACH = 1 << 31  # steps that strides, windows and crops span together
 MOST_MEMORY = 1 << 26  # values that a row carries from step to step, besides h and c
 MOST_CELLS = 1 << 16  # H
 MOST_FEATURES = 1 << 22  # in any vector
+MOST_FORECAST = 1 << 24  # steps
+MOST_HERTZ = 1 << 20  # that a sound is resampled to; the filter may have 20 times as many taps
 MOST_WEIGHTS_IN_C = 1 << 26  # a gigabyte of source
 MOST_SESSION_BYTES = 1 << 30  # in generated C; linkers refuse static data much larger
 

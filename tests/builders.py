@@ -50,6 +50,26 @@ def torch_model(backend="auto", dtype=None, precision=None, **sizes):
     return lstmext.LSTM.from_arrays(torch_weights(**sizes), backend=backend, dtype=dtype, precision=precision)
 
 
+def headed_model(inputs=1, outputs=1, pooled=True, steps=None, batch_first=True, **sizes):
+    """Cells and a dense head, on the last step or on each, as if built for so many steps."""
+    width = sizes.get("hidden", 7) * (1 + sizes.get("bidirectional", False))
+    weights = {f"rnn.{name}": 3 * value for name, value in torch_weights(inputs, **sizes).items()}
+    weights |= {"fc.weight": normal(outputs, width) / 2, "fc.bias": normal(outputs) / 9}
+    spec = spec_of(lstmext.LSTM.from_arrays(weights, select="rnn,last,fc" if pooled else "rnn,fc"))
+    nodes = (Node(Input("x", "sequence", inputs, steps)), *spec.nodes[1:])
+    return model_of(replace(spec, nodes=nodes, batch_first=batch_first))
+
+
+def lstmext_command(line, status=0):
+    from click.testing import CliRunner
+
+    from lstmext.cli.main import main
+
+    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
 def model_of(spec, backend="auto", dtype=None, precision=None):
     return models.model_of(prepare(spec, dtype), backend, precision)
 

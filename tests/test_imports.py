@@ -15,6 +15,7 @@ MAY_USE = {
     "formats": {"ir", "io"},
     "backends": {"ir"},
     "runtime": {"ir", "io", "formats", "backends"},
+    "pytorch": {"ir", "io", "formats", "backends", "runtime"},
     "batch": {"ir", "io", "formats", "backends", "runtime"},
 }
 FILES = {

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from lstmext.arguments import whole_number
 from lstmext.backends.cpu import threads as cpu_threads
 from lstmext.batch import planning
+from lstmext.batch.recipe import Recipe
 from lstmext.batch.tasks import Item, Outcome, run_task
 from lstmext.errors import InputError, listed, warn
 from lstmext.io import atomic
@@ -40,16 +41,25 @@ def run_files(
     executor: Executor | None = None,
     resume: bool = False,
     progress: bool = False,
+    columns: str | Sequence[str] | None = None,
+    decimal: Literal[".", ","] | None = None,
+    window: int | None = None,
+    hop: int | None = None,
+    forecast: int | None = None,
+    frame: int | None = None,
+    rate: int | None = None,
 ) -> Report:
-    """Run a model on .npy and .npz files, or folders of them, and write each y to `out_dir/STEM.npy`.
+    """Run a model on arrays, tables or sounds, or folders of them, and write each y to `out_dir`.
 
-    A model with several outputs writes `STEM.npz`.
+    An array gives `STEM.npy`, or `STEM.npz` of several outputs. A table gives `STEM.csv`, and a sound gives a sound if
+    the model makes one, and else `STEM.csv`. The options from `columns` on are those of lstm-run.
 
     The work goes to `jobs` threads, by default one for each core, or to `executor`, whose workers must share this file
     system. A bad file is reported and the rest go on. `resume` skips inputs whose outputs exist, and warns
     of those that are older than their input or the model's file.
     """
-    written, skipped, failed = run_job(model, inputs, out_dir, jobs, executor, resume, progress, None)
+    (recipe := Recipe(columns, decimal, window, hop, forecast, frame, rate)).check()
+    written, skipped, failed = run_job(model, inputs, out_dir, jobs, executor, resume, progress, None, recipe)
     return Report([*map(Path, written)], [*map(Path, skipped)], {Path(name): failed[name] for name in failed})
 
 
@@ -62,6 +72,7 @@ def run_job(
     resume: bool,
     progress: bool,
     threads: int | None,
+    recipe: Recipe,
 ) -> tuple[list[str], list[str], dict[str, Exception]]:
     """`run_files`, with a bound on the threads of each call. The report is in strings, which cost less than Paths."""
     import click
@@ -71,7 +82,7 @@ def run_job(
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise InputError(f"executor must be an instance of concurrent.futures.Executor, not {executor!r}")
     workers = cpu_threads.default_count() if jobs is None else whole_number("jobs", jobs, 1)
-    items = planning.plan(inputs, os.fspath(out_dir), core.path, ".npy" if len(core.program.outputs) == 1 else ".npz")
+    items = planning.plan(inputs, os.fspath(out_dir), core, recipe)
     todo = [item for item in items if not (resume and item.done)]
     if resume and (stale := [item.output for item in items if item.stale]):
         warn(

@@ -19,8 +19,9 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.backends.layouts import features_of
-from lstmext.batch import chunks, outputs, small_files
+from lstmext.batch import chunks, data_files, outputs, small_files
 from lstmext.batch.inputs import opened, read_call
+from lstmext.batch.recipe import Recipe
 from lstmext.errors import ModelError
 from lstmext.io import atomic, npy
 from lstmext.io.files import replacing
@@ -44,6 +45,7 @@ class Item(NamedTuple):
     done: bool  # the output exists, and is therefore whole
     stale: bool  # and it is older than the source or the model
     earlier: tuple[int, int] | None  # the output's version before the job
+    recipe: Recipe | None  # None for an array that runs as it is
 
 
 class SavedModel(NamedTuple):
@@ -99,16 +101,23 @@ def run_task(
     for place in sorted(set(range(len(items))) - written):
         check_stop()
         try:
-            with opened(items[place].source) as (file, size):
-                call = read_call(file, size, core.program)
-                with replacing(items[place].output) as output:
-                    contents: outputs.Contents = "y" if len(core.program.outputs) == 1 else "outputs"
-                    outputs.run_and_write(core, call, output, contents, threads, check_stop)
-                    check_stop()
+            _run_alone(core, items[place], threads, check_stop)
         except Exception as error:
             error.__cause__ = error.__context__ = None  # tracebacks would keep the file's arrays alive
             failures[place] = error.with_traceback(None)
     return failures
+
+
+def _run_alone(core: Core, item: Item, threads: int | None, check_stop: Callable[[], None]) -> None:
+    if item.recipe:
+        data_files.run(core, item.source, item.output, item.recipe, threads, check_stop)
+        return
+    with opened(item.source) as (file, size):
+        call = read_call(file, size, core.program)
+        with replacing(item.output) as output:
+            contents: outputs.Contents = "y" if len(core.program.outputs) == 1 else "outputs"
+            outputs.run_and_write(core, call, output, contents, threads, check_stop)
+            check_stop()
 
 
 def _can_share_a_batch(program: Program) -> bool:
@@ -120,7 +129,8 @@ def _can_share_a_batch(program: Program) -> bool:
 def _read_shorts(core: Core, items: Sequence[Item]) -> Iterator[_Short]:
     if not _can_share_a_batch(core.program):
         return
-    places = [place for place, item in enumerate(items) if 0 < item.size <= chunks.CHUNK_BYTES // FEWEST_IN_A_BATCH]
+    most_bytes = chunks.CHUNK_BYTES // FEWEST_IN_A_BATCH
+    places = [place for place, item in enumerate(items) if 0 < item.size <= most_bytes and not item.recipe]
     contents = small_files.read_all([(items[place].source, items[place].size) for place in places])
     most_steps, features = chunks.steps_in_a_chunk(core) // FEWEST_IN_A_BATCH, features_of(core.program.inputs[0].port)
     for place, data in zip(places, contents, strict=True):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from numbers import Real
@@ -16,6 +17,7 @@ from lstmext.io.files import check_archive, check_start
 from lstmext.ir.spec import Spec
 
 Constants = Mapping[str, float]  # for a file's scalar inputs
+RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")  # fixing one of these says what sound the model is for
 
 
 class Format(NamedTuple):
@@ -70,7 +72,8 @@ def read(path: str | os.PathLike[str], select: str | None, constants: Constants 
         raise ModelError(
             f"the file is damaged, or is no {file.suffix} model ({type(cause).__name__}: {cause})"
         ) from cause
-    return spec
+    rates = [float(value) for name, value in constants.items() if name in RATE_INPUTS and 1 <= value < np.inf]
+    return replace(spec, sample_rate=rates[0]) if rates else spec
 
 
 def is_zip(path: Path) -> bool:

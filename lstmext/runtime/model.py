@@ -167,6 +167,47 @@ class LSTM:
             self._core.warn_of_layout()
         return h, c
 
+    def predict(
+        self,
+        x: Any,
+        *,
+        window: int | None = None,
+        hop: int = 1,
+        columns: str | Sequence[Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Return y alone. The `options` are those of the call.
+
+        x may also be a Series, a DataFrame, whose features `columns` names, or a list of sequences, which gives a
+        list. For a model of one feature it may be 1-D, or (N, T). With `window`, each stretch of that many steps,
+        `hop` apart, runs from the default state, and the first axis of y counts those.
+        """
+        from lstmext.runtime.predicting import predict
+
+        return predict(self._core, x, window, hop, columns, options)
+
+    def forecast(self, history: Any, steps: int, *, window: int | None = None) -> Array:
+        """Feed y back as x, and return the `steps` that follow the history, as (steps, width).
+
+        With a `window`, which defaults to the length that the file was built for, each prediction comes from that
+        many latest steps alone, as in training. Without one, the state is carried.
+        """
+        from lstmext.runtime.forecasting import forecast
+
+        return forecast(self._core, history, steps, window)
+
+    def with_scaling(self, x: Any = None, y: Any = None) -> LSTM:
+        """Return a model that scales its input and unscales its output, so that both are in the data's own units.
+
+        Each is a fitted scikit-learn scaler or `(offset, scale)`, meaning `(value - offset) / scale`. Several inputs
+        or outputs take a tuple of those, with None for one that stays as it is.
+        """
+        from lstmext.runtime.scaling import with_scaling
+
+        core = self._core
+        spec = with_scaling(core.spec, x, y)
+        return model_of(spec, core.requested_backend, core.requested_precision, core.path, type(self))
+
     def submit(
         self, x: Inputs | Future[tuple[Any, State]], state: Sequence[ArrayLike] | None = None, **options: Any
     ) -> Future[tuple[Any, State]]:

@@ -12,12 +12,16 @@ Request = Literal["int16", "int8", "full"]
 PRECISIONS: tuple[Request, ...] = get_args(Request)
 
 
+def check_request(request: object) -> None:
+    if request is not None and (not isinstance(request, str) or request not in PRECISIONS):
+        raise InputError(f"precision is {request!r}, but must be None or one of {listed(PRECISIONS)}")
+
+
 def choose_precision(spec: Spec, backend: str, request: Request | None) -> Precision | None:
     """None is floating point throughout. What a bundle records gives way where it can't run, but a request does not."""
     if request is None:
         return spec.precision if spec.dtype == "float32" and backend in ("auto", "simd") else None
-    if not isinstance(request, str) or request not in PRECISIONS:
-        raise InputError(f"precision is {request!r}, but must be None or one of {listed(PRECISIONS)}")
+    check_request(request)
     if request == "full":
         return None
     if backend in ("blas", "opencl"):

@@ -6,12 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import lstmext
-from lstmext.cli.main import main
 
-from builders import normal, program_of, random_call, torch_model, torch_weights
+from builders import lstmext_command, normal, program_of, random_call, torch_model, torch_weights
 
 X = normal(6, 3, 5)
 MODEL = torch_model()
@@ -23,12 +21,6 @@ def folder(tmp_path, monkeypatch):
     np.savez("w.npz", **torch_weights())
     np.save("x.npy", X)
     return tmp_path
-
-
-def lstmext_command(line, status=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def test_summary_writes_nothing_and_names_the_assumed_layout(folder):
@@ -138,7 +130,8 @@ def test_simd_does_not_import_scipy():
         ("run w.npz x.npy -o x.npy", 1, "would replace x.npy"),
         ("run w.npz x.npy -o ./w.npz", 1, "would replace w.npz"),
         ("run w.npz x.npy -o absent/y.npy", 1, "absent/y.npy: No such file"),
-        ("run w.npz x.npy -o y.csv", 2, "must end in .npy or .npz"),
+        ("run w.npz x.npy -o y.csv", 1, "must be one sequence"),
+        ("run w.npz x.npy -o y.xlsx", 2, "must end in .npy"),
         ("run w.npz x.npy --plot y.txt", 2, "must end in .png"),
         ("run w.npz x.npy --threads 0", 2, "--threads"),
         ("run w.npz", 2, "INPUT"),

@@ -4,16 +4,15 @@ import re
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import lstmext
-from lstmext.cli.main import main
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Output
 from lstmext.runtime.comparing import compare, errors_of
 from lstmext.runtime.model import core_of
 
+from builders import lstmext_command as command
 from builders import model_of, named, normal, random_call, torch_layer, torch_model, torch_weights
 from networks import random_network
 
@@ -26,12 +25,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("w.npz", **torch_weights(**SIZES))
     np.save("x.npy", X)
-
-
-def command(line, status=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def table(result):

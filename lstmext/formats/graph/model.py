@@ -58,6 +58,7 @@ class Graph:
     variables: set[str] = field(default_factory=set)  # the inputs that the file keeps for itself between calls
     doubles: bool = False  # it computes in float64
     dequantised: bool = False
+    keeps_outputs: bool = False  # even the earlier points of a plain chain
 
     @cached_property
     def named(self) -> dict[str, list[Node]]:

@@ -36,7 +36,7 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     ys = {name: place for name, place in places.items() if name not in states}
     if not ys:
         ys = _among_states(graph, builder, tensors, places)
-    elif len(ys) > 1 and (end := _end_of_plain_chain(graph, trace, builder, ys)):
+    elif len(ys) > 1 and not graph.keeps_outputs and (end := _end_of_plain_chain(graph, trace, builder, ys)):
         if earlier := [name for name, place in ys.items() if place != ys[end]]:
             warn(f"y is the output {end}; the earlier output {listed(earlier)} is not returned")
         ys = {end: ys[end]}

@@ -1,0 +1,110 @@
+"""Scalers, each as an offset and a scale for every feature: scaled = (value - offset) / scale."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lstmext.arrays import Array, real_array
+from lstmext.errors import InputError, listed
+from lstmext.io import npy
+
+PICKLES = (".pkl", ".pickle", ".joblib", ".save", ".sav", ".gz", ".bin")
+PROBES = np.array([-40, -1, 0.3, 0.5, 2, 40])[:, None]  # scaled values, far enough out to meet any clipping
+
+
+class Scaler(NamedTuple):
+    offset: Array  # float64, of one value or one for each feature
+    scale: Array
+
+
+def scaler_of(given: Any) -> Scaler:
+    """Of a fitted scikit-learn scaler, or of (offset, scale)."""
+    if hasattr(given, "transform") and hasattr(given, "fit"):
+        given = _measured(given)
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise InputError(f"a scaler is a fitted one of scikit-learn, or (offset, scale), not a {type(given).__name__}")
+    offset, scale = map(_per_feature, Scaler._fields, given)
+    if 1 not in (len(offset), len(scale)) and len(offset) != len(scale):
+        raise InputError(f"the offset has {len(offset)} values, but the scale has {len(scale)}")
+    if not scale.all():
+        raise InputError(f"the scale of feature {np.argmin(scale != 0)} is zero; use 1 for a feature that is constant")
+    return Scaler(offset, scale)
+
+
+def _per_feature(name: str, value: Any) -> Array:
+    array = real_array(f"the {name}", value, InputError).astype(np.float64)
+    if not array.size or array.size != max(array.shape, default=1):
+        raise InputError(f"the {name} has shape {array.shape}, but must be one number, or one for each feature")
+    if not np.isfinite(array).all():
+        raise InputError(f"the {name} holds {array[~np.isfinite(array)][0]}, but must be finite")
+    return array.reshape(-1)
+
+
+def _measured(scaler: Any) -> tuple[Array, Array]:
+    """From what it does, and not from its attributes, which differ by class, option and release."""
+    name = type(scaler).__name__
+    if not hasattr(scaler, "n_features_in_"):
+        raise InputError(f"the {name} has not been fitted")
+    refusal = f"the {name} does more than shift and scale each feature, as by clipping; apply it to the data yourself"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the probes lack the columns' names
+        try:
+            offset, end = scaler.inverse_transform(np.array([[0.0], [1.0]]).repeat(scaler.n_features_in_, axis=1))
+            probes = PROBES * np.linspace(1, 2, len(offset))  # unlike in each feature, so that any mixing shows
+            agrees = np.allclose(scaler.transform(offset + probes * (end - offset)), probes, rtol=1e-5, atol=1e-5)
+        except (AttributeError, TypeError, ValueError) as cause:
+            raise InputError(refusal) from cause
+    if not agrees:
+        raise InputError(refusal)
+    return offset, end - offset
+
+
+def read_scaler(path: Path, allow_pickle: bool) -> Scaler:
+    try:
+        if path.suffix.lower() not in (".json", ".npz"):
+            return scaler_of(_unpickled(path, allow_pickle))
+        fields = _fields(path)
+        if not isinstance(fields, dict) or not fields.keys() >= {"offset", "scale"}:
+            found = listed(fields) if fields and isinstance(fields, dict) else "no names"
+            raise InputError(
+                f"it holds {found}, but a scaler holds offset and scale, meaning (value - offset) / scale. "
+                "Those are a StandardScaler's mean_ and scale_, and a MinMaxScaler's -min_ / scale_ and 1 / scale_"
+            )
+        if not_ours := sorted(fields.keys() & {"min", "min_", "data_min", "data_min_"}):
+            raise InputError(f"it also holds {not_ours[0]}, so its scale may be a MinMaxScaler's, which is 1 / ours")
+        return scaler_of((fields["offset"], fields["scale"]))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _fields(path: Path) -> object:
+    with path.open("rb") as file:
+        if path.suffix.lower() == ".npz":
+            return npy.read_archive(file, InputError)
+        try:
+            return json.load(file)
+        except (ValueError, RecursionError) as cause:
+            raise InputError(f"it is not JSON: {cause}") from cause
+
+
+def _unpickled(path: Path, allow_pickle: bool) -> object:
+    if not allow_pickle:
+        advice = "; a pickle can run any code, so pass --allow-pickle if you trust it"
+        raise InputError(
+            "a scaler is a .json or .npz with offset and scale" + advice * (path.suffix.lower() in PICKLES)
+        )
+    if not find_spec("sklearn"):
+        raise InputError("a pickled scaler needs the library that made it: pip install scikit-learn")
+    import joblib  # which scikit-learn brings, and which reads plain pickles too
+
+    with path.open("rb") as file:
+        try:
+            return joblib.load(file)
+        except Exception as cause:  # a pickle can fail in any way
+            raise InputError(f"it can't be unpickled ({type(cause).__name__}: {cause})") from cause

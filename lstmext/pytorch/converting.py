@@ -1,0 +1,107 @@
+"""`lstmext.from_torch`: exports a module to ONNX, reads that, and checks the result against the module."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lstmext.errors import InputError, ModelError, located
+from lstmext.formats import named
+from lstmext.io.extras import require
+from lstmext.ir.checks import prepare
+from lstmext.ir.spec import Spec
+from lstmext.pytorch.accelerating import check_module
+from lstmext.pytorch.checking import disagreement, tensors_in
+from lstmext.runtime.model import LSTM, model_of
+from lstmext.runtime.precisions import Request
+
+_WAY_OUT = "lstmext.accelerate(module) speeds up its recurrent layers alone"
+
+
+def from_torch(
+    module: Any,
+    example: Any,
+    *,
+    batch_first: bool | None = None,
+    backend: str = "auto",
+    precision: Request | None = None,
+    dtype: DTypeLike | None = None,
+) -> LSTM:
+    """Make a model of a whole `nn.Module`, as it runs after `eval()`. Weights are copied.
+
+    `example` is what its `forward` takes: a tensor, or a tuple of arguments. The model must give what the module
+    gives on it, or ModelError is raised. The options are those of `load`.
+    """
+    check_module(module)
+    arguments = tuple(_as_tensor(one, module) for one in (example if isinstance(example, tuple) else (example,)))
+    with _evaluating(module), located(type(module).__name__):
+        try:
+            outputs = tensors_in(module(*arguments))
+        except Exception as cause:
+            raise InputError(f"the module fails on the example ({type(cause).__name__}: {cause})") from cause
+        spec = _spec_of(module, arguments, len(outputs))
+        if problem := disagreement(model_of(prepare(spec), "auto"), module, arguments):
+            raise ModelError(f"{problem}; {_WAY_OUT}")
+    return model_of(prepare(spec, dtype, batch_first), backend, precision)
+
+
+def _as_tensor(value: Any, module: Any) -> Any:
+    import torch
+
+    if not isinstance(value, np.ndarray):
+        return value
+    tensor, like = torch.tensor(value), next(module.parameters(), torch.empty(0))
+    return tensor.to(like) if tensor.is_floating_point() else tensor.to(like.device)
+
+
+@contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    import torch
+
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+def _spec_of(module: Any, arguments: tuple[Any, ...], outputs: int) -> Spec:
+    """Its inputs are x0, x1... and its outputs y0, y1..., by their places among the module's tensors."""
+    import torch
+
+    if isinstance(module, torch.nn.LSTM) and module.proj_size:  # ONNX has no projection
+        return replace(named.read(module.state_dict(), None), batch_first=module.batch_first)
+    require("from_torch", "onnx", "onnx")
+    from lstmext.formats.graph import reading
+    from lstmext.formats.onnx.file import graph_of
+
+    names = {"input_names": _names("x", len(tensors_in(arguments))), "output_names": _names("y", outputs)}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "module.onnx")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            warnings.filterwarnings("ignore", module="torch")  # of batch sizes and such, which we lift
+            try:
+                # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
+                torch.onnx.export(module, arguments, path, dynamo=False, **names)
+            except Exception as cause:
+                raise ModelError(f"PyTorch can't export it ({cause}); {_WAY_OUT}") from cause
+        try:
+            return reading.read(replace(graph_of(path), keeps_outputs=True), None, {})
+        except ModelError as error:
+            raise ModelError(f"{getattr(error, 'reason', error)}; {_WAY_OUT}") from error
+
+
+def _names(letter: str, count: int) -> list[str]:
+    return [f"{letter}{place}" for place in range(count)]

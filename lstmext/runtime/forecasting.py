@@ -1,0 +1,69 @@
+"""`LSTM.forecast`: feeds a model its own output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from lstmext import limits
+from lstmext.arguments import whole_number
+from lstmext.arrays import Array
+from lstmext.errors import InputError, warn
+from lstmext.runtime.core import Core
+from lstmext.runtime.series import arrays_of, check_is_one_sequence
+from lstmext.runtime.stream import open_stream
+
+
+def forecast(core: Core, history: Any, steps: int, window: int | None, threads: int | None = None) -> Array:
+    check_feeds_back(core)
+    steps = whole_number("steps", steps, 0)
+    limits.check("the number of steps to forecast", steps, limits.MOST_FORECAST, InputError)
+    (past,) = arrays_of(core, history)
+    check_is_one_sequence(core, [past])
+    if window is None and (window := core.program.inputs[0].port.steps) == 1:
+        warn(
+            "the file was built for one step, so each prediction comes from the last step alone. "
+            "If it was trained with its state carried, feed a stream instead; if not, give a window of 1"
+        )
+    least = 1 if window is None else whole_number("window", window, 1)
+    if len(past) < least:
+        raise InputError(f"the history has {len(past)} steps, but the first prediction needs {least}")
+    if window is None:
+        return _carrying_state(core, past, steps, threads)
+    return _by_windows(core, past[-least:], steps, threads)
+
+
+def check_feeds_back(core: Core) -> None:
+    ports = [one.port for one in core.program.inputs] + [one.port for one in core.program.outputs]
+    if len(ports) != 2 or ports[0].kind != "sequence":
+        raise InputError("a forecast feeds y back as x, so it needs a model of one sequence of numbers and one output")
+    if ports[0].width != ports[1].width:
+        raise InputError(
+            f"a forecast feeds y back as x, but this model takes {ports[0].width} features and gives {ports[1].width}. "
+            "Run it on the last window instead, for the prediction that it makes by itself"
+        )
+
+
+def _by_windows(core: Core, past: Array, steps: int, threads: int | None) -> Array:
+    window, done = len(past), 0
+    series = np.empty((window + steps, past.shape[1]), core.signature.dtype)
+    series[:window] = past
+    while done < steps:
+        y, _ = core.run(series[done : done + window], threads=threads)
+        # A y of a fixed length is that many steps ahead. Any other ends with the one next step.
+        ahead = np.atleast_2d(y if core.program.outputs[0].clock.input is None else y[-1])[: steps - done]
+        series[window + done :][: len(ahead)] = ahead
+        done += len(ahead)
+    return series[window:]
+
+
+def _carrying_state(core: Core, past: Array, steps: int, threads: int | None) -> Array:
+    if reason := core.program.looks_ahead:
+        raise InputError(f"this model {reason}, so it can't carry its state; give the window that it was trained on")
+    stream, ahead = open_stream(core, 1, None, threads), np.empty((steps, past.shape[1]), core.signature.dtype)
+    stream.feed(past[:-1])
+    latest = past[-1]
+    for out in ahead:
+        latest = stream.step(latest, out=out)
+    return ahead

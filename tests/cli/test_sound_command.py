@@ -1,0 +1,143 @@
+"""`lstm-run` on sound."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+from scipy.signal import resample_poly
+
+import lstmext
+from lstmext.batch import sounds
+from lstmext.formats.chain import chain_of
+from lstmext.ir import stages
+
+from builders import headed_model, lstmext_command, model_of, normal, spec_of, torch_layer
+
+SOUND = normal(1000, 2) / 5
+AMP = model_of(replace(spec_of(headed_model(pooled=False).with_scaling(y=(0, 0.2))), sample_rate=16000.0))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sounds, "MOST_SAMPLES_IN_A_BLOCK", 300)
+    AMP.save("m.npz")
+    soundfile.write("in.wav", SOUND, 16000, "FLOAT")
+
+
+def through(model, sound):
+    return model.predict(np.ascontiguousarray(sound.T))[..., 0].T
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "step"),
+    [
+        ("in.wav", "PCM_16", 2**-15),
+        ("in.WAV", "PCM_24", 2**-23),
+        ("in.wav", "PCM_32", 2**-30),
+        ("in.wav", "FLOAT", 0),
+        ("in.flac", "PCM_16", 2**-15),
+    ],
+)
+@pytest.mark.parametrize("channels", [1, 5])
+def test_sound_to_sound_keeps_the_format(name, subtype, step, channels):
+    soundfile.write(name, normal(1000, channels) / 5, 16000, subtype)
+    assert lstmext_command(f"run m.npz {name} -o out{name}").output == ""
+    info = soundfile.info(f"out{name}")
+    assert (info.subtype, info.samplerate) == (subtype, 16000)
+    got, given = (soundfile.read(path, always_2d=True)[0] for path in (f"out{name}", name))
+    np.testing.assert_allclose(got, through(AMP, given).astype(float), atol=step, rtol=0, strict=True)
+
+
+def test_another_rate_is_refused_or_resampled():
+    soundfile.write("in.wav", SOUND, 44100, "FLOAT")
+    assert "rate is 44100 Hz, but the model's is 16000 Hz" in lstmext_command("run m.npz in.wav -o o.wav", 1).stderr
+    assert not Path("o.wav").exists()
+    lstmext_command("run m.npz in.wav --rate 16000 -o o.wav")
+    got, rate = soundfile.read("o.wav")
+    assert rate == 16000
+    np.testing.assert_allclose(got, through(AMP, resample_poly(SOUND, 160, 441)), atol=1e-5)
+    assert "made for 16000 Hz" in lstmext_command("run m.npz in.wav --rate 44100 -o o.wav").stderr
+
+
+@pytest.mark.parametrize(("subtype", "fate"), [("PCM_16", "were clipped"), ("FLOAT", "are kept")])
+def test_clipping_is_reported(subtype, fate):
+    (loud := AMP.with_scaling(y=(0, 30))).save("m.npz")
+    soundfile.write("in.wav", SOUND, 16000, subtype)
+    wanted = through(loud, soundfile.read("in.wav")[0])
+    words = f"{(abs(wanted) > 1).sum():,} samples lie outside [-1, 1] and {fate}"
+    assert words in lstmext_command("run m.npz in.wav -o o.wav").stderr
+    np.testing.assert_allclose(
+        soundfile.read("o.wav")[0], wanted if subtype == "FLOAT" else wanted.clip(-1, 1), atol=1e-4
+    )
+
+
+def frames(frame, hop):
+    padded = np.pad(SOUND, ((frame - hop, -len(SOUND) % hop), (0, 0)))
+    return np.stack([padded[start : start + frame].T for start in range(0, len(SOUND), hop)], axis=1)
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_frames_to_a_table_an_array_and_a_picture(bidirectional):
+    (model := headed_model(72, pooled=False, bidirectional=bidirectional)).save("m.npz")
+    wanted, run = model(frames(72, 64))[0], "run m.npz in.wav --frame 72 --hop 64"
+    lstmext_command(f"{run} -o p.csv --plot p.png")
+    out = pd.read_csv("p.csv")
+    np.testing.assert_array_equal(out[["y0", "y1"]].to_numpy(np.float32), wanted[..., 0].T)
+    np.testing.assert_allclose(out.seconds * 16000, [*range(64, 1000, 64), 1000])
+    lstmext_command(f"{run} -o p.npy")
+    np.testing.assert_array_equal(np.load("p.npy"), wanted, strict=True)
+    assert "write a .csv instead" in lstmext_command(f"{run} -o p.wav", 1).stderr
+
+
+def test_frames_that_give_sound():
+    (model := headed_model(9, 7, pooled=False)).save("m.npz")
+    lstmext_command("run m.npz in.wav --frame 9 --hop 7 -o o.wav")
+    np.testing.assert_array_equal(soundfile.read("o.wav")[0], model(frames(9, 7))[0].reshape(2, -1)[:, :1000].T)
+
+
+def test_a_summary_and_a_convolutions_history_cross_the_blocks():
+    causal = stages.Convolution(normal(5, 3, 1), None, stages.Window(3, before=2))
+    (model := model_of(chain_of([causal, torch_layer(), stages.Total("mean")], True))).save("m.npz")
+    lstmext_command("run m.npz in.wav -o o.csv")
+    np.testing.assert_allclose(pd.read_csv("o.csv"), [[1000 / 16000, *model.predict(SOUND.T).ravel()]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "words"),
+    [
+        (b"", "", "the file is empty"),
+        (b"not a sound at all", "", "can't be read as sound"),
+        (SOUND[:0], "", "no samples"),
+        (SOUND * np.nan, "", "gives nan"),
+        (SOUND, "--frame 4", "takes 1 features at each step, but a frame has 4 samples"),
+        (SOUND, "--hop 4", "would skip samples"),
+        (SOUND, "--window 4", "--window does not go with a sound"),
+        (SOUND, "--rate 1000000007", "past the limit"),
+    ],
+    ids=range(8),
+)
+def test_refusals(contents, options, words):
+    Path("in.wav").write_bytes(contents) if isinstance(contents, bytes) else soundfile.write(
+        "in.wav", contents, 16000, "FLOAT"
+    )
+    assert words in lstmext_command(f"run m.npz in.wav -o o.wav {options}", 1).stderr
+    assert not Path("o.wav").exists()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk():
+    Path("o.wav").symlink_to("/dev/full")
+    assert "o.wav: it can't be written" in lstmext_command("run m.npz in.wav -o o.wav", 1).stderr
+
+
+def test_a_folder_of_sounds():
+    soundfile.write("other.flac", SOUND[:50], 16000)
+    assert lstmext_command("run m.npz . -o out/").output == "2 written, 0 skipped, 0 failed\n"
+    np.testing.assert_array_equal(soundfile.read("out/in.wav")[0], through(AMP, SOUND))
+    assert soundfile.info("out/other.flac").frames == 50
+    report = lstmext.run_files(headed_model(10), ["in.wav", "other.flac"], "tables", frame=10)
+    assert [path.name for path in report.written] == ["in.csv", "other.csv"]

@@ -1,0 +1,216 @@
+"""Tables as people save them."""
+
+import csv
+import io
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lstmext import InputError
+from lstmext.io.tables import dates
+from lstmext.io.tables.columns import Column, Table
+from lstmext.io.tables.files import CsvWriter, read_table
+
+CLEAN = "Date,Close,Volume\n2024-01-30,1201.5,3000\n2024-01-31,-2.25,41000\n2024-02-01,0.125,5\n"
+VALUES = [[1201.5, 3000], [-2.25, 41000], [0.125, 5]]
+DATES = ["2024-01-30", "2024-01-31", "2024-02-01"]
+HEADER, *ROWS = CLEAN.splitlines()
+BODY = "\n".join(ROWS)
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, width=2, **options):
+        (path := tmp_path / "t.CSV").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_table(str(path), width, **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        EUROPEAN,
+        EUROPEAN.replace(";", "\t"),
+        EUROPEAN.replace("1201", "1.201").replace("3000", "3.000").replace("41000", "41.000"),
+        EUROPEAN.replace("1201", "1\u00a0201").replace("-2,", "\u22122,"),
+        CLEAN.replace("1201.5", '"$1,201.5"').replace("3000", '"3,000"').replace("0.125", "1.25E-01"),
+        "sep=;\n" + EUROPEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "\n" + CLEAN.replace("\n", "\n\n  \n,,\n"),
+        CLEAN.replace("\n", ",\n"),
+        "Prices, 2024\n\n" + CLEAN,
+        "Daily prices;;\n" + EUROPEAN,
+        "Station,1234\nExported,2024-03-01\n" + CLEAN,
+        BODY,
+        "Daily prices\n" + BODY,
+        "Date,2023,2024\n" + BODY,
+        pd.read_csv(io.StringIO(CLEAN)).to_csv(),
+        pd.read_csv(io.StringIO(CLEAN)).reset_index().to_csv(quoting=csv.QUOTE_ALL),
+        HEADER + "".join(f"\n{number},{row}" for number, row in enumerate(ROWS, 1)),
+    ],
+)
+def test_a_table_as_it_was_saved_is_the_clean_one(read, text):
+    table = read(text)
+    assert (table.values.tolist(), table.labels, table.label.role) == (VALUES, DATES, "dates")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"{HEADER}\n,USD,shares\n{BODY}", "rows 1 to 2 were all read as the header"),
+        (f"Price,Close,Volume\nTicker,ABC,ABC\nDate,,\n{BODY}", "rows 1 to 2 were all read as the header"),
+        (CLEAN + "Total,1199.375,44005", "row 5, 'Total', was left out"),
+        (CLEAN + "\nSource: the exchange", "row 6, 'Source: the exchange', was left out"),
+    ],
+)
+def test_rows_that_are_left_out_are_told(read, text, words):
+    with pytest.warns(UserWarning, match=words):
+        table = read(text, columns=["close", " VOLUME"])
+    assert table.values.tolist() == VALUES and table.label.name == "Date"
+
+
+@pytest.mark.parametrize(
+    "text", ["v\n1.5\n2\n", "1.5\n\n2", "v\n1,5\n2\n", "v\n1,5\n2,0\n", ",v\n7,1.5\n9,2", "0,1.5\n1,2"]
+)
+def test_one_column(read, text):
+    table = read(text, 1)
+    assert table.values.tolist() == [[1.5], [2]] and table.label is None
+
+
+def test_the_names_that_pandas_gives_are_no_data(read):
+    with pytest.warns(UserWarning, match="row 1 counts the columns from 0"):
+        assert read(pd.DataFrame(VALUES).to_csv(index=False)).values.tolist() == VALUES
+        assert read(pd.DataFrame(VALUES).to_csv()).values.tolist() == VALUES
+    assert read("0,1\n1,0\n1,1").values.tolist() == [[0, 1], [1, 0], [1, 1]]
+
+
+def test_columns_without_a_header_go_by_letters(read):
+    assert read(BODY, columns=["c", "B"]).values.tolist() == [row[::-1] for row in VALUES]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        ("", {}, "the file is empty"),
+        (",,\n,,", {}, "all its cells are empty"),
+        (HEADER, {}, "no rows of numbers"),
+        (CLEAN.encode("utf-16"), {}, "not UTF-8"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 12", {}, "Git LFS"),
+        (CLEAN, {"width": 1}, "2 numeric columns: Close, Volume; name those to use"),
+        (CLEAN, {"columns": ["Close"]}, "takes 2 features, but the columns named are Close"),
+        (BODY, {"columns": ["Close", "Volume"]}, "no column 'Close'.*no header"),
+        (CLEAN.replace("Volume", "CLOSE"), {"width": 1, "columns": "close"}, "2 columns are called 'close'"),
+        (CLEAN.replace("-2.25", ""), {}, "row 3 of column Close is empty"),
+        (CLEAN.replace("1201.5", "n/a"), {}, "row 2 of column Close holds 'n/a'"),
+        (CLEAN.replace("1201.5,3000", "shut,shut"), {}, "row 2 of column Close holds 'shut'"),
+        ("\n\n" + CLEAN.replace(",5", ",inf"), {}, "row 6 of column Volume holds 'inf'"),
+        ('v\n1\n""\n2', {"width": 1}, "row 3 of column v is empty"),
+        ("v\nNaN\n1\n2", {"width": 1}, "row 2 of column v holds 'NaN'"),
+        ("v\n1\n2\nend", {"width": 1}, "row 4 of column v holds 'end'"),
+        (CLEAN + "Summe,1199.375,44005", {}, "row 5 of column Date holds 'Summe', which is not a date"),
+        (CLEAN + CLEAN, {}, "row 5 of column Close holds 'Close'"),
+        (CLEAN.replace("41000", "41,000"), {}, "row 3 has 4 cells, but the table has 3 columns"),
+        ("Date,v\n2024-01-01,7,5\n2024-01-02,8,5", {"width": 1}, "row 2 has 3 cells"),
+        (
+            EUROPEAN.replace("2,25", "2.25"),
+            {},
+            "row 3 of column Close holds '-2.25', but the column's decimal mark is ','",
+        ),
+        ("a\tb\n1,234\t5\n2,345\t6", {}, "column a, 1,234 is ambiguous"),
+        (CLEAN.replace("2024-01-31", '"2024-01-31'), {}, "quote that is not closed"),
+        ('a,b,note\n1,2,"open\n3,4,shut\n', {}, "quote that is not closed"),
+    ],
+)
+def test_a_refusal_names_its_cause(read, text, options, words):
+    with pytest.raises(InputError, match=words):
+        read(text, **options)
+
+
+def test_the_decimal_mark_can_be_given_or_comes_late(read):
+    assert read("a\tb\n1,234\t5", decimal=",").values.tolist() == [[1.234, 5]]
+    assert read("a\tb\n1,234\t5", decimal=".").values.tolist() == [[1234, 5]]
+    with pytest.warns(UserWarning, match="1.234 was read as a decimal"):
+        assert read("a;b\n1.234;5").values.tolist() == [[1.234, 5]]
+    assert read("a;b\n" + "0;1\n" * 999 + "0,5;1").values[-1].tolist() == [0.5, 1]
+    assert read("rain\n" + "0\n" * 999 + "0,5", 1).values[-1].tolist() == [0.5]
+
+
+@given(
+    st.lists(st.tuples(*[st.floats(-1e9, 1e9)] * 2), min_size=1, max_size=9),
+    st.sampled_from([(",", "."), (";", "."), (";", ","), ("\t", "."), ("\t", ","), (",", ",")]),
+    *[st.booleans()] * 3,
+)
+def test_whatever_pandas_writes(read, rows, marks, header, index, dated):
+    frame = pd.DataFrame([(0.5, 0.25), *rows], columns=["a", "b"])
+    frame.index = pd.date_range("2020-02-27", periods=len(frame)) if dated else frame.index
+    assert (
+        read(frame.to_csv(sep=marks[0], decimal=marks[1], header=header, index=index)).values.tolist()
+        == frame.to_numpy().tolist()
+    )
+
+
+def test_parquet(tmp_path):
+    pd.read_csv(io.StringIO(CLEAN), index_col=0, parse_dates=True).to_parquet(path := str(tmp_path / "t.parquet"))
+    table = read_table(path, 2)
+    assert table.values.tolist() == VALUES and list(table.labels.astype(str)) == DATES
+    (tmp_path / "t.parquet").write_text(CLEAN)
+    with pytest.raises(InputError, match=r"no \.parquet table"):
+        read_table(path, 2)
+
+
+def dated(labels):
+    return Table(np.zeros((len(labels), 1)), ["v"], Column(("Date",), "dates"), list(labels))
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%Y%m%d", "%m/%d/%y"])
+def test_dates_that_run_backwards(form):
+    labels = pd.date_range("2024-01-05", periods=40).strftime(form)
+    dates.check_order(dated(labels), "t.csv")
+    assert str(dates.following(dated(labels), 2)[-1].date()) == "2024-02-15"
+    with pytest.warns(UserWarning, match=f"t.csv: the dates run backwards, from {labels[-1]} to {labels[-2]}"):
+        dates.check_order(dated(labels[::-1]), "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("labels", "wanted"),
+    [
+        (["2024-10", "2024-11", "2024-12"], "2025-01-01"),
+        (["2023-12-31", "2024-01-31", "2024-02-29"], "2024-03-31"),
+        (["2024-07-01", "2024-07-02", "2024-07-03", "2024-07-05"], "2024-07-08"),
+        (["2024-11-03 22:00-05:00", "2024-11-03 22:30-05:00", "2024-11-03 23:00-05:00"], "2024-11-03 23:30:00"),
+        (["2024-01-01", "2024-01-09", "2024-01-30"], None),
+        (["01/01/2024", "01/02/2024", "01/03/2024"], None),
+    ],
+)
+def test_the_next_date(labels, wanted):
+    ahead = dates.following(dated(labels), 1)
+    assert (None if ahead is None else ahead.astype(str)[0]) == wanted
+
+
+def test_the_end_of_summer_time_does_not_run_backwards():
+    with warnings.catch_warnings(record=True) as caught:
+        dates.check_order(dated(["2024-11-03 01:30-04:00", "2024-11-03 01:00-05:00"]), "t.csv")
+    assert not caught
+
+
+def test_text_stays_text_and_numbers_keep_their_bits():
+    labels, y = ["=1+1", "@A1", "+x", "-5", "a\r=b", 'é,"'], np.float32([[0.1], [1e-30], [np.nan], [3], [1 / 3], [5]])
+    writer = CsvWriter(file := io.BytesIO(), "=name")
+    writer.write(y[:2], labels[:2])
+    writer.write(y[2:], labels[2:])
+    header, *rows = csv.reader(io.StringIO(file.getvalue().decode(), newline=""))
+    assert header == ["'=name", "y"] and [row[0] for row in rows] == ["'=1+1", "'@A1", "'+x", "-5", "a\n=b", 'é,"']
+    np.testing.assert_array_equal(np.float32([row[1:] for row in rows]), y)
