@@ -107,6 +107,10 @@ static inline bool lstmext_blas_has_threads(const lstmext_model *model) {
     return model->blas.gemm && (!model->blas.thread_count || model->blas.thread_count() != 1);
 }
 
+static inline bool lstmext_has_wide_vectors(const lstmext_model *model) {
+    return model->kernels->lanes * model->kernels->element_size >= CACHE_LINE;
+}
+
 static inline size_t lstmext_panel_width(const lstmext_model *model) {
     return LSTMEXT_PANEL_VECTORS * model->kernels->lanes;
 }

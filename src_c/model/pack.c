@@ -39,8 +39,9 @@ static lstmext_row_order one_block(size_t rows) { return (lstmext_row_order){.ga
 
 /* Smaller cells would lose more on many rows than they gain on one. Integers need all of h for its scale. */
 static bool goes_in_triangles(const lstmext_model *model, const lstmext_cell *cell) {
+    const size_t fewest_units = 2 * LSTMEXT_BLOCK_UNITS + !lstmext_has_wide_vectors(model);
     return cell->plain && !cell->second.matrix.columns && !model->blas.gemm && !cell->recurrent.matrix.type &&
-           cell->settings.hidden > 2 * LSTMEXT_BLOCK_UNITS;
+           cell->settings.hidden >= fewest_units;
 }
 
 static void pack_lstm(lstmext_packer *into, lstmext_cell *cell, const lstmext_op_spec *spec,
@@ -57,7 +58,7 @@ static void pack_lstm(lstmext_packer *into, lstmext_cell *cell, const lstmext_op
             pack_dense(into, arrays->projection, arrays->projection_bias, one_block(outputs), order.units);
     cell->recurrent.matrix.in_triangles = goes_in_triangles(into->model, cell);
     if (order.plain && !arrays->projection.values && !cell->input.matrix.type &&
-        !cell->recurrent.matrix.type && !into->model->blas.gemm &&
+        !cell->recurrent.matrix.type && !cell->recurrent.matrix.in_triangles && !into->model->blas.gemm &&
         order.units <= into->model->kernels->tiny_units && spec->source.width <= LSTMEXT_MOST_TINY_INPUTS)
         cell->tiny = lstmext_pack_tiny(into, spec->source.width, order.units, arrays);
     settings->peepholes = pack_gate_vectors(into, arrays->peepholes, settings, order.gates - 2);

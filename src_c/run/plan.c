@@ -165,17 +165,22 @@ bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell
 
 bool lstmext_is_tiny(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t steps,
                      size_t row_steps) {
-    /* Each row of each step reads all of the weights, so they have to stay in L1, or nearly. */
-    const size_t bytes = bytes_of(model, 4 * cell->hidden * (cell->inputs + cell->hidden));
-    if (!cell->hidden || bytes > model->caches.l1 / 4 * 5) return false;
+    /* Each row of each step reads all of the weights, so they have to stay in L1, or nearly. The widest
+     * vectors use them too fast for L2 to bring much of them. */
+    const size_t bytes = bytes_of(model, 4 * cell->hidden * (cell->inputs + cell->hidden)),
+                 l1 = model->caches.l1;
+    const bool wide = lstmext_has_wide_vectors(model);
+    const size_t overflow = !wide ? l1 / 4 : row_steps == steps ? l1 / 16 : 0;
+    if (!cell->hidden || bytes > l1 + overflow) return false;
     /* With more rows and units, tiles gain more by sharing weights than they lose in calls. */
-    const size_t few_rows = 4, few_units = smaller(24, 3 * model->kernels->lanes);
-    return row_steps <= few_rows * steps || (cell->hidden <= few_units && cell->inputs <= 2 * cell->hidden);
+    const size_t few_rows = 4, few_units = smaller(24, 3 * model->kernels->lanes), few_wide_units = 40;
+    return row_steps <= few_rows * steps || (cell->hidden <= few_units && cell->inputs <= 2 * cell->hidden) ||
+           (wide && cell->hidden <= few_wide_units && 2 * cell->inputs <= cell->hidden);
 }
 
 size_t lstmext_rows_across(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t rows) {
-    const size_t lanes = model->kernels->lanes;
-    return cell->hidden < 2 * lanes ? smaller(rows, (rows + lanes / 4) / lanes * lanes) : 0;
+    const size_t lanes = model->kernels->lanes, idle_lanes = smaller(2, lanes / 4);
+    return cell->hidden < 2 * lanes ? smaller(rows, (rows + idle_lanes) / lanes * lanes) : 0;
 }
 
 size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows) {
