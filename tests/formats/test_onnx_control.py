@@ -134,14 +134,19 @@ def test_a_scan(tmp_path, reading, writing):
     assert_runs_as_onnx_runtime(tmp_path, graph(text, "float[5,3,4] x", **WEIGHTS))
 
 
-def branching():
+def branching(name="rate"):
     def branch(body):
         return f"branch () => (float[] result) {{ {body} }}"
 
     inner = f"If<then_branch = {branch('result = Relu(s)')}, else_branch = {branch('result = Sin(s)')}>(on)"
     first, second = branch(f"{LSTM} result = Tanh(s)"), branch(f"{LSTM} picked = {inner} result = Neg(picked)")
-    text = f"fast = Equal(rate, five) y = If<then_branch = {first}, else_branch = {second}>(fast)"
-    return graph(text, "float[T,B,4] x, int64 rate", **WEIGHTS)
+    text = f"fast = Equal({name}, five) y = If<then_branch = {first}, else_branch = {second}>(fast)"
+    return graph(text, f"float[T,B,4] x, int64 {name}", **WEIGHTS)
+
+
+@pytest.mark.parametrize(("name", "recorded"), [("sr", 8), ("sample_rate", 8), ("mode", None)])
+def test_a_constant_that_names_a_sample_rate_is_recorded(tmp_path, name, recorded):
+    assert load(tmp_path, branching(name), constants={name: 8}).sample_rate == recorded
 
 
 @pytest.mark.parametrize("rate", [5, 8])

@@ -26,6 +26,7 @@ from builders import (
     torch_layer,
     torch_model,
 )
+from generated import Generated
 from strategies import networks
 
 RAW = normal(40, 3).astype(float) * [2, 3e6, 0.01] + [150, 9e6, -0.2]
@@ -117,3 +118,9 @@ def test_refusals(scaler, words):
 def test_tokens_are_not_scaled():
     with pytest.raises(InputError, match="token numbers"):
         model_of(chain_of([stages.Embedding(normal(4, 5)), torch_layer()], True)).with_scaling((0, 1))
+
+
+def test_generated_c_keeps_the_scaling(tmp_path):
+    offset, scale = RAW.mean(0), RAW.std(0)
+    y, _ = Generated(MODEL.with_scaling((offset, scale), (5, 3)), tmp_path)(RAW[:, None])
+    np.testing.assert_allclose(y[:, 0], MODEL((RAW - offset) / scale)[0] * 3 + 5, atol=1e-4)
