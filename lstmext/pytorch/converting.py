@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from lstmext.errors import InputError, ModelError, located
 from lstmext.formats import named
+from lstmext.formats.onnx.layer import NO_PROJECTION
 from lstmext.io.extras import require
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
@@ -89,18 +90,45 @@ def _spec_of(module: Any, arguments: tuple[Any, ...], outputs: int) -> Spec:
     names = {"input_names": _names("x", len(tensors_in(arguments))), "output_names": _names("y", outputs)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "module.onnx")
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _explicit_packed_states(module):
             warnings.simplefilter("ignore", DeprecationWarning)
-            warnings.filterwarnings("ignore", module="torch")  # of batch sizes and such, which we lift
+            warnings.filterwarnings("ignore", module="torch|lstmext")  # of batch sizes and such, which we lift
             try:
                 # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
                 torch.onnx.export(module, arguments, path, dynamo=False, **names)
             except Exception as cause:
-                raise ModelError(f"PyTorch can't export it ({cause}); {_WAY_OUT}") from cause
+                raise ModelError(f"{_export_problem(module, cause)}; {_WAY_OUT}") from cause
         try:
             return reading.read(replace(graph_of(path), keeps_outputs=True), None, {})
         except ModelError as error:
             raise ModelError(f"{getattr(error, 'reason', error)}; {_WAY_OUT}") from error
+
+
+@contextmanager
+def _explicit_packed_states(module: Any) -> Iterator[None]:
+    """The exporter fails on a lone packed layer that makes its own zero state, if only its last state is used."""
+    import torch
+
+    def with_zeros(rnn: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        x, state, *_ = (*arguments, options.get("hx"), None)
+        if rnn.num_layers > 1 or state is not None or not isinstance(x, torch.nn.utils.rnn.PackedSequence):
+            return None
+        shape = (1 + rnn.bidirectional, int(x.batch_sizes[0]), rnn.hidden_size)
+        zeros = torch.zeros(shape, dtype=x.data.dtype, device=x.data.device)
+        return (x, (zeros, zeros) if rnn.mode == "LSTM" else zeros), {}
+
+    with ExitStack() as hooks:
+        for part in module.modules():
+            if isinstance(part, torch.nn.RNNBase):
+                hooks.enter_context(part.register_forward_pre_hook(with_zeros, with_kwargs=True))
+        yield
+
+
+def _export_problem(module: Any, cause: Exception) -> str:
+    if any(getattr(part, "proj_size", 0) for part in module.modules()):
+        return NO_PROJECTION
+    reason = str(cause).partition("\n")[0].partition("[Caused by")[0].strip()  # the rest is a listing of the graph
+    return f"PyTorch can't export it ({reason})"
 
 
 def _names(letter: str, count: int) -> list[str]:

@@ -41,7 +41,7 @@ def check_feeds_back(core: Core) -> None:
     if ports[0].width != ports[1].width:
         raise InputError(
             f"a forecast feeds y back as x, but this model takes {ports[0].width} features and gives {ports[1].width}. "
-            "Run it on the last window instead, for the prediction that it makes by itself"
+            "Run it without a forecast instead: the last result is its own prediction from the last window"
         )
 
 

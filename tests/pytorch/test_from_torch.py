@@ -75,6 +75,23 @@ def test_packed_lengths():
     assert_close(model.predict(OTHER, lengths=lengths), net(OTHER, lengths))
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("enforce_sorted", [False, True])
+@pytest.mark.parametrize("every_step", [False, True])
+def test_one_packed_layer(kind, bidirectional, enforce_sorted, every_step, recwarn):
+    def forward(net, x, n):
+        y, state = net.lstm(rnn.pack_padded_sequence(x, n, True, enforce_sorted))
+        return rnn.pad_packed_sequence(y, True)[0] if every_step else (state[0] if kind is nn.LSTM else state)[-1]
+
+    net = Net(forward)
+    net.lstm = kind(5, 8, batch_first=True, bidirectional=bidirectional)
+    model = lstmext.from_torch(net, (X, torch.tensor([6, 3])))
+    lengths = torch.tensor([9, 4, 1] if enforce_sorted else [4, 9, 1])
+    assert_close(model.predict(OTHER, lengths=lengths), net(OTHER, lengths))
+    assert not net.lstm._forward_pre_hooks and not recwarn.list
+
+
 def test_another_layout_is_told():
     net = Net(lambda net, x: net.lstm(net.conv(x).transpose(1, 2))[0][:, -1]).eval()
     with pytest.warns(UserWarning, match=r"as \(batch, time, features\), unlike the module"):
@@ -106,3 +123,13 @@ def test_other_refusals():
         lstmext.from_torch(Net(lambda net, x: net.lstm(x)[0].cumsum(1)), X)
     with pytest.raises(InputError, match="the module fails on the example"):
         lstmext.from_torch(nn.LSTM(4, 3), X)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_failed_export_names_its_cause_in_one_line():
+    net = Net(lambda net, x: net.lstm(x)[0])
+    net.lstm = nn.LSTM(5, 8, proj_size=3)
+    with pytest.raises(ModelError, match=r"^Net: ONNX has no projection.* from its state dict; .*accelerate"):
+        lstmext.from_torch(net, X)
+    with pytest.raises(ModelError, match=r"^Net: PyTorch can't export it \(.*lgamma.{,200}accelerate[^\n]*$"):
+        lstmext.from_torch(Net(lambda net, x: net.lstm(x)[0].lgamma()), X)
