@@ -90,11 +90,14 @@ def test_every_large_product_goes_narrow_and_stays_close(name, precision):
     assert_same_bits(pickle.loads(pickle.dumps(model))(x, state, lengths=lengths), got)
 
 
-def test_scalings_are_folded_first_and_keep_their_names():
-    spec = chain_of(CHAINS["scalings"])
+@pytest.mark.parametrize(
+    ("stages", "stays"), [([scaling(2), LAYER], True), ([LAYER, Dense(matrix(H, H)), scaling(4), TANH], False)]
+)
+def test_only_a_scaling_after_a_product_is_folded_and_it_keeps_its_name(stages, stays):
+    spec = chain_of(stages)
     narrow, full = program_of(model_of(spec, precision="int8")), program_of(model_of(spec))
     assert narrow.stages == full.stages
-    assert not any(isinstance(op, ops.Combine) for one in narrow.passes for op in one.ops)
+    assert any(isinstance(op, ops.Combine) for one in narrow.passes for op in one.ops) == stays
 
 
 def test_nothing_is_folded_into_integers():
