@@ -3,6 +3,7 @@
 import csv
 import io
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -51,6 +52,7 @@ def read(tmp_path):
         CLEAN.replace("\n", "\r"),
         "\n" + CLEAN.replace("\n", "\n\n  \n,,\n"),
         CLEAN.replace("\n", ",\n"),
+        f"index,{HEADER}" + "".join(f"\n{number},{row}," for number, row in enumerate(ROWS)),
         "Prices, 2024\n\n" + CLEAN,
         "Daily prices;;\n" + EUROPEAN,
         "Station,1234\nExported,2024-03-01\n" + CLEAN,
@@ -73,6 +75,7 @@ def test_a_table_as_it_was_saved_is_the_clean_one(read, text):
         (f"{HEADER}\n,USD,shares\n{BODY}", "rows 1 to 2 were all read as the header"),
         (f"Price,Close,Volume\nTicker,ABC,ABC\nDate,,\n{BODY}", "rows 1 to 2 were all read as the header"),
         (CLEAN + "Total,1199.375,44005", "row 5, 'Total', was left out"),
+        (CLEAN + "Total 2024,1199.375,44005", "row 5, 'Total 2024', was left out"),
         (CLEAN + "\nSource: the exchange", "row 6, 'Source: the exchange', was left out"),
     ],
 )
@@ -88,6 +91,28 @@ def test_rows_that_are_left_out_are_told(read, text, words):
 def test_one_column(read, text):
     table = read(text, 1)
     assert table.values.tolist() == [[1.5], [2]] and table.label is None
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "words"),
+    [
+        ("t,v\n1,1\n2,5\nSumme,6", "v", "row 4 begins with 'Summe', unlike the others"),
+        ("Month,v\nJan,1\nFeb,5\n,6", "v", "row 4 begins with '', unlike the others"),
+        ("Date,v\n2024-01-01,1\n2024-01-02,5\nRows: 2,2", "v", "row 4 begins with 'Rows: 2'"),
+        ("a,b,c\n1,2,3\n4,6\n7,8,9", "b", "row 3 has only 2 of 3 cells"),
+        ("sample,400,410\n1,0.5,0.25\n2,0.5,0.25", "B", "row 1 was read as a step"),
+        (pd.Series([0.5, 1.5, 2.5]).to_csv(index=False), "A", "row 1 was read as a step"),
+        ("t\tv\n1\t987\n2\t1.234", "v", "1.234 was read as a decimal"),
+    ],
+)
+def test_what_may_be_misread_is_told(read, text, column, words):
+    with pytest.warns(UserWarning, match=words):
+        read(text, 1, columns=column)
+
+
+def test_a_year_can_name_a_column_beside_months(read):
+    table = read("Month,2020\nJan,5\nFeb,6", 1)
+    assert (table.names, table.values.tolist()) == (["2020"], [[5], [6]])
 
 
 def test_the_names_that_pandas_gives_are_no_data(read):
@@ -118,6 +143,8 @@ def test_columns_without_a_header_go_by_letters(read):
         (CLEAN.replace("1201.5,3000", "shut,shut"), {}, "row 2 of column Close holds 'shut'"),
         ("\n\n" + CLEAN.replace(",5", ",inf"), {}, "row 6 of column Volume holds 'inf'"),
         ('v\n1\n""\n2', {"width": 1}, "row 3 of column v is empty"),
+        ("name,v\na,NaN\nb,1\nc,2", {"width": 1}, "row 2 of column v holds 'NaN'"),
+        ("name,v\na,\nb,1\nc,2", {"width": 1}, "row 2 of column v is empty"),
         ("v\nNaN\n1\n2", {"width": 1}, "row 2 of column v holds 'NaN'"),
         ("v\n1\n2\nend", {"width": 1}, "row 4 of column v holds 'end'"),
         (CLEAN + "Summe,1199.375,44005", {}, "row 5 of column Date holds 'Summe', which is not a date"),
@@ -142,6 +169,7 @@ def test_a_refusal_names_its_cause(read, text, options, words):
 def test_the_decimal_mark_can_be_given_or_comes_late(read):
     assert read("a\tb\n1,234\t5", decimal=",").values.tolist() == [[1.234, 5]]
     assert read("a\tb\n1,234\t5", decimal=".").values.tolist() == [[1234, 5]]
+    assert read("1,5\n2,25", 1, decimal=",").values.tolist() == [[1.5], [2.25]]
     with pytest.warns(UserWarning, match="1.234 was read as a decimal"):
         assert read("a;b\n1.234;5").values.tolist() == [[1.234, 5]]
     assert read("a;b\n" + "0;1\n" * 999 + "0,5;1").values[-1].tolist() == [0.5, 1]
@@ -166,6 +194,8 @@ def test_parquet(tmp_path):
     pd.read_csv(io.StringIO(CLEAN), index_col=0, parse_dates=True).to_parquet(path := str(tmp_path / "t.parquet"))
     table = read_table(path, 2)
     assert table.values.tolist() == VALUES and list(table.labels.astype(str)) == DATES
+    pd.DataFrame({"v": [1, 2]}, pd.Index([1999, 2000], name="Year")).to_parquet(path)
+    assert list(read_table(path, 1).labels) == [1999, 2000]
     (tmp_path / "t.parquet").write_text(CLEAN)
     with pytest.raises(InputError, match=r"no \.parquet table"):
         read_table(path, 2)
@@ -175,7 +205,20 @@ def dated(labels):
     return Table(np.zeros((len(labels), 1)), ["v"], Column(("Date",), "dates"), list(labels))
 
 
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%Y%m%d", "%m/%d/%y"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y-%m-%d",
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d.%m.%Y",
+        "%d %b %Y",
+        "%Y%m%d",
+        "%m/%d/%y",
+        "%m/%d/%y %H:%M",
+        "%m/%d/%Y %I:%M %p",
+    ],
+)
 def test_dates_that_run_backwards(form):
     labels = pd.date_range("2024-01-05", periods=40).strftime(form)
     dates.check_order(dated(labels), "t.csv")
@@ -198,6 +241,22 @@ def test_dates_that_run_backwards(form):
 def test_the_next_date(labels, wanted):
     ahead = dates.following(dated(labels), 1)
     assert (None if ahead is None else ahead.astype(str)[0]) == wanted
+
+
+@pytest.mark.parametrize("labels", [["May 02, 2020", "Apr 30, 2020"], ["1700000060", "1700000000"]])
+def test_other_dates_that_run_backwards(labels):
+    with pytest.warns(UserWarning, match="run backwards"):
+        dates.check_order(dated(labels), "t.csv")
+
+
+def test_reading_dates_hides_no_warning_of_another_thread(monkeypatch):
+    def guess(*_, **__):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(warnings.warn, "of another file").result()
+
+    monkeypatch.setattr(dates, "guess_datetime_format", guess)
+    with pytest.warns(UserWarning, match="of another file"):
+        dates.check_order(dated(["1/2/2024"]), "t.csv")
 
 
 def test_the_end_of_summer_time_does_not_run_backwards():

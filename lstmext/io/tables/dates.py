@@ -17,6 +17,7 @@ from lstmext.io.tables.columns import Table
 ROWS_THAT_SHOW_THE_PACE = 30
 ROWS_AT_A_TIME = 1 << 16
 _ZONE = r"(?<=:\d\d)(\.\d+)?\s?(Z|UTC|[-+]\d\d:?\d\d)$"
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _SHORT_YEARS = ("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%b-%y", "%b-%y", "%b %Y")  # which pandas does not guess
 
 
@@ -24,7 +25,7 @@ def check_order(table: Table, source: str) -> None:
     """Warns only if they run backwards however they are read."""
     if not table.label or table.label.role != "dates":
         return
-    readings = _readings(table.labels, keep_zone=True)
+    readings = _readings(table.labels, keep_zone=True) or _as_counts(table.labels)
     falls = [np.flatnonzero(reading[1:] < reading[:-1]) for reading in readings]
     if falls and all(map(len, falls)):
         first = min(falls, key=len)[0]
@@ -60,9 +61,15 @@ def _pace(recent: pd.DatetimeIndex) -> str | None:
         return None
     gaps = recent[1:] - recent[:-1]
     are_trading_days = (recent.day_of_week < 5).all() and gaps.median() == pd.Timedelta(days=1) and gaps.max().days < 6
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it will give an offset instead of its name; either will do
-        return pd.infer_freq(recent) or ("B" if are_trading_days else None)
+    _silence_pandas()  # that it will give an offset instead of its name; either will do
+    return pd.infer_freq(recent) or ("B" if are_trading_days else None)
+
+
+def _as_counts(labels: Sequence[Any]) -> list[Any]:
+    """Such as seconds since 1970."""
+    with suppress(ValueError, TypeError):
+        return [np.fromiter(map(float, labels), np.float64, len(labels))]
+    return []
 
 
 def _readings(labels: Sequence[Any], keep_zone: bool) -> list[pd.DatetimeIndex]:
@@ -88,8 +95,18 @@ def _readings(labels: Sequence[Any], keep_zone: bool) -> list[pd.DatetimeIndex]:
 def _forms(example: str) -> list[str]:
     if example[:4].isdecimal() and example[4:5] == "-":
         return ["ISO8601"]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the example does not fit the order asked for
-        orders = (False,) if example[:4].isdecimal() else (False, True)
-        guesses = [guess_datetime_format(example, dayfirst=dayfirst) for dayfirst in orders]
-    return [guess for guess in dict.fromkeys(guesses) if guess] or list(_SHORT_YEARS)
+    _silence_pandas()  # that the example does not fit the order asked for
+    orders = (False,) if example[:4].isdecimal() else (False, True)
+    guesses = list(filter(None, (guess_datetime_format(example, dayfirst=dayfirst) for dayfirst in orders)))
+    guesses += [guess.replace("%B", "%b") for guess in guesses]  # May is both
+    others = [date + time for date in (*_SHORT_YEARS, "%m/%d/%Y", "%d/%m/%Y") for time in _TIMES]
+    return list(dict.fromkeys(guesses + [form for form in others if _fits(example, form)]))
+
+
+def _fits(example: str, form: str) -> bool:
+    return not pd.isna(pd.to_datetime(example, format=form, errors="coerce"))
+
+
+def _silence_pandas() -> None:
+    """For calls from this module alone. catch_warnings would also hide the warnings of other threads."""
+    warnings.filterwarnings("ignore", module=__name__)

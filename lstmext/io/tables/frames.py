@@ -20,8 +20,9 @@ def table_of(data: Any, width: int, asked: Any, source: str = "x") -> Table:
     if isinstance(data, pd.Series):
         found = [found[0]._replace(role="numbers")]
     chosen = columns.features(found, width, asked)
-    if not isinstance(frame.index, pd.MultiIndex) and (index := _column(frame.index.to_series())).role != "numbers":
-        series, found, chosen = [frame.index.to_series(), *series], [index, *found], [at + 1 for at in chosen]
+    if not isinstance(frame.index, pd.MultiIndex):
+        index = frame.index.to_series()
+        series, found, chosen = [index, *series], [_column(index), *found], [at + 1 for at in chosen]
     values = np.stack([_numbers(series[place], found[place].name) for place in chosen], axis=1)
     names = [found[place].name for place in chosen]
     if (label := columns.label(found, chosen)) is None:

@@ -15,6 +15,7 @@ from lstmext.io.tables.columns import Column, Role, role_of_numbers
 SEPARATORS = ",;\t|"
 VALUES = ("number", "date")
 _NAMES_TIME = re.compile("date|time", re.IGNORECASE)
+_UNIT_OF_TIME = re.compile("(date|time|period|year|quarter|month|week|day|hour)s?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -60,11 +61,16 @@ def heading_of(rows: Sequence[Row], source: str) -> Heading:
     if not header and _is_numbering(body, usual):
         warn(f"{source}: row {rows[start].number} counts the columns from 0, so it was read as their names")
         header, start, body = [start], start + 1, body[1:]
+    if not header and _may_be_names(body, usual):
+        warn(
+            f"{source}: row {rows[start].number} was read as a step. If it is a header, give its columns words as names"
+        )
     if len(full := [at for at in header if all(cells[at][k] for k in range(width) if usual[k] == "number")]) > 1:
         warn(f"{source}: rows {rows[full[0]].number} to {rows[full[-1]].number} were all read as the header")
     header.sort(key=lambda at: _fitness_as_names(cells[at], at), reverse=True)
     names = [cells[at] for at in header]
-    if names and len(rows[header[0]].cells) == width - 1 and counts_rows([row[0] for row in body]):
+    lacks_a_name = names and len(rows[header[0]].cells) == width - 1 and any(row[-1] for row in body)
+    if lacks_a_name and counts_rows([row[0] for row in body]):
         names = [["", *row[:-1]] for row in names]  # R gives the row numbers no cell in the header
 
     columns = []
@@ -90,7 +96,11 @@ def _header_and_start(cells: list[list[str]], kinds: list[list[Kind]], usual: li
     first_whole = next(at for at, fit in enumerate(fits) if fit >= typical)
 
     def is_text(at: int) -> bool:
-        return not fits[at] and "word" in kinds[at]
+        is_a_step_of_gaps = {kinds[at][place] for place in valued} - {"blank"} == {"gap"}
+        return not fits[at] and "word" in kinds[at] and not is_a_step_of_gaps
+
+    def is_only_a_label(at: int) -> bool:
+        return not any(cells[at][place] for place in valued)
 
     def names_columns(at: int) -> bool:
         is_title = len(usual) > 1 and not any(cells[at][1:])
@@ -98,11 +108,12 @@ def _header_and_start(cells: list[list[str]], kinds: list[list[Kind]], usual: li
 
     named = [at for at in range(first_whole) if names_columns(at)]
     start = named[-1] if named else 0
-    while start < first_whole and is_text(start):
+    while start < first_whole and is_text(start) and not (named and is_only_a_label(start)):
         start += 1
     if not named:  # names that are numbers, such as years, still show by a word above the dates
         above_dates = any(usual[place] == "date" and kinds[start][place] in ("word", "blank") for place in valued)
-        return ([start], start + 1) if above_dates else ([], start)
+        above_labels = usual[0] == "word" and _UNIT_OF_TIME.fullmatch(cells[start][0])
+        return ([start], start + 1) if above_dates or above_labels else ([], start)
     top = named[-1]
     while top - 1 in named:
         top -= 1
@@ -118,6 +129,16 @@ def _is_numbering(body: list[list[str]], usual: list[Kind]) -> bool:
     if first != [str(place) for place in range(len(first))] or len(body) < 2:
         return False
     return not body[0][0] or (len(body[0]) > 1 and not others_are_whole)
+
+
+def _may_be_names(body: list[list[str]], usual: list[Kind]) -> bool:
+    """Names can be numbers, such as years or wavelengths. They show as whole ones above none that are."""
+    numeric = [place for place, kind in enumerate(usual) if kind == "number"]
+    first = [kind_of(body[0][place]) for place in numeric]
+    if "word" in first:
+        return "number" in first
+    are_whole = [[row[place].lstrip("-").isdecimal() for place in numeric] for row in body]
+    return len(body) > 3 and all(are_whole[0]) and not any(map(any, are_whole[1:]))
 
 
 def _fitness_as_names(row: list[str], place: int) -> tuple[bool, int, int]:

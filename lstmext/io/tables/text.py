@@ -21,7 +21,7 @@ from lstmext.io.tables.heading import VALUES, Heading, Row, counts_rows, heading
 
 ROWS_IN_THE_HEAD = 200  # from which the layout is worked out
 MOST_CLOSING_ROWS = 8
-_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\b.*", re.IGNORECASE)
 
 
 def read_text(path: str, width: int, asked: Any, decimal: Mark | None) -> Table:
@@ -37,7 +37,8 @@ def read_text(path: str, width: int, asked: Any, decimal: Mark | None) -> Table:
 def _read(file: IO[str], path: str, width: int, asked: Any, decimal: Mark | None) -> Table:
     lines = list(islice(filter(str.strip, file), ROWS_IN_THE_HEAD))
     check_start("".join(lines[:1]).encode(), InputError)
-    separator = separator_of(lines)
+    is_one_column = decimal == "," and all("," in cells.marks_of(line.strip()) for line in lines)
+    separator = "\t" if is_one_column else separator_of(lines)
     file.seek(0)
     rows = _rows(file, separator)
     if not (head := list(islice(rows, ROWS_IN_THE_HEAD))):
@@ -50,7 +51,8 @@ def _read(file: IO[str], path: str, width: int, asked: Any, decimal: Mark | None
     label = columns.label(heading.columns, chosen)
 
     body = _without_closing_rows(chain(head[heading.rows :], rows), heading, path)
-    row_numbers, kept = _gathered(body, [*chosen, *([] if label is None else [label])], len(heading.columns))
+    places = [*chosen, *([] if label is None else [label])]
+    row_numbers, kept, doubts = _gathered(body, places, heading, head[heading.rows :])
     numeric = [place for place, column in enumerate(heading.columns) if column.role == "numbers"]
     sample = (cell for row in head[heading.rows :] for place in numeric for cell in row.cells[place : place + 1])
     usual = set(cells.telling_marks(sample))
@@ -59,10 +61,12 @@ def _read(file: IO[str], path: str, width: int, asked: Any, decimal: Mark | None
     for feature, (name, column) in enumerate(zip(names, kept, strict=False)):
         mark = decimal or _mark_of(column, usual, separator, name, path)
         values[:, feature] = _checked_numbers(column, mark, name, row_numbers)
+    if label is not None and heading.columns[label].role == "dates":
+        _check_dates(kept[-1], heading.columns[label].name, row_numbers)
+    for doubt in doubts:
+        warn(f"{path}: {doubt}")
     if label is None:
         return Table(values, names)
-    if heading.columns[label].role == "dates":
-        _check_dates(kept[-1], heading.columns[label].name, row_numbers)
     return Table(values, names, heading.columns[label] if heading.has_names else _unnamed(heading, label), kept[-1])
 
 
@@ -117,10 +121,17 @@ def _is_note(row: Row, heading: Heading) -> bool:
     return not is_label and not any(row.cells[1:]) and cells.kind_of(row.cells[0]) not in (*VALUES, "gap")
 
 
-def _gathered(rows: Iterable[Row], places: Sequence[int], width: int) -> tuple[Sequence[int], list[list[str]]]:
-    """The rows' numbers, and the cells of some columns."""
-    row_numbers = array("q")
+def _gathered(
+    rows: Iterable[Row], places: Sequence[int], heading: Heading, first_rows: Sequence[Row]
+) -> tuple[Sequence[int], list[list[str]], list[str]]:
+    """The rows' numbers, the cells of some columns, and what may have been misread."""
+    row_numbers, width = array("q"), len(heading.columns)
+    valued = max(
+        (place + 1 for place, column in enumerate(heading.columns) if column.role in ("numbers", "dates")), default=0
+    )
     kept: list[tuple[int, list[str]]] = [(place, []) for place in places]
+    doubts: list[str] = []
+    number, row = first_rows[0]
     for number, row in rows:
         if len(row) != width:
             if any(row[width:]):
@@ -128,11 +139,16 @@ def _gathered(rows: Iterable[Row], places: Sequence[int], width: int) -> tuple[S
                     f"row {number} has {len(row)} cells, but the table has {width} columns; "
                     "a cell that holds the separator, as a decimal comma does, must be in quotes"
                 )
+            if len(row) < valued and not doubts:
+                doubts.append(f"row {number} has only {len(row)} of {width} cells; the last were taken to be missing")
             row += [""] * (width - len(row))
         row_numbers.append(number)
         for place, column in kept:
             column.append(row[place])
-    return row_numbers, [column for _, column in kept]
+    usual = {cells.kind_of(one.cells[0]) for one in first_rows if one.number < number}
+    if len(usual) == 1 and cells.kind_of(row[0]) not in usual:
+        doubts.append(f"row {number} begins with {_shown(row[0])}, unlike the others. Remove it, if it is no step")
+    return row_numbers, [column for _, column in kept], doubts
 
 
 def _mark_of(column: Sequence[str], usual: set[Mark], separator: str, name: str, path: str) -> Mark:
@@ -149,7 +165,9 @@ def _mark_of(column: Sequence[str], usual: set[Mark], separator: str, name: str,
             f"in column {name}, {with_comma} is ambiguous: its comma may mark decimals or thousands. "
             "Say which mark is the decimal one, with --decimal , or --decimal ."
         )
-    if separator == ";" and (doubtful := with_comma or with_point):
+    # 1.234 among such as 987 looks like a count, whatever parts the columns.
+    like_counts = with_point and separator != "," and any(len(cell) == 3 and cell.isdecimal() for cell in column)
+    if (separator == ";" or like_counts) and (doubtful := with_comma or with_point):
         warn(f"{path}: in column {name}, {doubtful} was read as a decimal, not as thousands; --decimal settles that")
     return "," if with_comma else "."
 
