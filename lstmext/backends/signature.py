@@ -37,6 +37,10 @@ def alone_or_all(parts: Sequence[Any]) -> Any:
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
+def each_output(y: Any) -> tuple[Any, ...]:
+    return y if isinstance(y, tuple) else (y,)
+
+
 class Signature:
     def __init__(self, program: Program) -> None:
         self.program = program

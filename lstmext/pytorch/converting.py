@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lstmext.errors import InputError, ModelError, located
+from lstmext.errors import InputError, ModelError, located, warn
 from lstmext.formats import named
 from lstmext.formats.onnx.layer import NO_PROJECTION
 from lstmext.io.extras import require
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
 from lstmext.pytorch.accelerating import check_module
-from lstmext.pytorch.checking import disagreement, tensors_in
+from lstmext.pytorch.calling import keeps_state, outputs_of, restoring, tensors_in
+from lstmext.pytorch.checking import disagreement
 from lstmext.runtime.model import LSTM, model_of
 from lstmext.runtime.precisions import Request
 
@@ -45,12 +46,14 @@ def from_torch(
     arguments = tuple(_as_tensor(one, module) for one in (example if isinstance(example, tuple) else (example,)))
     with _evaluating(module), located(type(module).__name__):
         try:
-            outputs = tensors_in(module(*arguments))
+            outputs = outputs_of(module, arguments)
         except Exception as cause:
             raise InputError(f"the module fails on the example ({type(cause).__name__}: {cause})") from cause
         spec = _spec_of(module, arguments, len(outputs))
         if problem := disagreement(model_of(prepare(spec), "auto"), module, arguments):
             raise ModelError(f"{problem}; {_WAY_OUT}")
+        if keeps_state(module, arguments):
+            warn("the module keeps a state between calls. Each call of the model starts from the one that it has now")
     return model_of(prepare(spec, dtype, batch_first), backend, precision)
 
 
@@ -90,7 +93,7 @@ def _spec_of(module: Any, arguments: tuple[Any, ...], outputs: int) -> Spec:
     names = {"input_names": _names("x", len(tensors_in(arguments))), "output_names": _names("y", outputs)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "module.onnx")
-        with warnings.catch_warnings(), _explicit_packed_states(module):
+        with warnings.catch_warnings(), _explicit_packed_states(module), restoring(module):
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.filterwarnings("ignore", module="torch|lstmext")  # of batch sizes and such, which we lift
             try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
@@ -115,6 +115,13 @@ def _of_packed(model: LSTM, given: Any, state: Any) -> tuple[Any, Any]:
 class _Swapped:
     _lstmext_packed: _Packed | None = None
     _lstmext_precision: Request | None = None
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """torch.fx knows PyTorch's own layers by their module's name, so it must be told that this is one."""
+        given = arguments[0] if arguments else options.get("input")
+        if isinstance(given, fx.Proxy):
+            return given.tracer.create_proxy("call_module", given.tracer.path_of_module(self), arguments, options)
+        return super().__call__(*arguments, **options)  # type: ignore[misc]
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         return _accelerated(self, input, hx) or super().forward(input, hx)  # type: ignore[misc]

@@ -164,3 +164,17 @@ def test_what_is_not_swapped_is_told():
         lstmext.accelerate(nn.Sequential(type("Own", (nn.LSTM,), {})(1, 1)))
     with pytest.raises(InputError, match="from_arrays takes a state dict"):
         lstmext.accelerate(Net().state_dict())
+
+
+def test_symbolic_tracing_takes_it_as_one_layer():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.GRU(3, 4)
+
+        def forward(self, x):
+            return self.rnn(x)[0][-1]
+
+    net, x = lstmext.accelerate(Net().eval()), torch.randn(5, 2, 3)
+    with torch.no_grad():
+        assert torch.equal(torch.fx.symbolic_trace(net)(x), net(x))

@@ -42,6 +42,7 @@ def assert_close(y, wanted):
         lambda net, x: net.fc(net.lstm(net.conv(x.transpose(1, 2)).relu().transpose(1, 2))[0].mean(1)),
     ],
 )
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_whole_module_at_other_sizes_and_in_its_own_mode(forward):
     net = Net(forward)
     net.fc.eval()
@@ -116,6 +117,38 @@ def test_a_module_that_is_exported_as_something_else_is_refused():
 def test_a_branch_on_the_data_is_refused():
     with pytest.raises(ModelError, match="depends on the example's values"):
         lstmext.from_torch(Net(lambda net, x: net.lstm(x if x.sum() > 0 else -x)[0]), X)
+
+
+@pytest.mark.parametrize("head", [lambda y: y / y.size(1), lambda y: y * y.size(0), lambda y: y[:, y.size(1) // 2 :]])
+def test_a_size_that_the_export_fixes_is_told(head):
+    with pytest.warns(UserWarning, match=r"differs from the module on an x of shape .*keep to \(2, 6, 5\)"):
+        lstmext.from_torch(Net(lambda net, x: head(net.lstm(x)[0])), X)
+
+
+def with_a_state(keep):
+    def forward(net, x):
+        y, (h, _) = net.lstm(x, (net.h.clone(), torch.zeros(2, 2, 8)))
+        keep(net, h)
+        return y
+
+    net = Net(forward).eval()
+    net.h = torch.zeros(2, 2, 8)
+    return net
+
+
+def test_a_state_kept_on_the_module_is_told_and_left_alone():
+    net = with_a_state(lambda net, h: setattr(net, "h", h))
+    with pytest.warns(UserWarning, match="keeps a state between calls"):
+        model = lstmext.from_torch(net, X)
+    assert not net.h.any()
+    assert_close(model.predict(X), net(X))
+
+
+def test_a_state_that_is_overwritten_during_the_export_is_refused_and_left_alone():
+    net = with_a_state(lambda net, h: net.h.copy_(h))
+    with pytest.raises(ModelError, match="differs from it"):
+        lstmext.from_torch(net, X)
+    assert not net.h.any()
 
 
 def test_other_refusals():
