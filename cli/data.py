@@ -11,8 +11,8 @@ from lstmext import LSTM
 from lstmext.arrays import Array
 from lstmext.batch import tabular
 from lstmext.batch.recipe import Recipe, source_of
+from lstmext.batch.results import Piece
 from lstmext.batch.sounds import SoundRun
-from lstmext.batch.tabular import Piece
 from lstmext.io import npy, sound
 from lstmext.runtime.core import Core
 from lstmext.runtime.model import core_of

@@ -14,7 +14,7 @@ from lstmext.arrays import Array
 from lstmext.io.files import replacing
 
 if TYPE_CHECKING:
-    from lstmext.batch.tabular import Piece
+    from lstmext.batch.results import Piece
     from lstmext.io.tables.columns import Table
 
 MOST_LINES = 8

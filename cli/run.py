@@ -67,6 +67,7 @@ def _names(context: click.Context, option: click.Parameter, text: str | None) ->
 @state_option
 @backend_option
 @precision_option
+@click.option("--dtype", type=click.Choice(["float32", "float64"]), help="The type to compute in, if not the file's.")
 @threads_option
 @click.option("--jobs", type=COUNT, metavar="N", help="Threads for many inputs; by default, the cores.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run many inputs on this Dask cluster.")
@@ -85,6 +86,7 @@ def run(
     state: Path | None,
     backend: str,
     precision: Request | None,
+    dtype: str | None,
     threads: int | None,
     jobs: int | None,
     scheduler: str | None,
@@ -125,7 +127,13 @@ def run(
         os.environ["OPENBLAS_NUM_THREADS"] = str(1 if many else threads)  # SciPy reads it when blas is first used
 
     model = lstmext.load(
-        model_path, select=select, constants=constants, batch_first=batch_first, backend=backend, precision=precision
+        model_path,
+        select=select,
+        constants=constants,
+        batch_first=batch_first,
+        backend=backend,
+        precision=precision,
+        dtype=dtype,
     )
     if scale_x or scale_y:
         model = model.with_scaling(*scalers(scale_x, scale_y, allow_pickle))

@@ -10,6 +10,7 @@ import numpy as np
 
 from lstmext.arrays import Array, State
 from lstmext.backends.layouts import Layout, features_of
+from lstmext.backends.signature import each_output
 from lstmext.batch.inputs import Call, OnDisk
 from lstmext.io import npy
 from lstmext.runtime.core import Core
@@ -34,7 +35,7 @@ def layout_of(core: Core, call: Call) -> Layout:
 def run_whole(core: Core, call: Call, threads: int | None) -> tuple[tuple[Array, ...], Carried]:
     memory = _memory_of(core, call, layout_of(core, call).rows)
     y, final = core.run(call.whole_x(), call.state, lengths=call.lengths, threads=threads, memory=memory)
-    return y if isinstance(y, tuple) else (y,), final
+    return each_output(y), final
 
 
 def is_worth_chunks(core: Core, call: Call) -> bool:

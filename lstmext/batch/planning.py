@@ -23,7 +23,12 @@ Found = tuple[str, os.stat_result | None]
 
 def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, core: Core, recipe: Recipe) -> list[Item]:
     model = _status(core.path) if core.path else None
-    sources = list(_expand([inputs] if isinstance(inputs, str | os.PathLike) else inputs, model, recipe))
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    sources = list(_expand(given, model, recipe))
+    # A file that the job passes over, among those that it reads, is the user's too.
+    among_inputs = os.path.isdir(out_dir) and any(
+        os.path.isdir(one) and os.path.samefile(one, out_dir) for one in given
+    )
     protected = {_identity(status): path for path, status in [*sources, (core.path, model)] if status}
     existing = {name.casefold() for name in os.listdir(out_dir)} if os.path.isdir(out_dir) else set()
     folder, real_folder = os.path.join(out_dir, ""), os.path.join(os.path.realpath(out_dir), "")
@@ -35,10 +40,9 @@ def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, core: Core, recipe
         name = stem + (data_files.output_suffix(core.program, recipe, suffix) if own_recipe else array_suffix)
         output = folder + name
         written = _status(output) if name.casefold() in existing else None
-        if written and _identity(written) in protected:
-            raise InputError(
-                f"the output {output} would replace {protected[_identity(written)]}; choose another folder"
-            )
+        if written and (among_inputs or _identity(written) in protected):
+            lost = protected.get(_identity(written), "a file among the inputs")
+            raise InputError(f"the output {output} would replace {lost}; choose another folder")
         # Two outputs are one file if a link joins them, or if only case parts them and the system ignores it.
         is_link = name.casefold() in existing and os.path.islink(output)
         key = os.path.realpath(output) if is_link else real_folder + name

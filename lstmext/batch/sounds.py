@@ -8,8 +8,10 @@ from typing import IO, Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.batch import chunks, tabular
+from lstmext.backends.signature import each_output
+from lstmext.batch import chunks
 from lstmext.batch.recipe import Recipe
+from lstmext.batch.results import Piece, by_step, is_summary, writer_for
 from lstmext.errors import InputError, warn
 from lstmext.io import signals, sound
 from lstmext.ir.clocks import Clock
@@ -75,35 +77,34 @@ class SoundRun:
         self.samples += len(block)
         return block.astype(self.core.signature.dtype, copy=False)
 
-    def results(self, pause: Callable[[], None] = lambda: None) -> Iterator[tabular.Piece]:
+    def results(self, pause: Callable[[], None] = lambda: None) -> Iterator[Piece]:
         """Each y is (results, channels, features). A model that looks ahead needs the sound whole."""
         core, program, done = self.core, self.core.program, 0
         steps: Iterable[Array] = [np.concatenate(list(self._steps()))] if program.looks_ahead else self._steps()
-        is_summary = all(one.clock.input is None for one in program.outputs)
         state: list[Any] = [None, core.signature.default_memory(self.source.channels)]
         for x in steps:
             pause()
             memory = None if program.looks_ahead else state[1]
             y, final = core.run(x.swapaxes(0, 1), state[0], batch_first=True, memory=memory, threads=self.threads)
             state = [final[:2], *final[2:], None]
-            rows, last_seen = tabular.by_step(program, y if isinstance(y, tuple) else (y,), len(x))
-            piece, done = tabular.Piece(rows.swapaxes(0, 1), done + last_seen), done + len(x)
-            if not is_summary:
+            rows, last_seen = by_step(core, each_output(y), len(x))
+            piece, done = Piece(rows.swapaxes(0, 1), done + last_seen), done + len(x)
+            if not is_summary(program):
                 yield piece
-        if is_summary:
+        if is_summary(program):
             yield piece
 
     def seconds(self, steps: Array) -> Array:
         """When each of these steps ends."""
         return np.asarray(np.minimum((steps + 1) * self.hop, self.samples) / self.rate)
 
-    def write(self, file: IO[bytes], name: str, pieces: Iterable[tabular.Piece]) -> None:
+    def write(self, file: IO[bytes], name: str, pieces: Iterable[Piece]) -> None:
         """As sound or as a table, whichever `name` asks for."""
         if name.lower().endswith(sound.SUFFIXES):
             self._check_gives_sound()
             sound.write(file, name, self._samples(pieces), self.source, self.rate)
             return
-        writer = tabular.writer_for(file, name, "seconds")
+        writer = writer_for(file, name, "seconds")
         for y, steps in pieces:
             writer.write(y.reshape(len(y), -1), self.seconds(steps))
 
@@ -114,7 +115,7 @@ class SoundRun:
                 "as many as the step moves on by, but this model's is not; write a .csv instead"
             )
 
-    def _samples(self, pieces: Iterable[tabular.Piece]) -> Iterator[Array]:
+    def _samples(self, pieces: Iterable[Piece]) -> Iterator[Array]:
         """Less those that the zeros of the last frame gave."""
         written = 0
         for y, _ in pieces:

@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from lstmext.arrays import Array
+from lstmext.backends.signature import each_output
 from lstmext.batch import inputs
 from lstmext.batch.recipe import Recipe, source_of
+from lstmext.batch.results import Piece, at_the_end, by_step, is_summary, writer_for
 from lstmext.errors import InputError
 from lstmext.io.extras import require
 from lstmext.io.tables.columns import Column, Table
-from lstmext.ir.clocks import Clock
-from lstmext.ir.program import Program
 from lstmext.runtime.core import Core
-from lstmext.runtime.forecasting import check_feeds_back, forecast
+from lstmext.runtime.forecasting import check_feeds_back, forecast, is_stepped, own_window
 from lstmext.runtime.series import arrays_of, check_is_one_sequence, steps_for
+from lstmext.runtime.stream import open_stream
 from lstmext.runtime.windows import Windows
 
-if TYPE_CHECKING:
-    from lstmext.io.tables.files import CsvWriter
-
 VALUES_WRITTEN_AT_ONCE = 1 << 16
-
-
-class Piece(NamedTuple):
-    y: Array  # (results, every output's features)
-    rows: Array  # of the table: the last that each result saw, or those past its end for a forecast
 
 
 def read(core: Core, path: str, recipe: Recipe) -> Table:
@@ -54,7 +46,7 @@ def results(core: Core, table: Table, recipe: Recipe, threads: int | None) -> It
     if recipe.forecast:
         y = forecast(core, x, recipe.forecast, recipe.window, threads)
         yield Piece(y, len(x) + np.arange(len(y)))
-    elif window := recipe.window or _own_window(core.program):
+    elif window := recipe.window or (own_window(core) if is_summary(core.program) else None):
         windows, done = Windows(core, [x], window, recipe.hop or 1), 0
         for ys in windows.pieces(threads=threads):
             y = at_the_end(core.program, ys)
@@ -62,40 +54,14 @@ def results(core: Core, table: Table, recipe: Recipe, threads: int | None) -> It
             done += len(y)
     elif recipe.hop:
         raise InputError("--hop is the distance between windows, so it needs --window")
+    elif is_stepped(core) and is_summary(core.program):
+        stream = open_stream(core, 1, None, threads)
+        each = [at_the_end(core.program, each_output(stream.step(step[None]))) for step in x]
+        yield Piece(np.concatenate(each), np.arange(len(x)))
     else:
         y, _ = core.run(x, threads=threads)
-        rows, last_seen = by_step(core.program, [part[None] for part in (y if isinstance(y, tuple) else (y,))], len(x))
+        rows, last_seen = by_step(core, [part[None] for part in each_output(y)], len(x))
         yield Piece(rows[0], last_seen)
-
-
-def _own_window(program: Program) -> int | None:
-    """A model that gives one result for a whole sequence was trained on those of the length that it records."""
-    return program.inputs[0].port.steps if all(one.clock.input is None for one in program.outputs) else None
-
-
-def at_the_end(program: Program, ys: Sequence[Array]) -> Array:
-    """(rows, features): what each row gives after all its steps. A y of a fixed length, a horizon, is all of that."""
-    pairs = zip(ys, program.outputs, strict=True)
-    return np.hstack([y.reshape(len(y), -1) if one.clock.input is None else y[:, -1] for y, one in pairs])
-
-
-def by_step(program: Program, ys: Sequence[Array], steps: int) -> tuple[Array, Array]:
-    """Batch-first outputs as (rows, results, features), and the last step of x that each result saw."""
-    clocks = {one.clock for one in program.outputs}
-    if all(clock.input is None for clock in clocks):
-        return at_the_end(program, ys)[:, None], np.array([steps - 1])
-    if len({y.shape[:-1] for y in ys}) > 1:
-        raise InputError("this model's outputs differ in their steps, so they make no table; use .npy and .npz files")
-    clock: Clock = clocks.pop()
-    needed = (np.arange(ys[0].shape[1]) + 1) * clock.stride - clock.offset  # the steps of x that make each result
-    return ys[0] if len(ys) == 1 else np.concatenate(ys, axis=-1), np.clip(needed - 1, 0, steps - 1)
-
-
-def writer_for(file: IO[bytes], name: str, label: str | None) -> CsvWriter:
-    require("writing tables", "tables", "pandas")
-    from lstmext.io.tables.files import CsvWriter
-
-    return CsvWriter(file, label, "\t" if name.lower().endswith(".tsv") else ",")
 
 
 def write_csv(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -17,6 +18,8 @@ from lstmext.io.files import check_start
 SUFFIXES = (".wav", ".flac")
 _KEPT_TYPES = ("PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")
 _MOST_BYTES_IN_A_WAV = (1 << 32) - (1 << 16)  # its sizes have 32 bits
+# From libsndfile's log. A recorder that writes to a pipe states a size of 2 or 4 GB, which means that it is unknown.
+_CUT_SHORT = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
 
 
 @contextmanager
@@ -32,6 +35,8 @@ def opened(path: str) -> Iterator[Any]:
         except soundfile.LibsndfileError as cause:
             raise InputError(f"it can't be read as sound: {cause.error_string}") from cause
     with sound:
+        if (cut := _CUT_SHORT.search(sound.extra_info)) and int(cut[2]) < int(cut[1]) < _MOST_BYTES_IN_A_WAV // 2:
+            warn(f"{path} holds {cut[2]} of the {cut[1]} bytes of sound that its header states; it may be truncated")
         yield sound
 
 

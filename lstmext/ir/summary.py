@@ -21,7 +21,8 @@ def describe_spec(spec: Spec) -> str:
         f"dtype   {spec.dtype}" + ", with the file's weights dequantised" * spec.dequantised,
         *([f"narrow  {spec.precision}{idle}"] if spec.precision else []),
         *([f"sound   {spec.sample_rate:g} Hz"] if spec.sample_rate else []),
-        f"state   starts {'at zero' if spec.initial_h is None else 'as the file stores it'}",
+        f"state   starts {'at zero' if spec.initial_h is None else 'as the file stores it'}"
+        + ", and was carried between calls in training" * spec.stateful,
         f"stream  {f'no: it {program.looks_ahead}' if program.looks_ahead else 'yes'}",
         "",
     ]

@@ -21,7 +21,7 @@ def forecast(core: Core, history: Any, steps: int, window: int | None, threads: 
     limits.check("the number of steps to forecast", steps, limits.MOST_FORECAST, InputError)
     (past,) = arrays_of(core, history)
     check_is_one_sequence(core, [past])
-    if window is None and (window := core.program.inputs[0].port.steps) == 1:
+    if window is None and (window := own_window(core)) == 1:
         warn(
             "the file was built for one step, so each prediction comes from the last step alone. "
             "If it was trained with its state carried, feed a stream instead; if not, give a window of 1"
@@ -32,6 +32,18 @@ def forecast(core: Core, history: Any, steps: int, window: int | None, threads: 
     if window is None:
         return _carrying_state(core, past, steps, threads)
     return _by_windows(core, past[-least:], steps, threads)
+
+
+def is_stepped(core: Core) -> bool:
+    """Whether it was trained with its state carried from one stretch of a series to the next, and can run so."""
+    return core.spec.stateful and not core.program.looks_ahead
+
+
+def own_window(core: Core) -> int | None:
+    """The length that the file was built for, unless that is only how far a stateful model moved on in one call."""
+    if core.spec.stateful and core.program.looks_ahead:
+        warn(f"the model is stateful, but it {core.program.looks_ahead}, so its state is not carried between windows")
+    return None if is_stepped(core) else core.program.inputs[0].port.steps
 
 
 def check_feeds_back(core: Core) -> None:

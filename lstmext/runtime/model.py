@@ -190,7 +190,7 @@ class LSTM:
         """Feed y back as x, and return the `steps` that follow the history, as (steps, width).
 
         With a `window`, which defaults to the length that the file was built for, each prediction comes from that
-        many latest steps alone, as in training. Without one, the state is carried.
+        many latest steps alone, as in training. Without one, as for a stateful Keras model, the state is carried.
         """
         from lstmext.runtime.forecasting import forecast
 

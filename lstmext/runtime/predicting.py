@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.backends.layouts import features_of
-from lstmext.backends.signature import alone_or_all
+from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.errors import InputError, listed
 from lstmext.runtime.core import Core
 from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence
@@ -90,7 +90,7 @@ def _of_each(core: Core, sequences: list[Array], options: dict[str, Any]) -> lis
         for row, place in zip(x, group, strict=True):
             row[: len(sequences[place])] = sequences[place]
         y, _ = core.run(x, lengths=lengths, **options)
-        ys = list(zip(y if isinstance(y, tuple) else (y,), program.outputs, strict=True))
+        ys = list(zip(each_output(y), program.outputs, strict=True))
         for row, (place, steps) in enumerate(zip(group, lengths, strict=True)):
             kept = [y[row] if one.port.kind == "vector" else y[row, : one.clock.steps(steps)] for y, one in ys]
             results[place] = alone_or_all([part.copy() for part in kept])

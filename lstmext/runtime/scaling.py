@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lstmext.backends.layouts import label
-from lstmext.errors import InputError, listed
+from lstmext.errors import InputError, listed, warn
 from lstmext.io.scalers import Scaler, scaler_of
 from lstmext.ir.checks import prepare
 from lstmext.ir.program import Port
 from lstmext.ir.scaling import between_scalings
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Scale
+
+MOST_ROUNDING = 1e-4  # of a scale
 
 
 def with_scaling(spec: Spec, x: Any, y: Any) -> Spec:
@@ -22,8 +26,20 @@ def with_scaling(spec: Spec, x: Any, y: Any) -> Spec:
     inputs = [Port(one.name, one.kind, one.width, None) for one in spec.inputs]
     outputs = [Port(name, spec.values[at].kind, spec.values[at].width, None) for name, at in spec.outputs]
     before = _stages("x", x, inputs, lambda scaler: Scale(1 / scaler.scale, centre=scaler.offset))
+    if spec.dtype == "float32":
+        _warn_of_rounding(before)
     after = _stages("y", y, outputs, lambda scaler: Scale(scaler.scale, shift=scaler.offset))
     return prepare(between_scalings(spec, before, after))
+
+
+def _warn_of_rounding(scalings: Sequence[Scale | None]) -> None:
+    """x is rounded to float32 before the offset is taken from it."""
+    ratios = (np.abs(one.centre * one.scale).max() for one in scalings if one and one.centre is not None)
+    if (ratio := max(ratios, default=0)) * 2**-24 > MOST_ROUNDING:
+        warn(
+            f"the scaler's offset is {ratio:,.0f} times its scale, so in float32 a scaled x is off by up to "
+            f"{ratio * 2**-24:.1g}. Load the model with --dtype float64 or dtype='float64'"
+        )
 
 
 def _stages(letter: str, given: Any, ports: Sequence[Port], stage: Callable[[Scaler], Scale]) -> list[Scale | None]:

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lstmext.arguments import whole_number
 from lstmext.arrays import Array
-from lstmext.backends.signature import alone_or_all
+from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.errors import InputError, listed
 from lstmext.runtime.core import Core
 from lstmext.runtime.series import check_is_one_sequence
@@ -43,7 +43,7 @@ class Windows:
             x = alone_or_all([self._cut(number, rows) for number in range(len(self.xs))])
             out = outs and alone_or_all([whole[rows] for whole in outs])
             y, _ = self.core.run(x, batch_first=True, out=out, **options)
-            yield y if isinstance(y, tuple) else (y,)
+            yield each_output(y)
 
     def _cut(self, number: int, rows: slice) -> Array:
         """A view. The steps are converted before they overlap, so each is converted once."""

@@ -141,3 +141,17 @@ def test_a_folder_of_sounds():
     assert soundfile.info("out/other.flac").frames == 50
     report = lstmext.run_files(headed_model(10), ["in.wav", "other.flac"], "tables", frame=10)
     assert [path.name for path in report.written] == ["in.csv", "other.csv"]
+
+
+def test_a_job_leaves_a_table_that_lies_among_its_sounds():
+    headed_model().save("m.npz")
+    Path("in").mkdir()
+    Path("in.wav").rename("in/a.wav")
+    Path("in/a.csv").write_text("labels")
+    assert "would replace a file among the inputs" in lstmext_command("run m.npz in --rate 8000 -o in/", 1).stderr
+    assert Path("in/a.csv").read_text() == "labels"
+
+
+def test_a_truncated_sound_is_told():
+    Path("in.wav").write_bytes(Path("in.wav").read_bytes()[:-800])
+    assert "7200 of the 8000 bytes" in lstmext_command("run m.npz in.wav -o out.wav").stderr

@@ -82,6 +82,30 @@ def test_results_of_a_strided_network_are_beside_their_rows():
     same(values(out), model.predict(CLOSE))
 
 
+@pytest.mark.parametrize(
+    ("moves", "rows"),
+    [
+        ([stages.Crop(2, -3)], range(2, 22)),
+        ([stages.Crop(-4)], range(21, 25)),
+        ([stages.Pad(1, 2)], [0, *range(25), 24, 24]),
+        ([stages.Pool("max", stages.Window(3, padding="same"))], range(25)),
+        ([stages.Pool("max", stages.Window(3, before=2, after=2)), stages.Crop(0, -2)], range(25)),
+    ],
+)
+def test_results_keep_their_rows_when_steps_are_cut_or_added(moves, rows):
+    model_of(chain_of([torch_layer(inputs=1), *moves], True)).save("m.npz")
+    assert list(table_from("run m.npz p.csv --columns Close").Date) == list(PRICES.Date[list(rows)])
+
+
+def test_a_large_offset_needs_float64():
+    PRICES.assign(Close=CLOSE + 1e8).to_csv("p.csv")
+    Path("far.json").write_text(json.dumps({"offset": 1e8 + 100, "scale": 5}))
+    line = "run m.npz p.csv --columns Close --scale-x far.json"
+    assert "--dtype float64" in lstmext_command(line).stderr and not lstmext_command(f"{line} --dtype float64").stderr
+    wanted = MODEL.predict((CLOSE - 100) / 5, window=6)
+    np.testing.assert_allclose(values(table_from(f"{line} --dtype float64")), wanted, atol=1e-5)
+
+
 def test_arrays_and_tables_cross_over():
     np.save("x.npy", CLOSE)
     PRICES.to_parquet("p.parquet")

@@ -20,7 +20,7 @@ from keras_models import (
 import lstmext
 from lstmext import ModelError
 
-from builders import assert_close, normal
+from builders import assert_close, lstmext_command, normal
 
 pytestmark = QUIET
 
@@ -175,3 +175,16 @@ def test_every_stepwise_layer_passes_a_mask(tmp_path):
     functions = [L.Dense(4), L.LeakyReLU(), L.ELU(), L.Activation("softmax"), L.ReLU()]
     model = build([L.Masking(), L.Identity(), L.ActivityRegularization(0.1), *noise, *functions, lstm()], False)
     assert_matches(saved(model, tmp_path / "model.keras"), model)
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, lambda layer: keras.Sequential([layer])])
+def test_a_stateful_model_carries_its_state_through_a_table_and_a_forecast(wrap, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    layers = [keras.Input(batch_shape=(1, 3, 1)), wrap(L.LSTM(4, stateful=True)), L.Dense(1)]
+    model, x = randomised(keras.Sequential(layers)), X.reshape(-1, 1)[:12] + 1
+    lstmext.load(saved(model, tmp_path / "m.keras")).save("m.npz")
+    wanted = np.concatenate([predict(model, stretch) for stretch in x.reshape(4, 1, 3, 1)])
+    np.savetxt("x.csv", x, header="v", comments="")
+    lstmext_command("run m.npz x.csv -o y.npy")
+    np.testing.assert_allclose(np.load("y.npy")[2::3], wanted, atol=1e-6)
+    np.testing.assert_allclose(lstmext.load("m.npz").forecast(x, 1), wanted[-1:], atol=1e-6)

@@ -11,7 +11,9 @@ from lstmext.ir.narrow import Narrow
 from lstmext.ir.spec import Node, Output, Spec
 
 RECORDS = {
-    "network": Record(Spec, "nodes outputs dtype batch_first initial_h initial_c sample_rate dequantised precision"),
+    "network": Record(
+        Spec, "nodes outputs dtype batch_first initial_h initial_c sample_rate stateful dequantised precision"
+    ),
     "narrow": Record(Narrow, "values scales input_scales"),
     "node": Record(Node, "stage reads"),
     "output": Record(Output, "name node"),

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from lstmext.errors import ModelError, warn
 from lstmext.formats import selection
 from lstmext.formats.keras import bare, containers, topology, whole
-from lstmext.formats.keras.config import RECURRENT, Layer, release
+from lstmext.formats.keras.config import RECURRENT, Layer, layer_of, release
 from lstmext.formats.keras.layers.core import WITHOUT_EFFECT
 from lstmext.formats.keras.selecting import MOST_SUGGESTED, Chain
 from lstmext.formats.keras.tracing import Tracer
@@ -20,14 +21,23 @@ def read(path: Path, select: str | None) -> Spec:
     saved = containers.read(path)
     if (model := saved.model) is None:
         return bare.read(saved, select, path)
-    tracer = Tracer(saved.version)
+    return replace(_of_model(model, saved.version, select), stateful=any(map(_is_stateful, model.walk())))
+
+
+def _is_stateful(layer: Layer) -> bool:
+    inner = layer_of(layer.config["layer"]) if layer.kind == "Bidirectional" and "layer" in layer.config else layer
+    return inner.config.get("stateful") is True
+
+
+def _of_model(model: Layer, version: str, select: str | None) -> Spec:
+    tracer = Tracer(version)
     if select is None:
         try:
             return whole.read(model, tracer)
         except ModelError as error:
             raise _refusal(model, tracer, str(error)) from None
     chain = Chain(model, names := selection.split(select), tracer)
-    spec, matter = chain.spec(), _that_matter(model, saved.version)
+    spec, matter = chain.spec(), _that_matter(model, version)
     selection.warn_of_skipped(
         {name: model.parts[name].kind for name in topology.between(model, names) if name in matter}
     )
