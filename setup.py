@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -15,15 +16,23 @@ C_FLAGS = ["-std=gnu11", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads() < 1; }\n"
 
 
-class BuildWithOpenMP(build_ext):  # type: ignore[misc]
-    """Adds OpenMP where the compiler has it, unless LSTMEXT_OPENMP=0."""
+class BuildEngine(build_ext):  # type: ignore[misc]
+    """Compiles the engine's files side by side, with OpenMP where the compiler has it, unless LSTMEXT_OPENMP=0."""
 
     def build_extensions(self) -> None:
-        if os.environ.get("LSTMEXT_OPENMP") != "0" and self.compiler_has_openmp():
-            (threaded,) = (extension for extension in self.extensions if extension.name == engine.name)
-            threaded.extra_compile_args.append("-fopenmp")
-            threaded.extra_link_args.append("-fopenmp")
+        openmp = ["-fopenmp"] if os.environ.get("LSTMEXT_OPENMP") != "0" and self.compiler_has_openmp() else []
+
+        def compile_one(source: Path) -> str:
+            flags = C_FLAGS + openmp if source.parent.name == "threads" else C_FLAGS
+            (made,) = self.compiler.compile([str(source)], self.build_temp, None, ["src_c"], extra_postargs=flags)
+            return str(made)
+
+        (bridge,) = (extension for extension in self.extensions if extension.name == engine.name)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            bridge.extra_objects = list(pool.map(compile_one, sorted(Path("src_c").rglob("*.c"))))
+        bridge.extra_link_args = openmp
         self.force = True  # an earlier build may have had other flags
+        self.parallel = True
         super().build_extensions()
 
     def compiler_has_openmp(self) -> bool:
@@ -40,7 +49,7 @@ class BuildWithOpenMP(build_ext):  # type: ignore[misc]
 
 engine = Extension(
     "lstmext.backends.cpu.engine",
-    sources=["lstmext/backends/cpu/engine.pyx", *sorted(map(str, Path("src_c").rglob("*.c")))],
+    sources=["lstmext/backends/cpu/engine.pyx"],
     include_dirs=["src_c", numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
     libraries=["m"],
@@ -49,4 +58,4 @@ engine = Extension(
 small_files = Extension("lstmext.batch.small_files", ["lstmext/batch/small_files.pyx"], extra_compile_args=["-g0"])
 atomic = Extension("lstmext.io.atomic", ["lstmext/io/atomic.pyx"], extra_compile_args=["-g0"])
 extensions = cythonize([engine, small_files, atomic], build_dir="build/cython")
-setup(ext_modules=extensions, cmdclass={"build_ext": BuildWithOpenMP})
+setup(ext_modules=extensions, cmdclass={"build_ext": BuildEngine})
