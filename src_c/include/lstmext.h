@@ -207,11 +207,26 @@ static inline size_t lstmext_steps_on(const lstmext_clock *clock, size_t input_s
 
 /* ---- Running it ---- */
 
+typedef enum {
+    LSTMEXT_SPLIT_ROWS,       /* each thread takes whole blocks of rows through the model */
+    LSTMEXT_SPLIT_DIRECTIONS, /* two threads take a phase's passes, two at a time */
+    LSTMEXT_SPLIT_LAYERS,     /* threads take the layers of a forward model, a run apart */
+    LSTMEXT_SPLIT_UNITS       /* threads take columns of every product, and meet after each step */
+} lstmext_split;
+
+/* How a call used its threads. Its results can't show that, since they have the same bits. */
+typedef struct {
+    lstmext_split split;
+    size_t threads;
+    bool assisted; /* a thread that was done was offered units by another */
+} lstmext_sharing;
+
 /* Scratch memory for one call at a time. Start it zeroed; calls grow it. */
 typedef struct {
     void *memory;
     size_t bytes;
     size_t steps_taken; /* so that the walk over the weights alternates across calls */
+    lstmext_sharing latest;
 } lstmext_workspace;
 
 void lstmext_workspace_release(lstmext_workspace *workspace);

@@ -15,6 +15,7 @@ typedef struct {
     lstmext_team *team;
     size_t block_count;
     atomic_size_t next_block;
+    bool assisted;
 } call_job;
 
 static int longest_first(const void *left, const void *right) {
@@ -61,13 +62,13 @@ static size_t run_passes(const call_job *job, lstmext_worker *worker, const lstm
     lstmext_sweep sweeps[2];
     sweeps[0] = lstmext_start_sweep(&worker->lanes[0], pass, block, worker->between);
     const lstmext_pass *next = pass + 1, *end = job->model->passes + job->model->count.passes;
-    if (job->plan.split == SPLIT_DIRECTIONS && pass->cells && next < end && next->phase == pass->phase &&
-        next->cells) {
+    if (job->plan.split == LSTMEXT_SPLIT_DIRECTIONS && pass->cells && next < end &&
+        next->phase == pass->phase && next->cells) {
         sweeps[1] = lstmext_start_sweep(&worker->lanes[1], next, block, worker->between);
         lstmext_share_and_assist(job->team, 2, run_sweeps, sweeps);
         return 2;
     }
-    if (job->plan.split == SPLIT_LAYERS && pass->cells)
+    if (job->plan.split == LSTMEXT_SPLIT_LAYERS && pass->cells)
         lstmext_sweep_in_stages(sweeps[0], job->plan.threads);
     else
         lstmext_sweep_to_end(sweeps[0]);
@@ -116,11 +117,12 @@ static void lead(lstmext_team *team, void *context) {
     call_job *job = context;
     job->team = team;
     lstmext_share_and_assist(team, job->scratch.worker_count, run_blocks, job);
+    job->assisted = lstmext_was_assisted(team);
 }
 
 static void finish_profile(const call_job *job) {
     int64_t *profile = job->call->profile;
-    const size_t apart = job->plan.split == SPLIT_UNITS ? 1 : job->plan.threads;
+    const size_t apart = job->plan.split == LSTMEXT_SPLIT_UNITS ? 1 : job->plan.threads;
     const lstmext_outline count = job->model->count;
     for (size_t stage = 0; stage < count.stages; stage++) profile[stage] /= (int64_t)apart;
     for (size_t clock = 0; clock < count.clocks; clock++)
@@ -140,6 +142,7 @@ lstmext_status lstmext_run(const lstmext_model *model, const lstmext_call *call,
         cut_blocks(&job);
         status = lstmext_with_team(job.plan.threads, call, lead, &job);
         workspace->steps_taken += lstmext_all_steps(model, call, model->main_clock);
+        workspace->latest = (lstmext_sharing){job.plan.split, job.plan.threads, job.assisted};
         if (call->profile) finish_profile(&job);
     }
     lstmext_return_threads(job.plan.threads);

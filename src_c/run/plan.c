@@ -68,7 +68,7 @@ static option split_rows(const lstmext_model *model, size_t batch, size_t thread
                  fewest = cached && model->widest_rounded ? 1 : STREAMING_ROWS;
     const double gain =
         ((double)larger(batch, fewest) + reading) / ((double)larger(rows_each, fewest) + reading);
-    return (option){SPLIT_ROWS, divide_up(batch, rows_each), gain};
+    return (option){LSTMEXT_SPLIT_ROWS, divide_up(batch, rows_each), gain};
 }
 
 static option split_units(const lstmext_model *model, size_t batch, size_t threads) {
@@ -78,7 +78,8 @@ static option split_units(const lstmext_model *model, size_t batch, size_t threa
     const size_t useful = threads_for(all, WORK_PER_SLICE, threads);
     const double shared =
         (all - recurrent) / (double)useful + recurrent / (double)slices + (slices > 1) * MEETING;
-    return (option){SPLIT_UNITS, useful, 0.9 * all / shared}; /* every meeting waits for the slowest */
+    /* Every meeting waits for the slowest. */
+    return (option){LSTMEXT_SPLIT_UNITS, useful, 0.9 * all / shared};
 }
 
 static size_t staged_run_rows(size_t row_steps, size_t batch, size_t stages) {
@@ -92,18 +93,18 @@ static option split_layers(const lstmext_model *model, size_t batch, size_t row_
     const bool one_pass = model->cell_passes == 1 && batch <= BLOCK_ROWS;
     const double gain =
         (double)(model->cell_count * runs) / (double)(layers_each * larger(runs + stages - 1, 1));
-    return (option){SPLIT_LAYERS, stages, one_pass ? 0.85 * gain : 0}; /* layers differ in cost */
+    return (option){LSTMEXT_SPLIT_LAYERS, stages, one_pass ? 0.85 * gain : 0}; /* layers differ in cost */
 }
 
 static option best_split(const lstmext_model *model, size_t batch, size_t row_steps, size_t threads) {
     if (model->blas.gemm) return split_rows(model, batch, threads);
     const option options[] = {
         split_rows(model, batch, threads),
-        {SPLIT_DIRECTIONS, 2, model->paired ? 1.95 : 0},
+        {LSTMEXT_SPLIT_DIRECTIONS, 2, model->paired ? 1.95 : 0},
         split_layers(model, batch, row_steps, threads),
         split_units(model, batch, threads),
     };
-    option best = {SPLIT_ROWS, 1, 1.1};
+    option best = {LSTMEXT_SPLIT_ROWS, 1, 1.1};
     /* On crowded cores every meeting may cost a time slice, which rules out the last two. */
     const size_t count = lstmext_cores_are_crowded() ? 2 : sizeof options / sizeof *options;
     for (size_t at = 0; at < count; at++)
@@ -118,7 +119,7 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
     const size_t threads = model->blas.gemm ? wanted : granted;
     const size_t row_steps = lstmext_row_steps(model, call, model->main_clock);
     const bool ragged = row_steps != call->batch * lstmext_all_steps(model, call, model->main_clock);
-    lstmext_plan plan = {.split = SPLIT_ROWS,
+    lstmext_plan plan = {.split = LSTMEXT_SPLIT_ROWS,
                          .threads = 1,
                          .lanes = 1,
                          .shares = 1,
@@ -129,10 +130,11 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
         plan.split = best.split;
         plan.threads = smaller(best.threads, granted);
         plan.assisting = !model->blas.gemm && !lstmext_cores_are_crowded();
-        if (best.split == SPLIT_ROWS) plan.shares = best.threads;
-        if (best.split == SPLIT_DIRECTIONS || best.split == SPLIT_LAYERS) plan.lanes = best.threads;
+        if (best.split == LSTMEXT_SPLIT_ROWS) plan.shares = best.threads;
+        if (best.split == LSTMEXT_SPLIT_DIRECTIONS || best.split == LSTMEXT_SPLIT_LAYERS)
+            plan.lanes = best.threads;
         /* Threads share steps equally, so a block of short rows needs more than its share of rows. */
-        if (best.split == SPLIT_ROWS)
+        if (best.split == LSTMEXT_SPLIT_ROWS)
             plan.block_rows = smaller(call->batch, divide_up(call->batch, best.threads) * (ragged ? 2 : 1));
     }
     const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : BLOCK_ROWS;
@@ -145,7 +147,7 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
         longest = larger(longest, lstmext_all_steps(model, call, clock));
     const size_t affordable = larger(plan.block_rows, MOST_RUN_BYTES / bytes_of(model, model->run_width + 1));
     plan.run_rows = smaller(smaller(run_rows, affordable), plan.block_rows * longest);
-    if (plan.split == SPLIT_LAYERS)
+    if (plan.split == LSTMEXT_SPLIT_LAYERS)
         plan.run_rows = smaller(plan.run_rows, staged_run_rows(row_steps, call->batch, plan.threads));
     return plan;
 }

@@ -6,13 +6,6 @@
 
 enum { MOST_STAGES = 8 }; /* of a pipeline of layers */
 
-typedef enum {
-    SPLIT_ROWS,       /* each thread takes whole blocks of rows through the model */
-    SPLIT_DIRECTIONS, /* two threads take a phase's passes, two at a time */
-    SPLIT_LAYERS,     /* threads take the layers of a forward model, a run apart */
-    SPLIT_UNITS       /* threads take columns of every product, and meet after each step */
-} lstmext_split;
-
 typedef struct {
     lstmext_split split;
     bool assisting; /* a thread that runs out of rows, or ends its direction, takes units from another */

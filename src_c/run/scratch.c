@@ -64,7 +64,7 @@ static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *mode
     lane->model = model;
     lane->call = call;
     lane->plan = plan;
-    lane->threads = plan->split == SPLIT_UNITS ? plan->threads : 1;
+    lane->threads = plan->split == LSTMEXT_SPLIT_UNITS ? plan->threads : 1;
     lane->steps_taken = from->workspace->steps_taken;
     lane->order = take(from, rows, sizeof *lane->order);
     lane->live = take(from, plan->run_rows, sizeof *lane->live);
@@ -89,7 +89,7 @@ static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *mode
 static size_t carve(lstmext_scratch *scratch, const lstmext_workspace *workspace, const lstmext_model *model,
                     const lstmext_call *call, const lstmext_plan *plan) {
     arena from = {workspace, 0};
-    scratch->worker_count = plan->split == SPLIT_ROWS ? plan->threads : 1;
+    scratch->worker_count = plan->split == LSTMEXT_SPLIT_ROWS ? plan->threads : 1;
     scratch->workers = take(&from, scratch->worker_count, sizeof *scratch->workers);
     scratch->rows = take(&from, call->batch, sizeof *scratch->rows);
     scratch->blocks = take(&from, call->batch, sizeof *scratch->blocks);

@@ -36,7 +36,7 @@ struct lstmext_team {
     pthread_t leader;
     lstmext_float_mode callers_mode;
     double next_poll;
-    atomic_bool stopped;
+    atomic_bool stopped, assisted;
 };
 
 /* ---- Interruption ---- */
@@ -143,11 +143,14 @@ bool lstmext_has_assistant(const lstmext_team *team, size_t seat) {
 
 void lstmext_share_with_assistant(lstmext_team *team, size_t seat, lstmext_task *task, void *context) {
     mailbox *box = &team->assistants[seat];
+    if (!team->assisted) team->assisted = true; /* a write at every step would bounce the line */
     post(box, 2, task, context);
     task(context, 0, 2);
     if (box->state == POSTED) try_task(box, 1);
     await(team, box);
 }
+
+bool lstmext_was_assisted(const lstmext_team *team) { return team->assisted; }
 
 /* ---- Starting threads ---- */
 

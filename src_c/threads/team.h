@@ -24,6 +24,7 @@ void lstmext_share_and_assist(lstmext_team *team, size_t count, lstmext_task *ta
 /* For the task with index `seat`. Once it has an assistant, it may share work in two as often as it likes. */
 bool lstmext_has_assistant(const lstmext_team *team, size_t seat);
 void lstmext_share_with_assistant(lstmext_team *team, size_t seat, lstmext_task *task, void *context);
+bool lstmext_was_assisted(const lstmext_team *team);
 
 /* Whether the call has been interrupted. Any thread of the team may ask. */
 bool lstmext_should_stop(lstmext_team *team);

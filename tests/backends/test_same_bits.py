@@ -3,10 +3,21 @@
 import numpy as np
 import pytest
 
+import lstmext
+from lstmext.backends.cpu import engine
 from lstmext.formats.chain import chain_of
 from lstmext.ir.stages import Dense
 
-from builders import assert_matches_reference, assert_same_bits, model_of, normal, random_call, torch_layer, torch_model
+from builders import (
+    assert_matches_reference,
+    assert_same_bits,
+    model_of,
+    normal,
+    random_call,
+    torch_layer,
+    torch_model,
+    wait_until,
+)
 
 FORWARD = [
     {"inputs": 1, "hidden": 20},
@@ -74,32 +85,48 @@ def test_layout(family, sizes):
 
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize(
-    ("sizes", "steps", "batch"),
+    ("split", "sizes", "steps", "batch"),
     [
-        pytest.param({"hidden": 40, "layers": 2}, 40, 70, id="rows"),
-        pytest.param({"hidden": 90, "layers": 2, "bidirectional": True}, 90, 2, id="directions"),
-        pytest.param({"hidden": 61, "layers": 3}, 500, 1, id="layers"),
-        pytest.param({"hidden": 61, "layers": 9, "projection": 40}, 200, 2, id="many-layers"),
-        pytest.param({"inputs": 50, "hidden": 301}, 40, 1, id="units"),
-        pytest.param({"hidden": 390, "projection": 201, "bidirectional": True}, 20, 5, id="projected-units"),
+        ("rows", {"hidden": 40, "layers": 2}, 40, 70),
+        ("directions", {"hidden": 90, "layers": 2, "bidirectional": True}, 90, 2),
+        ("layers", {"hidden": 61, "layers": 4}, 500, 1),
+        ("layers", {"hidden": 61, "layers": 10, "projection": 40}, 200, 1),
+        ("units", {"inputs": 50, "hidden": 601}, 20, 1),
+        ("units", {"hidden": 790, "projection": 401}, 10, 1),
     ],
 )
 @pytest.mark.parametrize("precision", [None, "int16", "int8"])
-def test_threads(many_threads, family, precision, sizes, steps, batch, ragged):
-    model = torch_model("simd", precision=precision, **sizes)
+def test_threads(many_threads, family, precision, split, sizes, steps, batch, ragged):
+    """More threads than two may take another split, which has to give the same bits too."""
+    model, workspace = torch_model("simd", precision=precision, **sizes), lstmext.Workspace()
     x, state, lengths = random_call(model, steps, batch, ragged)
     alone = model(x, state, lengths=lengths, threads=1)
-    for threads in (2, 3, 8):
-        assert_same_bits(model(x, state, lengths=lengths, threads=threads), alone)
+    for threads in (8, 3, 2):
+        assert_same_bits(model(x, state, lengths=lengths, threads=threads, workspace=workspace), alone)
+    assert engine.latest_sharing(workspace)[:2] == (split, 2)
     if not precision:
         assert_matches_reference(model, x, state, lengths, threads=2)
 
 
+def test_the_units_of_both_directions_and_several_rows(many_threads, family):
+    model, workspace = torch_model("simd", hidden=590, projection=301, bidirectional=True), lstmext.Workspace()
+    x, state, lengths = random_call(model, 20, 5, ragged=True)
+    shared = model(x, state, lengths=lengths, threads=8, workspace=workspace)
+    assert_same_bits(shared, model(x, state, lengths=lengths, threads=1))
+    assert engine.latest_sharing(workspace)[0] == "units"
+
+
 @pytest.mark.parametrize("sizes", [{}, {"projection": 150}, {"bidirectional": True}, {"precision": "int8"}])
 def test_a_thread_with_short_rows_assists_one_with_long_rows(many_threads, family, sizes):
-    model = torch_model("simd", hidden=203, **sizes)
-    x, state, _ = random_call(model, 300, 24)
-    lengths = [300, 170] + [2] * 22
+    model, workspace = torch_model("simd", hidden=303, **sizes), lstmext.Workspace()
+    x, state, _ = random_call(model, 150, 24)
+    lengths = [150, 90] + [2] * 22
     alone = model(x, state, lengths=lengths, threads=1)
-    for threads in (2, 3, 8):
-        assert_same_bits(model(x, state, lengths=lengths, threads=threads), alone)
+
+    def is_assisted(threads):
+        assert_same_bits(model(x, state, lengths=lengths, threads=threads, workspace=workspace), alone)
+        return engine.latest_sharing(workspace)[2]
+
+    for threads in (3, 8):
+        is_assisted(threads)
+    wait_until(lambda: is_assisted(2))  # on a busy machine, a thread may start too late to help

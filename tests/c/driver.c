@@ -1,18 +1,19 @@
 /* Runs the engine without Python, so that it can be built for another CPU or with sanitizers.
  *
- * Usage: driver FAMILY INTEGERS. Standard input is a stream of doubles that test_builds.py writes: models,
- * each with its calls. Each call's y, h and c go to standard output. Every array is allocated at its exact
- * size.
+ * Usage: driver FAMILY INTEGERS CALLERS. Standard input is a stream of doubles that engine_builds.py writes:
+ * models, each with its calls. So many callers make each call at once, and must agree. Its y, h and c go to
+ * standard output, and how it used its threads to standard error. Every array is allocated at its exact size.
  */
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "include/lstmext.h"
 
-enum { MOST_PORTS = 64, REALS = 0, INT64S = sizeof(int64_t) };
+enum { MOST_PORTS = 64, MOST_CALLERS = 2, REALS = 0, INT64S = sizeof(int64_t) };
 
-static size_t element_size;
+static size_t element_size, caller_count;
 static void *held[4096]; /* freed after each model */
 static size_t held_count;
 
@@ -178,11 +179,28 @@ static lstmext_sequence read_strides(size_t batch) {
     return (lstmext_sequence){NULL, timed ? (ptrdiff_t)batch * width : 0, width};
 }
 
-/* The workspace is fresh, so that a sanitizer sees where it ends. */
+typedef struct {
+    const lstmext_model *model;
+    lstmext_call call;
+    lstmext_sequence y[MOST_PORTS];
+    void *results[MOST_PORTS + 2]; /* each y, then h and c */
+    lstmext_workspace workspace;   /* fresh, so that a sanitizer sees where it ends */
+    pthread_t thread;
+} caller;
+
+static void *make_call(void *context) {
+    caller *one = context;
+    require(lstmext_run(one->model, &one->call, &one->workspace) == LSTMEXT_OK, "the call failed");
+    const lstmext_sharing used = one->workspace.latest;
+    fprintf(stderr, "sharing %d %zu %d\n", (int)used.split, used.threads, used.assisted);
+    lstmext_workspace_release(&one->workspace);
+    return NULL;
+}
+
 static void run_call(const lstmext_model *model, lstmext_outline count) {
     lstmext_input x[MOST_PORTS];
     lstmext_sequence y[MOST_PORTS];
-    lstmext_call call = {.batch = whole(), .x = x, .y = y};
+    lstmext_call call = {.batch = whole(), .x = x};
     call.threads = whole();
     for (size_t at = 0, inputs = whole(); at < inputs; at++) {
         const bool tokens = whole();
@@ -194,27 +212,41 @@ static void run_call(const lstmext_model *model, lstmext_outline count) {
     }
     call.h0 = array(REALS);
     call.c0 = array(REALS);
-    call.memory = allocate(call.batch * count.memory * element_size);
-
-    void *results[MOST_PORTS + 2];
     size_t bytes[MOST_PORTS + 2];
     for (size_t at = 0; at < count.outputs + 2; at++) {
         if (at < count.outputs) y[at] = read_strides(call.batch);
-        results[at] = allocate(bytes[at] = whole() * element_size);
-        if (at < count.outputs) y[at].data = results[at];
+        bytes[at] = whole() * element_size;
     }
-    call.h = results[count.outputs];
-    call.c = results[count.outputs + 1];
-    lstmext_workspace workspace = {0};
-    require(lstmext_run(model, &call, &workspace) == LSTMEXT_OK, "the call failed");
-    lstmext_workspace_release(&workspace);
+
+    caller callers[MOST_CALLERS];
+    for (caller *one = callers; one < callers + caller_count; one++) {
+        *one = (caller){.model = model, .call = call};
+        for (size_t at = 0; at < count.outputs + 2; at++) one->results[at] = allocate(bytes[at]);
+        for (size_t at = 0; at < count.outputs; at++) {
+            one->y[at] = y[at];
+            one->y[at].data = one->results[at];
+        }
+        one->call.y = one->y;
+        one->call.h = one->results[count.outputs];
+        one->call.c = one->results[count.outputs + 1];
+        one->call.memory = allocate(call.batch * count.memory * element_size);
+        if (one > callers) require(!pthread_create(&one->thread, NULL, make_call, one), "no thread");
+    }
+    make_call(callers);
+    for (caller *one = callers + 1; one < callers + caller_count; one++) {
+        pthread_join(one->thread, NULL);
+        for (size_t at = 0; at < count.outputs + 2; at++)
+            require(!memcmp(one->results[at], callers->results[at], bytes[at]), "the callers disagree");
+    }
     for (size_t at = 0; at < count.outputs + 2; at++)
-        require(fwrite(results[at], 1, bytes[at], stdout) == bytes[at], "can't write");
+        require(fwrite(callers->results[at], 1, bytes[at], stdout) == bytes[at], "can't write");
 }
 
 int main(int count, char **arguments) {
     size_t family = 0, set = 0;
-    require(count == 3, "name a family and its integer kernels");
+    require(count == 4, "name a family, its integer kernels and the number of callers");
+    caller_count = (size_t)atoi(arguments[3]);
+    require(caller_count >= 1 && caller_count <= MOST_CALLERS, "too many callers, or none");
     while (lstmext_family_name(family) && strcmp(lstmext_family_name(family), arguments[1])) family++;
     require(lstmext_family_name(family), "this CPU does not run that family");
     while (lstmext_integers_name(family, set) && strcmp(lstmext_integers_name(family, set), arguments[2]))

@@ -83,8 +83,14 @@ cdef extern from "include/lstmext.h" nogil:
     ctypedef struct lstmext_outline:
         size_t clocks, constants, outputs, passes, ops, stages, run_slots, between_slots, memory
 
+    ctypedef struct lstmext_sharing:
+        int split
+        size_t threads
+        c_bool assisted
+
     ctypedef struct lstmext_workspace:
         size_t bytes
+        lstmext_sharing latest
 
     ctypedef struct lstmext_sequence:
         void *data

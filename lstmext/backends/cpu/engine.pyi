@@ -17,6 +17,10 @@ class Workspace:
     @property
     def nbytes(self) -> int: ...
 
+SPLITS: tuple[str, ...]
+
+def latest_sharing(workspace: Workspace) -> tuple[str, int, bool]: ...
+
 @final
 class Engine:
     def __new__(cls, signature: Signature, family: str, integer_set: str, routines: Routines | None) -> Engine: ...

@@ -93,6 +93,15 @@ cdef class Workspace:
         return self.scratch.bytes
 
 
+SPLITS = ("rows", "directions", "layers", "units")  # as lstmext_split
+
+
+def latest_sharing(Workspace workspace):
+    """For tests: the split of the latest call in this workspace, its threads, and whether one assisted another."""
+    cdef lstmext_sharing latest = workspace.scratch.latest
+    return SPLITS[latest.split], latest.threads, latest.assisted
+
+
 cdef c_bool signal_arrived(void *context) noexcept nogil:
     """Runs Python's signal handlers, and keeps what they raise in the list `context`."""
     with gil:
