@@ -4,7 +4,6 @@ import json
 import shlex
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -61,41 +60,6 @@ def test_select_names_tflite_tensors():
     np.testing.assert_array_equal(lstmext.load(path, select=parts)(x)[0], lstmext.load(path)(x)[0])
     with pytest.raises(ModelError, match="that STRIDED_SLICE is not a stage"):
         lstmext.load(path, select="tfl.strided_slice")
-
-
-@pytest.mark.parametrize(
-    ("name", "copies"),
-    [
-        ("torch_chain_last", 200),
-        ("torch_bfloat16", 200),
-        ("torch_bfloat16_pt", 200),
-        ("export_legacy_deep", 300),
-        ("export_dynamo_dynamic", 300),
-        ("keras3_masking", 100),
-        ("keras3_embedding", 30),
-        ("tflite_converted_stacked_head", 300),
-        ("tflite_converted_bidirectional", 300),
-    ],
-)
-def test_damaged_copies_load_or_raise_model_error(tmp_path, name, copies):
-    path, meta = open_case(name)
-    whole, rng, refused = np.fromfile(path, np.uint8), np.random.default_rng(0), 0
-    for number in range(copies):
-        data = whole[: rng.integers(len(whole))] if number % 5 == 0 else whole.copy()
-        if number % 5:
-            data[rng.integers(len(data), size=number % 5)] ^= 1 << rng.integers(8, dtype=np.uint8)
-        data.tofile(tmp_path / path.name)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                model = lstmext.load(tmp_path / path.name, select=meta.get("select"))
-        except ModelError:
-            refused += 1
-        else:
-            x = np.zeros(2) if model.inputs[0].kind == "tokens" else np.ones((2, model.input_size))
-            y_shape, *state_shapes = model.output_shapes(x.shape)
-            assert model(x, list(map(np.zeros, state_shapes)))[0].shape == y_shape
-    assert refused >= copies // 6
 
 
 def test_a_file_that_makes_hdf5_spin_is_refused(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lstmext import limits
+from lstmext.errors import ModelError
 from lstmext.formats.keras.weights import Weights
 
 MOST_DEPTH = 32  # of models and wrappers inside one another
@@ -133,6 +134,8 @@ def _call(node: Any) -> Call:
         return Call(decoded(node["args"]), decoded(node["kwargs"]))
     entry = node  # Keras 2: [layer, call, position, options] for each tensor of the first argument
     while entry and not _is_ref(entry):
+        if not isinstance(entry, list | dict):
+            raise ModelError(f"the file is damaged: a layer is called on {entry!r}, which is no tensor")
         entry = next(iter(entry.values() if isinstance(entry, dict) else entry))
     return Call([decoded(node)], decoded(entry[3]) if len(entry) > 3 else {})
 

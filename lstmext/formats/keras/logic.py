@@ -89,7 +89,7 @@ def _each_once(x: Tensor, axis: Any) -> Tensor:
     """Where the features lie along one axis that is to be reduced."""
     for each in x.axes(axis):
         if x.index.size == x.index.shape[each]:
-            return x.viewed(np.unique(x.index).reshape(resized(x.index.shape, each, -1)))
+            return x.viewed(np.flatnonzero(np.bincount(x.index.ravel())).reshape(resized(x.index.shape, each, -1)))
     return x
 
 

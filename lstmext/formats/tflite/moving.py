@@ -84,6 +84,8 @@ def _gather(options: Any, x: Tensor, indices: Value) -> Outcome:
 
 def _split(options: Any, x: Tensor, given: Value) -> list[Tensor]:
     (axis,), count = ints(given), options.NumSplits()
+    if not 0 < count <= x.shape[axis]:
+        raise ModelError(f"it can't cut an axis of {x.shape[axis]} into {count} parts")
     return moves.split(x, axis, [x.shape[axis] // count] * count)
 
 

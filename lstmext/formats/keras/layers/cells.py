@@ -40,7 +40,7 @@ def _activation(reading: Reading, key: str) -> Activation:
 
 
 def _cell(reading: Reading, kind: str) -> Cell:
-    function, has_bias = _activation(reading, "activation"), reading.get("use_bias")
+    function, has_bias = _activation(reading, "activation"), bool(reading.get("use_bias"))
     is_cudnn = reading.get("cudnn", False)
     resets_after = kind == "GRU" and (reading.get("reset_after", False) or is_cudnn)
     reading.expect("kernel", "recurrent_kernel", *["bias"] * has_bias)

@@ -83,7 +83,7 @@ def _softmax(reading: Reading) -> Apply:
 
 
 def _dense(reading: Reading) -> Apply:
-    function, has_bias = activation(reading), reading.get("use_bias")
+    function, has_bias = activation(reading), bool(reading.get("use_bias"))
     reading.expect_with_lora("kernel", *["bias"] * has_bias)
     weights = reading.take("kernel", ("inputs", "units")).T
     bias, reading.width = reading.take("bias", weights.shape[:1]) if has_bias else None, weights.shape[1]

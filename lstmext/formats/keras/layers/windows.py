@@ -99,7 +99,7 @@ def _kernel(reading: Reading, *others: str) -> Array:
 
 
 def _convolution(reading: Reading) -> Apply:
-    function, has_bias = activation(reading), reading.get("use_bias")
+    function, has_bias = activation(reading), bool(reading.get("use_bias"))
     size, reading.width, filters = (kernel := _kernel(reading, *["bias"] * has_bias)).shape
     bias = reading.take("bias", (filters,)) if has_bias else None
     on_theano = reading.layer.kind == "Conv1D" and reading.get("backend", None) == "theano"
