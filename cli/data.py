@@ -55,7 +55,8 @@ def _run_sound(
             )
             pieces = [whole := _whole(core, pieces, output, seen)]
             if picture:
-                plot.draw_over(whole.y[:, 0], run.seconds(whole.rows), "seconds", source.name, picture)
+                title = source.name + f", channel 1 of {opened.channels}" * (opened.channels > 1)
+                plot.draw_over(whole.y[:, 0], run.seconds(whole.rows), "seconds", title, picture)
         if output and _is_written_in_pieces(output):
             with written(output) as file:
                 run.write(file, str(output), pieces)

@@ -103,7 +103,7 @@ class Signature:
         """(h, c) as contiguous arrays; `batch` is (B,), or () for a single sequence."""
         if not isinstance(state, tuple | list) or len(state) != 2:
             found = f"{len(state)} items" if isinstance(state, tuple | list) else type(state).__name__
-            raise InputError(f"state must be a pair (h, c), not {found}")
+            raise InputError(f"state must be a pair (h, c), not {found}; the steps in each row go in lengths=")
         parts = []
         for name, value, width in zip("hc", state, self.program.state_widths, strict=True):
             part, shape = real_array(f"state {name}", value, InputError), (self.program.cells, *batch, width)

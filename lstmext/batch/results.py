@@ -24,11 +24,6 @@ class Piece(NamedTuple):
     rows: Array  # of the table: the last that each result saw, or those past its end for a forecast
 
 
-def is_summary(program: Program) -> bool:
-    """Whether it gives one result for a whole sequence."""
-    return all(one.clock.input is None for one in program.outputs)
-
-
 def at_the_end(program: Program, ys: Sequence[Array]) -> Array:
     """(rows, features): what each row gives after all its steps. A y of a fixed length, a horizon, is all of that."""
     pairs = zip(ys, program.outputs, strict=True)
@@ -37,7 +32,7 @@ def at_the_end(program: Program, ys: Sequence[Array]) -> Array:
 
 def by_step(core: Core, ys: Sequence[Array], steps: int) -> tuple[Array, Array]:
     """Batch-first outputs as (rows, results, features), and the last step of x that each result saw."""
-    if is_summary(core.program):
+    if core.program.is_summary:
         return at_the_end(core.program, ys)[:, None], np.array([steps - 1])
     if len({y.shape[:-1] for y in ys}) > 1:
         raise InputError("this model's outputs differ in their steps, so they make no table; use .npy and .npz files")

@@ -11,7 +11,7 @@ from lstmext.arrays import Array
 from lstmext.backends.signature import each_output
 from lstmext.batch import chunks
 from lstmext.batch.recipe import Recipe
-from lstmext.batch.results import Piece, by_step, is_summary, writer_for
+from lstmext.batch.results import Piece, by_step, writer_for
 from lstmext.errors import InputError, warn
 from lstmext.io import signals, sound
 from lstmext.ir.clocks import Clock
@@ -89,9 +89,9 @@ class SoundRun:
             state = [final[:2], *final[2:], None]
             rows, last_seen = by_step(core, each_output(y), len(x))
             piece, done = Piece(rows.swapaxes(0, 1), done + last_seen), done + len(x)
-            if not is_summary(program):
+            if not program.is_summary:
                 yield piece
-        if is_summary(program):
+        if program.is_summary:
             yield piece
 
     def seconds(self, steps: Array) -> Array:
@@ -111,8 +111,8 @@ class SoundRun:
     def _check_gives_sound(self) -> None:
         if not gives_sound(self.core.program, self.recipe):
             raise InputError(
-                f"to be sound, y must be one sequence that has {self.hop} value{'s' * (self.hop > 1)} at each step, "
-                "as many as the step moves on by, but this model's is not; write a .csv instead"
+                f"this model's y is no sound, which needs {self.hop} sample{'s' * (self.hop > 1)} at every step. "
+                "Write a .csv instead"
             )
 
     def _samples(self, pieces: Iterable[Piece]) -> Iterator[Array]:

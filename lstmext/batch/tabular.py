@@ -7,13 +7,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from lstmext.arrays import Array
 from lstmext.backends.signature import each_output
 from lstmext.batch import inputs
 from lstmext.batch.recipe import Recipe, source_of
-from lstmext.batch.results import Piece, at_the_end, by_step, is_summary, writer_for
-from lstmext.errors import InputError
+from lstmext.batch.results import Piece, at_the_end, by_step, writer_for
+from lstmext.errors import InputError, warn
 from lstmext.io.extras import require
-from lstmext.io.tables.columns import Column, Table
+from lstmext.io.tables.columns import Column, Table, in_order
 from lstmext.runtime.core import Core
 from lstmext.runtime.forecasting import check_feeds_back, forecast, is_stepped, own_window
 from lstmext.runtime.series import arrays_of, check_is_one_sequence, steps_for
@@ -31,7 +32,8 @@ def read(core: Core, path: str, recipe: Recipe) -> Table:
         require("reading tables", "tables", "pandas")
         from lstmext.io.tables.files import read_table
 
-        return read_table(path, core.program.inputs[0].port.width, recipe.columns, recipe.decimal)
+        table = read_table(path, core.program.inputs[0].port.width, recipe.columns, recipe.decimal)
+        return in_order(table, core.spec.columns, recipe.columns is not None)
     with inputs.opened(path) as (file, size):
         call = inputs.read_call(file, size, core.program)
         (x,) = arrays_of(core, call.whole_x())
@@ -44,9 +46,10 @@ def read(core: Core, path: str, recipe: Recipe) -> Table:
 def results(core: Core, table: Table, recipe: Recipe, threads: int | None) -> Iterator[Piece]:
     x = steps_for(core.program.inputs[0].port, table.values)
     if recipe.forecast:
-        y = forecast(core, x, recipe.forecast, recipe.window, threads)
+        y = forecast(core, x, recipe.forecast, recipe.window, threads=threads)
+        _warn_if_unscaled(x, y)
         yield Piece(y, len(x) + np.arange(len(y)))
-    elif window := recipe.window or (own_window(core) if is_summary(core.program) else None):
+    elif window := recipe.window or (own_window(core) if core.program.is_summary else None):
         windows, done = Windows(core, [x], window, recipe.hop or 1), 0
         for ys in windows.pieces(threads=threads):
             y = at_the_end(core.program, ys)
@@ -54,7 +57,7 @@ def results(core: Core, table: Table, recipe: Recipe, threads: int | None) -> It
             done += len(y)
     elif recipe.hop:
         raise InputError("--hop is the distance between windows, so it needs --window")
-    elif is_stepped(core) and is_summary(core.program):
+    elif is_stepped(core) and core.program.is_summary:
         stream = open_stream(core, 1, None, threads)
         each = [at_the_end(core.program, each_output(stream.step(step[None]))) for step in x]
         yield Piece(np.concatenate(each), np.arange(len(x)))
@@ -62,6 +65,12 @@ def results(core: Core, table: Table, recipe: Recipe, threads: int | None) -> It
         y, _ = core.run(x, threads=threads)
         rows, last_seen = by_step(core, [part[None] for part in each_output(y)], len(x))
         yield Piece(rows[0], last_seen)
+
+
+def _warn_if_unscaled(history: Array, ahead: Array) -> None:
+    least, most = np.abs(history[-100:]).max(1).min(), np.abs(ahead).max()
+    if least > 20 * max(most, 1):
+        warn(f"the last rows are {least:.4g} or more, but the forecast stays within {most:.2g}; is a scaler missing?")
 
 
 def write_csv(

@@ -65,10 +65,12 @@ def _measured(scaler: Any) -> tuple[Array, Array]:
     return offset, end - offset
 
 
-def read_scaler(path: Path, allow_pickle: bool) -> Scaler:
+def read_scaler(path: Path, allow_pickle: bool) -> object:
+    """One that `scaler_of` takes. A pickled one stays as it is, since it may know its columns."""
     try:
         if path.suffix.lower() not in (".json", ".npz"):
-            return scaler_of(_unpickled(path, allow_pickle))
+            scaler_of(fitted := _unpickled(path, allow_pickle))
+            return fitted
         fields = _fields(path)
         if not isinstance(fields, dict) or not fields.keys() >= {"offset", "scale"}:
             found = listed(fields) if fields and isinstance(fields, dict) else "no names"

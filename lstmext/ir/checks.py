@@ -22,6 +22,8 @@ def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None
     """Apply the user's overrides and return a checked spec that owns its weights, in the compute type."""
     check_choice("the element type", spec.dtype, ("float32", "float64"))
     check_choice("batch_first", spec.batch_first, (True, False, None))
+    if not isinstance(spec.columns, tuple) or not all(isinstance(name, str) for name in spec.columns):
+        raise ModelError("the names of its columns are damaged")
     check_choice("stateful", spec.stateful, (True, False))
     check_choice("dequantised", spec.dequantised, (True, False))
     check_choice("the precision", spec.precision, (*get_args(Precision), None))

@@ -330,6 +330,11 @@ class Program:
     def passes(self) -> list[Pass]:
         return [one for phase in self.phases for one in phase]
 
+    @property
+    def is_summary(self) -> bool:
+        """Whether it gives one result for a whole sequence."""
+        return all(one.clock.input is None for one in self.outputs)
+
     @cached_property
     def clocks(self) -> tuple[Clock, ...]:
         """All that a back end needs to work out."""

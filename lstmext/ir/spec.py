@@ -54,6 +54,7 @@ class Spec:
     initial_h: Array | None = None  # (cells, 1 or B, widest P)
     initial_c: Array | None = None  # (cells, 1 or B, widest H)
     sample_rate: float | None = None  # in Hz, of the sound that the file says it was made for
+    columns: tuple[str, ...] = ()  # the names of a lone input's features, where its scaler knew them
     stateful: bool = False  # the file says that it was trained with its state carried between calls
     dequantised: bool = False  # the file's weights were integers
     precision: Precision | None = None  # the type of every matrix that is a `Narrow`, though there may be none

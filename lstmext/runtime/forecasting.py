@@ -11,15 +11,17 @@ from lstmext.arguments import whole_number
 from lstmext.arrays import Array
 from lstmext.errors import InputError, warn
 from lstmext.runtime.core import Core
-from lstmext.runtime.series import arrays_of, check_is_one_sequence
+from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence
 from lstmext.runtime.stream import open_stream
 
 
-def forecast(core: Core, history: Any, steps: int, window: int | None, threads: int | None = None) -> Array:
+def forecast(
+    core: Core, history: Any, steps: int, window: int | None, columns: Columns = None, threads: int | None = None
+) -> Array:
     check_feeds_back(core)
     steps = whole_number("steps", steps, 0)
     limits.check("the number of steps to forecast", steps, limits.MOST_FORECAST, InputError)
-    (past,) = arrays_of(core, history)
+    (past,) = arrays_of(core, history, columns)
     check_is_one_sequence(core, [past])
     if window is None and (window := own_window(core)) == 1:
         warn(

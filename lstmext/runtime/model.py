@@ -186,7 +186,9 @@ class LSTM:
 
         return predict(self._core, x, window, hop, columns, options)
 
-    def forecast(self, history: Any, steps: int, *, window: int | None = None) -> Array:
+    def forecast(
+        self, history: Any, steps: int, *, window: int | None = None, columns: str | Sequence[Any] | None = None
+    ) -> Array:
         """Feed y back as x, and return the `steps` that follow the history, as (steps, width).
 
         With a `window`, which defaults to the length that the file was built for, each prediction comes from that
@@ -194,7 +196,7 @@ class LSTM:
         """
         from lstmext.runtime.forecasting import forecast
 
-        return forecast(self._core, history, steps, window)
+        return forecast(self._core, history, steps, window, columns)
 
     def with_scaling(self, x: Any = None, y: Any = None) -> LSTM:
         """Return a model that scales its input and unscales its output, so that both are in the data's own units.

@@ -11,12 +11,14 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.backends.layouts import features_of
 from lstmext.backends.signature import alone_or_all, each_output
-from lstmext.errors import InputError, listed
+from lstmext.errors import InputError, listed, warn
 from lstmext.runtime.core import Core
-from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence
+from lstmext.runtime.forecasting import own_window
+from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence, is_from_pandas
 from lstmext.runtime.windows import VALUES_IN_A_PIECE, Windows
 
 OPTIONS = ("state", "lengths", "batch_first", "out", "workspace", "threads")
+MOST_CHANNELS = 8
 
 
 def predict(core: Core, x: Any, window: int | None, hop: int, columns: Columns, options: dict[str, Any]) -> Any:
@@ -35,7 +37,13 @@ def predict(core: Core, x: Any, window: int | None, hop: int, columns: Columns, 
     if window is not None:
         return _of_windows(core, xs, window, hop, options)
     port = core.program.inputs[0].port
+    if is_from_pandas(x) and core.program.is_summary and len(xs[0]) > (own := own_window(core) or len(xs[0])):
+        warn(f"all {len(xs[0])} rows were run as one sequence, though the file was built for {own}; see window=")
     if len(xs) == 1 and (port.kind, port.width, xs[0].ndim) == ("sequence", 1, 2) and xs[0].shape[1] != 1:
+        if core.spec.sample_rate and xs[0].shape[1] <= min(MOST_CHANNELS, len(xs[0]) - 1):
+            warn(
+                f"x was read as {len(xs[0]):,} rows of {xs[0].shape[1]} samples. If its columns are channels, pass x.T"
+            )
         xs, options = [xs[0][..., None]], {"batch_first": True} | options
     y, (h, _) = core.run(alone_or_all(xs), **options)
     if h.ndim == 3 and "batch_first" not in options:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ def with_scaling(spec: Spec, x: Any, y: Any) -> Spec:
     if spec.dtype == "float32":
         _warn_of_rounding(before)
     after = _stages("y", y, outputs, lambda scaler: Scale(scaler.scale, shift=scaler.offset))
-    return prepare(between_scalings(spec, before, after))
+    columns = tuple(map(str, getattr(x, "feature_names_in_", spec.columns)))
+    return prepare(replace(between_scalings(spec, before, after), columns=columns))
 
 
 def _warn_of_rounding(scalings: Sequence[Scale | None]) -> None:
@@ -70,6 +72,8 @@ def _fitting(name: str, given: Any, port: Port) -> Scaler:
     except InputError as error:
         raise InputError(f"the scaler of {name}: {error}") from error
     if (features := max(map(len, scaler))) not in (1, port.width):
-        advice = "; give the offset and scale of its own features alone" * (features > port.width)
+        advice = "; give the offset and scale of its own features alone, as (mean_[k], scale_[k]) for column k" * (
+            features > port.width
+        )
         raise InputError(f"the scaler of {name} is for {features} features, but {name} has {port.width}{advice}")
     return scaler

@@ -28,9 +28,11 @@ def arrays_of(core: Core, x: Any, columns: Columns = None) -> list[Array]:
     arrays = []
     for number, (part, (port, *_)) in enumerate(zip(parts, core.program.inputs, strict=True)):
         if is_from_pandas(part) and port.kind != "vector":
+            from lstmext.io.tables.columns import in_order
             from lstmext.io.tables.frames import table_of
 
-            array = steps_for(port, table_of(part, port.width, columns).values)
+            table = in_order(table_of(part, port.width, columns), core.spec.columns, columns is not None)
+            array = steps_for(port, table.values)
         else:
             array = real_array(label("x", number, len(parts)), part, InputError)
         if port.kind == "sequence" and port.width == array.ndim == 1:

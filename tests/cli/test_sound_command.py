@@ -90,7 +90,7 @@ def test_frames_to_a_table_an_array_and_a_picture(bidirectional):
     np.testing.assert_allclose(out.seconds * 16000, [*range(64, 1000, 64), 1000])
     lstmext_command(f"{run} -o p.npy")
     np.testing.assert_array_equal(np.load("p.npy"), wanted, strict=True)
-    assert "write a .csv instead" in lstmext_command(f"{run} -o p.wav", 1).stderr
+    assert "Write a .csv instead" in lstmext_command(f"{run} -o p.wav", 1).stderr
 
 
 def test_frames_that_give_sound():

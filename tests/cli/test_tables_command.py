@@ -152,7 +152,20 @@ def test_a_refusal_leaves_the_old_output(options, status, words):
     assert Path("out.csv").read_text() == "old"
 
 
+def test_a_scaler_that_knows_its_columns_orders_them():
+    frame = PRICES.assign(Open=CLOSE[::-1] * 3).set_index("Date")
+    frame.to_csv("p.csv")
+    joblib.dump(scaler := MinMaxScaler().fit(frame[["Close", "Open"]]), "s.joblib")
+    (model := headed_model(2, steps=6)).save("m.npz")
+    wanted = model.predict(scaler.transform(frame[["Close", "Open"]]), window=6)
+    lstmext_command("convert m.npz scaled.npz --scale-x s.joblib --allow-pickle")
+    np.testing.assert_allclose(values(table_from("run scaled.npz p.csv")), wanted, atol=1e-5)
+    np.testing.assert_allclose(model.with_scaling(scaler).predict(frame, window=6), wanted, atol=1e-5)
+    assert "fitted to Close, Open" in lstmext_command("run scaled.npz p.csv --columns Open,Close").stderr
+
+
 def test_notes():
+    assert "is a scaler missing" in lstmext_command("run m.npz p.csv --columns Close --forecast 1").stderr
     assert (
         "usually needs both" in lstmext_command("run m.npz p.csv --columns Close --scale-x s.json --forecast 1").stderr
     )

@@ -158,6 +158,17 @@ def test_a_horizon_is_fed_back_whole():
     same(model.forecast(FRAME.Close, 5), np.concatenate([first, model(np.concatenate([X[-2:], first]))[0][:2]]))
 
 
+def test_a_forecast_takes_columns():
+    same(headed_model().forecast(FRAME, 2, columns="Close"), headed_model().forecast(FRAME.Close, 2))
+
+
+def test_likely_slips_are_told():
+    with pytest.warns(UserWarning, match="all 30 rows were run as one sequence, though the file was built for 5"):
+        headed_model(steps=5).predict(FRAME.Close)
+    with pytest.warns(UserWarning, match=r"100 rows of 2 samples.*pass x\.T"):
+        model_of(replace(spec_of(headed_model()), sample_rate=8000.0)).predict(np.zeros((100, 2)))
+
+
 def test_a_file_of_one_step_may_be_stateful():
     with pytest.warns(UserWarning, match="from the last step alone"):
         headed_model(steps=1).forecast(X, 2)

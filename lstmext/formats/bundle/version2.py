@@ -12,7 +12,7 @@ from lstmext.ir.spec import Node, Output, Spec
 
 RECORDS = {
     "network": Record(
-        Spec, "nodes outputs dtype batch_first initial_h initial_c sample_rate stateful dequantised precision"
+        Spec, "nodes outputs dtype batch_first initial_h initial_c sample_rate columns stateful dequantised precision"
     ),
     "narrow": Record(Narrow, "values scales input_scales"),
     "node": Record(Node, "stage reads"),

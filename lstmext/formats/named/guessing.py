@@ -37,6 +37,7 @@ def doubts(chain: Sequence[str], wiring: Wiring) -> list[str]:
         "activations are not recorded, so "
         + ("each relu is assumed, and others" if "relu" in chain else "some")
         + " may be missing, such as a last softmax",
+        "a skip or other wiring would be missing too; lstmext.from_torch keeps those",
         "flatten is only what the widths suggest, and they also fit joined states or poolings"
         if "flatten" in chain
         else "it gives every step, but the model may take last, final, mean or max after its cells",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from lstmext.arrays import Array
-from lstmext.errors import InputError, listed
+from lstmext.errors import InputError, listed, warn
 
 Role = Literal["numbers", "dates", "text", "index", "empty"]
 
@@ -52,6 +52,18 @@ def features(columns: Sequence[Column], width: int, asked: Any) -> list[int]:
     if len(places) != width:
         raise InputError(f"the model takes {_features(width)}, but the columns named are {listed(names) or 'none'}")
     return places
+
+
+def in_order(table: Table, fitted: Sequence[str], were_named: bool) -> Table:
+    """With its features as the scaler was `fitted` to them, unless the user has named them in another order."""
+    found, wanted = [_folded(name) for name in table.names], [_folded(name) for name in fitted]
+    if found == wanted or sorted(found) != sorted(set(wanted)):
+        return table
+    if were_named:
+        warn(f"the columns are taken as {listed(table.names)}, but the scaler was fitted to {listed(fitted)}")
+        return table
+    order = [found.index(name) for name in wanted]
+    return table._replace(values=table.values[:, order], names=[table.names[place] for place in order])
 
 
 def label(columns: Sequence[Column], chosen: Sequence[int]) -> int | None:
