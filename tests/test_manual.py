@@ -1,0 +1,293 @@
+"""The manual's examples run as they are printed, on files of the names that they use.
+
+The C of codegen.md is built in backends/test_codegen*.py.
+"""
+
+import ast
+import asyncio
+import inspect
+import io
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pandas as pd
+import pytest
+import soundfile
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx_graphs import graph
+from scipy.signal import lfilter
+
+import lstmext
+from lstmext.ir.spec import Node, Output, Spec
+from lstmext.ir.stages import Input, Join
+
+from builders import assert_same_bits, lstmext_command, model_of, normal, spec_of, torch_model
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "data" / "cases"
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+@pytest.fixture(autouse=True)
+def beside_examples(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run_code(*blocks, **given):
+    """Returns the names that the blocks leave."""
+    names = {"lstmext": lstmext, "np": np, "asyncio": asyncio} | given
+    for block in blocks:
+        if waiting := eval(compile(block, "<manual>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names):
+            asyncio.run(waiting)
+    return names
+
+
+def run_commands_of(page, pattern="", swaps=None):
+    """What our commands print, for each line of a page that matches."""
+    text = (ROOT / page).read_text().replace("\\\n", "")
+    for printed, ours in (swaps or {}).items():
+        text = text.replace(printed, ours)
+    lines = re.findall(
+        r"^lstmext ([^#\n]*)", re.sub("^lstm-run", "lstmext run", text, flags=re.MULTILINE), re.MULTILINE
+    )
+    commands = [line for line in lines if re.match(r"(run|\w+ \S+\.\w+) ", line) and re.search(pattern, line)]
+    assert commands
+    return [lstmext_command(line) for line in commands]
+
+
+def copy_case(name, model):
+    """Returns its x and the y that its framework gave."""
+    shutil.copy(next((CASES / name).glob("model.*")), model)
+    x, y = np.load(CASES / name / "input.npz")["x"], np.load(CASES / name / "expected.npz")["y"]
+    np.save("input.npy", x)
+    return x, y
+
+
+def save_voice_detector():
+    """A small file with the interface of the published one: frames of 576 samples, and an input for their rate."""
+    cell = "full, h = LSTM<hidden_size=4>(x, W, R) s = Squeeze(full, one) wide = Equal(sr, rate)"
+    branches = [f"branch () => (float[] result) {{ result = {function}(s) }}" for function in ("Sigmoid", "Relu")]
+    body = "{} y = If<then_branch = {}, else_branch = {}>(wide)".format(cell, *branches)
+    model = graph(body, "float[T,B,576] x, int64 sr", W=normal(1, 16, 576) / 9, rate=np.array(16000))
+    onnx.save(model, "silero_vad.onnx")
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w-]", "", one.replace(" ", "-")) for one in headings], (page.name, anchor)
+
+
+def test_arrays_in_the_readme():
+    names = run_code(blocks_of("README.md")[0])
+    assert names["y"].shape == (500, 4)
+    assert abs(names["y_t"] - names["y"][-1]).max() < 1e-6
+
+
+def test_your_own_model_in_the_readme():
+    x, y = copy_case("keras3_embedding", "model.keras")
+    Path("inputs").mkdir()
+    np.save("inputs/one.npy", x)
+    assert len(run_commands_of("README.md", r" model\.")) == 5
+    assert_allclose(np.load("results/one.npy"), y, atol=2e-5)
+    assert Path("src/m.c").exists()
+
+
+def test_the_forecast_keeps_the_weekly_pattern(monkeypatch):
+    run_commands_of("README.md", "visits.csv")
+    ahead = pd.read_csv("next.csv", parse_dates=["Date"])
+    assert list(ahead.Date) == list(pd.date_range("2025-12-31", periods=30))
+    by_day = ahead.groupby(ahead.Date.dt.day_name()).y.mean()
+    assert (by_day.idxmax(), by_day.idxmin()) == ("Saturday", "Sunday")
+
+    names = run_code(*blocks_of("docs/tables.md"))
+    monkeypatch.chdir("examples/forecast")
+    run_commands_of("docs/tables.md")
+    assert_allclose(names["ahead"][:, 0], ahead.y, rtol=1e-6)
+    assert_allclose(names["fitted"][:, 0], pd.read_csv("fitted.csv").y, rtol=1e-6)
+    assert (names["fitted"][:-1, 0] - names["visits"][28:]).std() < 0.25 * names["visits"].std()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/sound.md"])
+def test_the_amplifier_sounds_like_its_overdrive(page):
+    run_commands_of(page, "guitar.wav")
+    clean, loud = (soundfile.read(name)[0] for name in ("examples/amp/guitar.wav", "loud.wav"))
+    wanted = lfilter([0.5], [1, -0.5], 0.7 * np.tanh(8 * clean))
+    assert (loud - wanted).std() < 0.03 * wanted.std()
+
+
+def test_frames_of_speech():
+    save_voice_detector()
+    soundfile.write("speech.wav", normal(5120) / 9, 16000)
+    run_commands_of("docs/sound.md", "speech.wav")
+    assert len(pd.read_csv("speech.csv")) == 10
+
+
+def test_the_calls_of_the_api_have_these_arguments():
+    for name, printed in re.findall(r"= model\.?(\w*)\((.*?)\)", blocks_of("docs/api.md")[0]):
+        parameters = inspect.signature(getattr(torch_model(), name or "__call__")).parameters
+        for argument, default in re.findall(r"(\w+)=(\w+)", printed):
+            assert repr(parameters[argument].default) == default, (name, argument)
+
+
+def test_rows_background_calls_and_observers(capsys):
+    _, rows, background, observers = blocks_of("docs/api.md")
+    model, decoder, x, lengths = torch_model(), torch_model(inputs=7), normal(6, 3, 5), [6, 2, 4]
+    assert_allclose(run_code(rows, model=model, x=x[0])["y"], model(x)[0][0], atol=1e-6)
+    names = run_code(background, encoder=model, decoder=decoder, x=x, lengths=lengths)
+    assert_same_bits((names["y"], names["state"]), decoder(model(x, lengths=lengths)[0]))
+    run_code(observers, model=model, x=x)
+    assert "lstm" in capsys.readouterr().out.lower()
+
+
+def test_several_inputs_and_outputs(capsys):
+    inputs = [Node(Input(f"x{at}", "sequence", 5)) for at in range(3)]
+    layers = [Node(spec_of(torch_model()).layers[0], (at,)) for at in range(3)]
+    nodes = (*inputs, *layers, Node(Join("add"), (4, 5)))
+    model = model_of(Spec(nodes, (Output("y0", 3), Output("y1", 6))))
+    names = run_code(*blocks_of("docs/networks.md"), model=model, **{f"x{at}": normal(6, 2, 5) for at in range(3)})
+    assert_array_equal(names["y1"], 2 * names["y0"])
+    assert "y1 sequence 7 None" in capsys.readouterr().out
+
+
+def test_a_run_carries_on_from_a_state():
+    shutil.copy("examples/weights.npz", ".")
+    x = np.load("examples/input.npy")
+    for name, part in {"input": x, "part1": x[:200], "part2": x[200:]}.items():
+        np.save(name, part)
+    printed = run_commands_of("docs/cli.md")[-1].stdout_bytes
+    assert_array_equal(np.load(io.BytesIO(printed)), lstmext.load("weights.npz")(x)[0][200:])
+
+
+def test_batch_jobs():
+    from distributed import LocalCluster
+
+    x, y = copy_case("export_legacy_last_step", "model.onnx")
+    model = lstmext.load("model.onnx")
+    model.save("model.npz")
+    for folder in ("recordings", "data/recordings"):
+        Path(folder).mkdir(parents=True)
+        np.save(f"{folder}/one.npy", x)
+    run_commands_of("docs/batch.md", "--resume")
+    assert len(run_code(*blocks_of("docs/batch.md"), model=model)["report"].skipped) == 1
+    with LocalCluster(
+        n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        swaps = {"tcp://scheduler:8786": cluster.scheduler_address, " /data": " data"}
+        run_commands_of("docs/batch.md", "--scheduler", swaps)
+    for folder in ("results", "data/results"):
+        assert_allclose(np.load(f"{folder}/one.npy"), y, atol=2e-5)
+
+
+def test_precisions():
+    x, y = copy_case("export_legacy_last_step", "model.onnx")
+    compared, _, _ = run_commands_of("docs/precision.md")
+    assert "int8" in compared.stdout and lstmext.load("small.npz").precision == "int8"
+    assert_allclose(run_code(*blocks_of("docs/precision.md"))["model"](x)[0], y, atol=1e-3)
+
+
+def test_generating_c():
+    for name in ("clean", "crunch"):
+        shutil.copy("examples/weights.npz", f"{name}.npz")
+    run_commands_of("docs/codegen.md")
+    assert Path("src/amp.weights").read_bytes() == Path("models/crunch.weights").read_bytes()
+
+
+def test_the_gpu_page(opencl):
+    names = run_code(*blocks_of("docs/gpu.md"))
+    assert abs(names["y"].get() - names["model"](names["x"])[0]).max() < 1e-6
+
+
+def test_the_tflite_page():
+    x, y = copy_case("tflite_converted_stacked_head", "model.tflite")
+    assert_allclose(run_code(*blocks_of("docs/tflite.md"))["model"](x)[0], y, atol=2e-5)
+
+
+def test_constants_and_the_operator_of_onnx():
+    _, constants, operator = blocks_of("docs/onnx.md")
+    save_voice_detector()
+    assert run_code(constants)["model"].sample_rate == 16000
+    arrays = {
+        "X": normal(6, 3, 5),
+        "W": normal(2, 16, 5),
+        "R": normal(2, 16, 4),
+        "B": normal(2, 32),
+        "P": normal(2, 12),
+    }
+    states = {"initial_h": normal(2, 3, 4), "initial_c": normal(2, 3, 4), "sequence_lens": np.array([6, 2, 4])}
+    assert run_code(operator, **arrays, **states)["Y"].shape == (6, 2, 3, 4)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def classifier(torch):
+    """A module, its example, and its y."""
+
+    class Classifier(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.fc = torch.nn.Embedding(9, 5), torch.nn.Linear(7, 3)
+            self.rnn = torch.nn.LSTM(5, 7, batch_first=True)
+
+        def forward(self, x):
+            return self.fc(self.rnn(self.embed(x))[0][:, -1]).softmax(-1)
+
+    torch.manual_seed(0)
+    net, x = Classifier().eval(), torch.randint(9, (2, 6))
+    return net, x, net(x).detach().numpy()
+
+
+def test_the_pytorch_page(torch, classifier):
+    import safetensors.torch
+
+    accelerate, whole, save, load = blocks_of("docs/pytorch.md")
+    assert run_code(accelerate)["y"].shape == (1, 200, 64)
+    net, x, y = classifier
+    assert_allclose(run_code(whole, net=net, x=x)["model"](x.numpy())[0], y, atol=1e-6)
+    chain, cells = load.splitlines()
+    names = run_code(save, chain, net=net, torch=torch, safetensors=safetensors)
+    assert_allclose(names["model"](x.numpy())[0], y, atol=1e-6)
+    assert run_code(cells, net=net)["model"].output_size == 7
+
+
+def test_pytorch_in_the_readme(classifier):
+    net, x, y = classifier
+    run_code(blocks_of("README.md")[1], net=net, example_input=x)
+    assert_allclose(lstmext.load("model.npz")(x.numpy())[0], y, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore::FutureWarning")
+def test_exporting_to_onnx(torch, classifier):
+    net, x, y = classifier
+    assert_allclose(
+        run_code(blocks_of("docs/onnx.md")[0], torch=torch, net=net, example=x)["model"](x.numpy())[0], y, atol=1e-6
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*holds weights alone")
+def test_the_keras_page():
+    from keras_models import TOKENS, L, build
+
+    layers = [L.Embedding(9, 5, name="embedding"), L.Bidirectional(L.LSTM(4), name="bidirectional")]
+    net = build([*layers, L.Dense(3, "softmax", name="dense")], functional=False)
+    net.save_weights("model.weights.h5")
+    whole, weights_alone = blocks_of("docs/keras.md")
+    y = net(TOKENS).detach().numpy()
+    assert_allclose(run_code(whole, net=net, x=TOKENS)["y"], y, atol=1e-6)
+    assert_allclose(run_code(weights_alone)["model"](TOKENS)[0], y, atol=1e-6)
