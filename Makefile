@@ -18,10 +18,10 @@ demo: $(VENV)/built
 	$(BIN)/python examples/track.py
 
 test: $(VENV)/built $(VENV)/group-test
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto
 
 test-builds: $(VENV)/built $(VENV)/group-test
-	$(BIN)/pytest -m builds
+	$(BIN)/pytest -n auto -m builds
 
 # PyTorch, Keras and LiteRT, for the tests that compare with them. Without these, those tests skip.
 frameworks: $(VENV)/group-frameworks
@@ -39,12 +39,11 @@ format: $(VENV)/group-lint
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(C_FILES)
 
-dist: $(BIN)/python
-	$(PIP) build
+dist: $(VENV)/group-dist
 	$(BIN)/python -m build
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info lstmext/*/*.so lstmext/*/*/*.so
+	rm -rf $(VENV) build dist wheelhouse *.egg-info lstmext/*/*.so lstmext/*/*/*.so
 
 OPENMP = $(shell $(CC) -fopenmp -include omp.h -E -x c /dev/null >/dev/null 2>&1 && echo -fopenmp)
 
