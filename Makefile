@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+# Tests run side by side, so idle threads of BLAS and OpenMP must not spin for long.
+PYTEST := OPENBLAS_THREAD_TIMEOUT=12 GOMP_SPINCOUNT=2000 $(BIN)/pytest -n auto
 
 C_SOURCES := $(wildcard src_c/*/*.c)
 C_HEADERS := $(wildcard src_c/*/*.h)
@@ -18,10 +20,10 @@ demo: $(VENV)/built
 	$(BIN)/python examples/track.py
 
 test: $(VENV)/built $(VENV)/group-test
-	$(BIN)/pytest -n auto
+	$(PYTEST)
 
 test-builds: $(VENV)/built $(VENV)/group-test
-	$(BIN)/pytest -n auto -m builds
+	$(PYTEST) -m builds
 
 # PyTorch, Keras and LiteRT, for the tests that compare with them. Without these, those tests skip.
 frameworks: $(VENV)/group-frameworks

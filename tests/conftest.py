@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,9 @@ from lstmext.backends import cpu
 from lstmext.backends.cpu import engine, threads
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Optimising is a third of PoCL's time here. CI's cases run the optimised kernels.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it, and children inherit that
 
 settings.register_profile(
     "seeded",
@@ -48,6 +53,10 @@ def pytest_collection_modifyitems(items):
         return params.get("backend") == "opencl" and params.get("family", "generic") != "generic"
 
     items[:] = [item for item in items if not repeats(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the frameworks imported
 
 
 @pytest.fixture

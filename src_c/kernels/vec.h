@@ -25,6 +25,14 @@ typedef uint64_t real_bits;
 #else
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
+
+/* For sanitizers and emulation, which take minutes to compile a copy of the kernels for each size. */
+#ifdef LSTMEXT_COMPACT
+#undef INLINE
+#undef UNROLLED
+#define INLINE static inline
+#define UNROLLED
+#endif
 #define UNROLL(index, count) UNROLLED for (size_t index = 0; index < (count); index++)
 
 enum {

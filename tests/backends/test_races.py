@@ -11,7 +11,7 @@ from builders import torch_model, wait_until
 from engine_builds import build, check, encoded
 
 pytestmark = pytest.mark.builds
-COMPILER = "clang -O1 -g -fopenmp -fsanitize=thread"
+COMPILER = "clang -O1 -g -DLSTMEXT_COMPACT -fopenmp -fsanitize=thread"
 KERNELS = ("generic", "generic")  # the sanitizer does not see accesses of more than 16 bytes
 
 

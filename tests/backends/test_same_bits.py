@@ -103,7 +103,7 @@ def test_threads(many_threads, family, precision, split, sizes, steps, batch, ra
     alone = model(x, state, lengths=lengths, threads=1)
     for threads in (8, 3, 2):
         assert_same_bits(model(x, state, lengths=lengths, threads=threads, workspace=workspace), alone)
-    assert engine.latest_sharing(workspace)[:2] == (split, 2)
+    assert engine.latest_sharing(workspace)[:2] == ((split, 2) if engine.has_openmp() else ("rows", 1))
     if not precision:
         assert_matches_reference(model, x, state, lengths, threads=2)
 
@@ -113,9 +113,10 @@ def test_the_units_of_both_directions_and_several_rows(many_threads, family):
     x, state, lengths = random_call(model, 20, 5, ragged=True)
     shared = model(x, state, lengths=lengths, threads=8, workspace=workspace)
     assert_same_bits(shared, model(x, state, lengths=lengths, threads=1))
-    assert engine.latest_sharing(workspace)[0] == "units"
+    assert engine.latest_sharing(workspace)[0] == ("units" if engine.has_openmp() else "rows")
 
 
+@pytest.mark.skipif(not engine.has_openmp(), reason="needs threads")
 @pytest.mark.parametrize("sizes", [{}, {"projection": 150}, {"bidirectional": True}, {"precision": "int8"}])
 def test_a_thread_with_short_rows_assists_one_with_long_rows(many_threads, family, sizes):
     model, workspace = torch_model("simd", hidden=303, **sizes), lstmext.Workspace()

@@ -106,15 +106,19 @@ def test_an_assigned_state_is_copied_and_carried_on_from(model):
 
 
 def peak_bytes(call):
-    """Even one small object shows, if it comes from the allocator."""
-    call()
-    tracemalloc.start()
-    try:
+    """Even one small object shows, if it comes from the allocator. Other threads' show too, so this is a median."""
+
+    def once():
         gc.collect()  # which empties the lists of tuples to reuse
         before = tracemalloc.get_traced_memory()[0]
         tracemalloc.reset_peak()
         call()
         return tracemalloc.get_traced_memory()[1] - before
+
+    call()
+    tracemalloc.start()
+    try:
+        return np.median([once() for _ in range(5)])
     finally:
         tracemalloc.stop()
 
@@ -124,11 +128,12 @@ def test_with_out_nothing_is_allocated(rows):
     stream = lstmext.LSTM.from_arrays(torch_weights(), batch_first=False).stream(2 if rows is None else 300)
     x, out = normal(20_000, 2, 5), np.empty((20_000, 2, 7), np.float32)  # long enough to be interrupted
     short_x, short_out, x_t, y_t = x[:32], out[:32], x[0], out[0]
+    feed, step = stream.feed, stream.step  # Python 3.10 makes an object each time it binds these
 
     def calls():
-        stream.feed(x, rows=rows, out=out)
-        stream.feed(short_x, rows=rows, out=short_out)
-        stream.step(x_t, rows=rows, out=y_t)
+        feed(x, rows=rows, out=out)
+        feed(short_x, rows=rows, out=short_out)
+        step(x_t, rows=rows, out=y_t)
 
     assert peak_bytes(calls) == peak_bytes(lambda: None) < peak_bytes(lambda: stream.feed(x, rows=rows))
 
