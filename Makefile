@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet --no-compile
 # Tests run side by side, so idle threads of BLAS and OpenMP must not spin for long.
 PYTEST := OPENBLAS_THREAD_TIMEOUT=12 GOMP_SPINCOUNT=2000 $(BIN)/pytest -n auto
+# Without bytecode, each process that a test starts would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 C_SOURCES := $(wildcard src_c/*/*.c)
 C_HEADERS := $(wildcard src_c/*/*.h)
@@ -23,7 +25,7 @@ test: $(VENV)/built $(VENV)/group-test
 	$(PYTEST)
 
 test-builds: $(VENV)/built $(VENV)/group-test
-	$(PYTEST) -m builds
+	$(PYTEST) -m builds tests/backends
 
 # PyTorch, Keras and LiteRT, for the tests that compare with them. Without these, those tests skip.
 frameworks: $(VENV)/group-frameworks

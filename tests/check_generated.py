@@ -25,13 +25,14 @@ def main():
         meta = json.loads((case / "case.json").read_text())
         path = min(case.glob("model.*"), key=lambda path: len(path.name))  # not the .onnx.data beside it
         try:
-            if load_case(path, meta).dtype != "float32":
-                continue
+            model = load_case(path, meta)
         except lstmext.ModelError:
+            continue
+        if model.dtype != "float32":
             continue
         try:
             with tempfile.TemporaryDirectory() as folder:
-                assert_case_through_generated_c(path, meta, Path(folder), **options)
+                assert_case_through_generated_c(model, path, meta, Path(folder), **options)
             passed += 1
         except Exception as error:
             failed += 1

@@ -133,9 +133,9 @@ def load_case(path, meta):
     return lstmext.load(path, batch_first=meta["batch_first"], **options)
 
 
-def assert_case_through_generated_c(path, meta, folder, **options):
+def assert_case_through_generated_c(model, path, meta, folder, **options):
     """A case is a model beside input.npz, expected.npz and its case.json, which is `meta`."""
-    model, call = load_case(path, meta), dict(np.load(path.with_name("input.npz")))
+    call = dict(np.load(path.with_name("input.npz")))
 
     def swapped(parts, ports):
         timed = [meta["batch_first"] and port.kind != "vector" for port in ports]

@@ -42,6 +42,7 @@ ROOT = Path(__file__).parents[2]
 TOO_MANY_STEPS, BAD_TOKEN, TOO_FEW_STEPS, MISMATCHED_STEPS = 1, 2, 4, 5
 FAST_MATH = [pytest.param(f"{cc} -O3 -ffast-math -march=native", marks=pytest.mark.builds) for cc in ("gcc", "clang")]
 PLAIN_C, NEON = "cc -std=c99 -O1 -DLSTMEXT_PLAIN_C", "aarch64-linux-gnu-gcc -std=c99 -O2 -static"
+SANITIZED = f"gcc -std=c99 -O0 -march=native -Dalways_inline=unused {SANITIZE}"  # inlined, it takes long to compile
 NEEDS_AVX2 = pytest.mark.skipif("avx2" not in cpu.families(), reason="needs AVX2")
 some = settings(max_examples=max(1, settings().max_examples // 5))  # each example is compiled
 
@@ -110,7 +111,7 @@ def assert_matches_on_a_random_call(model, folder, compiler, steps, seed, weight
         "cc -std=c99 -O1",
         pytest.param(PLAIN_C, marks=pytest.mark.builds),
         pytest.param(NEON, marks=pytest.mark.builds),
-        pytest.param(f"gcc -std=c99 -O1 -march=native {SANITIZE}", marks=pytest.mark.builds),
+        pytest.param(SANITIZED, marks=pytest.mark.builds),
         pytest.param("gcc -std=c99 -Os -march=native", marks=pytest.mark.builds),
         pytest.param("gcc -std=c99 -O3 -march=native", marks=pytest.mark.builds),
         pytest.param("clang -std=c99 -O3 -march=native", marks=pytest.mark.builds),
@@ -155,7 +156,7 @@ def seams():
                 "clang -std=c99 -O2 -DLSTMEXT_PLAIN_C",
                 "clang -std=c99 -Os -march=native",
                 "g++ -x c++ -O3 -march=native",
-                f"gcc -std=c99 -O1 -march=native {SANITIZE}",
+                SANITIZED,
             )
         ),
     ],

@@ -14,7 +14,7 @@ import lstmext
 from lstmext import ModelError
 from lstmext.cli.main import main
 
-from generated import assert_case_through_generated_c
+from generated import assert_case_through_generated_c, load_case
 
 CASES = Path(__file__).parents[1] / "data" / "cases"
 RUNNABLE = sorted(case.name for case in CASES.iterdir())
@@ -44,7 +44,8 @@ def test_case_and_its_bundle(tmp_path, backend, name):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_case_through_generated_c(tmp_path, name):
-    assert_case_through_generated_c(*open_case(name), tmp_path)
+    path, meta = open_case(name)
+    assert_case_through_generated_c(load_case(path, meta), path, meta, tmp_path)
 
 
 def test_dequantising_is_announced_at_the_callers_line():

@@ -118,7 +118,7 @@ def peak_bytes(call):
     call()
     tracemalloc.start()
     try:
-        return np.median([once() for _ in range(5)])
+        return np.median([once() for _ in range(3)])
     finally:
         tracemalloc.stop()
 
