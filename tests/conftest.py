@@ -9,8 +9,6 @@ from lstmext.backends import cpu
 from lstmext.backends.cpu import engine, threads
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-# Optimising is a third of PoCL's time here. CI's cases run the optimised kernels.
-os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it, and children inherit that
 
 settings.register_profile(
@@ -56,7 +54,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks all that the frameworks imported
+    """Collections would walk all that the frameworks imported, and often."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture

@@ -20,9 +20,10 @@ from engine_builds import build, check, encoded
 from strategies import chains, networks
 
 pytestmark = pytest.mark.builds
-SANITIZE = "-O1 -DLSTMEXT_COMPACT -fsanitize=address,undefined -fno-sanitize-recover=all"
+COMPACT = "-DLSTMEXT_COMPACT -Wno-maybe-uninitialized"  # with sizes unknown, GCC can't tell which sums are set
+SANITIZE = f"-O1 {COMPACT} -fsanitize=address,undefined -fno-sanitize-recover=all"
 NATIVE = [(family, name) for family in cpu.families() for name in cpu.integer_sets(family)]
-EMULATED = "-mavx2 -mfma -DLSTMEXT_COMPACT -DLSTMEXT_EMULATE_AVX512 -DLSTMEXT_EMULATE_VNNI -Wno-psabi"
+EMULATED = f"-mavx2 -mfma {COMPACT} -DLSTMEXT_EMULATE_AVX512 -DLSTMEXT_EMULATE_VNNI -Wno-psabi"
 
 # The compiler, what runs its program, and the families to run, each with its integer kernels.
 BUILDS = {
