@@ -15,7 +15,7 @@ C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/backends/opencl/kernels/
 C_PROGRAMS := $(filter-out %/generated_driver.c,$(filter %.c,$(C_FILES)))
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
 
-.PHONY: demo test test-builds frameworks lint format dist clean
+.PHONY: demo test test-builds frameworks lint format dist wheel clean
 
 demo: $(VENV)/built
 	$(BIN)/lstm-run examples/weights.npz examples/input.npy
@@ -44,7 +44,12 @@ format: $(VENV)/group-lint
 	$(BIN)/clang-format -i $(C_FILES)
 
 dist: $(VENV)/group-dist
+	rm -rf dist
 	$(BIN)/python -m build
+
+# For other Linux machines: it carries its own OpenMP runtime.
+wheel: dist
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir wheelhouse dist/*.whl
 
 clean:
 	rm -rf $(VENV) build dist wheelhouse *.egg-info lstmext/*/*.so lstmext/*/*/*.so

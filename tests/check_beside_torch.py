@@ -13,13 +13,16 @@ def main(first):
     import torch
 
     import lstmext
+    from lstmext.backends.cpu import engine
 
     torch.manual_seed(0)
     torch.set_num_threads(2)
     net, x = torch.nn.LSTM(32, 128, 2).requires_grad_(False), torch.randn(50, 64, 32)
     model = lstmext.LSTM.from_arrays(net.state_dict(), batch_first=False)
-    for _ in range(3):
-        np.testing.assert_allclose(model(x.numpy(), threads=2)[0], net(x)[0].numpy(), atol=2e-6)
+    engine.set_threads(2, 2, polite=False)  # even on busy cores
+    for workspace in [lstmext.Workspace()] * 3:
+        np.testing.assert_allclose(model(x.numpy(), workspace=workspace)[0], net(x)[0].numpy(), atol=2e-6)
+        assert engine.latest_sharing(workspace)[1] == 2
     print(f"with {first} first, both give the same")
 
 

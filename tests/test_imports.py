@@ -2,6 +2,9 @@
 
 import ast
 import re
+import shutil
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from importlib import metadata
 from pathlib import Path
@@ -54,3 +57,10 @@ def test_the_wheel_has_every_package():
 
 def test_the_extras_ask_for_releases_that_are_safe_and_work():
     assert {"torch>=2.10", "pyopencl>=2024.3"} <= {line.partition(";")[0] for line in metadata.requires("lstmext")}
+
+
+def test_a_clone_that_is_not_built_says_so(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "lstmext", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    command = [sys.executable, "-S", "-c", "import lstmext; lstmext.load"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert f"imported from {tmp_path / 'lstmext'}, which is not built" in ended.stderr

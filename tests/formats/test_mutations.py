@@ -46,7 +46,7 @@ ORIGINALS = {
 @pytest.mark.parametrize("importer", ORIGINALS)
 def test_damaged_copies(importer, tmp_path):
     originals = [(str(path), select) for path, select in ORIGINALS[importer](tmp_path)]
-    copies = math.ceil(3 * settings().max_examples / len(originals))
+    copies = math.ceil(4 * settings().max_examples / len(originals))
     (folder := tmp_path / "copies").mkdir()
     script = f"load_copies({str(folder)!r}, {copies}, {originals!r})"
     refused = int(run_script(script, "from mutations import load_copies\n"))
