@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -118,13 +118,17 @@ class File:
             return self._loop(_options(operator), inputs, outputs)
         function = _OPERATORS.get(op)
 
-        def describe(*operands: Value | None) -> Outcome:
-            if function is None:
-                raise ModelError("this operator is not supported")
+        @cache  # a node is described at each trace, and at each turn of a loop
+        def checked_options() -> Any:
             result = tensors[outputs[0]]
             if op not in LISTS | FILLING:
                 check_integers(op, op in MOVING, [tensors[name] for name in inputs if name], result)
-            return function(type_of(result) if op == "CAST" else _options(operator), *operands)  # its may be left out
+            return type_of(result) if op == "CAST" else _options(operator)  # a cast's may be left out
+
+        def describe(*operands: Value | None) -> Outcome:
+            if function is None:
+                raise ModelError("this operator is not supported")
+            return function(checked_options(), *operands)
 
         name, kind = outputs[0] if outputs else op, _KINDS.get(op, "other")
         node = Node(name, op, inputs, outputs, describe, kind, bool(function), op in _PLAIN)
