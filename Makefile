@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet --no-compile
 # Tests run side by side, so idle threads of BLAS and OpenMP must not spin for long.
-PYTEST := OPENBLAS_THREAD_TIMEOUT=12 GOMP_SPINCOUNT=2000 $(BIN)/pytest -n auto
+PYTEST := OPENBLAS_THREAD_TIMEOUT=12 GOMP_SPINCOUNT=2000 $(BIN)/pytest -n auto --dist worksteal
 # Without bytecode, each process that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 

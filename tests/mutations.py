@@ -172,7 +172,8 @@ def load_copies(folder, copies, originals):
     warnings.simplefilter("ignore")
     refused = 0
     for original, select in originals:
-        run_briefly(lstmext.load(original, select=select))  # imports come before the limit
+        with mock.patch.object(hdf5, "read_apart", read_here):
+            run_briefly(lstmext.load(original, select=select))  # imports come before the limit
         path, data = Path(shutil.copy(original, folder)), Path(original).read_bytes()
         if sys.platform == "linux":
             mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -6,7 +6,7 @@ A sequence is (T, width) and a vector is (width,). It knows nothing of clocks, p
 import math
 
 import numpy as np
-from scipy import special
+import scipy  # which loads scipy.special on first use, so scripts that need no reference start sooner
 
 from lstmext.ir import stages
 
@@ -22,7 +22,7 @@ def elu(x, alpha):
 
 FUNCTIONS = {
     "identity": lambda x, a, b: x,
-    "sigmoid": lambda x, a, b: special.expit(x),
+    "sigmoid": lambda x, a, b: scipy.special.expit(x),
     "tanh": lambda x, a, b: np.tanh(x),
     "relu": lambda x, a, b: np.maximum(x, 0),
     "leaky_relu": lambda x, a, b: np.where(x < 0, a * x, x),
@@ -34,11 +34,11 @@ FUNCTIONS = {
     "affine": lambda x, a, b: a * x + b,
     "scaled_tanh": lambda x, a, b: a * np.tanh(b * x),
     "clamp": lambda x, a, b: np.clip(x, a, b),
-    "gelu": lambda x, a, b: x * special.ndtr(x),
-    "gelu_tanh": lambda x, a, b: x * special.expit(2 * (2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
-    "silu": lambda x, a, b: x * special.expit(x),
+    "gelu": lambda x, a, b: x * scipy.special.ndtr(x),
+    "gelu_tanh": lambda x, a, b: x * scipy.special.expit(2 * (2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    "silu": lambda x, a, b: x * scipy.special.expit(x),
     "selu": lambda x, a, b: 1.0507009873554805 * elu(x, 1.6732632423543772),
-    "erf": lambda x, a, b: special.erf(x),
+    "erf": lambda x, a, b: scipy.special.erf(x),
     "exp": lambda x, a, b: np.exp(x),
     "log": lambda x, a, b: np.log(x),
     "abs": lambda x, a, b: np.abs(x),
