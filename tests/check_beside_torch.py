@@ -1,6 +1,7 @@
-"""Runs lstmext and PyTorch in turn on two threads each, having first imported the one named.
+"""Runs lstmext and PyTorch in turn on two threads each, having first imported the module named.
 
-A wheel carries its own OpenMP runtime, and PyTorch carries another.
+A wheel carries its own OpenMP runtime, and PyTorch carries another. `import lstmext` alone loads no runtime,
+so to put ours first, name the engine.
 """
 
 import importlib
@@ -20,7 +21,8 @@ def main(first):
     net, x = torch.nn.LSTM(32, 128, 2).requires_grad_(False), torch.randn(50, 64, 32)
     model = lstmext.LSTM.from_arrays(net.state_dict(), batch_first=False)
     engine.set_threads(2, 2, polite=False)  # even on busy cores
-    for workspace in [lstmext.Workspace()] * 3:
+    workspace = lstmext.Workspace()
+    for _ in range(3):
         np.testing.assert_allclose(model(x.numpy(), workspace=workspace)[0], net(x)[0].numpy(), atol=2e-6)
         assert engine.latest_sharing(workspace)[1] == 2
     print(f"with {first} first, both give the same")
