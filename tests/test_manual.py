@@ -136,7 +136,10 @@ def test_frames_of_speech():
 
 
 def test_the_calls_of_the_api_have_these_arguments():
-    for name, printed in re.findall(r"= model\.?(\w*)\((.*?)\)", blocks_of("docs/api.md")[0]):
+    block = blocks_of("docs/api.md")[0]
+    calls = re.findall(r"= model\.?(\w*)\((.*?)\)", block)
+    assert len(calls) == len(block.splitlines())
+    for name, printed in calls:
         parameters = inspect.signature(getattr(torch_model(), name or "__call__")).parameters
         for argument, default in re.findall(r"(\w+)=(\w+)", printed):
             assert repr(parameters[argument].default) == default, (name, argument)

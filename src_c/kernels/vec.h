@@ -17,21 +17,20 @@ typedef double real;
 typedef uint64_t real_bits;
 #endif
 
+/* LSTMEXT_COMPACT is for sanitizers and emulation, which take minutes to compile a copy for each size. */
+#ifdef LSTMEXT_COMPACT
+#define INLINE static inline
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 
 /* A loop whose count is a constant, of at most 32, once it is inlined. */
-#if defined(__clang__)
+#if defined(LSTMEXT_COMPACT)
+#define UNROLLED
+#elif defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 32")
-#endif
-
-/* For sanitizers and emulation, which take minutes to compile a copy of the kernels for each size. */
-#ifdef LSTMEXT_COMPACT
-#undef INLINE
-#undef UNROLLED
-#define INLINE static inline
-#define UNROLLED
 #endif
 #define UNROLL(index, count) UNROLLED for (size_t index = 0; index < (count); index++)
 
