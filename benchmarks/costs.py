@@ -49,7 +49,7 @@ def active_rows() -> None:
     import lstmext
 
     problem, rows = Problem(Workload("server", 1, 1, 16, 32, 1, 10)), np.arange(10) * 47
-    model = lstmext.LSTM.from_arrays(problem.weights)
+    model = lstmext.LSTM.from_arrays(problem.weights, batch_first=False)
     names = {"few": model.stream(10), "many": model.stream(500), "x": problem.x[0], "rows": rows}
     whole, chosen = least_microseconds(["few.step(x)", "many.step(x, rows=rows)"], names)
     print(f"a step of 10 rows of 500, with H = 32: {chosen / whole:.2f} times as long as in a stream of 10")
@@ -69,7 +69,7 @@ def memory_over_output(engine: str) -> float:
 def long_calls() -> None:
     import lstmext
 
-    model = lstmext.LSTM.from_arrays(Problem(Workload("long", 2, 1, 128, 128, 1, 1)).weights)
+    model = lstmext.LSTM.from_arrays(Problem(Workload("long", 2, 1, 128, 128, 1, 1)).weights, batch_first=False)
     x = np.ones((200_000, 128), np.float32)
     short, long = (min(timeit.repeat(partial(model, x[:steps]), number=1, repeat=5)) for steps in (20_000, 200_000))
     print(f"200,000 steps take {long / short:.1f} times as long as 20,000")

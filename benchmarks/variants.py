@@ -39,7 +39,7 @@ def compare(variant: Callable[[Array], tuple[bytes, Callable[[], Array]]], path:
     x = np.random.default_rng(1).normal(size=(STEPS, batch, INPUTS)).astype(np.float32)
     contents, peer = variant(x)
     path.write_bytes(contents)
-    model = lstmext.load(path)
+    model = lstmext.load(path, batch_first=False)
     np.testing.assert_allclose(model(x)[0], peer(), atol=1e-5)
     return in_turns({"ours": lambda: model(x, threads=1), "peer": peer})
 

@@ -1,7 +1,9 @@
 """What the commands share: options, and turning a failure into one message."""
 
+import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,10 +11,12 @@ import click
 
 from lstmext import InputError, ModelError
 from lstmext.backends import BACKENDS
+from lstmext.errors import printable
 from lstmext.runtime.precisions import PRECISIONS
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+STANDARD_STREAM = Path("-")
 PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
 model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
@@ -74,9 +78,11 @@ def scalers(scale_x: Path | None, scale_y: Path | None, allow_pickle: bool) -> l
 
 
 def refuse_to_replace(output: Path, sources: list[Path | None]) -> None:
-    for source in sources:
-        if source and source.exists() and output.exists() and output.samefile(source):
-            raise InputError(f"the output would replace {source}; choose another name")
+    for source in filter(None, sources):
+        with suppress(OSError):  # a file that is not there can't be lost
+            if os.path.samestat(output.stat(), os.fstat(0) if source == STANDARD_STREAM else source.stat()):
+                name = "the file on standard input" if source == STANDARD_STREAM else source
+                raise InputError(f"the output would replace {name}; choose another name")
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
@@ -84,8 +90,13 @@ def time_unit(seconds: float) -> tuple[float, str]:
     return (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
 
 
+def echo(text: object, err: bool = False) -> None:
+    """For any line that may hold a name from a file."""
+    click.echo(printable(text), err=err)
+
+
 def note(message: object) -> None:
-    click.echo(f"Note: {message}", err=True)
+    echo(f"Note: {message}", err=True)
 
 
 class Command(click.Command):
@@ -105,6 +116,5 @@ class Command(click.Command):
         except BrokenPipeError:
             raise  # click ends quietly, as other filters do
         except OSError as error:
-            raise click.ClickException(
-                f"{error.filename}: {error.strerror}" if error.filename else str(error)
-            ) from error
+            problem = f"{error.filename}: {error.strerror}" if error.filename else error
+            raise click.ClickException(printable(problem)) from error

@@ -65,7 +65,7 @@ def compare(
     core = core_of(lstmext.load(model_path, select=select, constants=constants, batch_first=batch_first))
     with opened_call(core, source, lengths, state) as call:
         trials = comparing.compare(
-            core, call.whole_x(), call.state, lengths=call.lengths, seconds=seconds, memory=call.memory, threads=threads
+            core, call.whole_x(), call.state, lengths=call.lengths, seconds=seconds, threads=threads
         )
     for line in _table(trials):
         click.echo(line)

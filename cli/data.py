@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import click
 import numpy as np
 
 from lstmext import LSTM
@@ -18,6 +17,7 @@ from lstmext.runtime.core import Core
 from lstmext.runtime.model import core_of
 
 from . import plot
+from .common import echo
 from .single import naming, preview, written
 
 
@@ -72,8 +72,8 @@ def _whole(core: Core, pieces: Iterable[Piece], output: Path | None, seen: str) 
     whole = Piece(*map(np.concatenate, zip(*pieces, strict=True)))
     y = _in_the_models_layout(core, whole.y)
     if output is None:
-        click.echo(f"{seen} -> y {y.shape}\n{(time.perf_counter() - start) * 1e3:.3f} ms on {core.arithmetic}")
-        click.echo(preview("y", y))
+        echo(f"{seen} -> y {y.shape}\n{(time.perf_counter() - start) * 1e3:.3f} ms on {core.arithmetic}")
+        echo(preview("y", y))
     elif not _is_written_in_pieces(output):
         with written(output) as file:
             npy.write(file, y)

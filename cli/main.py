@@ -2,6 +2,7 @@
 
 import platform
 import shlex
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,8 +12,8 @@ import lstmext
 from lstmext import ModelError
 from lstmext.backends import choose_backend, cpu
 from lstmext.backends.cpu import threads
+from lstmext.errors import printable
 from lstmext.formats import Constants, bundle
-from lstmext.formats.named import Guessed
 from lstmext.formats.selection import SelectNeeded, foremost
 from lstmext.ir.narrowing import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
@@ -24,6 +25,7 @@ from lstmext.runtime.scaling import with_scaling
 from .bench import bench
 from .common import (
     Command,
+    echo,
     layout_option,
     model_argument,
     note,
@@ -67,23 +69,27 @@ def inspect(
       lstmext inspect weights.npz
     """
     try:
-        click.echo(describe_spec(_in_precision(read_spec(model_path, select, constants), precision)))
+        echo(describe_spec(_in_precision(read_spec(model_path, select, constants), precision)))
     except SelectNeeded as error:
-        click.echo(f"{model_path} can't be run whole: {error.reason}.\n\nIt holds:")
-        doubts = error.doubts if isinstance(error, Guessed) else ()
-        notes = ["It is a guess, from the parts' order and widths:"] * bool(doubts) + [f"  {one}" for one in doubts]
-        shown = error.parts if everything else foremost(error.parts, MOST_PARTS_SHOWN - len(notes))
-        width = max(map(len, shown))
-        for name, kind in shown.items():
-            click.echo(f"  {name:{width}}  {kind}")
-        if hidden := len(error.parts) - len(shown):
-            click.echo(f"  and {hidden} more, which --all lists")
-        click.echo(f"\nThis runs: --select {shlex.quote(error.suggestion)}")
-        for line in notes:
-            click.echo(line)
-        click.echo(
-            "To chain more parts, list them in order with commas; last, final and activations may be among them."
-        )
+        for line in _contents(model_path, error, everything):
+            echo(line)
+
+
+def _contents(model_path: Path, error: SelectNeeded, everything: bool) -> Iterator[str]:
+    yield f"{model_path} can't be run whole: {error.reason}."
+    if error.first_advice:
+        yield f"{error.first_advice}."
+    yield "\nIt holds:"
+    shown = error.parts if everything else foremost(error.parts, max(MOST_PARTS_SHOWN - len(error.notes), 6))
+    width = max(map(len, shown))
+    for name, kind in shown.items():
+        yield f"  {name:{width}}  {kind}"
+    if hidden := len(error.parts) - len(shown):
+        yield f"  and {hidden} more, which --all lists"
+    yield f"\n{'The likely chain' if error.notes else 'This runs'}: --select {shlex.quote(error.suggestion)}"
+    yield from error.notes or [
+        "To chain more parts, list them in order with commas; last, final and activations may be among them."
+    ]
 
 
 @main.command(cls=Command)
@@ -112,7 +118,7 @@ def convert(
       lstmext convert model.pt model.npz --select lstm,last,fc --batch-first
     """
     if output.suffix.lower() != ".npz":
-        raise click.BadParameter(f"{output} must end in .npz", param_hint="OUT.npz")
+        raise click.BadParameter(f"{printable(output)} must end in .npz", param_hint="OUT.npz")
     refuse_to_replace(output, [model_path, scale_x, scale_y])
     spec = read_spec(model_path, select, constants, batch_first=batch_first)
     spec = _in_precision(with_scaling(spec, *scalers(scale_x, scale_y, allow_pickle)), precision)
@@ -161,7 +167,7 @@ def codegen(
         model, folder, name=name, max_steps=max_steps, weights_file=weights_file, weights_only=weights_only
     )
     for path in paths:
-        click.echo(path)
+        echo(path)
 
 
 @main.command(cls=Command)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -12,11 +13,10 @@ import click
 
 from lstmext import LSTM
 from lstmext.batch.job import run_job
-from lstmext.batch.recipe import Recipe, source_of
+from lstmext.batch.recipe import Recipe
 from lstmext.errors import listed
-from lstmext.runtime.model import core_of
 
-from .common import note
+from .common import echo, note
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -33,10 +33,11 @@ def run_many(
     resume: bool,
     threads: int | None,
     recipe: Recipe,
+    scalers: list[Path | None],
 ) -> bool:
     """Returns whether every file succeeded."""
     with _cluster(scheduler) as (executor, workers):
-        written, skipped, failed = run_job(
+        written, skipped, failed, ignored = run_job(
             model,
             sources,
             folder,
@@ -46,12 +47,13 @@ def run_many(
             True,
             threads or (1 if executor else None),
             recipe,
+            [os.fspath(path) for path in scalers if path],
         )
     _print_failures(failed)
-    were_arrays = not recipe.given and any(source_of(name) == "array" for name in (*written, *skipped, *failed))
-    if were_arrays and core_of(model).program.batch_first is None:
-        note("the model records no layout, so any x with a batch axis was read as time-major.")
-    click.echo(f"{len(written)} written, {len(skipped)} skipped, {len(failed)} failed")
+    if ignored:
+        note(f"these are not inputs of this job, and were ignored: {listed(ignored, 6)}")
+    counts = f"{len(written)} written, {len(skipped)} skipped, {len(failed)} failed"
+    click.echo(counts + f", {len(ignored)} ignored" * bool(ignored))
     return not failed
 
 
@@ -61,7 +63,7 @@ def _print_failures(failed: dict[str, Exception]) -> None:
         by_cause.setdefault(id(error), []).append(source)
     for sources in by_cause.values():
         error = failed[sources[0]]
-        click.echo(f"Error: {listed(sources, 3)}: {str(error) or type(error).__name__}", err=True)
+        echo(f"Error: {listed(sources, 3)}: {str(error) or type(error).__name__}", err=True)
 
 
 @contextmanager

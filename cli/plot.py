@@ -11,6 +11,7 @@ import numpy as np
 
 from lstmext import LSTM
 from lstmext.arrays import Array
+from lstmext.errors import printable
 from lstmext.io.files import replacing
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ FORMATS = (".png", ".svg", ".pdf")
 
 def check_possible(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
-        raise click.BadParameter(f"{path} must end in {', '.join(FORMATS)}", param_hint="--plot")
+        raise click.BadParameter(f"{printable(path)} must end in {', '.join(FORMATS)}", param_hint="--plot")
     if not find_spec("matplotlib"):
         raise click.ClickException("--plot needs lstmext's plot extra: pip install matplotlib")
 
@@ -83,7 +84,7 @@ def _times(table: "Table", ahead: int) -> tuple[Array, str]:
 
 
 def _add_legend(axes: Any, names: list[str]) -> None:
-    for text in axes.figure.legend(axes.lines, names, loc="outside right upper").get_texts():
+    for text in axes.figure.legend(axes.lines, list(map(printable, names)), loc="outside right upper").get_texts():
         text.set_parse_math(False)
 
 
@@ -101,6 +102,6 @@ def _axes(title: str, unit: str, path: Path) -> Iterator[Any]:
     else:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=unit != "seconds"))
     axes.set_xlabel(unit)
-    axes.set_title(title, parse_math=False)
+    axes.set_title(printable(title), parse_math=False)
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

@@ -9,6 +9,7 @@ import click
 
 import lstmext
 from lstmext.batch.recipe import ARRAY_SUFFIXES, Recipe, Source, source_of
+from lstmext.errors import printable
 from lstmext.formats import Constants
 from lstmext.io import sound, tables
 from lstmext.runtime.observers import Event
@@ -17,6 +18,7 @@ from lstmext.runtime.precisions import Request
 from . import plot
 from .common import (
     PATH,
+    STANDARD_STREAM,
     Command,
     backend_option,
     layout_option,
@@ -33,7 +35,7 @@ from .common import (
     threads_option,
 )
 from .profile import print_profile
-from .single import STANDARD_STREAM, run_one
+from .single import run_one
 
 COUNT = click.IntRange(min=1)
 OUTPUTS: dict[Source, tuple[str, ...]] = {
@@ -71,7 +73,7 @@ def _names(context: click.Context, option: click.Parameter, text: str | None) ->
 @threads_option
 @click.option("--jobs", type=COUNT, metavar="N", help="Threads for many inputs; by default, the cores.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run many inputs on this Dask cluster.")
-@click.option("--resume", is_flag=True, help="Skip inputs whose outputs are in the folder already.")
+@click.option("--resume", is_flag=True, help="Skip inputs whose outputs this same job has made already.")
 @click.option("--profile", is_flag=True, help="Print each stage's time and GFLOP/s on standard error.")
 @click.option("--plot", "picture", type=PATH, metavar="F.png", help="Draw y over time.")
 @click.version_option(lstmext.__version__, message="lstmext %(version)s")
@@ -121,7 +123,9 @@ def run(
         one_only = {"--lengths": lengths, "--state": state, "--plot": picture, "-": STANDARD_STREAM in sources}
         _check_many(target, to_folder, [name for name, given in one_only.items() if given], profile and bool(scheduler))
     else:
-        _check_one(source_of(sources[0].name), target, picture, [model_path, *sources, lengths, scale_x, scale_y])
+        _check_one(
+            source_of(sources[0].name), target, picture, [model_path, *sources, lengths, state, scale_x, scale_y]
+        )
     is_data = not many and _is_data(sources[0], target, recipe, {"--lengths": lengths, "--state": state})
     if many or threads:
         os.environ["OPENBLAS_NUM_THREADS"] = str(1 if many else threads)  # SciPy reads it when blas is first used
@@ -146,7 +150,7 @@ def run(
     if many and target:
         from .many import run_many
 
-        succeeded = run_many(model, list(sources), target, jobs, scheduler, resume, threads, recipe)
+        succeeded = run_many(model, list(sources), target, jobs, scheduler, resume, threads, recipe, [scale_x, scale_y])
     elif is_data:
         from .data import run_data
 
@@ -186,7 +190,9 @@ def _check_one(source: Source, output: Path | None, picture: Path | None, source
     if output and output != STANDARD_STREAM:
         if output.suffix.lower() not in (suffixes := OUTPUTS[source]):
             endings = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
-            raise click.BadParameter(f"{output} must end in {endings}, or in / for a folder, or be -", param_hint="-o")
+            raise click.BadParameter(
+                f"{printable(output)} must end in {endings}, or in / for a folder, or be -", param_hint="-o"
+            )
         refuse_to_replace(output, sources)
     if picture:
         plot.check_possible(picture)

@@ -13,7 +13,7 @@ import numpy as np
 
 from lstmext import LSTM, InputError
 from lstmext.arrays import Array
-from lstmext.backends.layouts import features_of, label
+from lstmext.backends.layouts import label
 from lstmext.batch import chunks, inputs, outputs
 from lstmext.batch.inputs import Call
 from lstmext.io.files import replacing
@@ -21,9 +21,7 @@ from lstmext.runtime.core import Core
 from lstmext.runtime.model import core_of
 
 from . import plot
-from .common import note
-
-STANDARD_STREAM = Path("-")
+from .common import STANDARD_STREAM
 
 
 def run_one(
@@ -51,18 +49,12 @@ def run_one(
 
 @contextmanager
 def opened_call(core: Core, source: Path, lengths: Path | None, state: Path | None) -> Iterator[Call]:
-    """What the files hold. A layout that was assumed is told at the end, or with the error."""
+    """What the files hold."""
     with ExitStack() as stack:
         with naming(source):
             call = inputs.read_call(*stack.enter_context(_opened(source)), core.program)
         _add_files(core, call, source, lengths, state)
-        assumption = _assumed_layout(core, call.x[0].shape)
-        try:
-            yield call
-        except InputError as error:
-            raise InputError(f"{error}; {assumption}" if assumption else error) from error
-    if assumption:
-        note(assumption)
+        yield call
 
 
 def _run_whole(
@@ -109,7 +101,7 @@ def _add_files(core: Core, call: Call, source: Path, lengths: Path | None, state
             call.lengths = inputs.read_lengths(file, size, core.program)
     if state:
         with naming(state), _opened(state) as (file, size):
-            call.state, call.memory = inputs.read_state(file, size, core.program)
+            call.state = inputs.read_state(file, size, core.program)
 
 
 @contextmanager
@@ -122,15 +114,6 @@ def written(output: Path) -> Iterator[IO[bytes]]:
         raise click.ClickException("standard output is closed")
     yield sys.stdout.buffer
     sys.stdout.buffer.flush()
-
-
-def _assumed_layout(core: Core, shape: tuple[int, ...]) -> str | None:
-    if core.program.batch_first is not None or len(shape) != 2 + len(features_of(core.program.inputs[0].port)):
-        return None
-    return (
-        f"the model records no layout, so x was read as time-major: {shape[0]} steps of a batch of {shape[1]}. "
-        "Pass --batch-first or --time-major to choose."
-    )
 
 
 def _print_summary(core: Core, call: Call, ys: tuple[Array, ...], final: chunks.Carried, seconds: float) -> None:

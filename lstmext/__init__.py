@@ -15,6 +15,7 @@ __all__ = [
     "LSTM",
     "InputError",
     "ModelError",
+    "State",
     "Stream",
     "Workspace",
     "accelerate",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from lstmext.runtime.model import LSTM, load, validate
     from lstmext.runtime.onnx_operator import onnx_lstm
     from lstmext.runtime.stream import Stream
+    from lstmext.state import State
 else:
     _HOMES = {
         "accelerate": "pytorch.accelerating",
@@ -43,6 +45,7 @@ else:
         "run_files": "batch.job",
         "Workspace": "backends.cpu",
         "onnx_lstm": "runtime.onnx_operator",
+        "State": "state",
         "Stream": "runtime.stream",
     }
 

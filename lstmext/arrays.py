@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-State = tuple[Array, Array]
 
 
 def on_device(value: object) -> bool:

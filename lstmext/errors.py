@@ -1,18 +1,34 @@
 """The package's two errors, and help in wording them."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+# Control codes, the marks that reorder text, and what UTF-8 or XML can't hold, such as a stray byte of a file's name.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
-class ModelError(ValueError):
+def printable(text: object) -> str:
+    """Names come from files, so a terminal or a picture must get nothing that it would obey."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+class _Error(ValueError):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class ModelError(_Error):
     """A file or a set of weights can't be run."""
 
     __module__ = "lstmext"
 
 
-class InputError(ValueError):
+class InputError(_Error):
     """An argument of a call does not fit the model."""
 
     __module__ = "lstmext"
@@ -26,10 +42,23 @@ def listed(names: Iterable[object], most: int = 12) -> str:
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the package this is called."""
+    if (collected := _collected.get()) is not None:
+        collected.append(message)
+        return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("lstmext."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable(message), stacklevel=level)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Keep this thread's warnings, so that a worker can send them to the process that the user sees."""
+    token = _collected.set(collected := list[str]())
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
 
 
 @contextmanager

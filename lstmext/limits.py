@@ -4,6 +4,9 @@ from lstmext.errors import ModelError
 
 MOST_BYTES = 4 << 30  # that a model's file, or an input .npz, holds or declares
 MOST_JSON_BYTES = 1 << 28  # parsed, it takes several times as much
+MOST_JSON_VALUES = 1 << 24  # each takes some 30 bytes once it is parsed, however short it is in the file
+MOST_JSON_NESTS = 1 << 21  # lists, objects and their keys, each of which takes 60 or more
+MOST_LINE = 1 << 22  # characters in a row of a table
 MOST_ENTRIES = 20_000  # tensors or members in a file
 MOST_NODES = 200_000  # in a graph, which may hold a cell once for every step
 MOST_STAGES = 4096  # in a network, LSTM layers included
@@ -14,7 +17,8 @@ MOST_MEMORY = 1 << 26  # values that a row carries from step to step, besides h 
 MOST_CELLS = 1 << 16  # H
 MOST_FEATURES = 1 << 22  # in any vector
 MOST_FORECAST = 1 << 24  # steps
-MOST_HERTZ = 1 << 20  # that a sound is resampled to; the filter may have 20 times as many taps
+MOST_HERTZ = 1 << 20  # of a sound, before and after it is resampled
+MOST_RATIO = 1 << 18  # either term of the two rates' ratio; the filter has 20 times as many taps
 MOST_WEIGHTS_IN_C = 1 << 26  # a gigabyte of source
 MOST_SESSION_BYTES = 1 << 30  # in generated C; linkers refuse static data much larger
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["record"]
+__all__ = ["cached_property", "record"]
 
 
 def _set_once(self: Any, name: str, value: object) -> None:
@@ -46,7 +46,18 @@ def _record(*, frozen: bool, eq: bool = True, kw_only: bool = False) -> Callable
     return define
 
 
+class _CachedProperty:
+    """Before Python 3.12, the one in functools takes a lock, which a child inherits held if another thread has it."""
+
+    def __init__(self, compute: Callable[[Any], object]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+
+
 if TYPE_CHECKING:
     from dataclasses import dataclass as record
+    from functools import cached_property
 else:
-    record = _record
+    record, cached_property = _record, _CachedProperty

@@ -15,6 +15,7 @@ import lstmext
 from lstmext.backends.cpu import engine
 from lstmext.backends.layouts import features_of, label
 from lstmext.backends.signature import alone_or_all
+from lstmext.batch import ledger
 from lstmext.formats.chain import chain_of
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Node, Output, Spec
@@ -46,8 +47,12 @@ def torch_weights(inputs=5, hidden=7, layers=1, bidirectional=False, bias=True, 
     return weights
 
 
+def time_major(weights, **options):
+    return lstmext.LSTM.from_arrays(weights, **{"batch_first": False} | options)
+
+
 def torch_model(backend="auto", dtype=None, precision=None, **sizes):
-    return lstmext.LSTM.from_arrays(torch_weights(**sizes), backend=backend, dtype=dtype, precision=precision)
+    return time_major(torch_weights(**sizes), backend=backend, dtype=dtype, precision=precision)
 
 
 def headed_model(inputs=1, outputs=1, pooled=True, steps=None, batch_first=True, **sizes):
@@ -58,6 +63,11 @@ def headed_model(inputs=1, outputs=1, pooled=True, steps=None, batch_first=True,
     spec = spec_of(lstmext.LSTM.from_arrays(weights, select="rnn,last,fc" if pooled else "rnn,fc"))
     nodes = (Node(Input("x", "sequence", inputs, steps)), *spec.nodes[1:])
     return model_of(replace(spec, nodes=nodes, batch_first=batch_first))
+
+
+def outputs_in(folder):
+    """All that a job's folder holds, hidden files too, but for its ledger."""
+    return sorted(set(os.listdir(folder)) - {ledger.NAME})
 
 
 def lstmext_command(line, status=0):
@@ -71,7 +81,7 @@ def lstmext_command(line, status=0):
 
 
 def model_of(spec, backend="auto", dtype=None, precision=None):
-    return models.model_of(prepare(spec, dtype), backend, precision)
+    return models.model_of(prepare(spec, dtype, bool(spec.batch_first)), backend, precision)
 
 
 def lone_product(weights, bias=None):

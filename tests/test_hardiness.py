@@ -65,7 +65,7 @@ except KeyboardInterrupt:
 def test_an_interrupted_stream_keeps_its_state_and_is_free():
     script = """
 import signal
-stream = lstmext.LSTM.from_arrays(torch_weights(), select=".,last").stream()
+stream = time_major(torch_weights(), select=".,last").stream()
 stream.step(normal(5))
 before = stream.state
 signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -82,7 +82,7 @@ def test_an_interrupted_feed_gives_its_rows_their_state_back():
     """The first blocks of rows have finished by then."""
     script = """
 import signal
-stream = lstmext.LSTM.from_arrays(torch_weights(layers=2), select=".,mean", batch_first=False).stream(50_000, threads=1)
+stream = time_major(torch_weights(layers=2), select=".,mean", batch_first=False).stream(50_000, threads=1)
 stream.step(normal(50_000, 5))
 before = stream.take(range(50_000))
 signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -101,7 +101,7 @@ def test_ctrl_c_stops_a_very_large_step_which_has_not_advanced(backend):
     script = f"""
 import signal
 weights = torch_weights(inputs=16384, hidden=128)
-stream = lstmext.LSTM.from_arrays(weights, backend="{backend}").stream(50_000, threads=1)
+stream = time_major(weights, backend="{backend}").stream(50_000, threads=1)
 out = np.full((50_000, 128), np.nan, np.float32)
 x = np.broadcast_to(normal(16384), (50_000, 16384))
 signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -230,3 +230,32 @@ def test_other_formats_are_refused_by_what_they_declare(tmp_path):
 def test_sizes_past_the_limits(weights, message):
     with pytest.raises(ModelError, match=f"{message}.*past the limit"):
         lstmext.validate(weights())
+
+
+def test_a_child_loads_a_model_though_a_thread_was_loading_one_at_the_fork():
+    script = """
+import signal, threading
+from lstmext.batch import tasks
+from lstmext.ir import spec
+
+inside, go_on, original = threading.Event(), threading.Event(), spec.value_of
+
+def waiting(*arguments):
+    with tasks._loading:
+        inside.set()
+        go_on.wait()
+    return original(*arguments)
+
+spec.value_of = waiting
+threading.Thread(target=torch_model).start()
+inside.wait()
+if not os.fork():
+    signal.alarm(20)
+    spec.value_of = original
+    with tasks._loading:
+        print(torch_model().output_size, flush=True)
+    os._exit(0)
+go_on.set()
+os.wait()
+"""
+    assert run_script(script).strip() == b"7"

@@ -31,13 +31,12 @@ class Engine(Protocol):
         workspace: cpu.Workspace | None = None,
         threads: int | None = None,
         wants_y: bool = True,
-        memory: Any = None,
+        wants_memory: bool = True,
         profile: Array | None = None,
     ) -> tuple[Any, Any]:
-        """y, (h, c), from a user's arguments, none of which is changed but `out`.
+        """y and a State, from a user's arguments, none of which is changed but `out`.
 
-        `memory` is what the rows carry besides h and c, as (B, M) in the model's type, even for one sequence. If it is
-        given, y must be wanted, and the state comes back as (h, c, memory).
+        A caller that drops the State may leave the memory out of it, which saves copying that for every row.
         `profile` gains the nanoseconds of each of the program's stages, and then each clock's steps in all rows.
         """
 

@@ -70,13 +70,17 @@ def _layout(program: Program, batch: Shape, steps: tuple[int, ...], batch_first:
     return bare._replace(x=tuple(x), y=tuple(y))
 
 
-def of_call(program: Program, shapes: Sequence[Shape], batch_first: bool) -> Layout:
+def of_call(program: Program, shapes: Sequence[Shape], asked: bool | None) -> Layout:
+    """`asked` is the call's own `batch_first`."""
+    batch_first = bool(program.batch_first) if asked is None else asked
     batches, steps = [], []
     for number, (given, shape) in enumerate(zip(program.inputs, shapes, strict=True)):
         features, timed = features_of(given.port), given.port.kind != "vector"
         axes = shape[: len(shape) - len(features)]
         if len(axes) - timed not in (0, 1) or shape != axes + features:
             _refuse(program, number, shape, batch_first)
+        if asked is None and timed and len(axes) == 2:
+            _check_layout_is_known(program, number, shape)
         batches.append(axes if not timed else axes[:-1] if batch_first else axes[1:])
         steps.append((axes[-1] if batch_first else axes[0]) if timed else 1)
         if batches[-1] != batches[0]:
@@ -88,6 +92,23 @@ def of_call(program: Program, shapes: Sequence[Shape], batch_first: bool) -> Lay
     layout = _layout(program, batches[0], tuple(steps), batch_first, True)
     check_agreements(program, layout, ())
     return layout
+
+
+def _check_layout_is_known(program: Program, number: int, shape: Shape) -> None:
+    """For an input that has both a batch and a time axis."""
+    name = label("x", number, len(program.inputs))
+    if program.batch_first is None:
+        raise InputError(
+            f"{name} has shape {shape}, and the model does not record its layout. Pass batch_first=True or "
+            "--batch-first if the first axis is the batch, and batch_first=False or --time-major if it is time"
+        )
+    steps, width = shape[program.batch_first], shape[-1]
+    if program.inputs[number].channels_first and len(shape) == 3 and steps == width > 1:
+        raise InputError(
+            f"{name} has shape {shape}, which fits both the file's (batch, channels, time) and the (batch, time, "
+            f"channels) that the model takes. If it is the file's, use {name}.swapaxes(1, 2). Then say that the "
+            "channels come last, with batch_first=True or --batch-first"
+        )
 
 
 def of_step(program: Program, shapes: Sequence[Shape], rows: int) -> Layout:
@@ -119,8 +140,8 @@ def check_agreements(program: Program, layout: Layout, lengths: Sequence[Array |
     for first, second, stage in program.agreements:
         a, b = np.broadcast_arrays(*(np.atleast_1d(layout.count(clock, lengths)) for clock in (first, second)))
         if (wrong := np.flatnonzero(a != b)).size:
-            row, name = int(wrong[0]), program.stages[stage].name
-            problem = f"stage {name} needs sequences of {b[row]} steps, but gets one of {a[row]}"
+            row, name = int(wrong[0]), "this model" if stage is None else f"stage {program.stages[stage].name}"
+            problem = f"{name} needs sequences of {b[row]} steps, but gets one of {a[row]}"
             built = [one.port.steps for one in program.inputs if one.port.kind != "vector"] or [None]
             hint = f"; the file was built for {' and '.join(map(str, built))} steps of x" if all(built) else ""
             raise InputError(f"with these lengths, in row {row}, {problem}" if lengths else problem + hint)

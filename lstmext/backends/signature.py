@@ -13,11 +13,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lstmext.arguments import check_flag, integers, whole_number
-from lstmext.arrays import Array, State, real_array
+from lstmext.arrays import Array, on_device, real_array
 from lstmext.backends import layouts
 from lstmext.backends.layouts import Layout, Shape, label
 from lstmext.errors import InputError, listed
 from lstmext.ir.program import Program
+from lstmext.state import State
 
 NOT_A_TOKEN = np.iinfo(np.int64).min
 
@@ -46,9 +47,14 @@ class Signature:
         self.program = program
         self.dtype = np.dtype(program.dtype)
         self.batch_first = bool(program.batch_first)
-        self.stored_state = None if program.initial_h is None else (program.initial_h, program.initial_c)
+        h, c = program.initial_h, program.initial_c
+        self.stored_state = None if h is None or c is None else (h, c)
+        # Backward cells start from a given state as they do in any framework, but no other stage that looks ahead can.
+        self.ends_sequences = bool(program.looks_ahead) and (
+            not program.only_cells_look_ahead or program.implied_memory is None
+        )
         self._timed = [one.port.kind != "vector" for one in program.inputs]
-        self.layout = lru_cache(256)(partial(layouts.of_call, program))  # of (the shapes of x, batch_first)
+        self.layout = lru_cache(256)(partial(layouts.of_call, program))  # of (the shapes of x, the call's batch_first)
         self.step_layout = partial(layouts.of_step, program)  # of (the shapes of x, the stream's rows)
 
     def is_batch_first(self, asked: bool | None) -> bool:
@@ -60,7 +66,7 @@ class Signature:
             if not isinstance(shape, Sequence) and np.ndim(shape) != 1:
                 raise InputError(f"x_shape must be a tuple of sizes, not {shape!r}")
             shapes.append(self.flat_shape(number, tuple(whole_number("each size in x_shape", n, 0) for n in shape)))
-        layout = self.layout(tuple(shapes), self.is_batch_first(batch_first))
+        layout = self.layout(tuple(shapes), check_flag("batch_first", batch_first))
         return alone_or_all([form.shape for form in layout.y]), layout.h, layout.c
 
     def each_input(self, value: Any, name: str = "x") -> Sequence[Any]:
@@ -99,7 +105,7 @@ class Signature:
             return x
         return x.astype(self.dtype, order="C")
 
-    def convert_state(self, state: Any, batch: Shape) -> State:
+    def convert_state(self, state: Any, batch: Shape) -> tuple[Array, Array]:
         """(h, c) as contiguous arrays; `batch` is (B,), or () for a single sequence."""
         if not isinstance(state, tuple | list) or len(state) != 2:
             found = f"{len(state)} items" if isinstance(state, tuple | list) else type(state).__name__
@@ -113,8 +119,32 @@ class Signature:
             parts.append(np.require(part, self.dtype, ["C", "A", "E"]))
         return parts[0], parts[1]
 
-    def default_state(self, batch: Shape) -> State:
+    def memory_in(self, state: Any, rows: int) -> Any:
+        """The checked memory that a state carries on with, or None for a new sequence. A device's stays there."""
+        if not isinstance(state, State):
+            return None
+        way_out = "To start a new sequence from its h and c, pass tuple(state)"
+        if state.has_ended and self.ends_sequences:
+            raise InputError(
+                f"this model {self.program.looks_ahead}, so one call can't carry on from another. {way_out}"
+            )
+        if state.memory is None or not self.program.carries_memory:
+            return None
+        memory = state.memory if on_device(state.memory) else real_array("the state's memory", state.memory, InputError)
+        if memory.shape != (shape := (rows, self.program.memory.size)):
+            raise InputError(f"the state's memory has shape {memory.shape}, but this call needs {shape}. {way_out}")
+        return memory
+
+    def convert_memory(self, memory: Any) -> Array:
+        return np.require(real_array("the state's memory", memory, InputError), self.dtype, ["C", "A", "E"])
+
+    def default_state(self, batch: Shape) -> tuple[Array, Array]:
         """A fresh copy of the state to start from: the file's, or zeros."""
+        if self.program.needs_state:
+            raise InputError(
+                "the file computes the initial state of a selected layer, in a part that is not selected; "
+                "pass that state, as state= or as h0 and c0"
+            )
         rows = batch[0] if batch else 1
         h, c = (np.zeros((self.program.cells, rows, width), self.dtype) for width in self.program.state_widths)
         if self.stored_state:

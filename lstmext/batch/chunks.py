@@ -8,12 +8,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from lstmext.arrays import Array, State
+from lstmext.arrays import Array
 from lstmext.backends.layouts import Layout, features_of
 from lstmext.backends.signature import each_output
 from lstmext.batch.inputs import Call, OnDisk
 from lstmext.io import npy
 from lstmext.runtime.core import Core
+from lstmext.state import parts_of, state_of
 
 CHUNK_BYTES = 8 << 20  # of x and y together
 
@@ -29,13 +30,12 @@ def steps_in_a_chunk(core: Core) -> int:
 
 def layout_of(core: Core, call: Call) -> Layout:
     shapes = tuple([core.signature.flat_shape(number, x.shape) for number, x in enumerate(call.x)])
-    return core.signature.layout(shapes, core.signature.batch_first)
+    return core.signature.layout(shapes, None)
 
 
 def run_whole(core: Core, call: Call, threads: int | None) -> tuple[tuple[Array, ...], Carried]:
-    memory = _memory_of(core, call, layout_of(core, call).rows)
-    y, final = core.run(call.whole_x(), call.state, lengths=call.lengths, threads=threads, memory=memory)
-    return each_output(y), final
+    y, final = core.run(call.whole_x(), call.state, lengths=call.lengths, threads=threads)
+    return each_output(y), parts_of(final)
 
 
 def is_worth_chunks(core: Core, call: Call) -> bool:
@@ -74,23 +74,17 @@ def write_in_chunks(
     return h.reshape(layout.h), c.reshape(layout.c), *memory
 
 
-def _memory_of(core: Core, call: Call, rows: int) -> Array | None:
-    """None where there is none, or where no later run could use it."""
-    if core.program.looks_ahead or not core.program.memory.size:
-        return None
-    return core.signature.default_memory(rows) if call.memory is None else call.memory
-
-
 def _initial_state(core: Core, call: Call, layout: Layout) -> list[Array]:
     """With a batch axis. Rows that start alike take the memory of one."""
     signature, stored = core.signature, core.program.initial_h
-    state: State
     if call.state is not None:
         state = signature.convert_state(call.state, layout.batch)
     else:
         state = signature.default_state(layout.batch if stored is not None and stored.shape[1] > 1 else ())
     parts = [part.reshape(len(part), -1, part.shape[-1]) for part in state]
-    parts += [] if (memory := _memory_of(core, call, 1)) is None else [memory]
+    if core.program.carries_memory:
+        memory = signature.memory_in(call.state, layout.rows)
+        parts.append(core.program.memory[None] if memory is None else signature.convert_memory(memory))
     return [np.broadcast_to(part, (*part.shape[:-2], math.prod(layout.batch), part.shape[-1])) for part in parts]
 
 
@@ -98,14 +92,14 @@ def _feed(
     core: Core, call: Call, state: list[Array], steps: int, run: int, lengths: Array, threads: int | None
 ) -> Iterator[Array]:
     """The pieces of y for some rows, whose `state` is kept up to date. A vector comes after an empty piece for each."""
-    (x,), program, latest = call.x, core.program, None
+    (x,), program, batch_first, latest = call.x, core.program, core.signature.batch_first, None
     assert isinstance(x, OnDisk)
     for start in range(0, steps, run):
         taken = min(run, steps - start)
-        axes = (len(lengths), taken) if core.signature.batch_first else (taken, len(lengths))
+        axes = (len(lengths), taken) if batch_first else (taken, len(lengths))
         chunk, left = x.read(axes + features_of(program.inputs[0].port)), np.clip(lengths - start, 0, taken)
-        memory = state[2] if len(state) > 2 else None
-        y, state[:] = core.run(chunk, state[:2], lengths=left, threads=threads, memory=memory)
+        y, final = core.run(chunk, state_of(state), lengths=left, batch_first=batch_first, threads=threads)
+        state[:] = parts_of(final)
         if program.outputs[0].port.kind == "vector":
             latest = y if latest is None or program.takes_lengths else np.where(left[:, None] > 0, y, latest)
         yield y if latest is None else y[:0]

@@ -32,7 +32,7 @@ def run(core: Core, source: str, output: str, recipe: Recipe, threads: int | Non
                 pause()
         return
     table = tabular.read(core, source, recipe)
-    pieces = tabular.results(core, table, recipe, threads)
+    pieces = tabular.results(core, table, recipe, threads, pause)
     with replacing(output) as file:
         if source_of(output) == "table":
             tabular.write_csv(file, output, table, pieces, recipe, pause)

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 
 import numpy as np
 
-from lstmext.batch.tasks import Failures, Item, Outcome, SavedModel, run_task
+from lstmext.batch.tasks import Ended, Item, Outcome, SavedModel, run_task
 from lstmext.formats import bundle
 from lstmext.io.atomic import Partial
 from lstmext.io.files import FilePath, writing
@@ -34,8 +34,8 @@ def outcomes(
         else:
             sent = stack.enter_context(_saved(core, out_dir))
 
-        pending: dict[Future[Failures], list[Item]] = {}
-        ended: SimpleQueue[Future[Failures]] = SimpleQueue()
+        pending: dict[Future[Ended], list[Item]] = {}
+        ended: SimpleQueue[Future[Ended]] = SimpleQueue()
         stack.callback(lambda: _lost_scheduler(executor) or [future.cancel() for future in pending])
         for task in tasks:
             try:
@@ -58,7 +58,7 @@ def outcomes(
                 yield pending.pop(future), _outcome(future, executor)
 
 
-def _outcome(future: Future[Failures], executor: Executor) -> Outcome:
+def _outcome(future: Future[Ended], executor: Executor) -> Outcome:
     try:
         return future.result()
     except CancelledError:

@@ -10,13 +10,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from lstmext.arrays import Array, State, real_array
+from lstmext.arrays import Array
 from lstmext.backends.layouts import label
 from lstmext.backends.signature import alone_or_all
-from lstmext.errors import InputError, listed, warn
+from lstmext.errors import InputError, listed
 from lstmext.io import npy
 from lstmext.io.files import FilePath
 from lstmext.ir.program import Program
+from lstmext.state import State, state_of
 
 
 @dataclass
@@ -40,7 +41,6 @@ class Call:
     x: tuple[Array | OnDisk, ...]
     state: State | None = None
     lengths: Array | tuple[Array | None, ...] | None = None
-    memory: Array | None = None
 
     def whole_x(self) -> Any:
         """As a model takes it."""
@@ -75,7 +75,7 @@ def read_call(file: IO[bytes], size: int, program: Program) -> Call:
         raise InputError(
             f"it holds {listed(arrays) or 'nothing'}, but an input holds {_names(program)} and maybe h0, c0, lengths"
         )
-    state = _state_in(arrays) if arrays.keys() & {"h0", "c0"} else None
+    state = State(_state_in(arrays)) if arrays.keys() & {"h0", "c0"} else None
     return Call(tuple(arrays[name] for name in xs), state, _lengths_in(arrays, count))
 
 
@@ -104,8 +104,8 @@ def read_lengths(file: IO[bytes], size: int, program: Program) -> Array | tuple[
     return arrays.popitem()[1]
 
 
-def read_state(file: IO[bytes], size: int, program: Program) -> tuple[State, Array | None]:
-    """h and c, and the memory. h0 and c0 start a sequence; h and c carry one on, which must be exact."""
+def read_state(file: IO[bytes], size: int, program: Program) -> State:
+    """h0 and c0 start a sequence; h and c carry one on, which must be exact."""
     if not npy.is_archive(file):
         shape = npy.read_header(file, size, InputError).shape
         raise InputError(
@@ -113,22 +113,21 @@ def read_state(file: IO[bytes], size: int, program: Program) -> tuple[State, Arr
         )
     arrays = npy.read_archive(file, InputError)
     state = _state_in(arrays)
+    if state[0] is not arrays.get("h"):
+        return State(state)
     rows = state[0].shape[1] if state[0].ndim == 3 else 1
-    return state, _memory_to_carry_on(program, arrays.get("memory"), rows) if state[0] is arrays.get("h") else None
+    return state_of([*state, _memory_to_carry_on(program, arrays.get("memory"), rows)])
 
 
 def _memory_to_carry_on(program: Program, saved: Array | None, rows: int) -> Array | None:
     way_out = "to start a new sequence from these h and c, name them h0 and c0"
-    if program.looks_ahead and not program.only_cells_look_ahead:
-        raise InputError(f"this model {program.looks_ahead}, so one run can't carry on from another; {way_out}")
     if program.looks_ahead:
-        warn(f"this model {program.looks_ahead}, so it starts from this state, but does not carry the earlier run on")
-        return None
+        raise InputError(f"this model {program.looks_ahead}, so one run can't carry on from another; {way_out}")
     shape = (rows, program.memory.size)
     if saved is not None:
         if saved.shape != shape:
             raise InputError(f"its memory has shape {saved.shape}, but this model's has {shape}")
-        return real_array("memory", saved, InputError).astype(program.dtype, order="C")
+        return saved
     if program.implied_memory is None:
         raise InputError(
             "this model carries more than h and c, such as a convolution's history; "
@@ -137,7 +136,7 @@ def _memory_to_carry_on(program: Program, saved: Array | None, rows: int) -> Arr
     return np.tile(program.implied_memory, (rows, 1)) if program.memory.size else None
 
 
-def _state_in(arrays: dict[str, Array]) -> State:
+def _state_in(arrays: dict[str, Array]) -> tuple[Array, Array]:
     pairs = [(arrays[h], arrays[c]) for h, c in (("h", "c"), ("h0", "c0")) if h in arrays and c in arrays]
     if len(pairs) != 1:
         raise InputError(f"it holds {listed(arrays) or 'no named arrays'}, but a state is h and c, or else h0 and c0")

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Literal
 from lstmext.arguments import whole_number
 from lstmext.backends.cpu import threads as cpu_threads
 from lstmext.batch import planning
+from lstmext.batch.ledger import Ledger
 from lstmext.batch.recipe import Recipe
 from lstmext.batch.tasks import Item, Outcome, run_task
-from lstmext.errors import InputError, listed, warn
+from lstmext.errors import InputError, warn
 from lstmext.io import atomic
 from lstmext.io.files import FilePath, check_folder
 from lstmext.runtime.core import Core
@@ -28,8 +29,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Report:
     written: list[Path]  # outputs
-    skipped: list[Path]  # inputs whose outputs were there already
+    skipped: list[Path]  # inputs whose outputs the same job had made already
     failed: dict[Path, Exception]  # by input; files that were lost to one cause share one error
+    ignored: list[Path]  # what the folders hold that is no input: other kinds of file, and folders
 
 
 def run_files(
@@ -55,12 +57,13 @@ def run_files(
     the model makes one, and else `STEM.csv`. The options from `columns` on are those of lstm-run.
 
     The work goes to `jobs` threads, by default one for each core, or to `executor`, whose workers must share this file
-    system. A bad file is reported and the rest go on. `resume` skips inputs whose outputs exist, and warns
-    of those that are older than their input or the model's file.
+    system. A bad file is reported and the rest go on. `resume` skips an input whose output was made from
+    the same input, model and options.
     """
     (recipe := Recipe(columns, decimal, window, hop, forecast, frame, rate)).check()
-    written, skipped, failed = run_job(model, inputs, out_dir, jobs, executor, resume, progress, None, recipe)
-    return Report([*map(Path, written)], [*map(Path, skipped)], {Path(name): failed[name] for name in failed})
+    written, skipped, failed, ignored = run_job(model, inputs, out_dir, jobs, executor, resume, progress, None, recipe)
+    errors = {Path(name): error for name, error in failed.items()}
+    return Report([*map(Path, written)], [*map(Path, skipped)], errors, [*map(Path, ignored)])
 
 
 def run_job(
@@ -73,7 +76,8 @@ def run_job(
     progress: bool,
     threads: int | None,
     recipe: Recipe,
-) -> tuple[list[str], list[str], dict[str, Exception]]:
+    also_read: Sequence[str] = (),
+) -> tuple[list[str], list[str], dict[str, Exception], list[str]]:
     """`run_files`, with a bound on the threads of each call. The report is in strings, which cost less than Paths."""
     import click
 
@@ -82,37 +86,44 @@ def run_job(
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise InputError(f"executor must be an instance of concurrent.futures.Executor, not {executor!r}")
     workers = cpu_threads.default_count() if jobs is None else whole_number("jobs", jobs, 1)
-    items = planning.plan(inputs, os.fspath(out_dir), core, recipe)
+    ledger = Ledger(os.fspath(out_dir))
+    items, ignored = planning.plan(inputs, os.fspath(out_dir), core, recipe, ledger, also_read)
     todo = [item for item in items if not (resume and item.done)]
-    if resume and (stale := [item.output for item in items if item.stale]):
-        warn(
-            f"resuming skips {len(stale)} output{'s' * (len(stale) > 1)} older than the input or the model's file: "
-            f"{listed(stale, 3)}. Remove those, or run without resuming, to write them again."
-        )
     os.makedirs(out_dir, exist_ok=True)
     atomic.sweep(out_dir)  # the work may need the room
+    ledger.tidy()
 
     tasks = planning.cut_tasks(todo, workers)
     failures: dict[str, Exception] = {}
     lost: list[tuple[list[Item], Exception]] = []
     threads = threads or max(1, cpu_threads.default_count() // max(1, min(workers, len(tasks))))
     hidden = not (progress and sys.stderr and not sys.stderr.closed and sys.stderr.isatty())
-    with (
-        click.progressbar(length=len(todo), show_pos=True, file=sys.stderr, hidden=hidden) as bar,
-        closing(_outcomes(core, tasks, out_dir, workers, executor, threads)) as outcomes,
-    ):
-        for task, outcome in outcomes:
-            if isinstance(outcome, Exception):
-                lost.append((task, outcome))
-            else:
-                failures |= {task[place].source: error for place, error in outcome.items()}
-            bar.update(len(task))
+    unrecorded = {id(task): task for task in tasks}
+    try:
+        with (
+            click.progressbar(length=len(todo), show_pos=True, file=sys.stderr, hidden=hidden) as bar,
+            closing(_outcomes(core, tasks, out_dir, workers, executor, threads)) as outcomes,
+        ):
+            for task, outcome in outcomes:
+                if isinstance(outcome, Exception):
+                    lost.append((task, outcome))
+                else:
+                    failures |= {task[place].source: error for place, error in outcome.failures.items()}
+                    ledger.record((item.output, item.origin) for item in task if item.source not in failures)
+                    del unrecorded[id(task)]
+                    for message in outcome.warnings:
+                        warn(message)
+                bar.update(len(task))
+    finally:  # a task that was lost or stopped may have written some of its files
+        written = (item for task in unrecorded.values() for item in task if planning.was_written(item))
+        ledger.record((item.output, item.origin) for item in written)
     atomic.sweep(out_dir)  # a worker may have been killed
     failures |= _unwritten(lost)
     return (
         [item.output for item in todo if item.source not in failures],
         [item.source for item in items if resume and item.done],
         {item.source: failures[item.source] for item in todo if item.source in failures},
+        ignored,
     )
 
 

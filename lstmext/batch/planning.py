@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from stat import S_ISREG
+from collections.abc import Container, Iterable, Iterator, Sequence
+from stat import S_ISDIR, S_ISREG
+from typing import NamedTuple
 
 from lstmext.batch import data_files
 from lstmext.batch.chunks import CHUNK_BYTES
+from lstmext.batch.ledger import Ledger, job_digest, origin_of
 from lstmext.batch.recipe import ARRAY_SUFFIXES, Recipe, source_of
 from lstmext.batch.tasks import Item
 from lstmext.errors import InputError
@@ -21,15 +23,26 @@ TASKS_PER_WORKER = 4  # so that the workers finish together
 Found = tuple[str, os.stat_result | None]
 
 
-def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, core: Core, recipe: Recipe) -> list[Item]:
-    model = _status(core.path) if core.path else None
-    given = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    sources = list(_expand(given, model, recipe))
-    # A file that the job passes over, among those that it reads, is the user's too.
-    among_inputs = os.path.isdir(out_dir) and any(
-        os.path.isdir(one) and os.path.samefile(one, out_dir) for one in given
-    )
-    protected = {_identity(status): path for path, status in [*sources, (core.path, model)] if status}
+class Plan(NamedTuple):
+    items: list[Item]
+    ignored: list[str]  # what the folders hold besides the job's inputs
+
+
+def plan(
+    inputs: FilePath | Iterable[FilePath],
+    out_dir: str,
+    core: Core,
+    recipe: Recipe,
+    ledger: Ledger,
+    also_read: Sequence[str],
+) -> Plan:
+    """`also_read` are files, such as scalers, that the job neither runs nor may replace."""
+    read = {_identity(status): path for path in (core.path, *also_read) if path and (status := _status(path))}
+    sources, ignored = _expand(inputs, read, recipe, out_dir, ledger)
+    protected = read | {_identity(status): path for path, status in sources if status}
+    # Beside the inputs, any file that no job made is the user's.
+    among_inputs = any(_is_same(home, out_dir) for home in {os.path.dirname(path) or "." for path, _ in sources})
+    job = job_digest(core, recipe)
     existing = {name.casefold() for name in os.listdir(out_dir)} if os.path.isdir(out_dir) else set()
     folder, real_folder = os.path.join(out_dir, ""), os.path.join(os.path.realpath(out_dir), "")
     array_suffix, has_options = ".npy" if len(core.program.outputs) == 1 else ".npz", bool(recipe.given)
@@ -40,7 +53,8 @@ def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, core: Core, recipe
         name = stem + (data_files.output_suffix(core.program, recipe, suffix) if own_recipe else array_suffix)
         output = folder + name
         written = _status(output) if name.casefold() in existing else None
-        if written and (among_inputs or _identity(written) in protected):
+        made_from = ledger.origin(name, written)
+        if written and ((among_inputs and not made_from) or _identity(written) in protected):
             lost = protected.get(_identity(written), "a file among the inputs")
             raise InputError(f"the output {output} would replace {lost}; choose another folder")
         # Two outputs are one file if a link joins them, or if only case parts them and the system ignores it.
@@ -49,12 +63,11 @@ def plan(inputs: FilePath | Iterable[FilePath], out_dir: str, core: Core, recipe
         key = key.casefold() if sys.platform == "darwin" else key
         if key in items:
             raise InputError(f"{items[key].source} and {source} would both be written to {output}; rename one")
-        done = stale = False
-        if status and written and S_ISREG(written.st_mode) and written.st_size:
-            done, stale = True, written.st_mtime_ns < max(status.st_mtime_ns, (model or status).st_mtime_ns)
-        size = status.st_size if status and S_ISREG(status.st_mode) else 0
-        items[key] = Item(source, output, size, done, stale, _version(written), own_recipe)
-    return list(items.values())
+        size, origin = (status.st_size, origin_of(job, status)) if status and S_ISREG(status.st_mode) else (0, "")
+        items[key] = Item(
+            source, output, size, origin, bool(origin) and made_from == origin, _version(written), own_recipe
+        )
+    return Plan(list(items.values()), ignored)
 
 
 def was_written(item: Item) -> bool:
@@ -91,27 +104,43 @@ def _version(status: os.stat_result | None) -> tuple[int, int] | None:
     return (status.st_ino, status.st_mtime_ns) if status else None
 
 
-def _expand(inputs: Iterable[FilePath], model: os.stat_result | None, recipe: Recipe) -> Iterator[Found]:
-    for given in inputs:
+def _is_same(folder: str, other: str) -> bool:
+    return os.path.isdir(folder) and os.path.isdir(other) and os.path.samefile(folder, other)
+
+
+def _expand(
+    inputs: FilePath | Iterable[FilePath],
+    read: Container[tuple[int, int]],
+    recipe: Recipe,
+    out_dir: str,
+    ledger: Ledger,
+) -> tuple[list[Found], list[str]]:
+    """The files to run, and the others that the folders hold."""
+    sources, ignored = list[Found](), list[str]()
+    for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
         if not isinstance(given, str | os.PathLike):
             raise InputError(f"inputs must be paths of files or folders, not {type(given).__name__}")
-        path = os.fspath(given)
-        yield from _inside(path, model, recipe) if os.path.isdir(path) else [(path, _status(path))]
+        if not os.path.isdir(path := os.fspath(given)):
+            sources.append((path, _status(path)))
+            continue
+        count = len(sources)
+        for name, status in _inside(path, read, out_dir, ledger):
+            is_known = name.lower().endswith(ARRAY_SUFFIXES) or source_of(name) != "array"
+            if is_known and recipe.suits(source_of(name)) and not (status and S_ISDIR(status.st_mode)):
+                sources.append((name, status))
+            else:
+                ignored.append(name)
+        if len(sources) == count:
+            suited = f" that {' and '.join(recipe.given)} can go with" * bool(recipe.given)
+            raise InputError(f"the folder {path} holds no .npy or .npz files, tables or sounds{suited}")
+    return sources, ignored
 
 
-def _inside(path: str, model: os.stat_result | None, recipe: Recipe) -> list[Found]:
-    """A folder's arrays, or else its tables and sounds, less hidden files and the model itself.
-
-    Options turn that order round, and leave only the files that they go with.
-    """
-    folder, names = os.path.join(path, ""), [name for name in sorted(os.listdir(path)) if name[0] != "."]
-    arrays = [name for name in names if name.lower().endswith(ARRAY_SUFFIXES)] * recipe.suits("array")
-    others = [name for name in names if source_of(name) != "array" and recipe.suits(source_of(name))]
-    if not (arrays or others):
-        suited = f" that {' and '.join(recipe.given)} can go with" * bool(recipe.given)
-        raise InputError(f"the folder {path} holds no .npy or .npz files, tables or sounds{suited}")
-    for kind in (others, arrays) if recipe.given else (arrays, others):
-        found = [(folder + name, _status(folder + name)) for name in kind]
-        if found := [one for one in found if not (one[1] and model and _identity(one[1]) == _identity(model))]:
-            break
-    return found
+def _inside(path: str, read: Container[tuple[int, int]], out_dir: str, ledger: Ledger) -> Iterator[Found]:
+    """A folder's entries, less hidden ones, the model and its scalers, and the job's own outputs."""
+    folder, is_out_dir, out_status = os.path.join(path, ""), _is_same(path, out_dir), _status(out_dir)
+    for name in sorted(name for name in os.listdir(path) if name[0] != "."):
+        status = _status(folder + name)
+        is_ours = status and (_identity(status) in read or (out_status and os.path.samestat(status, out_status)))
+        if not (is_ours or (is_out_dir and ledger.origin(name, status))):
+            yield folder + name, status

@@ -40,6 +40,7 @@ class Recipe(NamedTuple):
     def check(self) -> None:
         for name in {"window", "hop", "forecast", "frame", "rate"}.intersection(self.given):
             whole_number(name, getattr(self, name), 1)
+        limits.check("the number of steps to forecast", self.forecast or 0, limits.MOST_FORECAST, InputError)
         limits.check("the rate", self.rate or 0, limits.MOST_HERTZ, InputError)
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}")

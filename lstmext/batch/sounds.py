@@ -81,12 +81,10 @@ class SoundRun:
         """Each y is (results, channels, features). A model that looks ahead needs the sound whole."""
         core, program, done = self.core, self.core.program, 0
         steps: Iterable[Array] = [np.concatenate(list(self._steps()))] if program.looks_ahead else self._steps()
-        state: list[Any] = [None, core.signature.default_memory(self.source.channels)]
+        state = None
         for x in steps:
             pause()
-            memory = None if program.looks_ahead else state[1]
-            y, final = core.run(x.swapaxes(0, 1), state[0], batch_first=True, memory=memory, threads=self.threads)
-            state = [final[:2], *final[2:], None]
+            y, state = core.run(x.swapaxes(0, 1), state, batch_first=True, threads=self.threads)
             rows, last_seen = by_step(core, each_output(y), len(x))
             piece, done = Piece(rows.swapaxes(0, 1), done + last_seen), done + len(x)
             if not program.is_summary:

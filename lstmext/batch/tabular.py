@@ -16,7 +16,7 @@ from lstmext.errors import InputError, warn
 from lstmext.io.extras import require
 from lstmext.io.tables.columns import Column, Table, in_order
 from lstmext.runtime.core import Core
-from lstmext.runtime.forecasting import check_feeds_back, forecast, is_stepped, own_window
+from lstmext.runtime.forecasting import check_feeds_back, check_size, forecast, is_stepped, own_window
 from lstmext.runtime.series import arrays_of, check_is_one_sequence, steps_for
 from lstmext.runtime.stream import open_stream
 from lstmext.runtime.windows import Windows
@@ -28,6 +28,7 @@ def read(core: Core, path: str, recipe: Recipe) -> Table:
     recipe.check_for(source_of(path), core.program)
     if recipe.forecast:
         check_feeds_back(core)
+        check_size(core, recipe.forecast)
     if source_of(path) == "table":
         require("reading tables", "tables", "pandas")
         from lstmext.io.tables.files import read_table
@@ -43,15 +44,19 @@ def read(core: Core, path: str, recipe: Recipe) -> Table:
     return Table(x if x.ndim == 2 else x[:, None], [])
 
 
-def results(core: Core, table: Table, recipe: Recipe, threads: int | None) -> Iterator[Piece]:
+def results(
+    core: Core, table: Table, recipe: Recipe, threads: int | None, pause: Callable[[], None] = lambda: None
+) -> Iterator[Piece]:
+    """`pause` may raise, between pieces of the work, to stop."""
     x = steps_for(core.program.inputs[0].port, table.values)
     if recipe.forecast:
-        y = forecast(core, x, recipe.forecast, recipe.window, threads=threads)
+        y = forecast(core, x, recipe.forecast, recipe.window, threads=threads, pause=pause)
         _warn_if_unscaled(x, y)
         yield Piece(y, len(x) + np.arange(len(y)))
     elif window := recipe.window or (own_window(core) if core.program.is_summary else None):
         windows, done = Windows(core, [x], window, recipe.hop or 1), 0
         for ys in windows.pieces(threads=threads):
+            pause()
             y = at_the_end(core.program, ys)
             yield Piece(y, np.array(windows.last_steps[done : done + len(y)]))
             done += len(y)
@@ -59,7 +64,10 @@ def results(core: Core, table: Table, recipe: Recipe, threads: int | None) -> It
         raise InputError("--hop is the distance between windows, so it needs --window")
     elif is_stepped(core) and core.program.is_summary:
         stream = open_stream(core, 1, None, threads)
-        each = [at_the_end(core.program, each_output(stream.step(step[None]))) for step in x]
+        each = []
+        for step in x:
+            pause()
+            each.append(at_the_end(core.program, each_output(stream.step(step[None]))))
         yield Piece(np.concatenate(each), np.arange(len(x)))
     else:
         y, _ = core.run(x, threads=threads)

@@ -22,19 +22,27 @@ from lstmext.backends.layouts import features_of
 from lstmext.batch import chunks, data_files, outputs, small_files
 from lstmext.batch.inputs import opened, read_call
 from lstmext.batch.recipe import Recipe
-from lstmext.errors import ModelError
+from lstmext.errors import ModelError, collecting_warnings
 from lstmext.io import atomic, npy
 from lstmext.io.files import replacing
 from lstmext.ir.program import Program
+from lstmext.locks import ForkSafeLock
 from lstmext.runtime.core import Core
 from lstmext.runtime.model import LSTM, core_of
 
 FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many like it
 
 Failures = dict[int, Exception]  # by place in the task
-Outcome = Failures | Exception  # the latter if the task was lost, maybe after it wrote some files
 
-_loading = threading.Lock()
+
+class Ended(NamedTuple):
+    failures: Failures
+    warnings: list[str]  # a worker may have no user to show them to
+
+
+Outcome = Ended | Exception  # the latter if the task was lost, maybe after it wrote some files
+
+_loading = ForkSafeLock()
 _per_thread = threading.local()
 
 
@@ -42,8 +50,8 @@ class Item(NamedTuple):
     source: str
     output: str
     size: int  # of the source; zero unless it is a plain file
-    done: bool  # the output exists, and is therefore whole
-    stale: bool  # and it is older than the source or the model
+    origin: str  # what its output is made from, as the ledger has it
+    done: bool  # the output is there, and was made from just that
     earlier: tuple[int, int] | None  # the output's version before the job
     recipe: Recipe | None  # None for an array that runs as it is
 
@@ -78,6 +86,13 @@ def _loaded(saved: SavedModel) -> Core:
 
 
 def run_task(
+    core: Core | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
+) -> Ended:
+    with collecting_warnings() as warnings:
+        return Ended(_run_all(core, items, threads, stop), warnings)
+
+
+def _run_all(
     core: Core | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
 ) -> Failures:
     saved = None
@@ -180,7 +195,7 @@ def _run_together(
         # Each is a single sequence, so a state stored for several rows fits none, whatever their number.
         state = [np.repeat(part, len(x), axis=1) for part in core.signature.default_state((1,))]
         y = _reused(core.signature.layout((x.shape,), True).y[0].shape, core.signature.dtype)
-        core.run(x, state, lengths=lengths, batch_first=True, out=y, threads=threads)
+        core.run(x, state, lengths=lengths, batch_first=True, out=y, threads=threads, wants_memory=False)
     except Exception:
         return []
     check_stop()

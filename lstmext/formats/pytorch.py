@@ -1,18 +1,16 @@
 """The tensor names of torch.nn's recurrent modules and their cells, and of its norms."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.gru import resetting_after
-from lstmext.formats.tensors import Tensors, shape_of
-from lstmext.ir.fields import check_number
-from lstmext.ir.stages import Activation, Cell, CellKind, LayerNorm, Recurrent, Scale
+from lstmext.formats.tensors import Tensors
+from lstmext.ir.fields import check_choice, check_number
+from lstmext.ir.stages import Activation, Cell, CellKind, Embedding, LayerNorm, Recurrent, Scale
 
 NAME = re.compile(r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(?P<layer>0|[1-9]\d*)(?P<reverse>_reverse)?)?")
 EPSILON = 1e-5  # the default of both norms
@@ -62,8 +60,11 @@ def _read_cell(tensors: Tensors, suffix: str, inputs: int | str, biased: bool, p
         projection=tensors.take("weight_hr" + suffix, (outputs, rows // 4)) if projected else None,
         kind=kind,
     )
-    if kind == "rnn" and tensors.settings.get("nonlinearity") == "relu":
-        return replace(cell, candidate_activation=Activation("relu"))
+    check_choice(
+        f"{tensors.prefix}nonlinearity", function := tensors.settings.get("nonlinearity", "tanh"), ("tanh", "relu")
+    )
+    if kind == "rnn":
+        return replace(cell, candidate_activation=Activation(function))
     return _as_gru(cell, input_bias, recurrent_bias) if kind == "gru" else cell
 
 
@@ -101,13 +102,13 @@ def _epsilon(tensors: Tensors) -> float:
     return float(epsilon)
 
 
-def assumption(part: Mapping[str, Any]) -> str | None:
-    """What the tensors of a layer, which has been read, do not record of it."""
-    if "eps" in part or "nonlinearity" in part:
-        return None
-    if any(name.startswith("weight_hh") and len(value) == len(value[0]) for name, value in part.items()):
-        return "an RNN with tanh"
-    if "running_mean" in part or ("weight" in part and len(shape_of(part["weight"])) == 1):
-        kind = "BatchNorm1d" if "running_mean" in part else "LayerNorm"
-        return f"a {kind} over the features, with eps={EPSILON:g}"
-    return None
+def read_embedding(table: Array, tensors: Tensors) -> Embedding:
+    """With `max_norm`, PyTorch shortens each row that it looks up."""
+    if (most := tensors.settings.get("max_norm")) is None:
+        return Embedding(table)
+    order = tensors.settings.get("norm_type", 2)
+    check_number(f"{tensors.prefix}max_norm", most, least=0)
+    if order != np.inf:
+        check_number(f"{tensors.prefix}norm_type", order, least=0)
+    norms = np.linalg.norm(table.astype(np.float64), order, axis=1, keepdims=True)
+    return Embedding(table * np.where(norms > most, most / (norms + 1e-7), 1))

@@ -1,6 +1,5 @@
 """A checkpoint that is split over several files. Any of them stands for all, since a layer may be split too."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 
 from lstmext import limits
 from lstmext.errors import ModelError, listed, located
+from lstmext.io import json_text
 from lstmext.io.files import check_start
 
 _NUMBERED = re.compile(r"(.*\D|)(\d{5,6})(-of-(\d{5,6})\..*)")
@@ -37,7 +37,7 @@ def _indexed(path: Path) -> list[str]:
     """The files of the index beside this one that lists it, as Hugging Face's libraries write one."""
     for index in sorted(path.parent.glob("*.index*.json")):
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # then it is no such index
-            names = {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
+            names = {Path(name).name for name in json_text.read(index, ModelError)["weight_map"].values()}
             if path.name in names:
                 return sorted(names)
     return []

@@ -6,14 +6,14 @@ the holder of a file's lock may rename or remove it. A target's partial files ar
 the first that is free, so leftovers are found without listing a folder that may be huge.
 """
 
-from libc.errno cimport EAGAIN, EEXIST, ENAMETOOLONG, ENOENT, errno
+from libc.errno cimport EACCES, EAGAIN, EEXIST, EINVAL, ENAMETOOLONG, ENOENT, errno
 from libc.stdio cimport rename, snprintf
 from libc.stdlib cimport calloc, free
 from libc.time cimport time
 from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_EXCL, O_NONBLOCK, O_RDONLY, O_RDWR, open
 from posix.stat cimport S_ISREG, fchmod, fstat, lstat, struct_stat
 from posix.uio cimport iovec, writev
-from posix.unistd cimport close, dup, unlink
+from posix.unistd cimport W_OK, access, close, dup, fchown, fsync, unlink
 
 import os
 import re
@@ -89,22 +89,33 @@ cdef bint remove_if_left_over(const char *path) noexcept nogil:
     return removed
 
 
+cdef void take_over(int file, const struct_stat *old) noexcept nogil:
+    """Only the superuser may give a file away, but others may still keep its group."""
+    if fchown(file, old.st_uid, old.st_gid) != 0 and fchown(file, -1, old.st_gid) != 0:
+        fchmod(file, old.st_mode & 0o707 | (old.st_mode & 0o7) << 3)  # our own group gets what anyone had
+    else:
+        fchmod(file, old.st_mode)
+
+
 cdef int begin(Draft *draft) noexcept nogil:
-    """Creates and locks a partial file with the target's mode. Returns zero, an errno or NOT_A_FILE."""
+    """Creates and locks a partial file with the target's owner and mode. Returns zero, an errno or NOT_A_FILE."""
     cdef struct_stat old
     cdef bint replaces = lstat(draft.target, &old) == 0
     if replaces and not S_ISREG(old.st_mode):
         return NOT_A_FILE
+    # A rename would replace even a read-only file, and so would the superuser's write.
+    if replaces and (not old.st_mode & 0o222 or access(draft.target, W_OK) != 0):
+        return EACCES
     cdef int file, number = 0
     while name_draft(draft, number):
-        file = open(draft.path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o666)
+        file = open(draft.path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600 if replaces else 0o666)
         if file < 0:
             if errno != EEXIST:
                 return errno
             number += not remove_if_left_over(draft.path)
         elif (flock(file, LOCK_EX | LOCK_NB) == 0 or errno != EAGAIN) and is_at(file, draft.path):
             if replaces:
-                fchmod(file, old.st_mode)
+                take_over(file, &old)
             draft.file = file
             return 0
         else:  # before we could lock it, another writer took it for a leftover
@@ -115,6 +126,10 @@ cdef int begin(Draft *draft) noexcept nogil:
 
 cdef int commit(Draft *draft) noexcept nogil:
     """Returns zero or an errno."""
+    # After a power cut, a rename may have reached the disk before the contents, and then both versions are lost.
+    cdef struct_stat old
+    if lstat(draft.target, &old) == 0 and fsync(draft.file) != 0 and errno != EINVAL:
+        return errno
     # NFS reports a failed write at a close, which a copy can have while the original keeps the lock.
     cdef int copy = dup(draft.file)
     if copy < 0 or close(copy) != 0:

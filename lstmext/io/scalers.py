@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from lstmext.arrays import Array, real_array
 from lstmext.errors import InputError, listed
-from lstmext.io import npy
+from lstmext.io import json_text, npy
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".save", ".sav", ".gz", ".bin")
 PROBES = np.array([-40, -1, 0.3, 0.5, 2, 40])[:, None]  # scaled values, far enough out to meet any clipping
@@ -86,13 +85,15 @@ def read_scaler(path: Path, allow_pickle: bool) -> object:
 
 
 def _fields(path: Path) -> object:
-    with path.open("rb") as file:
-        if path.suffix.lower() == ".npz":
+    if path.suffix.lower() == ".npz":
+        with path.open("rb") as file:
             return npy.read_archive(file, InputError)
-        try:
-            return json.load(file)
-        except (ValueError, RecursionError) as cause:
-            raise InputError(f"it is not JSON: {cause}") from cause
+    try:
+        return json_text.read(path, InputError)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as cause:
+        raise InputError(f"it is not JSON: {cause}") from cause
 
 
 def _unpickled(path: Path, allow_pickle: bool) -> object:

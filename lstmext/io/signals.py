@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from lstmext import limits
 from lstmext.arrays import Array
+from lstmext.errors import InputError
 
 ZERO_CROSSINGS = 10  # on either side of the filter, which is the default of SciPy's resample_poly
 
@@ -17,6 +19,9 @@ def resampled(blocks: Iterable[Array], rate: int, new_rate: int) -> Iterator[Arr
     from scipy.signal import firwin, resample_poly
 
     up, down = (one // math.gcd(rate, new_rate) for one in (new_rate, rate))
+    limits.check(
+        f"the larger term of the ratio of {rate} Hz to {new_rate} Hz", max(up, down), limits.MOST_RATIO, InputError
+    )
     half = ZERO_CROSSINGS * max(up, down)
     taps = firwin(2 * half + 1, 1 / max(up, down), window=("kaiser", 5.0))
     margin = down * math.ceil((half / up + 1) / down)  # the filter's reach, in whole periods of both rates

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 
+from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import InputError, warn
 from lstmext.io.extras import require
@@ -18,6 +20,7 @@ from lstmext.io.files import check_start
 SUFFIXES = (".wav", ".flac")
 _KEPT_TYPES = ("PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")
 _MOST_BYTES_IN_A_WAV = (1 << 32) - (1 << 16)  # its sizes have 32 bits
+_NOT_WHOLE = "it could not be written whole; the disk may be full"
 # From libsndfile's log. A recorder that writes to a pipe states a size of 2 or 4 GB, which means that it is unknown.
 _CUT_SHORT = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
 
@@ -35,6 +38,7 @@ def opened(path: str) -> Iterator[Any]:
         except soundfile.LibsndfileError as cause:
             raise InputError(f"it can't be read as sound: {cause.error_string}") from cause
     with sound:
+        limits.check("the sound's rate", sound.samplerate, limits.MOST_HERTZ, InputError)
         if (cut := _CUT_SHORT.search(sound.extra_info)) and int(cut[2]) < int(cut[1]) < _MOST_BYTES_IN_A_WAV // 2:
             warn(f"{path} holds {cut[2]} of the {cut[1]} bytes of sound that its header states; it may be truncated")
         yield sound
@@ -63,7 +67,7 @@ def write(file: IO[bytes], name: str, blocks: Iterator[Array], like: Any, rate: 
         and like.frames * rate / like.samplerate * like.channels * sample_bytes > _MOST_BYTES_IN_A_WAV
     ):
         container = "RF64"
-    over, peak = 0, 0.0
+    over, peak, frames = 0, 0.0, 0
     try:
         with soundfile.SoundFile(os.dup(file.fileno()), "w", rate, like.channels, subtype, format=container) as sound:
             for block in blocks:
@@ -72,10 +76,26 @@ def write(file: IO[bytes], name: str, blocks: Iterator[Array], like: Any, rate: 
                     raise InputError(f"the model gives {largest}, which is no sample; look for such in the input")
                 over, peak = over + int(np.count_nonzero(sizes > 1)), max(peak, float(largest))
                 sound.write(np.ascontiguousarray(block))
+                frames += len(block)
     except soundfile.LibsndfileError as cause:
         raise OSError(None, f"it can't be written as {container}: {cause.error_string}", name) from cause
     except AssertionError as cause:  # soundfile's report of a short write
-        raise OSError(None, "it could not be written whole; the disk may be full", name) from cause
+        raise OSError(None, _NOT_WHOLE, name) from cause
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and not _ends_at(file, frames):
+        raise OSError(None, _NOT_WHOLE, name)
     if over:
         fate = "are kept, but would clip when played" if subtype in ("FLOAT", "DOUBLE") else "were clipped"
         warn(f"{name}: {over:,} samples lie outside [-1, 1] and {fate}. The peak is {20 * np.log10(peak):+.2f} dB")
+
+
+def _ends_at(file: IO[bytes], frames: int) -> bool:
+    """libsndfile writes the last block and the header as it closes a file, and reports no failure there."""
+    import soundfile
+
+    os.lseek(file.fileno(), 0, os.SEEK_SET)
+    try:
+        with soundfile.SoundFile(os.dup(file.fileno())) as sound:
+            sound.seek(max(frames - 1, 0))
+            return bool(sound.frames == frames and len(sound.read(1)) == min(frames, 1))
+    except soundfile.LibsndfileError:
+        return False

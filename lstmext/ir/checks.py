@@ -14,7 +14,7 @@ from lstmext.arrays import real_array
 from lstmext.errors import InputError, ModelError
 from lstmext.ir.fields import check_choice, check_count, check_number, check_shape, narrow_weight, weight
 from lstmext.ir.narrow import Narrow, Precision
-from lstmext.ir.spec import Node, Spec
+from lstmext.ir.spec import LengthRule, Node, Spec
 from lstmext.ir.stages import Input, Select
 
 
@@ -27,16 +27,27 @@ def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None
     check_choice("stateful", spec.stateful, (True, False))
     check_choice("dequantised", spec.dequantised, (True, False))
     check_choice("the precision", spec.precision, (*get_args(Precision), None))
+    check_choice("the rule for lengths", spec.length_rule, get_args(LengthRule))
+    check_choice("needs_state", spec.needs_state, (True, False))
     if spec.sample_rate is not None:
         check_number("the sample rate", spec.sample_rate, 1)
     if dtype is not None:
         spec = replace(spec, dtype=_compute_type(dtype))
     if batch_first is not None:
-        spec = replace(spec, batch_first=check_flag("batch_first", batch_first))
+        spec = _with_layout(spec, check_flag("batch_first", batch_first))
     _check_network(spec)
     _check_stored_state(spec)
     with np.errstate(over="ignore"):
         return _with_own_weights(spec)
+
+
+def _with_layout(spec: Spec, batch_first: bool | None) -> Spec:
+    """A user who gives the layout has also said that the features come last."""
+    nodes = (
+        Node(replace(stage, channels_first=False)) if isinstance(stage, Input) and not reads else Node(stage, reads)
+        for stage, reads in spec.nodes
+    )
+    return replace(spec, nodes=tuple(nodes), batch_first=batch_first)
 
 
 def _compute_type(dtype: DTypeLike) -> Any:

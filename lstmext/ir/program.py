@@ -9,13 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE, Clock
 from lstmext.ir.stages import Activation, Cell, Kind, Operation
-from lstmext.records import record
+from lstmext.records import cached_property, record
 
 Role = Literal["run", "input", "output", "between", "constant"]
 
@@ -279,6 +278,7 @@ class Inlet(NamedTuple):
     inner: tuple[int, ...]  # a step's axes in the file
     tokens: int  # the size of the vocabulary, or zero
     fewest_steps: int  # that leave every window and crop something
+    channels_first: bool  # a square x could be in the file's own shape, so the call must give its layout
 
 
 class Outlet(NamedTuple):
@@ -292,7 +292,7 @@ class Agreement(NamedTuple):
 
     first: Clock
     second: Clock
-    stage: int
+    stage: int | None  # None where the model as a whole is right at one length alone
 
 
 class StageNote(NamedTuple):
@@ -325,10 +325,16 @@ class Program:
     takes_lengths: bool  # they reach only a mask, and every other clock is padded
     looks_ahead: str | None  # why it can't be run a piece at a time
     only_cells_look_ahead: bool
+    needs_state: bool  # there is no default to start from
 
     @property
     def passes(self) -> list[Pass]:
         return [one for phase in self.phases for one in phase]
+
+    @property
+    def carries_memory(self) -> bool:
+        """Whether a later call can carry on from an earlier one, and needs more than h and c for that."""
+        return bool(self.memory.size) and not self.looks_ahead
 
     @property
     def is_summary(self) -> bool:
@@ -345,11 +351,12 @@ class Program:
 
     @cached_property
     def for_state(self) -> frozenset[Primitive]:
-        """The operations that h and c depend on. A call that wants no y runs these alone."""
+        """The operations that the state depends on. A call that wants no y runs these alone."""
         ops: set[Primitive] = set()
         wanted: set[Buffer] = set()
         for op in reversed([op for one in self.passes for op in one.ops]):
-            if isinstance(op, Recur) or wanted.intersection(op.written):
+            remembers = self.carries_memory and isinstance(op, Recall | Accumulate)
+            if isinstance(op, Recur) or remembers or wanted.intersection(op.written):
                 ops.add(op)
                 wanted.update(op.read)
         return frozenset(ops)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import count
 from typing import Literal, NamedTuple
 
@@ -14,7 +13,10 @@ from lstmext.ir.clocks import Clock
 from lstmext.ir.fields import check_count
 from lstmext.ir.narrow import Precision
 from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recurrent, Stage, Value
-from lstmext.records import record
+from lstmext.records import cached_property, record
+
+# What an input's `steps` are: those that the file was built for, merely an example's, or the only ones that are right.
+LengthRule = Literal["built", "example", "only"]
 
 
 class Node(NamedTuple):
@@ -58,6 +60,8 @@ class Spec:
     stateful: bool = False  # the file says that it was trained with its state carried between calls
     dequantised: bool = False  # the file's weights were integers
     precision: Precision | None = None  # the type of every matrix that is a `Narrow`, though there may be none
+    length_rule: LengthRule = "built"
+    needs_state: bool = False  # it is part of a file that computes its initial state, so there is no default
 
     @cached_property
     def values(self) -> list[Value]:

@@ -12,8 +12,13 @@ _WIDEST = 90  # a longer line does not push the others' counts out
 
 def describe_spec(spec: Spec) -> str:
     program = lower(spec)
-    layout = {True: "batch-first", False: "time-major", None: "not recorded; time-major unless --batch-first"}
+    layout = {
+        True: "batch-first",
+        False: "time-major",
+        None: "not recorded; a batch needs --batch-first or --time-major",
+    }
     idle = "" if has_narrow_matrices(spec) else ", but no matrix has a size that gains by it"
+    start = "at zero" if spec.initial_h is None else "as the file stores it"
     lines = [
         *_ports("input ", "x", [(one.port, _contents(one)) for one in program.inputs]),
         *_ports("output", "y", [(one.port, f"{one.port.width} features") for one in program.outputs]),
@@ -21,7 +26,7 @@ def describe_spec(spec: Spec) -> str:
         f"dtype   {spec.dtype}" + ", with the file's weights dequantised" * spec.dequantised,
         *([f"narrow  {spec.precision}{idle}"] if spec.precision else []),
         *([f"sound   {spec.sample_rate:g} Hz"] if spec.sample_rate else []),
-        f"state   starts {'at zero' if spec.initial_h is None else 'as the file stores it'}"
+        f"state   {'must be given' if spec.needs_state else f'starts {start}'}"
         + ", and was carried between calls in training" * spec.stateful,
         f"stream  {f'no: it {program.looks_ahead}' if program.looks_ahead else 'yes'}",
         "",

@@ -16,6 +16,21 @@ def tensors_in(value: Any) -> list[Any]:
     return [value] if hasattr(value, "detach") else []
 
 
+def is_script(module: Any) -> bool:
+    import torch
+
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
+    """The same arguments, with others in the place of their tensors."""
+    if isinstance(value, dict):
+        return {name: with_tensors(part, tensors) for name, part in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple([with_tensors(part, tensors) for part in value])
+    return next(tensors) if tensors_in(value) else value
+
+
 @contextmanager
 def restoring(module: Any) -> Iterator[None]:
     """Undoes what a `forward` does to attributes and buffers, such as keeping its last state in one."""
@@ -47,4 +62,4 @@ def keeps_state(module: Any, arguments: tuple[Any, ...]) -> bool:
 
     with restoring(module):
         first, second = ([one.clone() for one in tensors_in(module(*arguments))] for _ in range(2))
-    return not all(map(torch.allclose, first, second))
+    return not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))

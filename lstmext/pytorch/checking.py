@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,53 +10,85 @@ import numpy as np
 
 from lstmext.arrays import Array, real_array
 from lstmext.backends.signature import alone_or_all, each_output
-from lstmext.errors import InputError, warn
-from lstmext.pytorch.calling import outputs_of, tensors_in
-from lstmext.runtime.model import LSTM
+from lstmext.errors import InputError, ModelError
+from lstmext.pytorch.calling import outputs_of, tensors_in, with_tensors
+from lstmext.runtime.model import LSTM, core_of
 
 TOLERANCE = 1e-4  # of an output's largest value, or of 1; float32 rounding stays far below, and a wrong reading above
 OTHER_VALUES = (-1.0, 0.125)  # times the example; a trace keeps only the branch that the example took
+BY_VALUES = "what it computes depends on the example's values, as through an if, which an export can't keep"
+_CHANNELS_FIRST, _ONE_STEP = 1, 2  # places among the readings
 
 
-def disagreement(model: LSTM, module: Any, arguments: tuple[Any, ...]) -> str | None:
-    error, reading = _least_error(model, module, arguments, 1.0)
-    if not error <= TOLERANCE:
-        problem = f"differs from it by {error:.2g}" if np.isfinite(error) else "does not fit its shapes"
-        return (
-            "on the example, it gives NaN" if np.isnan(error) else f"on the example, the model that was read {problem}"
+class Example:
+    """A module and the arguments that it was exported with, and how a model of it takes those."""
+
+    def __init__(self, model: LSTM, module: Any, arguments: tuple[Any, ...]) -> None:
+        """Raises ModelError unless the model gives what the module gives."""
+        self.module, self.arguments = module, arguments
+        self.places = [_place(port.name) for port in model.inputs]
+        error, self._reading = _least_error(model, module, arguments, 1.0)
+        if np.isnan(error):
+            raise ModelError("on the example, it gives NaN")
+        if error > TOLERANCE:
+            problem = f"differs from it by {error:.2g}" if np.isfinite(error) else "does not fit its shapes"
+            raise ModelError(f"on the example, the model that was read {problem}")
+        self.time_axes, self._batch_axes = self._axes(model)
+        if not all(self.agrees(model, arguments, factor) for factor in OTHER_VALUES):
+            raise ModelError(BY_VALUES)
+        given = tensors_in(arguments)
+        has_rows = any(given[at].shape[axis] > 1 for at, axis in self._batch_axes.items())
+        if has_rows and not self.agrees(model, self._with_more_rows()):
+            raise ModelError("what it gives for a row depends on the number of rows, but lstmext runs each row alone")
+
+    @property
+    def is_in_our_layout(self) -> bool:
+        return not self._reading
+
+    def agrees(self, model: LSTM, arguments: tuple[Any, ...], factor: float = 1.0) -> bool:
+        """It is no disagreement if either refuses such arguments."""
+        with suppress(AssertionError, ValueError, RuntimeError, IndexError):
+            return not _least_error(model, self.module, arguments, factor, self._reading)[0] > TOLERANCE
+        return True
+
+    def resized(self, steps: Callable[[int], int]) -> tuple[Any, ...]:
+        """The arguments, with `steps(T)` in the place of each sequence's T steps."""
+        given = tensors_in(self.arguments)
+        for at, tensor in enumerate(given):
+            if at in self.time_axes:
+                count = tensor.shape[axis := self.time_axes[at]]
+                given[at] = tensor[(slice(None),) * axis + ([step % count for step in range(steps(count))],)]
+            elif at not in self.places and not tensor.is_floating_point():  # lengths
+                given[at] = tensor.new_tensor([steps(length) for length in tensor.flatten().tolist()]).view_as(tensor)
+        return tuple(with_tensors(self.arguments, iter(given)))
+
+    def _with_more_rows(self) -> tuple[Any, ...]:
+        """A tensor that is no input is lengths, or a state."""
+        axes = (
+            (one, self._batch_axes.get(at, int(one.ndim == 3))) for at, one in enumerate(tensors_in(self.arguments))
         )
-    for factor in OTHER_VALUES:
-        with suppress(AssertionError, ValueError, RuntimeError):  # the module may refuse such values
-            if _least_error(model, module, arguments, factor)[0] > TOLERANCE:
-                return "what it computes depends on the example's values, as through an if, which an export can't keep"
-    for larger in _at_other_sizes(model, arguments):
-        with suppress(AssertionError, ValueError, RuntimeError, IndexError):  # either may take one size alone
-            if _least_error(model, module, larger, 1.0, reading)[0] > TOLERANCE:
-                shapes = [tuple(tensors_in(one)[0].shape) for one in (larger, arguments)]
-                warn("the model differs from the module on an x of shape {}, so keep to {}".format(*shapes))
-                break
-    if reading:
-        layout = "(batch, time, features)" if model.batch_first else "(time, batch, features)"
-        warn(f"the model takes and gives sequences as {layout}, unlike the module")
-    return None
+        return tuple(
+            with_tensors(self.arguments, (one.repeat_interleave(2, axis) if one.ndim else one for one, axis in axes))
+        )
 
-
-def _at_other_sizes(model: LSTM, arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
-    """The example with each axis doubled, as if it were the rows and as if the steps. An export fixes `x.size(1)`."""
-    given, places = tensors_in(arguments), [_place(port.name) for port in model.inputs]
-
-    def doubled(at: int, axis: int, is_time: bool) -> Any:
-        one = given[at]
-        if at in places:
-            fits = one.shape[axis : axis + 1] == given[places[0]].shape[axis : axis + 1]
-            return one.repeat_interleave(2, axis) if fits else one
-        if is_time:
-            return one if one.is_floating_point() else 2 * one  # a state, or lengths
-        return one.repeat_interleave(2, int(one.ndim == 3))
-
-    for axis in range(given[places[0]].ndim):
-        for is_time in (False, True)[: 1 + (len(given) > len(places))]:
-            yield _with_tensors(arguments, (doubled(at, axis, is_time) for at in range(len(given))))
+    def _axes(self, model: LSTM) -> tuple[dict[int, int], dict[int, int]]:
+        """The time axes and the batch axes of the tensors that have them, by their places."""
+        given, signature = tensors_in(self.arguments), core_of(model).signature
+        xs = list(_readings(model, [_array(given[at]) for at in self.places]))[self._reading]
+        forms = signature.layout(tuple(x.shape for x in signature.convert_x(alone_or_all(xs))), model.batch_first).x
+        times, batches = dict[int, int](), dict[int, int]()
+        for at, port, form in zip(self.places, model.inputs, forms, strict=True):
+            is_read = port.kind == "sequence"
+            if is_read and self._reading == _ONE_STEP:
+                batches |= {} if form.batch_axis is None else {at: 0}
+                continue
+            if form.time_axis is not None:
+                times[at] = (
+                    2 if is_read and self._reading == _CHANNELS_FIRST and given[at].ndim == 3 else form.time_axis
+                )
+            if form.batch_axis is not None:
+                batches[at] = form.batch_axis
+        return times, batches
 
 
 def _least_error(
@@ -65,14 +97,16 @@ def _least_error(
     """Over the readings, or in the known one. Tensors that are no inputs are lengths, or a state, tried at zero."""
     given, places = tensors_in(arguments), [_place(port.name) for port in model.inputs]
     tried = [one * factor * (at in places) if one.is_floating_point() else one for at, one in enumerate(given)]
-    outputs = outputs_of(module, _with_tensors(arguments, iter(tried)))
+    outputs = outputs_of(module, with_tensors(arguments, iter(tried)))
     wanted = [_array(outputs[_place(port.name)]) for port in model.outputs]
     if not all(np.isfinite(part).all() for part in wanted):
         return np.nan, 0
     lengths = [_array(one) for at, one in enumerate(given) if at not in places and not one.is_floating_point()]
 
     def error_of(xs: Sequence[Array]) -> float:
-        y, _ = model(alone_or_all(xs), lengths=alone_or_all(lengths) if lengths else None)
+        y, _ = model(
+            alone_or_all(xs), lengths=alone_or_all(lengths) if lengths else None, batch_first=model.batch_first
+        )
         return max(map(_error, each_output(y), wanted))
 
     readings = list(_readings(model, [_array(tried[at]) for at in places]))
@@ -84,14 +118,6 @@ def _least_error(
             if (least := min(least, error_of(xs))) <= TOLERANCE:
                 return least, number
     return least, 0
-
-
-def _with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
-    if isinstance(value, dict):
-        return {name: _with_tensors(part, tensors) for name, part in value.items()}
-    if isinstance(value, tuple | list):
-        return tuple([_with_tensors(part, tensors) for part in value])
-    return next(tensors) if tensors_in(value) else value
 
 
 def _array(tensor: Any) -> Array:

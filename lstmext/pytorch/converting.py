@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import tempfile
-import warnings
+import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from lstmext.errors import InputError, ModelError, located, warn
-from lstmext.formats import named
-from lstmext.formats.onnx.layer import NO_PROJECTION
-from lstmext.io.extras import require
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
 from lstmext.pytorch.accelerating import check_module
-from lstmext.pytorch.calling import keeps_state, outputs_of, restoring, tensors_in
-from lstmext.pytorch.checking import disagreement
+from lstmext.pytorch.calling import is_script, keeps_state
+from lstmext.pytorch.checking import Example
+from lstmext.pytorch.exporting import spec_of
 from lstmext.runtime.model import LSTM, model_of
 from lstmext.runtime.precisions import Request
 
@@ -42,19 +37,44 @@ def from_torch(
     `example` is what its `forward` takes: a tensor, or a tuple of arguments. The model must give what the module
     gives on it, or ModelError is raised. The options are those of `load`.
     """
-    check_module(module)
+    module = _plain_module(module)
     arguments = tuple(_as_tensor(one, module) for one in (example if isinstance(example, tuple) else (example,)))
     with _evaluating(module), located(type(module).__name__):
         try:
-            outputs = outputs_of(module, arguments)
+            has_state = keeps_state(module, arguments)
         except Exception as cause:
             raise InputError(f"the module fails on the example ({type(cause).__name__}: {cause})") from cause
-        spec = _spec_of(module, arguments, len(outputs))
-        if problem := disagreement(model_of(prepare(spec), "auto"), module, arguments):
-            raise ModelError(f"{problem}; {_WAY_OUT}")
-        if keeps_state(module, arguments):
-            warn("the module keeps a state between calls. Each call of the model starts from the one that it has now")
+        if has_state and is_script(module):
+            raise ModelError("TorchScript that keeps a state between calls can't be exported; pass the original module")
+        try:
+            spec = _checked_spec(module, arguments)
+        except ModelError as error:
+            raise ModelError(f"{error}; {_WAY_OUT}") from error
+        if has_state:
+            warn(
+                "the module keeps a state between calls. Each call of the model starts from the one that it has now; "
+                "to carry on, pass the state that the call before returned, or use model.stream()"
+            )
     return model_of(prepare(spec, dtype, batch_first), backend, precision)
+
+
+def _plain_module(module: Any) -> Any:
+    """What a call does to TorchScript's attributes can't be undone, so a copy takes the calls."""
+    if hasattr(module, "range_constraints"):  # as a program from torch.export has, and so has its module()
+        raise InputError("an exported program keeps only the example's shapes; pass the module that it was made from")
+    return copy.deepcopy(module) if is_script(check_module(module)) else module
+
+
+def _checked_spec(module: Any, arguments: tuple[Any, ...]) -> Spec:
+    from lstmext.pytorch.lengths import with_length_rule  # which imports PyTorch
+
+    fixed = spec_of(module, arguments)
+    example = Example(model_of(prepare(fixed), "auto"), module, arguments)
+    spec = with_length_rule(fixed, example)
+    if not example.is_in_our_layout:
+        layout = "(batch, time, features)" if spec.batch_first else "(time, batch, features)"
+        warn(f"the model takes and gives sequences as {layout}, unlike the module")
+    return spec
 
 
 def _as_tensor(value: Any, module: Any) -> Any:
@@ -78,61 +98,3 @@ def _evaluating(module: Any) -> Iterator[None]:
     finally:
         for part, training in modes:
             part.training = training
-
-
-def _spec_of(module: Any, arguments: tuple[Any, ...], outputs: int) -> Spec:
-    """Its inputs are x0, x1... and its outputs y0, y1..., by their places among the module's tensors."""
-    import torch
-
-    if isinstance(module, torch.nn.LSTM) and module.proj_size:  # ONNX has no projection
-        return replace(named.read(module.state_dict(), None), batch_first=module.batch_first)
-    require("from_torch", "onnx", "onnx")
-    from lstmext.formats.graph import reading
-    from lstmext.formats.onnx.file import graph_of
-
-    names = {"input_names": _names("x", len(tensors_in(arguments))), "output_names": _names("y", outputs)}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "module.onnx")
-        with warnings.catch_warnings(), _explicit_packed_states(module), restoring(module):
-            warnings.simplefilter("ignore", DeprecationWarning)
-            warnings.filterwarnings("ignore", module="torch|lstmext")  # of batch sizes and such, which we lift
-            try:
-                # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
-                torch.onnx.export(module, arguments, path, dynamo=False, **names)
-            except Exception as cause:
-                raise ModelError(f"{_export_problem(module, cause)}; {_WAY_OUT}") from cause
-        try:
-            return reading.read(replace(graph_of(path), keeps_outputs=True), None, {})
-        except ModelError as error:
-            raise ModelError(f"{getattr(error, 'reason', error)}; {_WAY_OUT}") from error
-
-
-@contextmanager
-def _explicit_packed_states(module: Any) -> Iterator[None]:
-    """The exporter fails on a lone packed layer that makes its own zero state, if only its last state is used."""
-    import torch
-
-    def with_zeros(rnn: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        x, state, *_ = (*arguments, options.get("hx"), None)
-        if rnn.num_layers > 1 or state is not None or not isinstance(x, torch.nn.utils.rnn.PackedSequence):
-            return None
-        shape = (1 + rnn.bidirectional, int(x.batch_sizes[0]), rnn.hidden_size)
-        zeros = torch.zeros(shape, dtype=x.data.dtype, device=x.data.device)
-        return (x, (zeros, zeros) if rnn.mode == "LSTM" else zeros), {}
-
-    with ExitStack() as hooks:
-        for part in module.modules():
-            if isinstance(part, torch.nn.RNNBase):
-                hooks.enter_context(part.register_forward_pre_hook(with_zeros, with_kwargs=True))
-        yield
-
-
-def _export_problem(module: Any, cause: Exception) -> str:
-    if any(getattr(part, "proj_size", 0) for part in module.modules()):
-        return NO_PROJECTION
-    reason = str(cause).partition("\n")[0].partition("[Caused by")[0].strip()  # the rest is a listing of the graph
-    return f"PyTorch can't export it ({reason})"
-
-
-def _names(letter: str, count: int) -> list[str]:
-    return [f"{letter}{place}" for place in range(count)]

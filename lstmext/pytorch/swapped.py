@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch import fx, nn
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
+from lstmext.arrays import Array
 from lstmext.errors import InputError, ModelError
 from lstmext.runtime.model import LSTM
 from lstmext.runtime.precisions import Request
 
 _PLAIN = (torch.Tensor, nn.Parameter)
+_PADDED_VALUES = 1 << 21  # of x and y together, for some rows of a PackedSequence
 
 
 class _Packed:
@@ -100,16 +103,34 @@ def _of_tensor(model: LSTM, x: Any, state: Any, batch_first: bool) -> tuple[Any,
 
 
 def _of_packed(model: LSTM, given: Any, state: Any) -> tuple[Any, Any]:
-    """The rows go back to the caller's order, which is the state's."""
+    """The data has the longest row first at each step. The state has the rows in the caller's order."""
     data, sizes = given.data.numpy(force=True), given.batch_sizes.numpy()
-    steps, ranks = np.nonzero(np.arange(sizes[0]) < sizes[:, None])
-    rows = ranks if given.sorted_indices is None else given.sorted_indices.numpy()[ranks]
-    if data.ndim != 2 or len(data) != len(rows):
+    if data.ndim != 2 or len(data) != sizes.sum() or (np.diff(sizes) > 0).any():
         raise InputError("the packed data does not fit its batch sizes")
-    x = np.empty((len(sizes), sizes[0], data.shape[1]), data.dtype)
-    x[steps, rows] = data
-    y, final = model(x, state, lengths=np.bincount(rows), threads=torch.get_num_threads())
-    return given._replace(data=torch.from_numpy(y[steps, rows])), final
+    rows = np.arange(sizes[0]) if given.sorted_indices is None else given.sorted_indices.numpy()
+    starts, lengths = np.cumsum(sizes) - sizes, np.searchsorted(-sizes, -np.arange(sizes[0]))
+    _, *shapes = model.output_shapes((0, len(rows), data.shape[1]))
+    if state and [part.shape for part in state] != shapes:
+        raise InputError("the state does not fit the packed data")
+    y, final = np.empty((len(data), model.output_size), data.dtype), [np.empty(shape, data.dtype) for shape in shapes]
+    for group in _like_lengths(lengths, data.shape[1] + y.shape[1]):
+        places = starts[: lengths[group[0]], None] + group
+        is_real = np.arange(len(places))[:, None] < lengths[group]
+        start = state and [part[:, rows[group]] for part in state]
+        x = data[np.where(is_real, places, 0)]
+        padded, ended = model(x, start, lengths=lengths[group], threads=torch.get_num_threads())
+        y[places[is_real]] = padded[is_real]
+        final[0][:, rows[group]], final[1][:, rows[group]] = ended
+    return given._replace(data=torch.from_numpy(y)), final
+
+
+def _like_lengths(lengths: Array, width: int) -> Iterator[Array]:
+    """Groups of rows, longest first, that are few enough to be padded to one length."""
+    first = 0
+    while first < len(lengths):
+        count = max(1, _PADDED_VALUES // (int(lengths[first]) * width))
+        yield np.arange(first, min(first + count, len(lengths)))
+        first += count
 
 
 class _Swapped:

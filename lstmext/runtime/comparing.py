@@ -89,17 +89,16 @@ def _bytes(core: Core) -> int:
     return sum({id(array): array.nbytes for stage, _ in core.spec.nodes for array in stage.parameters}.values())
 
 
-def _call(core: Core, x: Any, state: Any, memory: Array | None = None, **options: Any) -> Callable[[], tuple[Any, Any]]:
+def _call(core: Core, x: Any, state: Any, **options: Any) -> Callable[[], tuple[Any, Any]]:
     """x is converted here, so that converting it is not timed."""
     converted = alone_or_all(core.signature.convert_x(x, True))
-    memory = None if memory is None else memory.astype(core.signature.dtype)
-    return partial(core.run, converted, state, memory=memory, **options)
+    return partial(core.run, converted, state, wants_memory=False, **options)
 
 
 def _without_padding(core: Core, x: Any, lengths: Any) -> Callable[[Any], list[Array]]:
     """A function from y to each output's real steps, as (any number, features). Padding would flatter every figure."""
     signature = core.signature
-    layout = signature.layout(tuple(part.shape for part in signature.convert_x(x, True)), signature.batch_first)
+    layout = signature.layout(tuple(part.shape for part in signature.convert_x(x, True)), None)
     lengths = () if lengths is None else signature.convert_lengths(lengths, layout)
     masks = []
     for outlet, form in zip(core.program.outputs, layout.y, strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lstmext.arrays import Array
 from lstmext.backends import choose_backend, make_engine
-from lstmext.errors import ModelError, warn
+from lstmext.errors import ModelError
 from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
 from lstmext.ir.narrowing import has_narrow_matrices, with_precision
@@ -28,7 +28,6 @@ class Core:
         self.engine = make_engine(self.program, self.backend)
         self.signature = self.engine.signature
         self.observers: Observers = {}
-        self.may_warn = spec.batch_first is None  # nobody has said what the layout is, and the user has not been told
 
     @property
     def arithmetic(self) -> str:
@@ -54,15 +53,6 @@ class Core:
     def check_streams(self) -> None:
         if reason := self.program.looks_ahead:
             raise ModelError(f"this model {reason}, so it can't stream; call it on whole sequences")
-
-    def warn_of_layout(self) -> None:
-        """For a user's call whose x has a batch axis, and which names no layout."""
-        if self.may_warn:
-            self.may_warn = False
-            warn(
-                "the model records no layout, so x was read as time-major: (time, batch, ...). "
-                "Pass batch_first=True or batch_first=False when loading it, to choose"
-            )
 
 
 def _unpickle(arrays: dict[str, Array], backend: str, precision: Request | None) -> Core:

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lstmext import formats
-from lstmext.arrays import Array, State
+from lstmext.arrays import Array
 from lstmext.backends import choose_backend
 from lstmext.backends.cpu import Workspace
-from lstmext.backends.layouts import Shape, features_of
+from lstmext.backends.layouts import Shape
 from lstmext.errors import InputError, located
 from lstmext.io.files import FilePath
 from lstmext.ir.checks import prepare
@@ -26,6 +26,7 @@ from lstmext.runtime.core import Core
 from lstmext.runtime.observers import Event, Handle
 from lstmext.runtime.precisions import Request, choose_precision
 from lstmext.runtime.stream import Stream, open_stream
+from lstmext.state import State
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -139,15 +140,13 @@ class LSTM:
     ) -> tuple[Any, State]:
         """Run whole sequences and return `y, (h, c)`, shaped as by torch.nn.LSTM.
 
-        x is (T, B, I), or (B, T, I) when batch-first, or (T, I) for one sequence. `state` is the (h, c) to start
-        from, `lengths` gives each row's steps, and `out` receives y. Several inputs or outputs are tuples.
+        x is (T, B, I), or (B, T, I) when batch-first, or (T, I) for one sequence. `state` is an earlier call's, to
+        carry on from, or a plain (h, c) to start from. `lengths` gives each row's steps, and `out` receives y.
+        Several inputs or outputs are tuples.
         """
         core = self._core
         run = core.run if core.observers else core.engine.run
-        result = run(x, state, lengths=lengths, batch_first=batch_first, out=out, workspace=workspace, threads=threads)
-        if core.may_warn and batch_first is None and result[1][0].ndim == 3:
-            core.warn_of_layout()
-        return result
+        return run(x, state, lengths=lengths, batch_first=batch_first, out=out, workspace=workspace, threads=threads)
 
     def final_state(
         self,
@@ -159,13 +158,11 @@ class LSTM:
         workspace: Workspace | None = None,
         threads: int | None = None,
     ) -> State:
-        """Return `(h, c)` alone; y is never stored."""
-        _, (h, c) = self._core.run(
+        """Return the state alone; y is never stored."""
+        results: tuple[None, State] = self._core.run(
             x, state, lengths=lengths, batch_first=batch_first, workspace=workspace, threads=threads, wants_y=False
         )
-        if batch_first is None and h.ndim == 3:
-            self._core.warn_of_layout()
-        return h, c
+        return results[1]
 
     def predict(
         self,
@@ -180,7 +177,8 @@ class LSTM:
 
         x may also be a Series, a DataFrame, whose features `columns` names, or a list of sequences, which gives a
         list. For a model of one feature it may be 1-D, or (N, T). With `window`, each stretch of that many steps,
-        `hop` apart, runs from the default state, and the first axis of y counts those.
+        `hop` apart, runs from the default state, and the first axis of y counts those. A model that was built for
+        one length, gives one vector and has no mask keeps to that length, and slides it along a Series or a frame.
         """
         from lstmext.runtime.predicting import predict
 
@@ -219,9 +217,6 @@ class LSTM:
         """
         from lstmext.runtime import background  # concurrent.futures is slow to import
 
-        has_batch_axis = getattr(x, "ndim", None) == 2 + len(features_of(self.inputs[0]))
-        if has_batch_axis and options.get("batch_first") is None:
-            self._core.warn_of_layout()  # from here, the warning can name the caller's line
         return background.submit(partial(self, state=state, **options), x)
 
     def add_observer(self, fn: Callable[[Event], object]) -> Handle:
@@ -289,9 +284,10 @@ def load(
     """Load a model from any supported file.
 
     `select` names the parts of the file to chain, separated by commas. `batch_first=None` takes the layout that
-    the file records, else time-major. `dtype` overrides the arithmetic, which is float64 for float64 weights and
-    float32 for all others. `constants` fixes scalar inputs of an ONNX or TFLite file, by name. `precision`
-    permits matrix products in "int16" or "int8"; by default a bundle keeps its own, which "full" overrides.
+    the file records; without one, each call on a batch must give it. `dtype` overrides the arithmetic, which is
+    float64 for float64 weights and float32 for all others. `constants` fixes scalar inputs of an ONNX or TFLite file,
+    by name. `precision` permits matrix products in "int16" or "int8"; by default a bundle keeps its own, which "full"
+    overrides.
     """
     return model_of(read_spec(path, select, constants, dtype, batch_first), backend, precision, os.path.abspath(path))
 

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from lstmext.arguments import check_flag
 from lstmext.arrays import Array
-from lstmext.backends.layouts import features_of
+from lstmext.backends.layouts import features_of, label
 from lstmext.backends.signature import alone_or_all, each_output
-from lstmext.errors import InputError, listed, warn
+from lstmext.errors import InputError, listed
+from lstmext.ir.stages import AnyMask
 from lstmext.runtime.core import Core
-from lstmext.runtime.forecasting import own_window
+from lstmext.runtime.forecasting import is_stepped
 from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence, is_from_pandas
 from lstmext.runtime.windows import VALUES_IN_A_PIECE, Windows
 
@@ -24,31 +26,55 @@ MOST_CHANNELS = 8
 def predict(core: Core, x: Any, window: int | None, hop: int, columns: Columns, options: dict[str, Any]) -> Any:
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"predict() takes no {listed(sorted(unknown))}; its other options are {listed(OPTIONS)}")
+    options = {name: value for name, value in options.items() if value is not None}
+    is_list = _is_list_of_sequences(core, x)
+    if window is None and _keeps_its_length(core) and all(map(is_from_pandas, x if is_list else [x])):
+        window = core.program.inputs[0].port.steps
     if window is None and hop != 1:
         raise InputError("hop is the distance between windows, so it needs a window")
-    options = {name: value for name, value in options.items() if value is not None}
-    if _is_list_of_sequences(core, x):
+    if is_list:
         _refuse(options, "a list of sequences", "state", "lengths", "out")
-        sequences = [_one_sequence(core, item, number, columns) for number, item in enumerate(x)]
+        sequences = [_one_sequence(core, item, number, columns, window) for number, item in enumerate(x)]
         if window is None:
-            return _of_each(core, sequences, options | {"batch_first": True})
+            return _of_each(core, sequences, options | {"batch_first": True, "wants_memory": False})
         return [_of_windows(core, [sequence], window, hop, options) for sequence in sequences]
     xs = arrays_of(core, x, columns)
     if window is not None:
         return _of_windows(core, xs, window, hop, options)
     port = core.program.inputs[0].port
-    if is_from_pandas(x) and core.program.is_summary and len(xs[0]) > (own := own_window(core) or len(xs[0])):
-        warn(f"all {len(xs[0])} rows were run as one sequence, though the file was built for {own}; see window=")
     if len(xs) == 1 and (port.kind, port.width, xs[0].ndim) == ("sequence", 1, 2) and xs[0].shape[1] != 1:
         if core.spec.sample_rate and xs[0].shape[1] <= min(MOST_CHANNELS, len(xs[0]) - 1):
-            warn(
-                f"x was read as {len(xs[0]):,} rows of {xs[0].shape[1]} samples. If its columns are channels, pass x.T"
+            raise InputError(
+                f"x has shape {xs[0].shape}, but a sound is (channels, samples). Pass x.T if its columns are channels"
             )
         xs, options = [xs[0][..., None]], {"batch_first": True} | options
-    y, (h, _) = core.run(alone_or_all(xs), **options)
-    if h.ndim == 3 and "batch_first" not in options:
-        core.warn_of_layout()
+    _check_length(core, xs, options.get("batch_first"), options.get("lengths"))
+    y, _ = core.run(alone_or_all(xs), wants_memory=False, **options)
     return y
+
+
+def _keeps_its_length(core: Core) -> bool:
+    """Whether its framework would refuse any other, and one result comes from every step, padding included."""
+    spec = core.spec
+    has_mask = any(isinstance(stage, AnyMask) for stage, _ in spec.nodes) or any(one.masked for one in spec.layers)
+    if spec.length_rule == "example" or has_mask or is_stepped(core):
+        return False
+    return core.program.is_summary and any(one.port.steps for one in core.program.inputs)
+
+
+def _check_length(core: Core, xs: Sequence[Array], batch_first: bool | None, lengths: Any) -> None:
+    if not _keeps_its_length(core):
+        return
+    layout = core.signature.layout(tuple(x.shape for x in xs), check_flag("batch_first", batch_first))
+    by_row = [None] * len(xs) if lengths is None else core.signature.convert_lengths(lengths, layout)
+    for number, (inlet, steps, rows) in enumerate(zip(core.program.inputs, layout.steps, by_row, strict=True)):
+        built, given = inlet.port.steps, {steps} if rows is None else {steps, *rows.tolist()}
+        if built and (others := given - {built}):
+            raise InputError(
+                f"{label('x', number, len(xs))} has {min(others)} steps, but the model was built for {built}. Give a "
+                f"shorter one the padding that it had in training, and pass window={built} to run each stretch of "
+                "a longer one"
+            )
 
 
 def _refuse(options: dict[str, Any], form: str, *names: str) -> None:
@@ -80,10 +106,12 @@ def _is_list_of_sequences(core: Core, x: Any) -> bool:
     return axes > 0
 
 
-def _one_sequence(core: Core, item: Any, number: int, columns: Columns) -> Array:
+def _one_sequence(core: Core, item: Any, number: int, columns: Columns, window: int | None) -> Array:
     try:
         (x,) = arrays_of(core, item, columns)
         check_is_one_sequence(core, [x])
+        if window is None:
+            _check_length(core, [x], None, None)
         return core.signature.convert_input(0, x)
     except InputError as error:
         raise InputError(f"sequence {number} of the list: {error}") from error

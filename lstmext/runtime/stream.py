@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lstmext.arguments import distinct_rows, integers, row_numbers, whole_number
-from lstmext.arrays import Array, State, on_device, real_array
+from lstmext.arguments import check_flag, distinct_rows, integers, row_numbers, whole_number
+from lstmext.arrays import Array, on_device, real_array
 from lstmext.backends import Engine
 from lstmext.backends.cpu.engine import Stepper
 from lstmext.backends.layouts import check_chunk
 from lstmext.backends.signature import alone_or_all
 from lstmext.errors import InputError, ModelError
 from lstmext.runtime.core import Core
+from lstmext.state import State, parts_of, state_of
 
 
 class Stream(Stepper):
@@ -32,16 +33,26 @@ class Stream(Stepper):
     def __init__(self, *args: object, **options: object) -> None:
         raise TypeError("make a Stream with model.stream()")
 
-    def _with_default_memory(self, state: State) -> tuple[Array, ...]:
-        memory = self._core.signature.default_memory(self._batch)
-        return state if memory is None else (*state, memory)
+    def _default(self, rows: Array | None = None) -> tuple[Array, ...]:
+        """What these rows, or all, hold before their first step."""
+        signature, count = self._core.signature, self._batch if rows is None else len(rows)
+        stored, memory = signature.stored_state, signature.default_memory(count)
+        if rows is not None and stored and stored[0].shape[1] == self._batch:
+            start = _taken(stored, rows)
+        else:
+            start = signature.default_state((self._batch if stored and stored[0].shape[1] > 1 else count,))
+        return start if memory is None else (*start, memory)
 
-    def _adopt(self, state: Sequence[ArrayLike]) -> State:
+    def _adopt(self, state: Sequence[ArrayLike]) -> tuple[Array, ...]:
         """Copy a state, which for one row may lack the batch axis, as the state of a single sequence does."""
-        is_pair = isinstance(state, tuple | list) and len(state) == 2
+        signature, is_pair = self._core.signature, isinstance(state, tuple | list) and len(state) == 2
         single = self._batch == 1 and is_pair and real_array("state h", state[0], InputError).ndim == 2
-        h, c = self._core.signature.convert_state(state, () if single else (self._batch,))
-        return (h[:, None].copy(), c[:, None].copy()) if single else (h.copy(), c.copy())
+        h, c = signature.convert_state(state, () if single else (self._batch,))
+        parts = [h[:, None], c[:, None]] if single else [h, c]
+        if signature.program.carries_memory:
+            memory = signature.memory_in(state, self._batch)
+            parts.append(signature.convert_memory(signature.default_memory(self._batch) if memory is None else memory))
+        return _copied(parts)
 
     def _state_on_the_host(self) -> tuple[Array, ...]:
         if any(map(on_device, self._state)):
@@ -51,10 +62,9 @@ class Stream(Stepper):
     def _run(self, run: Callable[..., Any], x: Any, rows: Array | None, has_batch_axis: bool, **options: Any) -> Any:
         """y of a run that starts from the state, or from some rows of it, and leaves it advanced."""
         h, c, *memory = self._state if rows is None else _taken(self._state_on_the_host(), rows)
-        state = (h, c) if has_batch_axis else (h[:, 0], c[:, 0])
-        y, final = run(
-            x, state, memory=next(iter(memory), None), workspace=self._workspace, threads=self._threads, **options
-        )
+        state = state_of([h, c, *memory] if has_batch_axis else [h[:, 0], c[:, 0], *memory])
+        y, ended = run(x, state, workspace=self._workspace, threads=self._threads, **options)
+        final = parts_of(ended)
         final = final if has_batch_axis else (final[0][:, None], final[1][:, None], *final[2:])
         if rows is None:
             self._state = final
@@ -84,42 +94,53 @@ class Stream(Stepper):
 
         return self._run(run, x, chosen, True)
 
-    def _feed_as_a_run(self, chunk: Any, rows: ArrayLike | None, lengths: Any, out: Any) -> Any:
+    def _feed_as_a_run(
+        self, chunk: Any, rows: ArrayLike | None, lengths: Any, batch_first: bool | None, out: Any
+    ) -> Any:
         """`feed`, for such an engine, and for observers."""
         core = self._core
         chosen = None if rows is None else distinct_rows(rows, self._batch)
         inputs = core.signature.convert_x(chunk)
-        layout = core.signature.layout(tuple([x.shape for x in inputs]), core.signature.batch_first)
+        layout = core.signature.layout(tuple([x.shape for x in inputs]), check_flag("batch_first", batch_first))
         check_chunk(layout, self._batch if chosen is None else len(chosen), chosen is not None)
-        if layout.batch:
-            core.warn_of_layout()
-        return self._run(core.run, alone_or_all(inputs), chosen, bool(layout.batch), lengths=lengths, out=out)
+        return self._run(
+            core.run,
+            alone_or_all(inputs),
+            chosen,
+            bool(layout.batch),
+            lengths=lengths,
+            batch_first=batch_first,
+            out=out,
+        )
 
     @property
     def state(self) -> State:
-        """A copy of (h, c), each with a batch axis. Writing to it changes nothing: assign `stream.state = (h, c)`."""
+        """A copy, with a batch axis. Writing to it changes nothing, so assign it back.
+
+        Assigning a plain (h, c) starts a new sequence.
+        """
         with self._guard:
-            h, c = _copied(self._state[:2])
-        return h, c
+            return state_of(_copied(self._state))
 
     @state.setter
     def state(self, state: Sequence[ArrayLike]) -> None:
         adopted = self._adopt(state)
         with self._guard:
-            self._state = (*adopted, *_copied(self._state[2:]))
+            self._state = adopted
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Return to the model's default state: every row, or those given by index or by a boolean mask."""
-        default = self._with_default_memory(self._core.signature.default_state((self._batch,)))
         if rows is None:
+            default = self._default()
             with self._guard:
                 self._state = default
             return
         given = real_array("rows", rows, InputError)
         chosen = row_numbers(given if given.dtype == np.bool_ else integers("rows", given).reshape(-1), self._batch)
+        default = self._default(chosen)
         with self._guard:
             self._state_on_the_host()
-            self._put(chosen, _taken(default, chosen))
+            self._put(chosen, default)
 
     def take(self, rows: ArrayLike) -> Stream:
         """A new stream of these rows, in this order, with all that they carry. A row may be named many times."""
@@ -144,8 +165,7 @@ def open_stream(core: Core, batch: int, state: Sequence[ArrayLike] | None, threa
     core.check_streams()
     batch = whole_number("batch", batch, 0)
     stream = _without_state(core, batch, None if threads is None else whole_number("threads", threads, 1))
-    start = core.signature.default_state((batch,)) if state is None else stream._adopt(state)
-    stream._state = stream._with_default_memory(start)
+    stream._state = stream._default() if state is None else stream._adopt(state)
     return stream
 
 

@@ -42,7 +42,7 @@ class Windows:
         for rows in (slice(first, min(first + step, count)) for first in range(0, count, step)):
             x = alone_or_all([self._cut(number, rows) for number in range(len(self.xs))])
             out = outs and alone_or_all([whole[rows] for whole in outs])
-            y, _ = self.core.run(x, batch_first=True, out=out, **options)
+            y, _ = self.core.run(x, batch_first=True, out=out, wants_memory=False, **options)
             yield each_output(y)
 
     def _cut(self, number: int, rows: slice) -> Array:

@@ -13,7 +13,7 @@ from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import FUNCTIONS, Activation, Cell, Input, Recurrent
 
 import reference
-from builders import assert_same_bits, model_of, normal, random_call, spec_of, torch_layer, torch_model
+from builders import assert_same_bits, model_of, normal, random_call, spec_of, time_major, torch_layer, torch_model
 from peer_models import arm_weights
 
 
@@ -74,14 +74,14 @@ def test_activations_and_clips_keep_nan(family, function):
 @pytest.mark.parametrize("cifg", [False, True])
 def test_splitting_units_keeps_the_bits(many_threads, family, cifg, norm):
     weights = arm_weights(20, 333, cifg=cifg, peephole=True, projection=250, norm=norm) | {"projection_clip": 0.1}
-    model = lstmext.LSTM.from_arrays(weights, backend="simd")
+    model = time_major(weights, backend="simd")
     x, state, lengths = random_call(model, 40, 3, ragged=True)
     for threads in (2, 5):
         assert_same_bits(model(x, state, lengths=lengths, threads=threads), model(x, state, lengths=lengths, threads=1))
 
 
 def test_one_workspace_serves_models_in_turn_and_then_stops_growing():
-    arm = lstmext.LSTM.from_arrays(arm_weights(5, 33, cifg=True, peephole=True, projection=9, norm=True))
+    arm = time_major(arm_weights(5, 33, cifg=True, peephole=True, projection=9, norm=True))
     models = [arm, torch_model("blas", "float64", hidden=50), torch_model(layers=2, bidirectional=True)]
     x, workspace, sizes = normal(20, 3, 5), lstmext.Workspace(), []
     for model in models * 2:

@@ -271,7 +271,7 @@ def test_y_may_be_x(tmp_path, name):
 def test_a_model_that_looks_ahead_carries_only_h_and_c(tmp_path):
     model, x = chain(BOTH_WAYS, stages.Total("mean")), normal(6, 5)
     ((_, (_, (y,))),), _ = Generated(model, tmp_path).run([[[(x, 6)], [(x, 6)]]])
-    np.testing.assert_allclose(y, model(x, model.final_state(x))[0], atol=1e-6)
+    np.testing.assert_allclose(y, model(x, tuple(model.final_state(x)))[0], atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*for each of 3 rows")

@@ -87,6 +87,12 @@ def test_code_runs_another_model_of_its_shape_as_that_models_own_code_does(tmp_p
     assert_same_bits(program(x), Generated(other, tmp_path / "own")(x))
 
 
+def with_signs_flipped(contents, *places):
+    words = np.frombuffer(contents, "<u4").copy()
+    words[list(places)] ^= 1 << 31
+    return words.tobytes()
+
+
 def test_a_bad_file_is_named_and_changes_nothing(tmp_path):
     model = torch_model()
     good = file_of(model, tmp_path).read_bytes()
@@ -99,6 +105,7 @@ def test_a_bad_file_is_named_and_changes_nothing(tmp_path):
         (np.frombuffer(good, np.uint32).byteswap().tobytes(), "order"),
         (good[:100] + flipped + good[101:], "damaged"),
         (good[:44] + good[48:52] + good[44:48] + good[52:], "damaged"),
+        *((with_signs_flipped(good, 20, 20 + gap), "damaged") for gap in (1, 2, 4, 64)),
     ]
     assert statuses(model, tmp_path, [contents for contents, _ in files]) == [status for _, status in files]
 

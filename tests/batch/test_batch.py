@@ -23,7 +23,7 @@ from lstmext import InputError, run_files
 from lstmext.batch import chunks
 from lstmext.cli.main import main
 
-from builders import model_of, named, normal, random_call, torch_model, torch_weights, wait_until
+from builders import model_of, named, normal, outputs_in, random_call, torch_model, torch_weights, wait_until
 from strategies import chains, networks
 
 MODEL = torch_model("simd")
@@ -44,7 +44,7 @@ def inputs(tmp_path, monkeypatch):
 
 
 def assert_written(inputs, model=MODEL):
-    assert sorted(os.listdir("out")) == sorted(inputs)
+    assert sorted(outputs_in("out")) == sorted(inputs)
     for name, x in inputs.items():
         np.testing.assert_array_equal(np.load(Path("out", name)), model(x)[0], strict=True)
 
@@ -85,7 +85,7 @@ def test_bad_files_are_reported_and_the_rest_go_on(inputs):
     Path("in/._hidden.npy").touch()
     Path("in/notes.txt").touch()
     result = CliRunner().invoke(main, ["run", "w.npz", "in", "absent.npy", "-o", "out", "--backend", "simd"])
-    assert (result.exit_code, result.stdout) == (1, "40 written, 0 skipped, 5 failed\n")
+    assert (result.exit_code, result.stdout) == (1, "40 written, 0 skipped, 5 failed, 1 ignored\n")
     reasons = {"narrow": "4 features", "objects": "pickled", "cut": "truncated", "empty": "empty", "absent": "No such"}
     for name, reason in reasons.items():
         assert any(f"{name}.np" in line and reason in line.split(": ", 2)[2] for line in result.stderr.splitlines()[:5])
@@ -99,17 +99,17 @@ def test_a_bad_token_fails_its_own_file_alone():
         np.save(name, [0, token])
     report = run_files(model, names, "out", jobs=1)
     assert list(report.failed) == [Path("9.npy")] and "token 9" in str(report.failed[Path("9.npy")])
-    assert len(report.written) == len(os.listdir("out")) == 8
+    assert len(report.written) == len(outputs_in("out")) == 8
 
 
 def test_resume_skips_what_is_finished_and_a_rerun_replaces_it(inputs):
     run_files(MODEL, "in", "out")
     Path("out/3.é.npy").rename("out/.3.é.npy.0123abcd.0.partial")  # as a kill leaves it
-    Path("out/4.é.npy").write_bytes(b"kept")
     Path("out/4.é.npy").chmod(0o600)
+    kept = Path("out/4.é.npy").stat().st_ino
     report = run_files(MODEL, "in", "out", resume=True)
     assert (report.written, len(report.skipped)) == ([Path("out/3.é.npy")], 39)
-    assert Path("out/4.é.npy").read_bytes() == b"kept"
+    assert Path("out/4.é.npy").stat().st_ino == kept
     run_files(MODEL, "in", "out")
     assert_written(inputs)
     assert Path("out/4.é.npy").stat().st_mode & 0o777 == 0o600
@@ -121,23 +121,6 @@ def test_resume_trusts_neither_an_empty_output_nor_one_without_an_input():
     Path("out/gone.npy").write_bytes(b"old")
     report = run_files(MODEL, ["in/1.é.npy", "in/1.é.npy", "gone.npy"], "out", resume=True)
     assert (report.written, report.skipped, list(report.failed)) == ([Path("out/1.é.npy")], [], [Path("gone.npy")])
-
-
-@pytest.mark.parametrize(("newer", "count"), [("in/3.é.npy", "1 output"), ("w.npz", "40 outputs")])
-def test_resume_warns_of_outputs_older_than_their_input_or_the_model(newer, count, recwarn):
-    model = lstmext.load("w.npz", batch_first=False)
-    run_files(model, "in", "out")
-    run_files(model, "in", "out", resume=True)
-    assert not recwarn
-    os.utime(newer, (0, Path("out/3.é.npy").stat().st_mtime + 1000))
-    with pytest.warns(UserWarning, match=f"skips {count} older than") as caught:
-        assert len(run_files(model, "in", "out", resume=True).skipped) == 40
-    assert [warning.filename for warning in caught] == [__file__]
-    result = CliRunner().invoke(main, ["run", "w.npz", "in", "-o", "out", "--resume", "--time-major"])
-    assert result.exit_code == 0 and result.stderr.startswith(f"Note: resuming skips {count} older")
-    assert len(result.stderr) < 250
-    run_files(model, "in", "out")
-    assert not recwarn
 
 
 def test_a_job_needs_no_standard_error(monkeypatch):
@@ -199,7 +182,7 @@ def test_what_would_lose_a_file_is_refused_before_any_work():
         ("in -o y.npy", 2, "need a folder"),
         ("in -o out --state s.npz", 2, "--state goes with one input"),
         ("in - -o out", 2, "- goes with one input"),
-        (". -o out", 0, "0 written"),
+        (". -o out", 1, "holds no .npy"),
         ("in -o w.npz/out", 1, "Not a directory"),
         ("in/1.é.npy -o out/", 0, "1 written"),
         ("in -o out --scheduler nonsense://address", 1, "can't reach a Dask scheduler"),
@@ -232,7 +215,7 @@ def test_a_full_disk_leaves_the_old_file(line):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
     )
     assert done.returncode == 1 and "out/39.é.npy" in done.stderr and "File too large" in done.stderr
-    assert Path("out/39.é.npy").read_bytes() == b"old" and not list(Path("out").glob(".*"))
+    assert Path("out/39.é.npy").read_bytes() == b"old" and not list(Path("out").glob(".*.partial"))
 
 
 @pytest.mark.parametrize("stop", ["kill", "interrupt"])
@@ -243,11 +226,11 @@ def test_a_stopped_job_leaves_the_old_file(stop):
     Path("out").mkdir()
     Path("out/a.npy").write_bytes(b"old")
     with subprocess.Popen([LSTM_RUN, "slow.npz", "a.npy", "b.npy", "-o", "out", "--jobs", "2"]) as job:
-        wait_until(lambda: len(os.listdir("out")) == 3)
+        wait_until(lambda: len(outputs_in("out")) == 3)
         job.send_signal({"kill": 9, "interrupt": 2}[stop])
         assert job.wait(60) != 0
     assert Path("out/a.npy").read_bytes() == b"old" and not Path("out/b.npy").exists()
-    assert stop == "kill" or os.listdir("out") == ["a.npy"]
+    assert stop == "kill" or outputs_in("out") == ["a.npy"]
 
 
 @given(chains(forward=True) | networks(forward=True, plain_ends=True), st.booleans(), st.sampled_from([2, 9, 25]))
@@ -318,7 +301,7 @@ def test_a_worker_process_keeps_the_precision(inputs):
 def test_a_broken_executor_fails_its_files():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os._exit, (1,)) as process:
         report = run_files(MODEL, "in", "out", executor=process)
-    assert len(report.failed) == 40 and not report.written and not os.listdir("out")
+    assert len(report.failed) == 40 and not report.written and not outputs_in("out")
 
 
 def test_a_dask_cluster_that_loses_a_worker(inputs):

@@ -1,6 +1,5 @@
 """Jobs whose executor breaks."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import BrokenExecutor, Executor, Future
@@ -13,7 +12,7 @@ import pytest
 from lstmext import run_files
 from lstmext.batch.tasks import run_task
 
-from builders import normal, torch_model, torch_weights, wait_until
+from builders import normal, outputs_in, torch_model, torch_weights, wait_until
 
 NAMES = [f"{number}.npy" for number in range(40)]
 
@@ -75,7 +74,7 @@ def test_a_broken_executor_gives_true_counts_and_each_cause_once(cancels, cause)
     assert sorted(map(str, set(report.failed.values()))) == sorted([cause, "shut down"])
     with pytest.raises(RuntimeError, match="model is gone"):
         run_task(*executor.last)  # as a worker that outlives the job does
-    assert len(os.listdir("out")) == 4
+    assert len(outputs_in("out")) == 4
 
 
 @contextmanager

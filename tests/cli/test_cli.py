@@ -18,16 +18,15 @@ MODEL = torch_model()
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    np.savez("w.npz", **torch_weights())
+    np.savez("w.npz", batch_first=False, **torch_weights())
     np.save("x.npy", X)
     return tmp_path
 
 
-def test_summary_writes_nothing_and_names_the_assumed_layout(folder):
+def test_summary_writes_nothing(folder):
     result = lstmext_command("run w.npz x.npy")
     assert "x (6, 3, 5) -> y (6, 3, 7), h (1, 3, 7), c (1, 3, 7)" in result.stdout
     assert " ms on " in result.stdout and f"{MODEL(X)[0][0, 0, 0]:.3f}"[:-1] in result.stdout
-    assert "time-major: 6 steps of a batch of 3" in result.stderr
     assert sorted(path.name for path in folder.iterdir()) == ["w.npz", "x.npy"]
 
 
@@ -94,10 +93,11 @@ def test_a_bad_standard_stream(line, number, fault, status, message):
     assert (done.returncode, done.stdout + done.stderr) == (status, message)
 
 
-def test_a_result_is_a_state_and_may_replace_itself():
+def test_a_result_is_a_state_and_is_not_replaced_while_it_is_one():
     lstmext_command("run w.npz x.npy -o r.npz")
-    lstmext_command("run w.npz x.npy --state r.npz -o r.npz")
-    np.testing.assert_array_equal(np.load("r.npz")["y"], MODEL(X, MODEL.final_state(X))[0])
+    assert "would replace r.npz" in lstmext_command("run w.npz x.npy --state r.npz -o r.npz", 1).stderr
+    lstmext_command("run w.npz x.npy --state r.npz -o next.npz")
+    np.testing.assert_array_equal(np.load("next.npz")["y"], MODEL(X, MODEL.final_state(X))[0])
 
 
 def test_pipes_through_the_installed_command():
@@ -166,7 +166,7 @@ def test_profile_has_a_line_for_each_stage():
 
 @pytest.mark.parametrize(("hidden", "select"), [(7, "."), (30, "."), (7, ".,last")])
 def test_plot_shows_the_inputs_name_as_text(hidden, select):
-    np.savez("w.npz", **torch_weights(hidden=hidden))
+    np.savez("w.npz", batch_first=False, **torch_weights(hidden=hidden))
     np.save("$a_$.npy", X)
     lstmext_command(f"run w.npz $a_$.npy --select {select} --plot y.svg -o y.npy")
     assert "$a_$.npy" in Path("y.svg").read_text() and np.load("y.npy").shape[-1] == hidden

@@ -23,7 +23,7 @@ X = normal(6, 3, 2)
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    np.savez("w.npz", **torch_weights(**SIZES))
+    np.savez("w.npz", batch_first=False, **torch_weights(**SIZES))
     np.save("x.npy", X)
 
 

@@ -8,7 +8,7 @@ import pytest
 import lstmext
 from lstmext import ModelError
 
-from builders import normal
+from builders import normal, time_major
 from peer_models import arm_weights, litert_runner, tflite_lstm_model
 
 X = normal(6, 3, 5)
@@ -28,15 +28,15 @@ def test_all_16_combinations_match_litert(tmp_path, backend, activation, cifg, p
     np.savez(tmp_path / "arm.npz", **weights)
     (tmp_path / "arm.tflite").write_bytes(contents)
     for name in ("arm.npz", "arm.tflite"):
-        model = lstmext.load(tmp_path / name, backend=backend)
+        model = lstmext.load(tmp_path / name, batch_first=False, backend=backend)
         np.testing.assert_allclose(model(X)[0], want, atol=3e-6)
         np.testing.assert_allclose(list(map(model.stream(3).step, X)), want, atol=3e-6)
 
 
 def test_a_clip_of_zero_is_off_and_a_prefix_is_allowed():
     spelt_out = EVERYTHING | {"cell_clip": 0, "projection_clip": np.zeros(1), "activation": b"Tanh"}
-    model = lstmext.LSTM.from_arrays({f"lstm.{name}": value for name, value in spelt_out.items()})
-    np.testing.assert_array_equal(model(X)[0], lstmext.LSTM.from_arrays(EVERYTHING)(X)[0])
+    model = time_major({f"lstm.{name}": value for name, value in spelt_out.items()})
+    np.testing.assert_array_equal(model(X)[0], time_major(EVERYTHING)(X)[0])
 
 
 def test_validate_packs_nothing(monkeypatch, tmp_path):

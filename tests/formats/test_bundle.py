@@ -13,7 +13,7 @@ import lstmext
 from lstmext import LSTM, ModelError
 from lstmext.backends.signature import alone_or_all
 from lstmext.formats import bundle
-from lstmext.formats.bundle import version2
+from lstmext.formats.bundle import version3
 from lstmext.formats.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.narrow import LONGEST_VECTOR, MOST_INPUTS, Narrow
@@ -58,11 +58,11 @@ def test_a_bundle_of_every_version_still_runs(backend, version):
 
 def test_the_saved_bundles_of_this_version_use_every_record():
     text = "".join(np.load(SAVED / f"v{bundle.VERSION}{end}.npz")["lstmext.json"].item() for end in ("", "_narrow"))
-    assert set(re.findall(r'"type": "(\w+)"', text)) == set(version2.RECORDS)
+    assert set(re.findall(r'"type": "(\w+)"', text)) == set(version3.RECORDS)
 
 
 def test_every_field_of_every_stage_is_stored():
-    stored = {record.make: set(record.fields.values()) for record in version2.RECORDS.values()}
+    stored = {record.make: set(record.fields.values()) for record in version3.RECORDS.values()}
     for kind in (*get_args(stages.Stage), stages.Cell, stages.Window, Narrow, Spec):
         assert stored[kind] == {field.name for field in fields(kind)}, kind
 

@@ -27,7 +27,7 @@ def open_case(name):
     return path, meta
 
 
-@pytest.mark.filterwarnings("ignore:.*int8", "ignore:.*one step of a batch")
+@pytest.mark.filterwarnings("ignore:.*int8")
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_case_and_its_bundle(tmp_path, backend, name):
     path, meta = open_case(name)
@@ -78,7 +78,7 @@ def test_inspect_suggests_a_select_that_works():
     assert result.exit_code == 0 and "embed 11 x 5 rnn bidirectional LSTM 5 -> 18 fc 4 x 18" in " ".join(
         result.stdout.split()
     )
-    suggestion = shlex.split(result.stdout.split("This runs:")[1].splitlines()[0])
+    suggestion = shlex.split(result.stdout.split("The likely chain:")[1].splitlines()[0].replace("POOLING", "all"))
     assert "lstm 18 -> 18: 9 cells, bidirectional" in CliRunner().invoke(main, ["inspect", path, *suggestion]).stdout
 
 

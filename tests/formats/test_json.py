@@ -117,7 +117,7 @@ def test_every_kind_of_rtneural_layer(load):
 def test_a_bare_state_dict_needs_select_and_may_hold_whole_numbers(load):
     document, want = simple_rnn(skip=0)
     tensors = document["state_dict"] | {"epoch": 3, "gain.weight": [[2]], "gain.bias": [1]}
-    assert_gives(load(tensors, select="rec,lin,gain"), 2 * want + 1)
+    assert_gives(load(tensors, select="rec,lin,gain", batch_first=False), 2 * want + 1)
     with pytest.raises(ModelError, match="--select rec"):
         load(tensors)
 

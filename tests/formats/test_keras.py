@@ -20,7 +20,7 @@ from keras_models import (
 import lstmext
 from lstmext import ModelError
 
-from builders import assert_close, lstmext_command, normal
+from builders import assert_close, lstmext_command, normal, spec_of
 
 pytestmark = QUIET
 
@@ -54,12 +54,16 @@ def test_matches_keras(tmp_path, name, functional, suffix):
     np.testing.assert_allclose(lstmext.load(path)(x)[0], predict(model, x), atol=2e-6, strict=True)
 
 
-def test_selecting_every_layer_masks_them_all(tmp_path):
+def test_select_must_say_whether_a_lost_mask_reaches_a_layer(tmp_path):
     model = build([L.Masking(name="mask"), lstm(name="low"), L.Bidirectional(lstm(), name="high")], False)
     model.save(path := tmp_path / "model.keras")
     model.get_layer("low").supports_masking = True
-    with pytest.warns(UserWarning, match="loses the mask between 'low' and 'high'; here the mask reaches every"):
-        assert_matches(from_release("3.16.0", path), model, select="mask,low,high")
+    with pytest.raises(ModelError, match=r"loses the mask between 'low' and 'high'.*high:mask=False.*high:mask=True"):
+        lstmext.load(path := from_release("3.16.0", path), select="mask,low,high")
+    assert_matches(path, model, select="mask,low,high:mask=True")
+    np.testing.assert_allclose(
+        lstmext.load(path, select="mask,low,high:mask=False")(X)[0], lstmext.load(path)(X)[0], atol=1e-6
+    )
 
 
 def test_state_inputs_and_outputs(tmp_path):
@@ -102,15 +106,14 @@ def test_select_does_not_apply_a_layers_activation_twice(tmp_path):
         lstmext.load(tmp_path / "model.keras", select="core,final,out,sigmoid")
 
 
-def test_weights_alone_need_select_and_give_a_warning(tmp_path):
+def test_weights_alone_need_select(tmp_path):
     layers = [L.Embedding(9, 4, name="words"), L.Bidirectional(lstm(), name="both"), L.LSTM(3, name="top")]
     model, path = build([*layers, L.Dense(2, "softmax", name="out")], False), tmp_path / "model.weights.h5"
     model.save_weights(path)
     with pytest.raises(ModelError, match=r"does not record how its layers connect.*dense \(3 x 2, 2\)"):
         lstmext.load(path)
     for select in ("embedding,bidirectional,lstm,final,dense,softmax", "words,both,top,final,out,softmax"):
-        with pytest.warns(UserWarning, match=r"defaults are assumed.*full \.keras file"):
-            np.testing.assert_allclose(lstmext.load(path, select=select)(TOKENS)[0], predict(model, TOKENS), atol=1e-6)
+        np.testing.assert_allclose(lstmext.load(path, select=select)(TOKENS)[0], predict(model, TOKENS), atol=1e-6)
 
 
 def test_a_name_that_is_another_layers_group_is_ambiguous(tmp_path):
@@ -153,8 +156,9 @@ def test_an_explicit_mask(tmp_path, tokens, form):
     model = randomised(keras.Model(x, L.Bidirectional(lstm(), name="high")(y, mask=mask)))
     for select in (None, "in,low,high"):
         assert_matches(saved(model, tmp_path / form), model, TOKENS if tokens else X, select=select)
-    with pytest.warns(UserWarning, match="there is no mask, so pass lengths="):
+    with pytest.raises(ModelError, match="write low:mask=False"):
         lstmext.load(tmp_path / form, select="low")
+    assert not spec_of(lstmext.load(tmp_path / form, select="low:mask=False")).layers[0].masked
 
 
 @pytest.mark.parametrize("rows", [1, 3])

@@ -27,7 +27,7 @@ from keras_models import (
 import lstmext
 from lstmext import ModelError
 
-pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:.*holds weights alone")]
+pytestmark = QUIET
 CASES = Path(__file__).parents[1] / "data" / "cases"
 
 
@@ -238,7 +238,8 @@ def test_shards_inside_an_archive(sharded, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "is_hard"), [("2.1.6-tf", True), ("2.2.4", True), (None, True), ("2.2.4-tf", False), ("2.3.0", False)]
+    ("version", "is_hard"),
+    [("2.1.6-tf", True), ("2.2.4", True), (None, True), ("2.2.4-tf", False), ("2.2.4-tf", True), ("2.3.0", False)],
 )
 def test_the_default_gate_follows_the_version(tmp_path, version, is_hard):
     case = CASES / "keras2_hard_sigmoid"
@@ -246,7 +247,10 @@ def test_the_default_gate_follows_the_version(tmp_path, version, is_hard):
     with h5py.File(path, "r+") as file:
         del file.attrs["keras_version"]
         file.attrs.update({"keras_version": version} if version else {})
-    doubt = r" \(as in TensorFlow 2; TensorFlow 1" if version == "2.2.4-tf" else " in an LSTM"
-    with pytest.warns(UserWarning, match=f"tanh and {'hard_' * is_hard}sigmoid{doubt}"):
-        y = lstmext.load(path)(np.load(case / "input.npz")["x"])[0]
+    select = None
+    if version == "2.2.4-tf":  # TensorFlow 1 and 2 both write this
+        with pytest.raises(ModelError, match=r"as in (\S+):recurrent_activation=sigmoid") as refusal:
+            lstmext.load(path)
+        select = str(refusal.value).split()[-1].replace("sigmoid", "hard_sigmoid" if is_hard else "sigmoid")
+    y = lstmext.load(path, select=select)(np.load(case / "input.npz")["x"])[0]
     assert np.allclose(y, np.load(case / "expected.npz")["y"], atol=2e-5) == is_hard

@@ -12,7 +12,6 @@ import pytest
 import lstmext
 from lstmext import ModelError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*holds weights alone")
 CASES = Path(__file__).parents[1] / "data" / "cases"
 
 
@@ -70,15 +69,13 @@ def test_arrays_may_be_nameless_or_renumbered(tmp_path, rename):
 def test_weights_alone_run_as_in_the_whole_model(tmp_path, case, count):
     path, x, _ = copied(case, tmp_path)
     select, x = ",".join(keep_weights_alone(path)[:count]), x + 1 * (x == 0)  # so that no step is hidden
-    with pytest.warns(UserWarning, match="tanh and hard_sigmoid"):
-        assert_gives(path, x, lstmext.load(CASES / case / "model.h5", select=select)(x)[0], select=select)
+    assert_gives(path, x, lstmext.load(CASES / case / "model.h5", select=select)(x)[0], select=select)
 
 
 def test_cudnn_weights_alone_have_sigmoid_gates_in_any_version(tmp_path):
     path, x, _ = copied("keras2_cudnn", tmp_path)
     select = ",".join(keep_weights_alone(path, "2.1.5")[:2])
-    with pytest.warns(UserWarning, match="tanh and sigmoid"):
-        assert_gives(path, x, lstmext.load(CASES / "keras2_cudnn" / "model.h5", select=select)(x)[0], select=select)
+    assert_gives(path, x, lstmext.load(CASES / "keras2_cudnn" / "model.h5", select=select)(x)[0], select=select)
 
 
 def test_a_norm_among_weights_alone_is_refused(tmp_path):

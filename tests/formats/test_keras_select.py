@@ -1,14 +1,28 @@
-"""What `select` means in a Keras file, what it warns of, and which is suggested."""
+"""What `select` means in a Keras file, what it refuses, and which is suggested."""
 
 import warnings
 
+import numpy as np
 import pytest
-from keras_models import QUIET, TOKENS, L, assert_matches, build, keras, lstm, saved, without_config
+from keras_models import (
+    QUIET,
+    TOKENS,
+    L,
+    X,
+    assert_matches,
+    build,
+    keras,
+    lstm,
+    predict,
+    randomised,
+    saved,
+    without_config,
+)
 
 import lstmext
 from lstmext import ModelError
 
-pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:.*holds weights alone")]
+pytestmark = QUIET
 
 
 def refusal(path):
@@ -29,8 +43,7 @@ def test_a_word_means_what_keras_means(tmp_path, word, form):
 def test_a_word_over_time(tmp_path, word, form):
     layer = {"mean": L.GlobalAveragePooling1D, "max": L.GlobalMaxPooling1D, "flatten": L.Flatten}[word](name="over")
     model = build([lstm(name="core"), layer, L.Dense(2, name="head")], False)
-    with warnings.catch_warnings(action="ignore"):  # that it skips the layer which the word stands for
-        assert_matches(saved(model, tmp_path / form), model, select=f"core,{word},head")
+    assert_matches(saved(model, tmp_path / form), model, select=f"core,{word},head")
 
 
 @pytest.mark.parametrize("form", ["model.weights.h5", "model.h5"])
@@ -69,15 +82,15 @@ def normalised():
 
 @pytest.mark.parametrize("functional", [False, True])
 def test_a_skipped_layer_is_named(tmp_path, functional):
-    with pytest.warns(UserWarning, match=r"skips norm \(BatchNormalization\), between"):
+    with pytest.raises(ModelError, match=r"skips norm \(BatchNormalization\), which"):
         lstmext.load(saved(build(normalised(), functional), tmp_path / "model.keras"), select="core,final,head")
 
 
 def test_a_skipped_layer_is_named_among_weights_alone(tmp_path):
     model = build(normalised(), False)
-    with pytest.warns(UserWarning, match="skips batch_normalization, which may lie between"):
+    with pytest.raises(ModelError, match=r"skips norm \(4, 4, 4, 4\), which may lie between"):
         lstmext.load(saved(model, tmp_path / "model.weights.h5"), select="core,head")
-    with pytest.warns(UserWarning, match=r"skips norm \(4, 4, 4, 4\), between"):
+    with pytest.raises(ModelError, match=r"skips norm \(4, 4, 4, 4\), which"):
         lstmext.load(without_config(saved(model, tmp_path / "model.h5")), select="core,head")
 
 
@@ -105,7 +118,12 @@ def test_the_suggestion_for_weights_alone_has_the_head(tmp_path, form):
     model = build([L.Embedding(9, 5), L.Bidirectional(lstm(3)), lstm(7), L.Dense(3), L.Dense(2)], False)
     path = saved(model, tmp_path / form)
     path = without_config(path) if form == "model.h5" else path
-    assert_matches(path, model, TOKENS, select=refusal(path).suggestion)
+    words = refusal(path).suggestion.split(",")
+    assert [word for word in words if word.isupper()] == ["POOLING", "ACTIVATION", "ACTIVATION"]
+    with pytest.raises(ModelError, match="POOLING stands for what the file does not record"):
+        lstmext.load(path, select=",".join(words))
+    filled = [{"POOLING": "all", "ACTIVATION": "identity"}.get(word, word) for word in words]
+    assert_matches(path, model, TOKENS, select=",".join(filled))
 
 
 def test_no_head_is_suggested_where_another_layer_may_come_first(tmp_path):
@@ -129,3 +147,36 @@ def test_a_refusal_counts_every_kind_within_a_screen(tmp_path, has_lstm):
     message = str(refusal(saved(build([lstm()] * has_lstm + others, False), tmp_path / "model.keras")))
     assert "GroupNormalization (90), Conv1DTranspose (2), the activation 'sparsemax' (1)" in message
     assert len(message) < 24 * 100
+
+
+@pytest.mark.parametrize("form", ["model.weights.h5", "model.h5"])
+def test_settings_give_weights_alone_what_the_file_lacks(tmp_path, form):
+    both = L.Bidirectional(L.LSTM(3, activation="relu", return_sequences=True), merge_mode="sum", name="both")
+    top = L.GRU(4, recurrent_activation="hard_sigmoid", go_backwards=True, name="top")
+    norm, head = L.LayerNormalization(epsilon=0.1, name="layer_norm"), L.Dense(2, "tanh", name="head")
+    model = build([both, top, norm, head, L.LeakyReLU(0.4)], False)
+    path = saved(model, tmp_path / form)
+    path = without_config(path) if form == "model.h5" else path
+    select = """both:activation=relu:merge_mode=sum, top:recurrent_activation=hard_sigmoid:go_backwards=True
+        :return_sequences=False, layer_norm:epsilon=0.1, head:activation=tanh, leaky_relu:negative_slope=0.4"""
+    assert_matches(path, model, select=select)
+    with pytest.raises(ModelError, match="the setting eps, but its settings are epsilon"):
+        lstmext.load(path, select=select.replace("epsilon", "eps"))
+
+
+def test_a_selected_decoder_needs_its_state(tmp_path):
+    x = keras.Input((6, 4))
+    _, *state = L.LSTM(3, return_state=True)(x)
+    model = randomised(keras.Model(x, lstm(3, name="decoder")(x, initial_state=state)))
+    decoder = lstmext.load(saved(model, tmp_path / "model.keras"), select="decoder")
+    with pytest.raises(lstmext.InputError, match=r"computes the initial state.*state="):
+        decoder(X)
+    given = [part[None] for part in predict(keras.Model(x, state), X)]
+    np.testing.assert_allclose(decoder(X, given)[0], predict(model, X), atol=1e-6)
+
+
+def test_a_masked_layer_that_is_unrolled_is_refused_where_back_ends_differ(tmp_path):
+    model = build([L.Masking(), L.Bidirectional(lstm(unroll=True))], False)
+    assert "depends on Keras's back end" in str(refusal(saved(model, tmp_path / "model.keras")))
+    model = build([L.Masking(), lstm(unroll=True)], False)
+    assert_matches(saved(model, tmp_path / "model.keras"), model)

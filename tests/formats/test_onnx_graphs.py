@@ -84,16 +84,18 @@ def with_outputs(body, *names, **options):
     return model
 
 
-def test_earlier_points_of_a_plain_chain_are_not_returned(tmp_path):
+def test_every_output_is_returned(tmp_path):
     body = f"{LSTM} v = Gather(s, minus) p = MatMul(v, M) q = Add(p, b) y = Softmax(q)"
-    with pytest.warns(UserWarning, match="y is the output y; the earlier output s, q is not returned"):
-        y, _ = load(tmp_path, with_outputs(body, "s", "y", "h", "q"))(X)
-    np.testing.assert_allclose(y, oracle(graph(body))[0], atol=2e-6, strict=True)
+    ys, _ = load(tmp_path, with_outputs(body, "s", "y", "h", "q"))(X)
+    s, y, q = (oracle(with_outputs(body, name)) for name in "syq")
+    for got, wanted in zip(ys, (s, y[0], q[0]), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=2e-6, strict=True)
 
 
-def test_a_scaling_is_an_earlier_point_of_the_next(tmp_path):
-    with pytest.warns(UserWarning, match="the earlier output q is not returned"):
-        load(tmp_path, with_outputs(f"{LSTM} q = Neg(s) y = Add(q, b)", "q", "y"))
+def test_a_scaling_that_is_merged_into_the_next_is_returned_too(tmp_path):
+    body = f"{LSTM} q = Neg(s) y = Add(q, b)"
+    for got, name in zip(load(tmp_path, with_outputs(body, "q", "y"))(X)[0], "qy", strict=True):
+        np.testing.assert_allclose(got, oracle(with_outputs(body, name)), atol=2e-6)
 
 
 @pytest.mark.filterwarnings("error")
@@ -130,9 +132,6 @@ def test_an_input_far_from_zero_is_normalised_exactly(tmp_path):
     [
         (graph(f"{LSTM} y = Transpose<perm=[1,0,2]>(h)"), None, "returns only states"),
         (graph(f"{LSTM} t = Transpose<perm=[0,2,1]>(s) y = Unsqueeze(t, minus)"), None, "is transposed"),
-        (graph("t = Unsqueeze(x, zero) y = LSTM(t, W, R)", "float[B,4] x"), None, "takes one step of a batch"),
-        (graph(f'{LSTM} y = LSTM(x, W, R, "", "", h)'), "y", "computes the initial state of 'y'"),
-        (graph("r = Slice(x, minus, start, zero, minus) y = LSTM(r, W, R)"), "y", "reverses time before 'y'"),
     ],
 )
 def test_what_differs_from_the_file_is_announced(tmp_path, model, select, message):

@@ -1,22 +1,15 @@
 """What a select leaves out of a graph, and which one a refusal suggests."""
 
 import re
-import warnings
 
 import numpy as np
 import pytest
 from onnx_graphs import LSTM, X, graph, load, oracle
 
+import lstmext
 from lstmext import ModelError
 
 HEAD = "p = MatMul(v, M) q = Add(p, b)"
-
-
-def warnings_of(tmp_path, body, select):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        load(tmp_path, graph(body), select=select)
-    return [str(warning.message) for warning in caught]
 
 
 @pytest.mark.parametrize(
@@ -32,13 +25,16 @@ def warnings_of(tmp_path, body, select):
         ("v = ReduceMax<axes=[0]>(s)", "full,mean,p,q", "skips v (ReduceMax),"),
         ("u = LSTM(s, W, R) v = Squeeze(u, one)", "full,p,q", "skips u (LSTM),"),
         ("v = Identity(s)", "full,p,y", "skips q (Add),"),
-        ("v = Identity(s)", "full,p", "not its bias, which q (Add) adds"),
-        ("v = Identity(s)", "full,p,tanh", "not its bias, which q (Add) adds"),
+        ("v = Identity(s)", "full,p", "skips q (Add),"),
+        ("v = Identity(s)", "full,p,tanh", "skips q (Add),"),
     ],
 )
 def test_a_skipped_operator_is_named(tmp_path, middle, select, words):
-    (message,) = warnings_of(tmp_path, f"{LSTM} {middle} {HEAD} y = Tanh(q)", select)
-    assert words in message
+    file = graph(f"{LSTM} {middle} {HEAD} y = Tanh(q)")
+    with pytest.raises(ModelError, match=re.escape(words)):
+        load(tmp_path, file, select=select)
+    left_out = "".join(f",-{name}" for name in re.findall(r"(\w+) \(", words))
+    assert load(tmp_path, file, select=select + left_out).output_size == 4
 
 
 @pytest.mark.parametrize(
@@ -52,7 +48,7 @@ def test_a_skipped_operator_is_named(tmp_path, middle, select, words):
     ],
 )
 def test_nothing_is_said_if_no_value_changes(tmp_path, middle, select):
-    assert not warnings_of(tmp_path, f"{LSTM} {middle} {HEAD} y = Tanh(q)", select)
+    assert load(tmp_path, graph(f"{LSTM} {middle} {HEAD} y = Tanh(q)"), select=select).output_size == 4
 
 
 def refusal(tmp_path, body):
@@ -89,7 +85,7 @@ AFTER_COS = "c = Cos(x) full, h = LSTM(c, W, R) s = Squeeze(full, one)"
 )
 def test_the_suggestion_has_the_head_where_that_can_be_told(tmp_path, body, select):
     assert suggestion(tmp_path, body) == select
-    assert not warnings_of(tmp_path, body, select)
+    assert load(tmp_path, graph(body), select=select).output_size == 4
 
 
 def test_the_suggestion_computes_its_part_of_the_graph(tmp_path):
@@ -103,3 +99,22 @@ def test_a_refusal_counts_every_unsupported_operator_within_a_screen(tmp_path):
     chain = " ".join(f"t{place + 1} = {op}(t{place})" for place, op in enumerate(ops))
     message = refusal(tmp_path, f"{LSTM} unused = Tan(s) t0 = Atan(s) {chain} y = Identity(t{len(ops)})")
     assert "graph: Cos (400), Sin (200), Atan (1). " in message and len(message) < 24 * 80
+
+
+def test_a_reversal_before_a_selected_layer_must_be_settled(tmp_path):
+    body = "r = Slice(x, minus, start, zero, minus) full = LSTM<hidden_size=4>(r, W, R) y = Squeeze(full, one)"
+    with pytest.raises(ModelError, match="full:reverse=True to do that too"):
+        load(tmp_path, graph(body), select="full")
+    for x, setting in ((X, True), (X[::-1], False)):
+        model = load(tmp_path, graph(body), select=f"full:reverse={setting}")
+        np.testing.assert_allclose(model(x)[0], oracle(graph(body)), atol=2e-6)
+
+
+def test_a_selected_layer_whose_state_is_computed_needs_one(tmp_path, backend):
+    body = 'm = ReduceMean<axes=[0]>(x) full = LSTM<hidden_size=4>(x, W, R, "", "", m, m) y = Squeeze(full, one)'
+    load(tmp_path, graph(body), select="full").save(tmp_path / "m.npz")
+    model = lstmext.load(tmp_path / "m.npz", backend=backend)
+    for call in (lambda: model(X), model.stream):
+        with pytest.raises(lstmext.InputError, match=r"computes the initial state.*state="):
+            call()
+    np.testing.assert_allclose(model(X, (X.mean(0)[None],) * 2)[0], oracle(graph(body)), atol=2e-6)

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-import lstmext
-
-from builders import assert_close, random_call, torch_weights
+from builders import assert_close, random_call, time_major, torch_weights
 from peer_models import ONNX_INPUTS, onnx_lstm_model, onnxruntime_session
 
 
@@ -13,7 +11,7 @@ from peer_models import ONNX_INPUTS, onnx_lstm_model, onnxruntime_session
 @pytest.mark.parametrize(("inputs", "hidden", "batch"), [(3, 8, 1), (20, 52, 7), (4, 126, 26)])
 def test_pytorch_weights(backend, directions, inputs, hidden, batch):
     weights = torch_weights(inputs, hidden, bidirectional=directions == 2)
-    model = lstmext.LSTM.from_arrays(weights, backend=backend)
+    model = time_major(weights, backend=backend)
     x, state, _ = random_call(model, 11, batch)
     lengths = np.random.default_rng(0).integers(1, 12, batch, dtype=np.int32)
 

@@ -8,7 +8,7 @@ import pytest
 import lstmext
 from lstmext import ModelError
 
-from builders import assert_close, normal
+from builders import assert_close, normal, time_major
 
 torch = pytest.importorskip("torch", reason="these export fresh models from PyTorch; make frameworks installs it")
 nn = torch.nn
@@ -36,7 +36,7 @@ def test_a_state_dict_matches_its_module(backend, options):
     lstm, x = Net(None, **options).lstm.requires_grad_(), torch.randn(5, 3, 4, requires_grad=True)
     packed, (h, c) = lstm(nn.utils.rnn.pack_padded_sequence(x, [2, 5, 3], enforce_sorted=False))
     y, h, c = (part.detach().numpy() for part in (nn.utils.rnn.pad_packed_sequence(packed)[0], h, c))
-    model = lstmext.LSTM.from_arrays(dict(lstm.named_parameters()), backend=backend)
+    model = time_major(dict(lstm.named_parameters()), backend=backend)
     assert_close(model(x, lengths=torch.tensor([2, 5, 3])), (y, (h, c)), 1e-6)
 
 
@@ -57,7 +57,9 @@ def test_a_state_dict_matches_its_module(backend, options):
 def test_checkpoints(tmp_path, name, wrap, select, zipped):
     lstm, x = Net(None).lstm, torch.randn(5, 3, 4)
     torch.save(wrap(lstm.state_dict()), tmp_path / name, _use_new_zipfile_serialization=zipped)
-    np.testing.assert_allclose(lstmext.load(tmp_path / name, select=select)(x)[0], lstm(x)[0], atol=1e-6)
+    np.testing.assert_allclose(
+        lstmext.load(tmp_path / name, select=select, batch_first=False)(x)[0], lstm(x)[0], atol=1e-6
+    )
     if select:
         with pytest.raises(ModelError, match=r"head \(1 x 4\).*--select encoder"):
             lstmext.load(tmp_path / name)
@@ -65,9 +67,9 @@ def test_checkpoints(tmp_path, name, wrap, select, zipped):
 
 def test_near_misses_among_state_dicts():
     with pytest.raises(ModelError, match="don't say how their parts"):
-        lstmext.LSTM.from_arrays(Net(None).state_dict())
+        time_major(Net(None).state_dict())
     with pytest.raises(ModelError, match="parametrizations"):
-        lstmext.LSTM.from_arrays(nn.utils.parametrizations.orthogonal(nn.LSTM(4, 4), "weight_hh_l0").state_dict())
+        time_major(nn.utils.parametrizations.orthogonal(nn.LSTM(4, 4), "weight_hh_l0").state_dict())
 
 
 def both_ends(n, x):
@@ -131,8 +133,8 @@ def export(path, net, x, dynamo, dynamic=False):
 @pytest.mark.parametrize("name", UNDERSTOOD)
 def test_an_export_runs_at_other_sizes(tmp_path, name, dynamo, dynamic, sizes):
     connect, options = UNDERSTOOD[name]
-    if sizes == (1, 1) and name in ("both ends", "flipped"):
-        sizes = (2, 1)  # at one step, the file can't show which end is meant
+    if sizes == (1, 1) and name in ("both ends", "flipped", "flattened"):
+        sizes = (2, 1 + (name == "flattened"))  # at one step, the file can't show where time is, or which end is meant
 
     def example(*shape):
         return torch.randint(9, shape) if name == "tokens" else torch.from_numpy(normal(*shape, 4))
@@ -154,12 +156,11 @@ def test_a_near_miss_is_refused_with_a_select_that_works(tmp_path, name, dynamo)
 
 
 @pytest.mark.parametrize("learned", [False, True])
-@pytest.mark.filterwarnings("error:the graph computes")
 def test_select_keeps_the_state_of_an_lstm_behind_an_unknown_operator(tmp_path, learned):
     core, x = UNDERSTOOD["learned state" if learned else "deep"][0], torch.from_numpy(normal(6, 5, 4))
     net = Net(lambda n, x: core(n, x.cos()))
     model = lstmext.load(export(tmp_path / "m.onnx", net, x[:2], dynamo=False, dynamic=True), select="/lstm/LSTM")
-    np.testing.assert_allclose(model(x)[0], core(net, x), atol=1e-6)
+    np.testing.assert_allclose(model(x, batch_first=False)[0], core(net, x), atol=1e-6)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -184,7 +185,7 @@ def test_tied_weights_in_safetensors(tmp_path):
 
 def test_a_size_is_not_a_constant(tmp_path):
     net = Net(lambda n, x: n.lstm(x)[0] / x.shape[1])
-    with pytest.raises(ModelError, match=r"Div.*must be stored in the file"):
+    with pytest.raises(ModelError, match=r"Div.*depends on the input's shape"):
         lstmext.load(export(tmp_path / "m.onnx", net, torch.zeros(4, 4, 4), dynamo=False, dynamic=True))
 
 

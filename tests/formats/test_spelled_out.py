@@ -210,7 +210,7 @@ def stepped(net, x, shapes):
 )
 def test_a_file_of_one_step_runs_over_a_sequence_and_streams(exported, connect, shapes):
     x, net = normal(6, 2, 4), Net(connect)
-    model = exported(net, x[0], *(torch.zeros(shape) for shape in shapes))
+    model = exported(net, x[0], *(torch.zeros(shape) for shape in shapes), input_names=["x"])
     assert_close(model(x)[0], want := stepped(net, x, shapes))
     stream = model.stream(2)
     assert_close(np.stack([stream.step(x_t) for x_t in x]), want)
@@ -221,7 +221,7 @@ def test_names_tell_x_from_an_h_of_the_same_shape(exported, names):
     net, x = Net(lambda n, h, x, c: n.a(x, (h, c))), normal(6, 2, 4)
     model = exported(net, *x[:3], input_names=names)
     assert_close(model(x)[0], torch.stack(scan(net.a, torch.tensor(x))[0]))
-    with pytest.warns(UserWarning, match="'b' was taken for h, but 'a' would fit too"):
+    with pytest.raises(ModelError, match="either of the inputs 'b' and 'a' could be h; export"):
         exported(net, *x[:3], input_names=["a", "b", "d"])
 
 

@@ -1,8 +1,6 @@
 """Named weights in each container: a part is never taken for the whole, and what select leaves out is harmless."""
 
 import json
-import re
-import warnings
 import zipfile
 
 import ml_dtypes
@@ -261,14 +259,14 @@ def test_an_old_torch_opens_nothing(torch, tmp_path, monkeypatch, version):
     ],
 )
 def test_a_skipped_layer_is_named(load, weights, select, named):
-    with pytest.warns(UserWarning, match=f"select skips {named}") as caught:
-        assert load(weights, select).output_size == 3
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(ModelError, match=f"select skips {named}") as refusal:
+        load(weights, select)
+    assert load(weights, f"{select},{str(refusal.value).split()[-1]}").output_size == 3
 
 
 def test_only_an_order_that_means_something_counts(request, tmp_path):
     weights = lstm("a") | dense("b", 7, 7) | dense("c")
-    with pytest.warns(UserWarning, match="select skips b "):
+    with pytest.raises(ModelError, match="select skips b "):
         LSTM.from_arrays(weights, select="a,c")
     LSTM.from_arrays(weights, select="a,b")
     LSTM.from_arrays(lstm() | EMBEDDING | dense(), select="lstm,fc")
@@ -279,42 +277,61 @@ def test_only_an_order_that_means_something_counts(request, tmp_path):
 @pytest.mark.parametrize(
     ("weights", "suggestion"),
     [
-        (EMBEDDING | NET, "table,lstm,fc"),
-        (dense() | lstm(), "lstm,fc"),
-        (lstm("z") | lstm("a", 7, 4) | dense("fc", 4), "z,a,fc"),
-        (under("model", NET) | under("twin", NET), "model.lstm,model.fc"),
-        (NET | dense("value", 7, 1), "lstm,fc"),
-        (lstm() | batch_norm() | dense(), "lstm,bn,fc"),
-        (lstm() | dense("fc1", 7, 4) | dense("fc2", 4) | batch_norm("bn", 4), "lstm,fc1,bn,relu,fc2"),
-        (lstm() | dense("net.0", 7, 7) | dense("net.2", 7, 7) | dense("net.10"), "lstm,net.0,relu,net.2,relu,net.10"),
-        (batch_norm("in", 5) | lstm() | dense("hidden", 21, 7) | dense(), "in,lstm,flatten,hidden,relu,fc"),
-        (EMBEDDING | dense("project", 5, 6) | lstm("lstm", 6) | dense(), "table,project,lstm,fc"),
-        (lstm("l1") | batch_norm("n1") | lstm("l2", 7, 4) | batch_norm("n2", 4) | dense("fc", 4), "l1,n1,l2,n2,fc"),
-        ({"embed.weight": normal(9, 7)} | lstm("l", 7) | {"out.weight": normal(9, 7)}, "embed,l,out"),
-        (lstm() | dense("attention", 7, 1) | dense() | {"transitions": normal(3, 3)}, "lstm,fc"),
+        (EMBEDDING | NET, "table,lstm,POOLING,fc"),
+        (dense() | lstm(), "lstm,POOLING,fc"),
+        (lstm("z") | lstm("a", 7, 4) | dense("fc", 4), "z,a,POOLING,fc"),
+        (under("model", NET) | under("twin", NET), "model.lstm,POOLING,model.fc"),
+        (NET | dense("value", 7, 1), "lstm,POOLING,fc"),
+        (lstm() | batch_norm() | dense(), "lstm,POOLING,bn,fc"),
+        (lstm() | dense("fc1", 7, 4) | dense("fc2", 4) | batch_norm("bn", 4), "lstm,POOLING,fc1,*,bn,*,fc2"),
+        (lstm() | dense("net.0", 7, 7) | dense("net.2", 7, 7) | dense("net.10"), "lstm,POOLING,net.0,*,net.2,*,net.10"),
+        (batch_norm("in", 5) | lstm() | dense("hidden", 21, 7) | dense(), "in,lstm,POOLING,hidden,*,fc"),
+        (EMBEDDING | dense("project", 5, 6) | lstm("lstm", 6) | dense(), "table,project,*,lstm,POOLING,fc"),
+        (
+            lstm("l1") | batch_norm("n1") | lstm("l2", 7, 4) | batch_norm("n2", 4) | dense("fc", 4),
+            "l1,n1,l2,POOLING,n2,fc",
+        ),
+        ({"embed.weight": normal(9, 7)} | lstm("l", 7) | {"out.weight": normal(9, 7)}, "embed,l,POOLING,out"),
+        (lstm() | dense("attention", 7, 1) | dense() | {"transitions": normal(3, 3)}, "lstm,POOLING,fc"),
         (NET | {"fc.weight_mask": W}, "lstm"),
         (NET | {"fc.bias": np.full(3, np.nan, "f4")}, "lstm"),
-        ({"a.weight_ih_l0": normal(21, 5), "a.weight_hh_l0": normal(21, 7)} | dense(), "a,fc"),
+        ({"a.weight_ih_l0": normal(21, 5), "a.weight_hh_l0": normal(21, 7)} | dense(), "a,POOLING,fc"),
         ({"a.weight_ih_l0": normal(14, 5), "a.weight_hh_l0": normal(14, 7)} | lstm(), "lstm"),
+        # A head that gives as many features as x has could also feed the cells.
+        (dense("fc1", 7, 4) | dense("fc2", 4, 5) | lstm(), "lstm,POOLING,fc1,*,fc2"),
+        (dense("mean", 7, 5) | dense("spread", 7, 5) | lstm(), "lstm,POOLING,mean"),
+        (dense("fc", 14, 5) | lstm(), "lstm,POOLING,fc"),
+        # These fit, but are easy to pass over.
+        ({"fc.weight": normal(3, 7)} | lstm(), "lstm,POOLING,fc"),
+        (lstm() | dense() | dense("hidden", 7, 7), "lstm,POOLING,hidden,*,fc"),
+        # Attention is no part of a chain.
+        (lstm() | {"mix.in_proj_weight": normal(21, 7)} | dense("mix.out_proj", 7, 7) | dense(), "lstm,POOLING,fc"),
+        (lstm() | dense("attn.0", 7, 7) | dense("attn.2", 7, 1) | dense(), "lstm,POOLING,fc"),
+        (lstm() | dense("W_q", 7, 7) | dense("key", 7, 7) | dense("v_proj", 7, 7) | dense(), "lstm,POOLING,fc"),
+        (under("attention_net", NET), "attention_net.lstm,POOLING,attention_net.fc"),
     ],
 )
-def test_the_suggested_select_runs_and_is_the_likely_whole(load, weights, suggestion):
-    with pytest.raises(ModelError, match=f"is a guess: .*--select {re.escape(suggestion)}$"):
+def test_the_suggested_select_is_the_likely_whole_and_runs_once_it_is_filled_in(load, weights, suggestion):
+    with pytest.raises(ModelError, match=r"from_torch.*--select") as refusal:
         load(weights)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "named weights record no settings|select skips attention")
-        load(weights, suggestion)
+    error = refusal.value
+    assert error.suggestion == suggestion.replace("*", "ACTIVATION")
+    if "POOLING" in suggestion:
+        with pytest.raises(ModelError, match="stands for what the file does not record"):
+            load(weights, error.suggestion)
+    filled = suggestion.replace("*", "relu").replace("POOLING", "flatten" if "y.flatten(1)" in str(error) else "all")
+    load(weights, filled + "".join(f",-{name}" for name in error.parts))
 
 
-def test_inspect_says_what_a_guess_leaves_open(tmp_path):
+def test_inspect_says_what_an_outline_leaves_open(tmp_path):
     np.savez(path := tmp_path / "m.npz", **lstm(), **dense("a", 7, 4), **dense("b", 4), **dense("other", 9))
     shown = CliRunner().invoke(main, ["inspect", str(path)]).stdout
-    for words in ("--select lstm,a,relu,b\nIt is a guess", "each relu is assumed", "every step", "leaves out other"):
-        assert words in shown
+    order = ["from_torch", "--select lstm,POOLING,a,ACTIVATION,b", "y[:, -1]", "torch.cat([h_n", "F.relu", "out other"]
+    assert [shown.index(words) for words in order] == sorted(shown.index(words) for words in order)
 
 
 def test_no_guess_passes_over_what_cannot_be_run():
-    with pytest.raises(ModelError, match=r"leaves out conv, fc\..*--select lstm$"):
+    with pytest.raises(ModelError, match=r"(?s)--select lstm\n.*leaves out conv, fc\."):
         LSTM.from_arrays(lstm() | {"conv.weight": normal(7, 7, 3)} | dense())
 
 
@@ -338,7 +355,7 @@ def test_a_large_file_is_counted_and_fits_a_screen(tmp_path):
     assert "convolution 5 x 5 x 3) is not supported" in refusals[2]
     shown, whole = (CliRunner().invoke(main, ["inspect", str(path), *more]).stdout for more in ([], ["--all"]))
     for text in (refusals[0], shown):
-        assert "convolution (300)" in text and "LSTM 5 -> 7" in text and "--select lstm,fc" in text
+        assert "convolution (300)" in text and "LSTM 5 -> 7" in text and "--select lstm,POOLING,fc" in text
     assert len(shown.splitlines()) <= 22 and whole.count("BatchNorm 5") == 300
 
 
@@ -359,9 +376,7 @@ def test_cells_norms_and_words_mean_what_pytorch_means(kind, pooling, word):
     y = getattr(torch.nn.functional, word)(after(y))
     want = head({"mean": y.mean(1), "max": y.amax(1), "flatten": y.flatten(1)}[pooling])
 
-    assumed = f"eps=1e-05; {'an RNN with tanh; ' * (kind == 'RNN')}a LayerNorm"
-    with pytest.warns(UserWarning, match=f"defaults are assumed: a BatchNorm1d .*{assumed}"):
-        model = LSTM.from_arrays(net.state_dict(), select=f"before,cell,after,{word},{pooling},head", batch_first=True)
+    model = LSTM.from_arrays(net.state_dict(), select=f"before,cell,after,{word},{pooling},head", batch_first=True)
     y, (h, c) = model(x)
     true_h, true_c = final if kind == "LSTM" else (final, torch.zeros_like(final))
     for got, true in ((y, want), (h, true_h), (c, true_c)):
@@ -373,6 +388,9 @@ def test_cells_norms_and_words_mean_what_pytorch_means(kind, pooling, word):
     [
         (lstm() | {"act.weight": normal(7)}, "lstm,act", "may be a PReLU, an RMSNorm or a LayerNorm"),
         (lstm() | {"conv.weight": normal(5, 5, 3)}, "conv,lstm", "records no stride or padding"),
+        (NET, "lstm:nonlinearity=relu,fc", "the setting nonlinearity, but its settings are batch_first"),
+        (NET, "lstm,last:dim=1,fc", "the setting dim, but it has none"),
+        (NET | batch_norm(), "lstm,bn:eps=small,fc", "eps"),
         (lstm(), "lstm,flatten", "needs a layer after it"),
         (lstm() | dense(inputs=15), "lstm,flatten,fc", "takes 15 features, but a step has 7"),
     ],
@@ -380,3 +398,17 @@ def test_cells_norms_and_words_mean_what_pytorch_means(kind, pooling, word):
 def test_what_a_state_dict_leaves_open_is_refused(weights, select, message):
     with pytest.raises(ModelError, match=message):
         LSTM.from_arrays(weights, select=select)
+
+
+def test_settings_mean_what_pytorchs_constructors_mean(torch):
+    nn = torch.nn
+    torch.manual_seed(0)
+    parts = {"embed": nn.Embedding(9, 5, max_norm=1.5, norm_type=1), "rnn": nn.RNN(5, 4, 1, "relu", batch_first=True)}
+    net = nn.ModuleDict(parts | {"norm": nn.LayerNorm(4, eps=0.1), "first": nn.Linear(3, 5, bias=False)})
+    tokens, x, functions = torch.arange(8).view(2, 4), torch.randn(2, 4, 3), nn.functional
+    select = "embed:max_norm=1.5:norm_type=1,rnn:nonlinearity=relu:batch_first=True,norm:eps=1e-1"
+    model = LSTM.from_arrays(net.state_dict(), select=f"{select},gelu:approximate=tanh,leaky_relu:negative_slope=0.5")
+    wanted = functions.leaky_relu(functions.gelu(net.norm(net.rnn(net.embed(tokens))[0]), approximate="tanh"), 0.5)
+    np.testing.assert_allclose(model(tokens)[0], wanted.detach(), atol=2e-6)
+    model = LSTM.from_arrays(net.state_dict(), select="first:bias=False,rnn:nonlinearity=relu", batch_first=True)
+    np.testing.assert_allclose(model(x)[0], net.rnn(net.first(x))[0].detach(), atol=2e-6)

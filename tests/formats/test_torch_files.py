@@ -9,7 +9,6 @@ import pathlib
 import pickle
 import sys
 import types
-import warnings
 import zipfile
 
 import numpy as np
@@ -17,7 +16,7 @@ import pytest
 from click.testing import CliRunner
 
 import lstmext
-from lstmext import LSTM, ModelError
+from lstmext import ModelError
 from lstmext.cli.main import main
 
 torch = pytest.importorskip("torch", reason="these save fresh models from PyTorch; make frameworks installs it")
@@ -73,8 +72,10 @@ def save(tmp_path):
 
 def assert_runs_as(path, net, select="rnn,fc", inputs=5):
     x = torch.randn(6, 2, inputs, generator=torch.Generator().manual_seed(1))
-    model = LSTM.from_arrays(path, select=select) if isinstance(path, dict) else lstmext.load(path, select=select)
-    np.testing.assert_allclose(model(x)[0], net(x).detach(), atol=2e-6)
+    model = (
+        lstmext.LSTM.from_arrays(path, select=select) if isinstance(path, dict) else lstmext.load(path, select=select)
+    )
+    np.testing.assert_allclose(model(x, batch_first=False)[0], net(x).detach(), atol=2e-6)
 
 
 def record(net):
@@ -174,9 +175,7 @@ def test_a_whole_module_brings_its_settings(save, zipped):
     net.fc = nn.Sequential(nn.LayerNorm(4, eps=0.1), nn.Linear(4, 3))
     net.group, net.__dict__["owner"] = nn.GroupNorm(2, 4), net
     path = save(net, zipped, "best.model")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*defaults are assumed")
-        assert_runs_as(path, net, "rnn,fc.0,fc.1")
+    assert_runs_as(path, net, "rnn,fc.0,fc.1")
     with pytest.raises(ModelError, match="belongs to a GroupNorm"):
         lstmext.load(path, select="rnn,group")
 
@@ -277,9 +276,11 @@ def test_quantised_cells_and_embeddings(save, config, kind):
     net = Net(kind)
     net.table, tokens = nn.Embedding(9, 5), np.arange(8).reshape(4, 2)
     small = quantise(net, config)
-    want = LSTM.from_arrays(net.state_dict(), select="table,rnn,fc")(tokens)[0]
+    want = lstmext.LSTM.from_arrays(net.state_dict(), select="table,rnn,fc", batch_first=False)(tokens)[0]
     for path in (save(small.state_dict()), save(small.state_dict(), False, "old.pt"), save(small, name="whole.pt")):
-        np.testing.assert_allclose(lstmext.load(path, select="table,rnn,fc")(tokens)[0], want, atol=1e-6)
+        np.testing.assert_allclose(
+            lstmext.load(path, select="table,rnn,fc", batch_first=False)(tokens)[0], want, atol=1e-6
+        )
 
 
 def test_inspect_says_whether_what_is_selected_was_quantised(save):
@@ -297,7 +298,7 @@ def test_two_quantised_cells_that_fit_either_way_need_a_word(save, options, read
     path = save(quantise(net, CONFIGS[0]).state_dict())
     with pytest.raises(ModelError, match="write rnn:layers or rnn:directions"):
         lstmext.load(path, select="rnn")
-    with pytest.raises(ModelError, match=f"--select rnn:{reading},fc$"):
+    with pytest.raises(ModelError, match=f"--select rnn:{reading},POOLING,fc\n"):
         lstmext.load(path)
     assert_runs_as(path, lambda x: net.rnn(x)[0], f"rnn:{reading}", inputs=4)
 

@@ -8,7 +8,7 @@ import pytest
 import lstmext
 from lstmext import LSTM, InputError, ModelError
 
-from builders import assert_same_bits, normal, torch_weights
+from builders import assert_same_bits, normal, time_major, torch_weights
 
 X = normal(4, 2, 5)
 
@@ -23,13 +23,13 @@ def test_npz(tmp_path, save, prefix):
     weights = torch_weights(layers=11, bidirectional=True, projection=2)
     stored = {name: np.asfortranarray(value).astype(">f4") for name, value in sorted(weights.items())}
     save(tmp_path / "w.npz", **prefixed(prefix, stored))
-    assert_same_bits(lstmext.load(tmp_path / "w.npz")(X), LSTM.from_arrays(weights)(X))
+    assert_same_bits(lstmext.load(tmp_path / "w.npz", batch_first=False)(X), time_major(weights)(X))
 
 
 def test_lstm_cell_names():
     weights = torch_weights()
     cell = {"cell." + name.removesuffix("_l0"): value for name, value in weights.items()}
-    assert_same_bits(LSTM.from_arrays(cell)(X), LSTM.from_arrays(weights)(X))
+    assert_same_bits(time_major(cell)(X), time_major(weights)(X))
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -37,7 +37,7 @@ def test_lstm_cell_names():
 def test_flat_list(bias, bidirectional):
     weights = torch_weights(layers=2, bias=bias, bidirectional=bidirectional)
     model = LSTM.from_flat(list(weights.values()), num_layers=2, has_biases=bias, bidirectional=bidirectional)
-    assert_same_bits(model(X), LSTM.from_arrays(weights)(X))
+    assert_same_bits(model(X), time_major(weights)(X))
 
 
 def test_flat_list_of_the_wrong_length():
@@ -47,7 +47,7 @@ def test_flat_list_of_the_wrong_length():
 
 def test_weights_are_copied(tmp_path):
     weights = torch_weights()
-    model = LSTM.from_arrays(weights)
+    model = time_major(weights)
     before = model(X)
     for value in weights.values():
         value[...] = 0
@@ -67,50 +67,50 @@ def test_weights_are_copied(tmp_path):
     ],
 )
 def test_compute_type(stored, asked, computed):
-    model = LSTM.from_arrays({name: value.astype(stored) for name, value in torch_weights().items()}, dtype=asked)
+    model = time_major({name: value.astype(stored) for name, value in torch_weights().items()}, dtype=asked)
     assert model.dtype == model(X)[0].dtype == np.dtype(computed)
 
 
 def test_widening_adds_the_two_biases_exactly():
     weights = torch_weights()
-    wide = LSTM.from_arrays({name: value.astype(np.float64) for name, value in weights.items()})
-    assert_same_bits(LSTM.from_arrays(weights, dtype=np.float64)(X), wide(X))
+    wide = time_major({name: value.astype(np.float64) for name, value in weights.items()})
+    assert_same_bits(time_major(weights, dtype=np.float64)(X), wide(X))
 
 
 def test_auto_backend(family):
-    assert LSTM.from_arrays(torch_weights()).backend == ("blas" if family == "generic" else "simd")
-    assert LSTM.from_arrays(torch_weights(), dtype="float64").backend == "blas"
+    assert time_major(torch_weights()).backend == ("blas" if family == "generic" else "simd")
+    assert time_major(torch_weights(), dtype="float64").backend == "blas"
 
 
 def test_unknown_family(monkeypatch):
     monkeypatch.setenv("LSTMEXT_ISA", "mmx")
     with pytest.raises(InputError, match=r"LSTMEXT_ISA is 'mmx', but this CPU runs only .*generic"):
-        LSTM.from_arrays(torch_weights())
+        time_major(torch_weights())
 
 
 @pytest.mark.parametrize("option", [{"backend": "cuda"}, {"dtype": "int8"}, {"batch_first": 2}, {"select": "a,,b"}])
 def test_bad_option(option):
     with pytest.raises(InputError, match=next(iter(option))):
-        LSTM.from_arrays(torch_weights(), **option)
+        time_major(torch_weights(), **option)
 
 
 def test_select_takes_whole_dotted_parts():
     first, second = torch_weights(seed=1), torch_weights(seed=2)
     both = prefixed("net.lstm.", first) | prefixed("net.lstm2.", second)
-    assert_same_bits(LSTM.from_arrays(both, select="net.lstm")(X), LSTM.from_arrays(first)(X))
+    assert_same_bits(time_major(both, select="net.lstm")(X), time_major(first)(X))
     with pytest.raises(ModelError, match=r"the file's parts are 'net\.lstm', 'net\.lstm2'"):
-        LSTM.from_arrays(both, select="net.ls")
+        time_major(both, select="net.ls")
     with pytest.raises(ModelError, match="more than one layer"):
-        LSTM.from_arrays(both, select="net")
+        time_major(both, select="net")
 
 
 def test_nothing_is_dropped_silently():
     weights = torch_weights() | {"mean": np.zeros(5)}
     with pytest.raises(ModelError, match=r"mean \(5\).*--select \."):
-        LSTM.from_arrays(weights)
-    assert_same_bits(LSTM.from_arrays(weights, select=".")(X), LSTM.from_arrays(torch_weights())(X))
+        time_major(weights)
+    assert_same_bits(time_major(weights, select=".")(X), time_major(torch_weights())(X))
     with pytest.raises(ModelError, match=r"lstm\.mean"):
-        LSTM.from_arrays(prefixed("lstm.", weights), select="lstm")
+        time_major(prefixed("lstm.", weights), select="lstm")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_nothing_is_dropped_silently():
 def test_bad_tensor(change, message):
     weights = torch_weights(layers=2, bidirectional=True) | change
     with pytest.raises(ModelError, match=message):
-        LSTM.from_arrays({name: value for name, value in weights.items() if value is not None}, dtype="float32")
+        time_major({name: value for name, value in weights.items() if value is not None}, dtype="float32")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from lstmext import run_files
 from lstmext.io.files import replacing
 
-from builders import normal, run_script, torch_model
+from builders import normal, outputs_in, run_script, torch_model
 
 MODEL, X = torch_model("simd"), normal(4, 5)
 
@@ -41,7 +41,7 @@ def folder(tmp_path, monkeypatch):
 
 def kill(script, *arguments):
     assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode == -9
-    assert os.listdir("out")
+    assert outputs_in("out")
 
 
 def test_a_job_leaves_a_live_write_of_the_same_output_alone():
@@ -49,7 +49,7 @@ def test_a_job_leaves_a_live_write_of_the_same_output_alone():
         assert run_files(MODEL, "x.npy", "out").written
         np.testing.assert_array_equal(np.load("out/x.npy"), MODEL(X)[0])
         file.write(b"last")
-    assert os.listdir("out") == ["x.npy"] and Path("out/x.npy").read_bytes() == b"last"
+    assert outputs_in("out") == ["x.npy"] and Path("out/x.npy").read_bytes() == b"last"
 
 
 def test_jobs_race_for_the_same_outputs():
@@ -58,7 +58,7 @@ def test_jobs_race_for_the_same_outputs():
         np.save(name, X if number % 2 else normal(4, 2, 5))  # a batch runs alone, through `replacing`
     with ThreadPoolExecutor(4) as pool:
         reports = list(pool.map(lambda _: run_files(MODEL, names, "out", jobs=1), range(40)))
-    assert not any(report.failed for report in reports) and sorted(os.listdir("out")) == sorted(names)
+    assert not any(report.failed for report in reports) and outputs_in("out") == sorted(names)
     for name in names:
         np.testing.assert_array_equal(np.load(f"out/{name}"), MODEL(np.load(name))[0])
 
@@ -69,7 +69,7 @@ def test_the_next_write_removes_what_killed_writers_left_without_listing_the_fol
         patch.delattr(os, "listdir")
         patch.delattr(os, "scandir")
         MODEL.save("out/model.npz")
-    assert os.listdir("out") == ["model.npz"]
+    assert outputs_in("out") == ["model.npz"]
 
 
 @pytest.mark.parametrize("script", [KILLED_WRITERS, KILLED_JOB], ids=["writers", "job"])
@@ -78,7 +78,7 @@ def test_a_job_removes_every_leftover_and_nothing_else(script):
     kill(script, "out/other.npy")
     Path("out/.download.partial").touch()
     run_files(MODEL, "x.npy", "out")
-    assert sorted(os.listdir("out")) == [".download.partial", "x.npy"]
+    assert outputs_in("out") == [".download.partial", "x.npy"]
 
 
 def test_a_writer_whose_file_was_removed_does_not_publish_anothers():
@@ -107,12 +107,12 @@ def test_a_file_swept_between_its_creation_and_its_lock_is_made_again():
     if (!calls++ && system("rm out/.*.partial")) abort();
     return syscall(SYS_flock, file, operation);"""
     run_with_flock(body, "torch_model().save('out/model.npz')")
-    assert os.listdir("out") == ["model.npz"]
+    assert outputs_in("out") == ["model.npz"]
 
 
 def test_without_locks_only_old_files_are_leftovers():
     kill(KILLED_WRITERS, "out/x.npy")
-    old, *recent = sorted(os.listdir("out"))
+    old, *recent = outputs_in("out")
     os.utime(f"out/{old}", (0, time.time() - 25 * 3600))
     run_with_flock("errno = ENOLCK; return -1;", "lstmext.run_files(torch_model(), 'x.npy', 'out')")
-    assert sorted(os.listdir("out")) == [*recent, "x.npy"]
+    assert outputs_in("out") == [*recent, "x.npy"]

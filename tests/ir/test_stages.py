@@ -16,6 +16,7 @@ from builders import (
     normal,
     random_call,
     steps_of,
+    time_major,
     torch_weights,
 )
 from strategies import SLACK, chains, given_on_each_backend
@@ -66,7 +67,7 @@ def classifier(**sizes):
 
 @pytest.mark.parametrize("select", ["rnn,last,fc", "rnn,fc,last", "rnn,final,fc,softmax", "rnn,mean,fc", "rnn,max"])
 def test_a_pooled_top_layer_stores_no_sequence(select):
-    model, workspace = lstmext.LSTM.from_arrays(classifier(bidirectional=True), select=select), lstmext.Workspace()
+    model, workspace = time_major(classifier(bidirectional=True), select=select), lstmext.Workspace()
     model(normal(1000, 1, 5), workspace=workspace, threads=1)
     before = workspace.nbytes
     model(normal(30000, 1, 5), workspace=workspace, threads=1)
@@ -75,8 +76,8 @@ def test_a_pooled_top_layer_stores_no_sequence(select):
 
 def test_a_lone_matrix_is_an_embedding_only_in_first_place():
     weights = torch_weights() | {"table": normal(11, 5), "head": normal(2, 7)}
-    y = lstmext.LSTM.from_arrays(weights, select="table, . ,head")([3.0, 1.0])[0]
-    inner = lstmext.LSTM.from_arrays(torch_weights())(weights["table"][[3, 1]])[0]
+    y = time_major(weights, select="table, . ,head")([3.0, 1.0])[0]
+    inner = time_major(torch_weights())(weights["table"][[3, 1]])[0]
     np.testing.assert_allclose(y, inner @ weights["head"].T, atol=1e-6)
 
 
@@ -85,7 +86,7 @@ def test_a_lone_matrix_is_an_embedding_only_in_first_place():
     [([1, 11], "the token 11, but the embedding has tokens 0..10"), ([-1], "token -1"), ([0.5], "not a whole number")],
 )
 def test_bad_token(x, message):
-    model = lstmext.LSTM.from_arrays(classifier(), select="embed,rnn")
+    model = time_major(classifier(), select="embed,rnn")
     with pytest.raises(InputError, match=message):
         model(x)
     with pytest.raises(InputError, match=message):
@@ -101,9 +102,9 @@ def test_bad_token(x, message):
         ("rnn,relu,final", "'final' must directly follow an LSTM"),
         ("last,rnn", "needs a sequence"),
         ("rnn,last,last", "needs a sequence"),
-        ("rnn,mish", "the other choices are last, final"),
+        ("rnn,mish", "the other choices are all, last, final"),
     ],
 )
 def test_bad_chain(select, message):
     with pytest.raises(ModelError, match=f"(?i){message}"):
-        lstmext.LSTM.from_arrays(classifier(), select=select)
+        time_major(classifier(), select=select)

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import tracemalloc
 
 import pytest
 
@@ -178,3 +179,21 @@ def test_symbolic_tracing_takes_it_as_one_layer():
     net, x = lstmext.accelerate(Net().eval()), torch.randn(5, 2, 3)
     with torch.no_grad():
         assert torch.equal(torch.fx.symbolic_trace(net)(x), net(x))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_packed_sequence_is_not_padded_to_its_longest_row(kind):
+    torch.manual_seed(0)
+    module, lengths = kind(8, 8, bidirectional=True).eval(), [3] * 700 + [4000] + [1, 9] * 400
+    packed = nn.utils.rnn.pack_sequence([torch.randn(length, 8) for length in lengths], enforce_sorted=False)
+    state = torch.randn(2, len(lengths), 8)
+    state = (state, -state) if kind is nn.LSTM else state
+    with torch.no_grad():
+        wanted = module(packed, state)
+        lstmext.accelerate(module)(packed)
+        tracemalloc.start()
+        got = module(packed, state)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert 0 < peak < 32 << 20  # padding alone would take 550 MiB
+    torch.testing.assert_close((got[0].data, got[1]), (wanted[0].data, wanted[1]), atol=1e-5, rtol=0)

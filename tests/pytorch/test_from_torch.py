@@ -113,16 +113,14 @@ def test_a_module_that_is_exported_as_something_else_is_refused():
         lstmext.from_torch(net, X)
 
 
-@pytest.mark.filterwarnings("ignore:Converting a tensor")
 def test_a_branch_on_the_data_is_refused():
     with pytest.raises(ModelError, match="depends on the example's values"):
         lstmext.from_torch(Net(lambda net, x: net.lstm(x if x.sum() > 0 else -x)[0]), X)
 
 
-@pytest.mark.parametrize("head", [lambda y: y / y.size(1), lambda y: y * y.size(0), lambda y: y[:, y.size(1) // 2 :]])
-def test_a_size_that_the_export_fixes_is_told(head):
-    with pytest.warns(UserWarning, match=r"differs from the module on an x of shape .*keep to \(2, 6, 5\)"):
-        lstmext.from_torch(Net(lambda net, x: head(net.lstm(x)[0])), X)
+def test_a_result_that_depends_on_the_number_of_rows_is_refused():
+    with pytest.raises(ModelError, match="depends on the number of rows"):
+        lstmext.from_torch(Net(lambda net, x: net.lstm(x)[0] * x.size(0)), X)
 
 
 def with_a_state(keep):
@@ -166,3 +164,125 @@ def test_a_failed_export_names_its_cause_in_one_line():
         lstmext.from_torch(net, X)
     with pytest.raises(ModelError, match=r"^Net: PyTorch can't export it \(.*lgamma.{,200}accelerate[^\n]*$"):
         lstmext.from_torch(Net(lambda net, x: net.lstm(x)[0].lgamma()), X)
+
+
+def steps_of(net, x):
+    return net.lstm(x)[0]
+
+
+def in_a_loop(net, x, steps):
+    state, ys = None, []
+    for x_t in steps(x):
+        state = net.cell(x_t, state)
+        ys.append(state[0])
+    return torch.stack(ys, 1)
+
+
+def guarded(net, x):
+    assert x.size(1) > 0 and x.size(2) == 5
+    if torch.isnan(x).any():
+        raise ValueError(f"NaN in {x.shape}")
+    return steps_of(net, x)
+
+
+FOLLOWED = {
+    "divided": lambda net, x: steps_of(net, x).sum(1) / x.size(1),
+    "newest": lambda net, x: steps_of(net, x[:, -6:])[:, -1],
+    "oldest": lambda net, x: steps_of(net, x[:, :40])[:, -1],
+    "by number": lambda net, x: steps_of(net, x)[:, 5],
+    "last by size": lambda net, x: steps_of(net, x)[:, x.size(1) - 1],
+    "pooled": lambda net, x: nn.functional.max_pool1d((y := steps_of(net, x).transpose(1, 2)), y.size(2)).squeeze(2),
+    "rows by len": lambda net, x: net.lstm(x, (torch.zeros(2, len(x), 8),) * 2)[0],
+    "range": lambda net, x: in_a_loop(net, x, lambda x: (x[:, t] for t in range(x.size(1)))),
+    "unbind": lambda net, x: in_a_loop(net, x, lambda x: x.unbind(1)),
+    "guarded": guarded,
+}
+# Each gives at 6 steps and at 12 what a constant would.
+PINNED = {
+    "parity": lambda net, x: steps_of(net, x) * (x.size(1) % 2 + 1),
+    "trimmed": lambda net, x: steps_of(net, x[:, : x.size(1) // 3 * 3])[:, -1],
+    "branch": lambda net, x: steps_of(net, x[:, 5000:] if x.size(1) > 5000 else x),
+    "int": lambda net, x: steps_of(net, x) * (1 + int(x.size(1)) // 5000),
+    "len": lambda net, x: steps_of(net, -x if len(x[0]) > 5000 else x),
+    "half": lambda net, x: steps_of(net, x)[:, x.size(1) // 2 :],
+    "late turns": lambda net, x: in_a_loop(
+        net, x, lambda x: (x[:, t] * (1.0 if t < 99 else 2.0) for t in range(x.size(1)))
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FOLLOWED)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_what_is_done_with_the_length_is_followed(kind):
+    net = Net(FOLLOWED[kind]).eval()
+    model = lstmext.from_torch(net, X)
+    assert model.inputs[0].steps == 6
+    for steps in (6, 7, 50):
+        x = torch.from_numpy(normal(3, steps, 5))
+        assert_close(model.predict(x), net(x))
+
+
+@pytest.mark.parametrize("kind", PINNED)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_model_that_is_right_at_one_length_refuses_any_other(kind, tmp_path):
+    net = Net(PINNED[kind]).eval()
+    lstmext.from_torch(net, X).save(tmp_path / "m.npz")
+    model = lstmext.load(tmp_path / "m.npz")
+    assert_close(model(OTHER[:, :6])[0], net(OTHER[:, :6]))
+    with pytest.raises(InputError, match="needs sequences of 6 steps, but gets one of 9"):
+        model(OTHER)
+    with pytest.raises(ModelError, match="can't stream"):
+        model.stream()
+
+
+@pytest.mark.parametrize("large", [lambda x: x.max() > 99, lambda x: x.max().item() > 99])
+def test_a_branch_that_no_copy_of_the_example_takes_is_refused(large):
+    with pytest.raises(ModelError, match=r"depends on the example's values.*line \d+ of .*test_from_torch"):
+        lstmext.from_torch(Net(lambda net, x: steps_of(net, x / 99 if large(x) else x)), X)
+
+
+class WithState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(5, 8, batch_first=True)
+
+    def forward(self, x, state: tuple[torch.Tensor, torch.Tensor]):
+        return self.lstm(x, state)
+
+
+class Keeping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.h, self.c = nn.LSTM(5, 8, batch_first=True), torch.zeros(1, 2, 8), torch.zeros(1, 2, 8)
+
+    def forward(self, x):
+        y, (self.h, self.c) = self.lstm(x, (self.h, self.c))
+        return y
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_that_takes_a_state():
+    net, state = WithState().eval(), tuple(torch.randn(2, 1, 2, 8))
+    model = lstmext.from_torch(torch.jit.script(net), (X, state))
+    assert_close(model(X, state)[0], net(X, state)[0])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_that_keeps_a_state_is_refused_and_left_alone():
+    net = torch.jit.script(Keeping().eval())
+    with pytest.raises(ModelError, match="keeps a state"):
+        lstmext.from_torch(net, X)
+    assert not net.h.any()
+
+
+@pytest.mark.parametrize("unwrap", [lambda program: program, lambda program: program.module()])
+def test_an_exported_program(unwrap):
+    net = nn.LSTM(5, 8, batch_first=True).eval()
+    with pytest.raises(InputError, match="pass the module that it was made from"):
+        lstmext.from_torch(unwrap(torch.export.export(net, (X,))), X)
+
+
+def test_a_failed_export_prints_nothing(capfd):
+    with pytest.raises(ModelError, match="can't export"):
+        lstmext.from_torch(Net(lambda net, x: net.lstm(x)[0].lgamma()), X)
+    assert capfd.readouterr() == ("", "")

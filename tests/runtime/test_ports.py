@@ -166,4 +166,4 @@ def test_state_refuses_what_it_cannot_carry_on_but_may_start_a_sequence():
     assert "one run can't carry on from another" in run_in_two_parts(valid, X0).stderr
     assert run_in_two_parts(valid, X0, {"h": "h0", "c": "c0"}).exit_code == 0
     both_ways = run_in_two_parts(chain_of([torch_layer(bidirectional=True)], False), X0)
-    assert both_ways.exit_code == 0 and "does not carry the earlier run on" in both_ways.stderr
+    assert both_ways.exit_code == 1 and "name them h0 and c0" in both_ways.stderr

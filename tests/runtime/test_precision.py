@@ -29,6 +29,7 @@ from builders import (
     program_of,
     random_call,
     spec_of,
+    time_major,
     torch_layer,
     torch_model,
     torch_weights,
@@ -138,10 +139,10 @@ def test_a_shared_matrix_is_narrowed_once_but_counts_against_the_limit_at_each_u
 
 
 def test_the_model_holds_no_float_copy():
-    LSTM.from_arrays(WEIGHTS, precision="int8")
+    time_major(WEIGHTS, precision="int8")
     tracemalloc.start()
     try:
-        model = LSTM.from_arrays(WEIGHTS, precision="int8")
+        model = time_major(WEIGHTS, precision="int8")
         gc.collect()
         held = tracemalloc.get_traced_memory()[0]
     finally:
@@ -153,8 +154,12 @@ def test_the_model_holds_no_float_copy():
 def test_every_way_to_a_model_takes_it_and_copies_keep_it(tmp_path, precision):
     np.savez(tmp_path / "w.npz", **WEIGHTS)
     lstmext.validate(tmp_path / "w.npz", precision=precision)
-    model = LSTM.from_arrays(WEIGHTS, precision=precision)
-    others = [lstmext.load(tmp_path / "w.npz", precision=precision), copy.copy(model), copy.deepcopy(model)]
+    model = time_major(WEIGHTS, precision=precision)
+    others = [
+        lstmext.load(tmp_path / "w.npz", batch_first=False, precision=precision),
+        copy.copy(model),
+        copy.deepcopy(model),
+    ]
     for other in (*others, LSTM.from_flat(list(WEIGHTS.values()), precision=precision)):
         assert other.precision == precision and (f"precision={precision}" in repr(other)) == bool(precision)
         assert_same_bits(other(X), model(X))
@@ -190,7 +195,7 @@ def test_refusals(make, weights, options, message):
 
 @pytest.fixture
 def bundle(tmp_path):
-    LSTM.from_arrays(WEIGHTS, precision="int8").save(tmp_path / "int8.npz")
+    time_major(WEIGHTS, precision="int8").save(tmp_path / "int8.npz")
     return tmp_path / "int8.npz"
 
 
@@ -215,7 +220,7 @@ def test_a_narrow_bundle_is_rounded_again_for_another_precision(bundle, tmp_path
 
 def test_narrow_arrays_are_copied(bundle):
     arrays = dict(np.load(bundle))
-    model = LSTM.from_arrays(arrays)
+    model = time_major(arrays)
     assert not any(np.shares_memory(one.values, array) for one in products(model) for array in arrays.values())
     assert all(array.flags.writeable for array in arrays.values())
 

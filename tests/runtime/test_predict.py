@@ -13,9 +13,22 @@ from lstmext import InputError
 from lstmext.formats.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.spec import Node, Output
+from lstmext.ir.stages import LAST
 from lstmext.runtime import predicting, windows
 
-from builders import each, headed_model, mapped, model_of, normal, random_call, rows_of, spec_of, steps_of, torch_layer
+from builders import (
+    each,
+    headed_model,
+    mapped,
+    masked_chain,
+    model_of,
+    normal,
+    random_call,
+    rows_of,
+    spec_of,
+    steps_of,
+    torch_layer,
+)
 from networks import STEPS
 from strategies import networks
 
@@ -97,7 +110,7 @@ def test_each_window_gives_the_bits_that_it_gives_alone(monkeypatch, spec, hop, 
 @given(networks(), st.lists(st.integers(0, 20), max_size=6), st.sampled_from([500, 1 << 22]))
 def test_each_of_a_list_gives_the_bits_that_it_gives_alone(monkeypatch, spec, lengths, room):
     monkeypatch.setattr(predicting, "VALUES_IN_A_PIECE", room)
-    model = model_of(spec, "simd", "float32")
+    model = model_of(replace(spec, length_rule="example"), "simd", "float32")
     assume(len(model.inputs) == 1 and model.inputs[0].kind != "vector")
     xs = [random_call(model, steps, 1, seed=steps)[0][:, 0] for steps in lengths]
     results = model.predict(xs)
@@ -162,16 +175,49 @@ def test_a_forecast_takes_columns():
     same(headed_model().forecast(FRAME, 2, columns="Close"), headed_model().forecast(FRAME.Close, 2))
 
 
-def test_likely_slips_are_told():
-    with pytest.warns(UserWarning, match="all 30 rows were run as one sequence, though the file was built for 5"):
-        headed_model(steps=5).predict(FRAME.Close)
-    with pytest.warns(UserWarning, match=r"100 rows of 2 samples.*pass x\.T"):
+def test_a_sound_whose_columns_are_channels_is_refused():
+    with pytest.raises(InputError, match=r"shape \(100, 2\).*Pass x\.T"):
         model_of(replace(spec_of(headed_model()), sample_rate=8000.0)).predict(np.zeros((100, 2)))
 
 
+def test_the_files_length_slides_along_a_frame_or_a_series():
+    model, values = headed_model(steps=5), FRAME.Close.to_numpy()[:, None]
+    wanted = np.stack([model(values[start : start + 5])[0] for start in range(26)])
+    np.testing.assert_array_equal(model.predict(FRAME.Close), wanted)
+    np.testing.assert_array_equal(model.predict(FRAME, columns="Close", hop=2), wanted[::2])
+    np.testing.assert_array_equal(model.predict([FRAME.Close, FRAME.Close[:6]])[1], wanted[:2])
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (normal(4), {}),
+        (normal(9, 1), {}),
+        (normal(3, 4), {}),
+        (normal(5, 9, 1), {}),
+        ([normal(5), normal(4)], {}),
+        (normal(2, 5, 1), {"lengths": [5, 3]}),
+    ],
+)
+def test_any_other_length_is_refused(x, options):
+    with pytest.raises(InputError, match=r"built for 5\..*padding.*window=5"):
+        headed_model(steps=5).predict(x, **options)
+
+
+def test_other_models_and_the_plain_call_take_any_length():
+    x, model = normal(2, 9, 1), headed_model(steps=5)
+    example = model_of(replace(spec_of(model), length_rule="example"))
+    np.testing.assert_array_equal(example.predict(x), model(x)[0])
+    assert headed_model(steps=5, pooled=False).predict(x).shape == (2, 9, 1)
+    masked = masked_chain("repeat", 0.0, LAST)
+    masked = model_of(replace(masked, nodes=(Node(replace(masked.inputs[0], steps=5)), *masked.nodes[1:])))
+    np.testing.assert_array_equal(masked.predict(normal(9, 5)), masked(normal(9, 5))[0])
+
+
 def test_a_file_of_one_step_may_be_stateful():
-    with pytest.warns(UserWarning, match="from the last step alone"):
+    with pytest.raises(InputError, match=r"built for one step.*window=1"):
         headed_model(steps=1).forecast(X, 2)
+    np.testing.assert_array_equal(headed_model(steps=1).forecast(X, 1, window=1)[0], headed_model()(X[-1:])[0])
 
 
 @pytest.mark.parametrize(

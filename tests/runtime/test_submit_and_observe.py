@@ -9,7 +9,7 @@ import pytest
 import lstmext
 from lstmext import InputError
 
-from builders import assert_same_bits, normal, torch_model, torch_weights
+from builders import assert_same_bits, normal, time_major, torch_model, torch_weights
 
 X = normal(6, 3, 5)
 SQUARE = torch_model(hidden=5)
@@ -46,7 +46,7 @@ def test_asyncio():
 
 def test_an_observer_gets_every_stage_until_it_is_removed(backend):
     weights = torch_weights(bidirectional=True) | {"table": normal(9, 5), "fc": normal(2, 14)}
-    model, events = lstmext.LSTM.from_arrays(weights, select="table,.,fc,last,softmax", backend=backend), []
+    model, events = time_major(weights, select="table,.,fc,last,softmax", backend=backend), []
     tokens, lstm_flops = [[1, 2], [3, 4], [5, 6]], 2 * 2 * 28 * (5 + 7)
     plain, handle = model(tokens, lengths=[3, 1]), model.add_observer(events.append)
     assert_same_bits(model(tokens, lengths=[3, 1]), plain)

@@ -27,7 +27,7 @@ def write_program(
         # A file may go with code of any name.
         facts, code, _ = _write_code(program, "model", max_steps, True)
         sizes = [str(facts[fact]) for fact in ("port_sizes", "cells", "h_width", "c_width", "stored_rows", "panel")]
-        file = WeightsFile(weights.floats(), [*sizes, *code.values()])
+        file = WeightsFile(weights.floats(), [*sizes, *code.values(), template("loader.c")])
         values |= file.values()
         sections["loader"], files[".weights"] = render(template("loader.c"), values), file.contents
     sections["target"] = render(template("target.c"), values)

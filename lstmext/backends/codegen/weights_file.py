@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -23,10 +24,8 @@ class WeightsFile:
         tokens = without_comments("\n".join(code)).split()
         self._fingerprint = hashlib.sha256(" ".join(tokens).encode()).digest()[:_FINGERPRINT_BYTES]
         self._floats = len(floats)
-        words = floats.astype("<f4").view(_WORD)
-        sums = np.cumsum(words, dtype=np.uint32)
-        checksums = np.array([sums[-1], sums.sum(dtype=np.uint32)], _WORD)
-        self.contents = b"".join([_SIGNATURE, self._fingerprint, checksums.tobytes(), words.tobytes()])
+        data = floats.astype("<f4").tobytes()
+        self.contents = b"".join([_SIGNATURE, self._fingerprint, zlib.crc32(data).to_bytes(4, "little"), data])
 
     def values(self) -> dict[str, object]:
         return {

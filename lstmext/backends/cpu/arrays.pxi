@@ -97,17 +97,16 @@ cdef inline lstmext_sequence sequence_of(cnp.ndarray array, Form *form) noexcept
 @cython.final
 cdef class Frame:
     cdef object layout
-    cdef Py_ssize_t mode  # a stream's rows for a step, or else TIME_MAJOR or BATCH_FIRST
+    cdef Py_ssize_t mode  # a stream's rows for a step, or else TIME_MAJOR, BATCH_FIRST or OWN_LAYOUT
     cdef size_t rows
     cdef double steps  # of the longest input, and at least one
-    cdef bint has_batch_axis
     cdef Form h, c
     cdef Form *x
     cdef Form *y
 
     def __cinit__(self, layout, mode):
         self.layout, self.mode, self.rows = layout, mode, layout.rows
-        self.steps, self.has_batch_axis = max(1, *layout.steps), bool(layout.batch)
+        self.steps = max(1, *layout.steps)
         self.h, self.c = form_of(layout.h), form_of(layout.c)
         self.x = <Form *> PyMem_Malloc((len(layout.x) + len(layout.y)) * sizeof(Form))
         if not self.x:

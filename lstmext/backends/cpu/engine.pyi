@@ -37,7 +37,7 @@ class Engine:
         workspace: Workspace | None = None,
         threads: int | None = None,
         wants_y: bool = True,
-        memory: Array | None = None,
+        wants_memory: bool = True,
         profile: Array | None = None,
     ) -> tuple[Any, Any]: ...
 
@@ -55,5 +55,13 @@ class Stepper:
     @property
     def _guard(self) -> Guard: ...
     def step(self, x_t: Any, *, rows: ArrayLike | None = None, out: Any = None) -> Any: ...
-    def feed(self, chunk: Any, *, rows: ArrayLike | None = None, lengths: Any = None, out: Any = None) -> Any: ...
+    def feed(
+        self,
+        chunk: Any,
+        *,
+        rows: ArrayLike | None = None,
+        lengths: Any = None,
+        batch_first: bool | None = None,
+        out: Any = None,
+    ) -> Any: ...
     def _put(self, rows: Array, parts: Sequence[Array]) -> None: ...

@@ -16,11 +16,14 @@ from lstmext.backends.cpu.api cimport *
 
 import threading
 
+import numpy as np
+
 from lstmext.arguments import check_flag, distinct_rows, whole_number
 from lstmext.backends.cpu.describing import describe
 from lstmext.backends.layouts import check_chunk
 from lstmext.errors import InputError
 from lstmext.ir.narrow import Narrow
+from lstmext.state import State, state_of
 
 cnp.import_array()
 
@@ -34,6 +37,7 @@ cdef enum:
     RECENT_FRAMES = 61  # those that it finds without making a key
     TIME_MAJOR = -1
     BATCH_FIRST = -2
+    OWN_LAYOUT = -3  # the model's
 
 cdef size_t default_threads = 1
 cdef unsigned long main_thread
@@ -122,7 +126,7 @@ cdef class Engine:
     cdef int type_number
     cdef Py_ssize_t input_count, output_count
     cdef int64_t tokens[MOST_PORTS]  # the size of each input's vocabulary
-    cdef bint batch_first, stores_state, takes_plain_arrays
+    cdef bint has_own_start, has_plain_state, carries_memory, takes_plain_arrays
     cdef double row_flops  # of one step
     cdef dict frames
     cdef list recent_frames
@@ -134,13 +138,15 @@ cdef class Engine:
             blas = describe_blas(routines)
         program, self.signature, self.frames = signature.program, signature, {}
         self.recent_frames = [None] * RECENT_FRAMES
-        self.type_number, self.batch_first = signature.dtype.num, signature.batch_first
+        self.type_number = signature.dtype.num
         self.input_count, self.output_count = len(program.inputs), len(program.outputs)
         assert max(self.input_count, self.output_count) <= MOST_PORTS
         for number, given in enumerate(program.inputs):
             self.tokens[number] = given.tokens
         self.takes_plain_arrays = not any([given.tokens or given.inner for given in program.inputs])
-        self.stores_state = signature.stored_state is not None
+        self.has_own_start = signature.stored_state is not None or program.needs_state
+        self.carries_memory = program.carries_memory
+        self.has_plain_state = not (program.carries_memory or signature.ends_sequences)
         self.row_flops = sum(program.flops(dict.fromkeys(program.clocks, 1))) + FLOPS_PER_CELL * max(program.cells, 1)
 
         description = describe(program)
@@ -156,12 +162,11 @@ cdef class Engine:
 
     def run(
         self, x, state=None, *, lengths=None, batch_first=None, out=None, workspace=None, threads=None,
-        bint wants_y=True, cnp.ndarray memory=None, cnp.ndarray profile=None,
+        bint wants_y=True, bint wants_memory=True, cnp.ndarray profile=None,
     ):
         """As in backends.Engine."""
-        cdef bint rows_first = self.batch_first if batch_first is None else check_flag("batch_first", batch_first)
         inputs = self.read_x(x, True)
-        cdef Frame frame = self.frame_of(inputs, BATCH_FIRST if rows_first else TIME_MAJOR)
+        cdef Frame frame = self.frame_of(inputs, mode_of(batch_first))
         cdef lstmext_call call
         cdef lstmext_input xs[MOST_PORTS]
         cdef lstmext_sequence ys[MOST_PORTS]
@@ -170,13 +175,16 @@ cdef class Engine:
             lengths = self.read_lengths(xs, lengths, frame)
 
         cdef tuple initial = ()
-        if state is not None or self.stores_state:
+        if state is not None or self.has_own_start:
             initial = self.read_state(state, frame)
             call.h0, call.c0 = data_of(initial[0]), data_of(initial[1])
         cdef tuple final = (empty(&frame.h, self.type_number), empty(&frame.c, self.type_number))
+        memory = None if self.has_plain_state else self.signature.memory_in(state, frame.rows)
         if memory is not None:
+            memory = self.signature.convert_memory(memory)
             call.memory0 = data_of(memory)
-            final += (like(memory),)
+        if self.carries_memory and wants_memory:
+            final += (np.empty((frame.rows, self.signature.program.memory.size), self.signature.dtype),)
         leave_state_in(&call, final)
 
         outputs = None
@@ -184,18 +192,17 @@ cdef class Engine:
             outputs, call.y = self.make_y(ys, frame, out, inputs, initial), ys
         call.profile = <int64_t *> data_of(profile)
         self.execute_until_signal(&call, workspace, threads, [])
-        return None if outputs is None else deliver(outputs, out), final
+        y = None if outputs is None else deliver(outputs, out)
+        return y, State(final) if self.has_plain_state else state_of(final, self.signature.ends_sequences)
 
-    cdef advance(self, Stepper stream, x, bint timed, rows, lengths, out):
+    cdef advance(self, Stepper stream, x, bint timed, rows, lengths, batch_first, out):
         """Runs a step, or a chunk if `timed`, and returns y. The stream's contiguous state is updated in place."""
         cdef int64_t *chosen = NULL if rows is None else stream.choose(rows)
         cdef Py_ssize_t count = stream._batch if rows is None else stream.selection.count
         inputs = self.read_x(x, timed)
-        cdef Frame frame = self.frame_of(inputs, (BATCH_FIRST if self.batch_first else TIME_MAJOR) if timed else count)
+        cdef Frame frame = self.frame_of(inputs, mode_of(batch_first) if timed else count)
         if <Py_ssize_t> frame.rows != count:
             check_chunk(frame.layout, count, rows is not None)
-        if timed and frame.has_batch_axis and stream._core.may_warn:
-            stream._core.warn_of_layout()
 
         cdef lstmext_call call
         cdef lstmext_input xs[MOST_PORTS]
@@ -255,7 +262,8 @@ cdef class Engine:
             if len(self.frames) >= MOST_FRAMES:
                 self.frames.clear()
             signature = self.signature
-            layout = signature.step_layout(shapes, mode) if mode >= 0 else signature.layout(shapes, mode == BATCH_FIRST)
+            asked = None if mode == OWN_LAYOUT else mode == BATCH_FIRST
+            layout = signature.step_layout(shapes, mode) if mode >= 0 else signature.layout(shapes, asked)
             frame = self.frames[shapes, mode] = Frame(layout, mode)
         self.recent_frames[place] = frame
         return frame
@@ -269,9 +277,10 @@ cdef class Engine:
         return converted
 
     cdef tuple read_state(self, state, Frame frame):
-        if type(state) is tuple and len(<tuple> state) == 2:
-            if self.is_ready(state[0], &frame.h) and self.is_ready(state[1], &frame.c):
-                return state
+        if isinstance(state, tuple) and len(state) == 2:
+            h, c = state
+            if self.is_ready(h, &frame.h) and self.is_ready(c, &frame.c):
+                return h, c
         batch = frame.layout.batch
         return self.signature.default_state(batch) if state is None else self.signature.convert_state(state, batch)
 
@@ -353,6 +362,12 @@ cdef class Engine:
             spare_workspaces.append(memory)
         if status == LSTMEXT_NO_MEMORY:
             raise MemoryError(f"there is not enough scratch memory for {call.x.steps} steps of {call.batch} rows")
+
+
+cdef inline Py_ssize_t mode_of(batch_first) except 0:
+    if batch_first is None:
+        return OWN_LAYOUT
+    return BATCH_FIRST if check_flag("batch_first", batch_first) else TIME_MAJOR
 
 
 cdef void start_call(lstmext_call *call, lstmext_input *xs, inputs, Frame frame) noexcept:

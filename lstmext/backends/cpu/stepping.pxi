@@ -39,12 +39,12 @@ cdef class Stepper:
         self._guard.take()
         try:
             if type(self._engine) is Engine:
-                return (<Engine> self._engine).advance(self, x_t, False, rows, None, out)
+                return (<Engine> self._engine).advance(self, x_t, False, rows, None, None, out)
             return self._step_as_a_run(x_t, rows, out)
         finally:
             self._guard.busy = False
 
-    def feed(self, chunk, *, rows=None, lengths=None, out=None):
+    def feed(self, chunk, *, rows=None, lengths=None, batch_first=None, out=None):
         """Advance over a chunk, shaped as for the model's call, and return its y.
 
         With `rows`, those alone advance, and the chunk, `lengths` and y have one row for each.
@@ -52,8 +52,8 @@ cdef class Stepper:
         self._guard.take()
         try:
             if type(self._engine) is Engine and not self._core.observers:
-                return (<Engine> self._engine).advance(self, chunk, True, rows, lengths, out)
-            return self._feed_as_a_run(chunk, rows, lengths, out)
+                return (<Engine> self._engine).advance(self, chunk, True, rows, lengths, batch_first, out)
+            return self._feed_as_a_run(chunk, rows, lengths, batch_first, out)
         finally:
             self._guard.busy = False
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lstmext.arguments import whole_number
-from lstmext.arrays import Array, on_device, real_array
+from lstmext.arguments import check_flag, whole_number
+from lstmext.arrays import Array, on_device
 from lstmext.backends.cpu import Workspace
 from lstmext.backends.layouts import Form, Layout, Shape
 from lstmext.backends.opencl import discovery, pieces, transfer
@@ -21,6 +21,7 @@ from lstmext.backends.opencl.queues import Queue, queue_for
 from lstmext.backends.signature import Signature, alone_or_all
 from lstmext.errors import InputError
 from lstmext.ir.program import Program
+from lstmext.state import state_of
 
 
 class DeviceSignature(Signature):
@@ -71,7 +72,7 @@ class Engine:
         workspace: Workspace | None = None,
         threads: int | None = None,
         wants_y: bool = True,
-        memory: Any = None,
+        wants_memory: bool = True,
         profile: Array | None = None,
     ) -> tuple[Any, Any]:
         """As in backends.Engine."""
@@ -87,7 +88,9 @@ class Engine:
         for part in out if isinstance(out, tuple | list) else (out,):
             transfer.check_together(resident, part)
         with reporting(queue.device.name):
-            given = self._read_arguments(queue, inputs, state, lengths, memory, rows_first)
+            given = self._read_arguments(
+                queue, inputs, state, lengths, wants_memory, check_flag("batch_first", batch_first)
+            )
             outs = () if out is None else signature.each_out(out, given.layout)
             if profile is not None:
                 self._count_steps(given, profile)
@@ -102,10 +105,16 @@ class Engine:
                 del run, whole  # which hold buffers
                 with queue.device.lock:
                     queue.tidy()
-        return alone_or_all(outs or y) if wants_y else None, tuple(final)
+        return alone_or_all(outs or y) if wants_y else None, state_of(final, signature.ends_sequences)
 
     def _read_arguments(
-        self, queue: Queue, inputs: Sequence[Any], state: Any, lengths: Any, memory: Any, batch_first: bool
+        self,
+        queue: Queue,
+        inputs: Sequence[Any],
+        state: Any,
+        lengths: Any,
+        wants_memory: bool,
+        batch_first: bool | None,
     ) -> Arguments:
         signature = self.signature
         x = [signature.input_for(queue, number, part) for number, part in enumerate(inputs)]
@@ -114,9 +123,12 @@ class Engine:
         for number, inlet in enumerate(signature.program.inputs):
             if inlet.tokens:
                 self._check_tokens(number, x[number], layout.x[number], lengths[number] if lengths else None)
+        start, memory = self._read_state(queue, state, layout), signature.memory_in(state, layout.rows)
+        if memory is None and wants_memory and signature.program.carries_memory:
+            memory = signature.default_memory(layout.rows)
         if not (memory is None or transfer.is_ready(memory, queue, signature.dtype)):
-            memory = real_array("memory", memory, InputError)
-        return Arguments(layout, x, lengths, (*self._read_state(queue, state, layout), memory))
+            memory = signature.convert_memory(memory)
+        return Arguments(layout, x, lengths, (*start, memory))
 
     def _check_tokens(self, number: int, tokens: Array, form: Form, lengths: Array | None) -> None:
         """Padding may hold anything. What is no token there becomes token 0, in our private copy."""
@@ -131,7 +143,8 @@ class Engine:
     def _read_state(self, queue: Queue, state: Any, layout: Layout) -> Sequence[Any]:
         signature = self.signature
         if state is None:
-            return signature.default_state(layout.batch) if signature.stored_state else (None, None)
+            has_own_start = signature.stored_state or signature.program.needs_state
+            return signature.default_state(layout.batch) if has_own_start else (None, None)
         ready = isinstance(state, tuple | list) and all(transfer.is_ready(x, queue, signature.dtype) for x in state)
         fits = ready and [part.shape for part in state] == [layout.h, layout.c]
         return state if fits else signature.convert_state(state, layout.batch)

@@ -9,14 +9,15 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
-from lstmext.formats.bundle import version1, version2
+from lstmext.formats.bundle import version1, version2, version3
+from lstmext.io import json_text
 from lstmext.io.files import replacing
 from lstmext.ir.spec import Spec
 
 ENTRY = "lstmext.json"
-VERSION = 2
+VERSION = 3
 
-_READERS = {1: version1.read, 2: version2.read}
+_READERS = {1: version1.read, 2: version2.read, 3: version3.read}
 
 
 def write(spec: Spec, path: Path) -> None:
@@ -25,7 +26,7 @@ def write(spec: Spec, path: Path) -> None:
 
 
 def to_arrays(spec: Spec) -> dict[str, Any]:
-    model, arrays = version2.write(spec)
+    model, arrays = version3.write(spec)
     return {ENTRY: np.array(json.dumps({"version": VERSION, "model": model})), **arrays}
 
 
@@ -38,7 +39,7 @@ def from_arrays(arrays: Mapping[str, Any]) -> Spec:
         return used.setdefault(name, np.asarray(arrays[name]))
 
     try:
-        document = json.loads(str(arrays[ENTRY]))
+        document = json_text.parse(str(arrays[ENTRY]), ModelError)
         if document["version"] not in _READERS:
             raise ModelError(
                 f"the bundle has format version {document['version']}, but this release reads up to {VERSION}; "

@@ -19,6 +19,12 @@ class Record:
         self.make = make
         self.fields = {name.partition("=")[0]: name.rpartition("=")[2] for name in names.split()}
 
+    def extended(self, names: str) -> Record:
+        """As a later version has it, with more fields."""
+        later = Record(self.make, names)
+        later.fields = self.fields | later.fields
+        return later
+
 
 def decode(part: Any, records: Mapping[str, Record], take: Take) -> Any:
     """Raises KeyError or TypeError for what the records don't describe."""

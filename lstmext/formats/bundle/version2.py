@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from lstmext.arrays import Array
-from lstmext.formats.bundle.records import Record, Take, decode, encode
+from lstmext.formats.bundle.records import Record, Take, decode
 from lstmext.ir import stages
 from lstmext.ir.narrow import Narrow
 from lstmext.ir.spec import Node, Output, Spec
@@ -54,13 +54,8 @@ RECORDS = {
 }
 
 
-def write(spec: Spec) -> tuple[Any, dict[str, Array]]:
-    arrays: dict[str, Array] = {}
-    return encode(spec, RECORDS, arrays), arrays
-
-
-def read(model: Any, take: Take) -> Spec:
-    spec = decode(model, RECORDS, take)
+def read(model: Any, take: Take, records: Mapping[str, Record] = RECORDS) -> Spec:
+    spec = decode(model, records, take)
     if not isinstance(spec, Spec) or not (_are_all(spec.nodes, Node) and _are_all(spec.outputs, Output)):
         raise TypeError("it does not describe a model")
     return spec

@@ -15,10 +15,19 @@ def inline_if(graph: Graph, condition: str, outputs: Sequence[str], when_true: G
     results = [
         _inline(graph, branch, (condition, branch is when_true), outputs[0]) for branch in (when_true, when_false)
     ]
-    ops = {node.op for branch in (when_true, when_false) for node in branch.nodes}
-    choose = partial(_choose, ops <= {"Constant", "Identity", "Squeeze", "Unsqueeze"})
-    for output, *choices in zip(outputs, *results, strict=True):
-        graph.nodes.append(Node(output, "If", [condition, *choices], [output], choose, "branch"))
+    for place, (output, *choices) in enumerate(zip(outputs, *results, strict=True)):
+        same_values = len({_unsqueezed(branch, branch.outputs[place]) for branch in (when_true, when_false)}) == 1
+        graph.nodes.append(Node(output, "If", [condition, *choices], [output], partial(_choose, same_values), "branch"))
+
+
+def _unsqueezed(branch: Graph, name: str) -> object:
+    """The outer tensor whose values a branch's result holds, if the branch only adds and drops axes."""
+    for node in reversed(branch.nodes):
+        if name in node.outputs:
+            if node.op not in ("Identity", "Squeeze", "Unsqueeze"):
+                return node
+            name = node.inputs[0]
+    return object() if name in branch.constants else name
 
 
 def _inline(graph: Graph, branch: Graph, guard: tuple[str, bool], owner: str) -> list[str]:
@@ -39,6 +48,6 @@ def _inline(graph: Graph, branch: Graph, guard: tuple[str, bool], owner: str) ->
 def _choose(same_values: bool, condition: Value, when_true: Value, when_false: Value) -> Value:
     if (holds := truth(condition)) is None:
         raise ModelError("its condition is not settled by constants")
-    if known(condition).unsettled and not same_values:
+    if known(condition).from_sizes and not same_values:
         raise ModelError("its condition depends on a size that the file leaves open; export it with that fixed")
     return when_true if holds else when_false

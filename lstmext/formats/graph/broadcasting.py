@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -34,8 +35,8 @@ def as_data(x: Tensor, network: Network) -> Tensor:
     """A constant as a node of the network."""
     if x.is_data:
         return x
-    if x.elsewhere is not None and x.from_sizes and x.values.size == 1:
-        ids = network.ids(network.count_of_steps(x.values.item(), x.elsewhere.item()))
+    if x.origins is not None and x.from_sizes and x.values.size == 1:
+        ids = network.ids(network.count_of_steps(x.origins.item()))
         return Tensor(ids.reshape(x.values.shape), x.spans, True, network)
     values = distinct(fixed(replace(x, stretched=False), "its operand"))
     if values.size == 1 and values.item() == -math.inf:  # as a mask fills in; no stage may hold it
@@ -61,7 +62,7 @@ def _common_spans(parts: Sequence[Tensor], axis: int) -> tuple[Span, ...]:
         raise ModelError("it joins tensors whose steps or rows don't line up")
     if any(x.shape[axis] not in (1, marked[0].shape[axis]) for x in parts):
         raise ModelError(f"an operand does not fit the {marked[0].labels(axis)[0]} axis: {_VARIES}")
-    return max((x.spans[axis] for x in marked), key=lambda spans: sum(span.size != span.elsewhere for span in spans))
+    return max((x.spans[axis] for x in marked), key=lambda spans: sum(bool(span.formula) for span in spans))
 
 
 def _without_doubles(spans: Sequence[tuple[Span, ...]]) -> Spans:
@@ -82,7 +83,7 @@ def _fitted(x: Tensor, spans: Spans, network: Network) -> Tensor:
     for axis, held in enumerate(spans):
         if held and not x.labels(axis) and x.shape[axis] != 1:
             if is_uniform(x.values, axis):
-                x = replace(x, values=x.values[(slice(None),) * axis + (slice(1),)], elsewhere=None)
+                x = x.moved(itemgetter((slice(None),) * axis + (slice(1),)), x.spans)
             elif [span[:2] for span in held] == [("time", x.shape[axis])]:
                 time = axis
             else:

@@ -10,9 +10,9 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph import evaluating
+from lstmext.formats.graph import evaluating, formulas
 from lstmext.formats.graph.broadcasting import aligned, as_data
-from lstmext.formats.graph.network import places_in
+from lstmext.formats.graph.network import STEP_NUMBERS, places_in
 from lstmext.formats.graph.numerics import unique
 from lstmext.formats.graph.tensors import Tensor, Value, constant, folded, is_constant, known, with_rank
 from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
@@ -33,6 +33,8 @@ def combine(operation: Operation, first: Value | float, second: Value | float) -
     if not (a.is_data or b.is_data):
         return _of_constants(operation, a, b)
     check_exact(operation, a, b)
+    if operation == "multiply" and (_has_several_steps(a, b) or _has_several_steps(b, a)):
+        return a if a.is_data else b
     whole, (a, b) = _is_whole(a) and _is_whole(b), aligned([a, b])
     x, other = (a, b) if a.is_data else (b, a)
     network = x.network
@@ -50,6 +52,14 @@ def combine(operation: Operation, first: Value | float, second: Value | float) -
     columns, spread = _distinct([as_data(a, network), as_data(b, network)])
     place = network.add(Join(operation), *(x.node(ids[:1] if (ids == ids[0]).all() else ids) for ids in columns))
     return replace(x, values=network.ids(place)[spread], whole=whole)
+
+
+def _has_several_steps(truth: Tensor, numbers: Tensor) -> bool:
+    """Whether these are T > 1 and the steps' numbers. TensorFlow multiplies them, to no effect: a lone step is 0."""
+    if truth.origins is None or truth.ndim or not numbers.is_data or numbers.values.tolist() != [STEP_NUMBERS]:
+        return False
+    steps = numbers.time and numbers.time.formula
+    return steps is not None and truth.origins.item() == formulas.RULES[np.greater](steps, 1)
 
 
 def with_constant(operation: Operation, values: Array, data_first: bool) -> list[Stage]:
@@ -106,10 +116,12 @@ def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
 def _of_constants(operation: Operation, a: Tensor, b: Tensor) -> Tensor:
     if operation in ("prelu", "where"):
         return folded(lambda *arrays: evaluating.evaluate(Join(operation), arrays), a, b)
-    result = folded(_divide if operation == "divide" else getattr(np, operation), a, b)
-    if operation in ("maximum", "minimum") and (a.from_sizes or b.from_sizes) and not result.from_sizes:
-        return replace(result, elsewhere=result.values + 1)  # two lengths on one side of a bound don't make it fixed
-    return result
+    if operation != "divide":
+        return folded(getattr(np, operation), a, b)
+    rounds = a.values.dtype.kind in "iu"
+    return folded(
+        _divide, a, b, rule=(lambda *terms: formulas.truncate(formulas.divide(*terms))) if rounds else formulas.divide
+    )
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -152,16 +164,16 @@ def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
     if not x.is_data:
         if not is_float and dtype.kind not in "biu":  # each format has its own way to saturate a narrower type
             raise ModelError(f"it converts to {dtype.name}")
-        return folded(lambda values: values.astype(dtype), x)
+        return folded(lambda values: values.astype(dtype), x, rule=formulas.cast(dtype))
     if dtype.kind == "b":
         return differs(x, constant(0))
     is_wide = dtype.name in ("float32", "float64", "int32", "int64")
-    if is_wide if _is_tokens(x) else is_float or (is_wide and x.whole):
+    if is_wide if is_tokens(x) else is_float or (is_wide and x.whole):
         return replace(x, whole=not is_float)
     raise ModelError(f"it rounds the data to {dtype.name}")
 
 
-def _is_tokens(x: Tensor) -> bool:
+def is_tokens(x: Tensor) -> bool:
     return x.is_data and any(at >= 0 and x.network.builder.values[at].kind == "tokens" for at in places_in(x.values))
 
 
@@ -176,7 +188,7 @@ def differs(first: Value, second: Value) -> Tensor:
     if b.is_data or b.values.size != 1 or b.from_sizes:
         return replace(activate(combine("subtract", a, b), Activation("differs")), whole=True)
     a, number = with_rank(a, b.ndim), float(b.values.item())
-    if _is_tokens(a):
+    if is_tokens(a):
         ids = a.network.mapped(a.values, lambda place: a.network.add(Mask(number), place))
         return replace(a, values=ids, whole=True)
     return replace(activate(a, Activation("differs", number)), whole=True)

@@ -37,11 +37,18 @@ class Reading(NamedTuple):
         marked = [axis for axis in (self.time, self.batch) if axis is not None]
         return max(marked, default=-1) < len(marked)
 
+    @property
+    def is_one_step(self) -> bool:
+        """Whether a batch of these has no axis for time, or one of them has a single step."""
+        return not self.is_vector and (self.time is None or (self.batch is None and self.steps == 1))
+
     def stage(self, name: str) -> Input:
         inner = tuple(self.features) if len(self.features) > 1 and self.features_last and not self.tokens else ()
         steps = None if self.time is None else self.steps
         kind: Kind = "tokens" if self.tokens else "vector" if self.is_vector else "sequence"
-        return Input(name, kind, math.prod(self.features), steps, inner)
+        return Input(
+            name, kind, math.prod(self.features), steps, inner, self.time is not None and not self.features_last
+        )
 
 
 class Roles:

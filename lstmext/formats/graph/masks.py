@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Literal
 
@@ -10,12 +11,13 @@ import numpy as np
 from lstmext.errors import ModelError
 from lstmext.formats.graph import reductions
 from lstmext.formats.graph.broadcasting import aligned
-from lstmext.formats.graph.elementwise import activate, combine, differs, negation
+from lstmext.formats.graph.elementwise import activate, combine, differs, is_tokens, negation
 from lstmext.formats.graph.network import NODE_STRIDE, STEP_NUMBERS, places_in
-from lstmext.formats.graph.tensors import Tensor, Value, constant, folded, is_constant, is_zero, known
+from lstmext.formats.graph.tensors import Tensor, Value, constant, folded, is_constant, is_zero, known, with_rank
 from lstmext.ir.stages import Activation, Convolution, Scale, Window
 
 Ordering = Literal["less", "less_equal", "greater", "greater_equal"]
+_MOST_SPECIAL_TOKENS = 16  # that a comparison may hide; each takes a mask of its own
 
 
 def compare(ordering: Ordering, first: Value, second: Value) -> Tensor:
@@ -25,9 +27,28 @@ def compare(ordering: Ordering, first: Value, second: Value) -> Tensor:
     (low, high), strict = (a, b) if "less" in ordering else (b, a), "equal" not in ordering
     if _is_lengths(high if strict else low):
         return _within(low, high) if strict else negation(_within(high, low))
+    if is_tokens(high) and _is_number(low):
+        bound = low.values.item()
+        return _at_least(with_rank(high, low.ndim), math.floor(bound) + 1 if strict else math.ceil(bound))
+    if is_tokens(low) and _is_number(high):
+        return negation(compare("greater_equal" if strict else "greater", low, high))
     gap = combine("subtract", high, low)
     at_least = negation(activate(combine("minimum", gap, 0), Activation("differs")))  # false for NaN
     return combine("multiply", at_least, differs(gap, constant(0))) if strict else at_least
+
+
+def _is_number(x: Tensor) -> bool:
+    return not x.is_data and not x.from_sizes and x.values.size == 1
+
+
+def _at_least(tokens: Tensor, least: int) -> Tensor:
+    """No token is negative, so one that is at least n is none of the first n."""
+    if least > _MOST_SPECIAL_TOKENS:
+        raise ModelError(f"it sets apart the first {least} tokens, where a mask may hide up to {_MOST_SPECIAL_TOKENS}")
+    shown = differs(tokens, constant(min(least, 1) - 1))
+    for token in range(1, least):
+        shown = combine("multiply", shown, differs(tokens, constant(token)))
+    return shown
 
 
 def _is_lengths(x: Tensor) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph.outcomes import Outcome
-from lstmext.records import record
+from lstmext.records import cached_property, record
 
 # A lookup's second operand may be tokens, and an ordering's either operand may be the lengths.
 NodeKind = Literal["recurrent", "loop", "branch", "lookup", "move", "join", "shape", "ordering", "other"]
@@ -28,7 +27,6 @@ class Node:
     describe: Callable[..., Outcome]  # takes the operands' values, with None for an absent one
     kind: NodeKind
     supported: bool = True  # the format knows this kind of operator
-    plain: bool = False  # a plain chain may hold it: see `outputs`
     lengths: str = ""  # the operand that gives a recurrent operator its rows' lengths
     carried: Sequence[str] = ()  # the operands that a loop replaces as it goes
     guards: Sequence[tuple[str, bool]] = ()  # it runs only if each of these conditions has that truth
@@ -58,7 +56,7 @@ class Graph:
     variables: set[str] = field(default_factory=set)  # the inputs that the file keeps for itself between calls
     doubles: bool = False  # it computes in float64
     dequantised: bool = False
-    keeps_outputs: bool = False  # even the earlier points of a plain chain
+    numbers_ends: bool = False  # its converter writes the end of a fixed axis as a number, whatever the model had
 
     @cached_property
     def named(self) -> dict[str, list[Node]]:

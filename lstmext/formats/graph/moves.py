@@ -16,20 +16,21 @@ from lstmext.errors import ModelError, listed
 from lstmext.formats.graph import steps
 from lstmext.formats.graph.broadcasting import aligned, as_data
 from lstmext.formats.graph.network import STEP_NUMBERS
-from lstmext.formats.graph.sizes import GROWS, Size, Span, check_size
+from lstmext.formats.graph.sizes import GROWS, NOT_FOLLOWED, Size, Span, check_size
 from lstmext.formats.graph.tensors import (
     Opaque,
     Spans,
     Tensor,
     Value,
-    computed,
     constant,
     distinct,
     fixed,
     ints,
+    is_uniform,
     is_zero,
     known,
     only_constant,
+    rearranged,
     squeeze,
     with_rank,
 )
@@ -112,13 +113,17 @@ def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
         if len(taken) < x.shape[axis] or taken.step < 0 or (is_far and any(span.open for span in x.spans[axis])):
             raise ModelError(f"it takes or reorders part of the {' and '.join(x.labels(axis, hints=True))} axis")
         return x
-    _check_stored(x, [bounds.start, bounds.stop])
+    _check_stored(x, axis, [bounds.start, bounds.stop, bounds.step])
     return x.moved(lambda values: values[(slice(None),) * axis + (bounds,)], x.spans_with(axis))
 
 
-def _check_stored(x: Tensor, indices: Sequence[int | None]) -> None:
-    if x.is_data and any(isinstance(index, Size) for index in indices):
+def _check_stored(x: Tensor, axis: int, indices: Sequence[int | None]) -> None:
+    """An index that follows the input's shape has only the value that it has in this trace."""
+    origins = [index.origin for index in indices if isinstance(index, Size)]
+    if origins and x.is_data:
         raise ModelError("it picks features by the number of steps or rows")
+    if any(origin.low != origin.high for origin in origins) and not (x.stretched and is_uniform(x.values, axis)):
+        raise ModelError(NOT_FOLLOWED)
 
 
 def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
@@ -142,7 +147,7 @@ def gather(x: Tensor, axis: int, indices: Sequence[int], shape: Sequence[int]) -
     if x.spans[axis] and len(indices) == 1 and len(shape) <= 1:
         picked = cut(x, axis, slice(indices[0], indices[0] + 1 or None))
         return picked if shape else squeeze(picked, [axis])
-    _check_stored(x, indices)
+    _check_stored(x, axis, indices)
     x, places = steps.as_features(x, axis), np.array(indices, np.int64).reshape(shape)
 
     def take(values: Array) -> Array:
@@ -163,7 +168,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     check_size([sum(distinct(x.values).size for x in parts)])
     if not any(x.is_data for x in parts):
         stretched = any(x.stretched for x in parts)
-        return replace(computed(lambda *arrays: _joined(arrays, axis, stretched), parts), stretched=stretched)
+        return replace(rearranged(lambda *arrays: _joined(arrays, axis, stretched), parts), stretched=stretched)
 
     if sequence := steps.stacked(parts, axis):
         return sequence

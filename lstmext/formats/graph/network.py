@@ -9,9 +9,10 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph import idioms
+from lstmext.formats.graph import formulas, idioms
+from lstmext.formats.graph.formulas import Formula, Origin
 from lstmext.formats.graph.numerics import unique
-from lstmext.formats.graph.sizes import OPEN_BATCH, OPEN_STEPS, OTHER_BATCH, OTHER_STEPS, Size, Span
+from lstmext.formats.graph.sizes import NOT_FOLLOWED, OPEN_BATCH, OPEN_STEPS, Size, Span
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Node
@@ -40,22 +41,26 @@ class Turn:
 
 
 class Network:
-    def __init__(self, rows: int | None = 1) -> None:
+    def __init__(self, rows: int | None = 1, numbers_ends: bool = False, holds_length: bool = False) -> None:
+        """With `holds_length`, the length that the file fixes is a plain number."""
         self.builder = Builder()
-        self.batch = Span("batch", rows or OPEN_BATCH, OTHER_BATCH, not rows)
+        formula = formulas.of_axis(formulas.ROWS, rows, rows) if rows else formulas.of_axis(formulas.ROWS)
+        self.batch = Span("batch", rows or OPEN_BATCH, formula, not rows)
+        self.numbers_ends, self.holds_length = numbers_ends, holds_length
+        self.needs_own_length = holds_length  # the stages are known to be right only at the file's own length
         self.lengths: dict[int, str] = {}  # the nodes that stand for the file's inputs of lengths, and their names
         self.unflattened = 0  # how often features had to be taken for steps
         self.picked = 0  # how often a single step was taken
         self.turn: Turn | None = None
-        self._inputs: dict[int, Span] = {}
-        self._along: dict[tuple[int, int], int] = {}  # a sequence of each size, here and elsewhere
+        self._steps: dict[int, int | None] = {}  # of each input that is a sequence, if the file fixes them
+        self._along: dict[Formula, int] = {}  # a sequence of each length
         self._added: dict[Node, int] = {}
         self._gathered: dict[bytes, int] = {}
         self._sources: dict[int, Array] = {}
 
     @property
     def takes_one_step(self) -> bool:
-        return {span.size for span in self._inputs.values()} == {1}
+        return set(self._steps.values()) == {1}
 
     def stage(self, place: int) -> Stage:
         return self.builder.nodes[place].stage
@@ -76,7 +81,7 @@ class Network:
     def add_input(self, stage: stages.Input, steps: int | None) -> int:
         place = self.builder.add(stage)
         if stage.kind != "vector":
-            self._inputs[place] = Span("time", steps or OPEN_STEPS, OTHER_STEPS + 4096 * place, not steps)
+            self._steps[place] = steps
         return place
 
     def add(self, stage: Stage, *reads: int) -> int:
@@ -125,35 +130,45 @@ class Network:
         """The time axis of a sequence."""
         clock = self.builder.values[place].clock
         if clock.input is None:
-            return Span("time", clock.offset, clock.offset)
-        source = self._inputs[clock.input]
-        size, elsewhere = clock.steps(source.size), clock.steps(source.elsewhere)
-        if size < 1:
+            return Span("time", clock.offset)
+        steps = self._steps[clock.input]
+        if (size := clock.steps(steps or OPEN_STEPS)) < 1:
             raise ModelError("it leaves no steps")
-        self._along.setdefault((size, elsewhere), place)
-        return Span("time", size, elsewhere, source.open and size != elsewhere)
+        if clock.most == 1 or (steps and self.holds_length):
+            return Span("time", size)
+        self._along.setdefault(formula := formulas.of_axis(clock), place)
+        return Span("time", size, formula, not steps and size != clock.most)
+
+    def follows_a_fixed_length(self, place: int) -> bool:
+        """Whether a sequence's steps come from an input whose length the file fixes."""
+        source = self.builder.values[place].clock.input
+        return source is not None and bool(self._steps[source])
 
     def span_of(self, size: int) -> Span | None:
         """The axis from which the graph took a size, if it did."""
-        key = (int(size), size.elsewhere) if isinstance(size, Size) else None
-        if key in self._along:
-            return self.span(self._along[key])
-        return self.batch if key == (self.batch.size, self.batch.elsewhere) else None
+        formula = size.origin if isinstance(size, Size) else None
+        if isinstance(formula, Formula) and formula in self._along:
+            return self.span(self._along[formula])
+        return self.batch if formula == self.batch.formula else None
 
-    def count_of_steps(self, here: float, elsewhere: float) -> int:
-        """A node for a number that the graph made by adding a constant to a sequence's length."""
-        for (size, other), along in self._along.items():
-            if here - size == elsewhere - other:
+    def count_of_steps(self, number: Origin) -> int:
+        """A node for a number that the graph made by scaling and shifting a sequence's length."""
+        for length, along in self._along.items():
+            if isinstance(number, Formula) and number.clock == length.clock:
                 ones = self.add(stages.Repeat(), self.add(stages.Constant(np.ones(1))), along)
-                return self.add(stages.Scale(shift=np.array([here - size], float)), self.add(stages.Total("sum"), ones))
-        raise ModelError("its operand must be stored in the file, not computed from the input's sizes")
+                scale, shift = (
+                    np.array([x], float) for x in (number.scale, number.shift - number.scale * length.shift)
+                )
+                scaling = stages.Scale(None if number.scale == 1 else scale, shift)
+                return self.add(scaling, self.add(stages.Total("sum"), ones))
+        raise ModelError(NOT_FOLLOWED)
 
     def sequence(self, place: int, time: Span | None) -> int:
         """A vector is repeated for every step."""
         if not self.is_vector(place):
             return place
-        if time and time.size != time.elsewhere:
-            return self.add(stages.Repeat(), place, self._along[time.size, time.elsewhere])
+        if time and time.formula:
+            return self.add(stages.Repeat(), place, self._along[time.formula])
         return self.add(stages.Repeat(time.size if time else 1), place)
 
     def node(self, ids: Array, time: Span | None) -> int:
@@ -199,9 +214,9 @@ class Network:
             )
 
         def settle(place: int) -> int:
-            if self.is_vector(place) or (span := self.span(place)).size != 1:
+            if self.is_vector(place) or self.span(place).size != 1:
                 return place
-            if time.size == 1 if time else self.takes_one_step and span.elsewhere != 1:
+            if time.size == 1 if time else self.takes_one_step and self._grows(place):
                 return place
             stage, reads = self.builder.nodes[place]
             if isinstance(stage, stages.Pool) and stage.window.size == self.span(reads[0]).size:
@@ -211,6 +226,10 @@ class Network:
             return self.add(stages.Flatten(1), place)
 
         return self.mapped(ids, settle)
+
+    def _grows(self, place: int) -> bool:
+        clock = self.builder.values[place].clock
+        return clock.input is not None and clock.most != 1
 
     def _with_final_states(self, ids: Array) -> Array:
         """A forward cell's last output is its final h, and so is a backward cell's first. Neither needs y stored."""

@@ -33,7 +33,8 @@ def batch_norm(x: Value, scale: Value, shift: Value, mean: Value, variance: Valu
         deviation = activate(combine("add", variance, epsilon), Activation("sqrt"))
         normal = combine("divide", combine("subtract", x, mean), deviation)
         return combine("add", combine("multiply", normal, scale), shift)
-    _check_features(x, [1])
+    if not (isinstance(x, Tensor) and x.is_time(1) and not x.spans[1][0].open):  # then each step has its own numbers
+        _check_features(x, [1])
     weights, bias, centre, spread = (
         fixed(part, "its statistics").astype(np.float64).ravel() for part in (scale, shift, mean, variance)
     )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from lstmext.errors import ModelError, listed, located, warn
+from lstmext.errors import ModelError, located, warn
 from lstmext.formats.graph import steps
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.graph.network import Network, places_in
@@ -26,48 +27,54 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     for name, y in tensors.items():
         with located(f"the output {name!r} can't be made"):
             found.append(y.node() if name in states else _shaped(graph, name, y, trace.batch_first))
+    needs_own_length = _needs_own_length(graph, trace, tensors, found)
     if both := trace.states & trace.network.builder.ancestors(found):
         raise ModelError(
             f"the {trace.network.stage(min(both)).describe([])} is a cell's state, and is used elsewhere too"
         )
-    builder, found = paired(trace.network.builder, [*found, *_pins(trace.network, found)])
-    places = dict(zip(tensors, found, strict=False))
+    builder, found = paired(trace.network.builder, found)
+    places = dict(zip(tensors, found, strict=True))
 
     ys = {name: place for name, place in places.items() if name not in states}
-    if not ys:
-        ys = _among_states(graph, builder, tensors, places)
-    elif len(ys) > 1 and not graph.keeps_outputs and (end := _end_of_plain_chain(graph, trace, builder, ys)):
-        if earlier := [name for name, place in ys.items() if place != ys[end]]:
-            warn(f"y is the output {end}; the earlier output {listed(earlier)} is not returned")
-        ys = {end: ys[end]}
+    ys = ys or _among_states(graph, builder, tensors, places)
 
     needed = builder.ancestors(places.values())
     inputs = [place for place in sorted(needed) if isinstance(builder.nodes[place].stage, stages.Input)]
     layers = [place for place in needed if isinstance(builder.nodes[place].stage, stages.Recurrent)]
-    kept = [*layers, *found[len(places) :]]
-    spec = builder.spec(inputs, map(Output, ys, ys.values()), trace.batch_first, trace.layers.stored, kept)
-    _check_steps(trace, spec)
-    return without_idle_masks(spec)
+    spec = builder.spec(inputs, map(Output, ys, ys.values()), trace.batch_first, trace.layers.stored, layers)
+    _check_steps(graph, trace, spec)
+    return without_idle_masks(replace(spec, length_rule="only") if needs_own_length else spec)
 
 
-def _pins(network: Network, ends: Sequence[int]) -> list[int]:
-    """A flatten makes a model refuse another length than the file's, where that length is built into its numbers."""
-    needed = sorted(network.builder.ancestors(ends))
-    bound = {source for place in needed if (source := _built_for_its_length(network, place)) is not None}
-    firsts = {place: network.gathered(network.ids(place)[:1]) for place in sorted(bound)}
-    return [network.add(stages.Flatten(network.span(place).size), first) for place, first in firsts.items()]
+def _needs_own_length(graph: Graph, trace: Trace, outputs: Mapping[str, Tensor], ends: Sequence[int]) -> bool:
+    """Whether the file leaves open what it would give at another length than its own."""
+    network = trace.network
+    if network.takes_one_step and trace.carries_state(graph):
+        return False  # a longer sequence is that many calls of the file
+    if network.takes_one_step:
+        drops_time = any(not y.time and not network.is_vector(y.node()) for y in outputs.values())
+        if drops_time or trace.layers.computes_state:
+            return True
+    return network.needs_own_length or any(_holds_length(network, place) for place in network.builder.ancestors(ends))
 
 
-def _built_for_its_length(network: Network, place: int) -> int | None:
-    """The sequence, if this node takes a step of its later half by number, or divides its sum by that length."""
+def _holds_length(network: Network, place: int) -> bool:
+    """Whether a node has a number that the exporter may have worked out from the length.
+
+    That is a step or a bound in the later half of a sequence, a pool of all of it, or a sum over its length.
+    """
     stage, reads = network.builder.nodes[place]
-    if isinstance(stage, stages.Step):
-        time = network.span(reads[0])
-        return reads[0] if not time.open and time.size <= 2 * stage.index else None
+    if isinstance(stage, stages.Step | stages.Crop) and network.follows_a_fixed_length(reads[0]):
+        steps = network.span(reads[0]).size
+        if isinstance(stage, stages.Step):
+            return steps <= 2 * stage.index
+        return any(max(2, steps // 2) <= bound <= steps for bound in (stage.start, stage.stop or 0))
+    if isinstance(stage, stages.Pool) and network.follows_a_fixed_length(reads[0]) and not stage.window.positions:
+        return stage.window.size == network.span(reads[0]).size > 1
     if isinstance(stage, stages.Scale) and stage.scale is not None and network.stage(reads[0]) == stages.Total("sum"):
-        time = network.span(summed := network.reads(reads[0])[0])
-        return summed if not time.open and np.allclose(stage.scale * time.size, 1) else None
-    return None
+        (summed,) = network.reads(reads[0])
+        return network.follows_a_fixed_length(summed) and np.allclose(stage.scale * network.span(summed).size, 1)
+    return False
 
 
 def data_outputs(graph: Graph, trace: Trace) -> dict[str, Tensor]:
@@ -155,60 +162,18 @@ def _finals_in(builder: Builder, place: int) -> set[tuple[int, str]]:
     return {final for read in reads for final in _finals_in(builder, read)}
 
 
-def _end_of_plain_chain(graph: Graph, trace: Trace, builder: Builder, ys: Mapping[str, int]) -> str | None:
-    """The last output, if the others are earlier points of one plain chain. docs/onnx.md says what that is."""
-    (main, *others), end = trace.readings.values(), max(ys, key=ys.__getitem__)
-    if others or main.is_vector or len(main.features) > 1 or not main.features_last:
-        return None
-    chain = [ys[end]]
-    while (place := _before_in_plain_chain(builder, chain[0])) is not None:
-        chain.insert(0, place)
-    kinds = [type(builder.nodes[place].stage) for place in chain]
-    if kinds[0] is not stages.Input or kinds[1:2] == [stages.Select] or not all(node.plain for node in graph.needed()):
-        return None
-    # A slice is a branch, and a dense layer is one with the scaling after it.
-    pairs = zip(chain, kinds, kinds[1:], strict=False)
-    points = {at for at, *two in pairs if two[0] is not stages.Select and two != [stages.Dense, stages.Scale]}
-    upstream = {name for node in graph.upstream(graph.named[end][0]) for name in node.outputs}
-
-    def is_point(name: str) -> bool:
-        stage, reads = builder.nodes[ys[name]]
-        was_merged = isinstance(stage, stages.Scale) and name in upstream and reads[0] in points  # into a later one
-        return ys[name] in points or ys[name] == ys[end] or was_merged
-
-    return end if all(map(is_point, ys)) else None
-
-
-def _before_in_plain_chain(builder: Builder, place: int) -> int | None:
-    stage, reads = builder.nodes[place]
-    match stage:
-        case stages.Join(operation="add" | "multiply"):  # of a layer's two directions
-            halves = [builder.nodes[read] for read in reads]
-            if all(isinstance(half.stage, stages.Select) for half in halves) and halves[0].reads == halves[1].reads:
-                return halves[0].reads[0]
-        case stages.Recurrent(starts="") if stage.cells[0].kind == "lstm":
-            return reads[0]
-        case stages.Activation(function=function) if function not in ("silu", "square", "gelu_tanh"):
-            return reads[0]
-        case stages.Dense(groups=1) | stages.Softmax(groups=1) | stages.Step(index=-1) | stages.Final(part="h"):
-            return reads[0]
-        case stages.Embedding() | stages.Scale() | stages.Select() | stages.Reverse() | stages.Unflatten():
-            return reads[0]
-    return None
-
-
-def _check_steps(trace: Trace, spec: Spec) -> None:
-    """For a file that takes one step of a sequence."""
-    main = next(iter(trace.readings.values()))
-    if main.time is None and not main.is_vector and main.rows != 1:
-        warn(
-            "the file takes one step of a batch, but the model takes sequences, and would read those B rows as B "
-            "steps. Put a time axis first, or use model.stream(B).step"
+def _check_steps(graph: Graph, trace: Trace, spec: Spec) -> None:
+    """A file that takes one step and its state must give, over a sequence, what one call for each step would."""
+    if not (trace.network.takes_one_step and trace.carries_state(graph)):
+        return
+    read = {stage for stage, _ in spec.nodes}
+    if any(layer.starts for layer in spec.layers) or stages.Final("c") in read:
+        raise ModelError(
+            "the file takes one step at a time, and changes the state between steps, as a flag that clears it does. "
+            "Export the model without that, and clear a row with stream.reset"
         )
-    if trace.network.takes_one_step and (trace.layers.takes_state or main.time is None):
-        for place in spec.looking_ahead:
-            stage = spec.nodes[place].stage
-            if stage.starts if isinstance(stage, stages.Recurrent) else not isinstance(stage, stages.Reverse):
-                raise ModelError(
-                    f"the file takes one step at a time, but over a sequence stage {spec.name(place)} would look ahead"
-                )
+    for place in spec.looking_ahead:
+        if not isinstance(spec.nodes[place].stage, stages.Recurrent | stages.Reverse):
+            raise ModelError(
+                f"the file takes one step at a time, but over a sequence stage {spec.name(place)} would look ahead"
+            )

@@ -99,6 +99,8 @@ def _as_one_step(graph: Graph) -> Spec | ModelError | None:
         for trace in frames.traces(graph) if len(graph.inputs) > 1 else ():
             try:
                 return one_step.spec_of(graph, trace)
+            except one_step.Ambiguous as error:
+                return error
             except ModelError as error:
                 errors.append((trace.failures, len(errors), error))
     except ModelError as error:

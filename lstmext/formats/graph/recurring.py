@@ -19,8 +19,8 @@ from lstmext.formats.graph.tensors import (
     Tensor,
     Value,
     constant,
-    distinct,
     fixed,
+    holds_size_of,
     is_constant,
     is_data,
     is_given,
@@ -77,7 +77,8 @@ class Layers:
 
     def __init__(self, network: Network) -> None:
         self.stored: dict[Cell, tuple[Array, Array]] = {}
-        self.takes_state = False
+        self.takes_state = False  # from an input, or from the call before
+        self.computes_state = False
         self._network = network
         self._counted: dict[int | None, str] = {}  # the input of lengths that belongs to each x
 
@@ -100,7 +101,8 @@ class Layers:
             self.stored[cell] = stored_state(
                 cell, [None if name in starts else part for name, part in zip("hc", state, strict=True)]
             )
-        self.takes_state |= any(map(is_given, (*h, *c)))
+        self.takes_state |= any(map(is_given, (*h, *c))) or operator.layout == "step"
+        self.computes_state |= bool(starts)
 
         given: Any = "".join(starts)
         layer = Recurrent(cells, masked="zero" if lengths else operator.layer.masked, starts=given)
@@ -116,7 +118,7 @@ class Layers:
         if lengths is None:
             return None
         if isinstance(lengths, Tensor):
-            if not lengths.is_data and (distinct(lengths.values) == x.shape[0]).all():
+            if holds_size_of(lengths, x, 0):
                 return None
             if lengths.is_data and (name := self._network.lengths.get(lengths.node())):
                 return name

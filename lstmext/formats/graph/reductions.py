@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,14 +12,16 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph import steps
+from lstmext.formats.graph import moves, steps
 from lstmext.formats.graph.elementwise import activate, check_exact, combine
+from lstmext.formats.graph.formulas import Lost
 from lstmext.formats.graph.sizes import check_size
 from lstmext.formats.graph.tensors import Tensor, Value, computed, known, squeeze
-from lstmext.ir.stages import Activation, Reduce, Reduction, Total
+from lstmext.ir.stages import Activation, Operation, Reduce, Reduction, Total
 
 Reducer = Reduction | Literal["min", "prod"]
 REDUCERS: tuple[Reducer, ...] = ("sum", "mean", "max", "min", "prod")
+_FOLDS: dict[Reducer, Operation] = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "multiply"}
 
 
 def time_among(x: Tensor, axes: Sequence[int]) -> int | None:
@@ -43,7 +46,11 @@ def reduce(operation: Reducer, value: Value, axes: Sequence[int], keep: bool = T
     if not x.is_data:
         check_size(x.shape, x.stretched)
         result = computed(lambda v: getattr(np, operation)(v, tuple(axes), keepdims=True).astype(v.dtype), [x])
-        result = replace(result, elsewhere=result.values + 1) if x.stretched else result
+        if x.stretched:
+            result = replace(result, origins=np.full(result.shape, Lost()))
+        elif x.from_sizes and x.ndim == 1 and operation in _FOLDS and len(axes) == 1:
+            elements = (moves.cut(x, 0, slice(at, at + 1)) for at in range(x.shape[0]))
+            result = functools.reduce(functools.partial(combine, _FOLDS[operation]), elements)
     elif operation == "prod":
         raise ModelError("this operator is understood only on constants")
     elif operation == "min":

@@ -1,4 +1,4 @@
-"""The model made of the operators that `select` names, with a warning for what that leaves out."""
+"""The model made of the operators that `select` names. What lies between two of them is not left out unasked."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.errors import ModelError, located, warn
+from lstmext.errors import ModelError, located
 from lstmext.formats import selection
 from lstmext.formats.chain import chain_of
 from lstmext.formats.graph.model import Graph, Node
@@ -21,14 +21,14 @@ from lstmext.formats.graph.tensors import Opaque, Tensor, Value, is_constant, is
 from lstmext.formats.graph.tracing import Fit, Trace
 from lstmext.ir.building import StoredStates
 from lstmext.ir.spec import Output, Spec
-from lstmext.ir.stages import LAST, Activation, Cell, Dense, Flatten, LengthMask, Recurrent, Scale, Stage, Step
+from lstmext.ir.stages import LAST, Activation, Cell, Dense, Flatten, LengthMask, Recurrent, Reverse, Scale, Stage, Step
 
 
 def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select: str) -> Spec:
     stages: list[Stage] = []
     stored: dict[Cell, tuple[Array, Array]] = {}
     parts: list[Node | Stage] = []
-    layouts, takes_lengths = [], False
+    layouts, takes_lengths, needs_state = [], False, False
     for name in selection.split(select):
         nodes = graph.named.get(name, [])
         if len(nodes) > 1:
@@ -37,10 +37,13 @@ def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select
             case Compute() as operator:
                 with located(f"{nodes[0].op} {name!r}"):
                     _check_axes(operator)
+                name.only()
                 stages += operator.stages
             case Recur() as operator:
-                stages.append(operator.layer)
-                stored |= _states_of_selected(name, operator)
+                stages += [Reverse()] * _reverses(name, operator) + [operator.layer]
+                stored |= _stored_states(operator)
+                states = (part for state in operator.states for part in state if part is not None)
+                needs_state |= not all(is_constant(part) or is_given(part) for part in states)
                 takes_lengths = operator.lengths is not None and not is_constant(operator.lengths)
                 # Where the file's own input reaches the LSTM, x is laid out as that input is.
                 reached = trace.fit is Fit.EXACT and isinstance(operator.source, Tensor)
@@ -54,8 +57,8 @@ def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select
                 stages.append(word := selection.built_in(name, choices, words))
         parts.append(nodes[0] if nodes else word)
     spec = _rebuilt(chain_of(stages, layouts[0] if layouts else None), stored, takes_lengths)
-    _warn_of_omissions(graph, trace, parts)
-    return spec
+    selection.check_skipped(select, {graph.handle(node): node.op for node in _skipped(graph, trace, parts)})
+    return replace(spec, needs_state=needs_state)
 
 
 def _check_axes(operator: Compute) -> None:
@@ -81,19 +84,26 @@ def _rebuilt(chain: Spec, stored: StoredStates, takes_lengths: bool) -> Spec:
     return without_idle_masks(network.builder.spec([x], [Output("y", place)], chain.batch_first, stored))
 
 
-def _states_of_selected(name: str, operator: Recur) -> dict[Cell, tuple[Array, Array]]:
-    """The stored states, with a warning for whatever else the graph does to this LSTM that select leaves out."""
-    if not all(part is None or is_constant(part) or is_given(part) for state in operator.states for part in state):
-        warn(f"the graph computes the initial state of {name!r}, but here it starts at zero; pass state=")
-    if isinstance(operator.source, Tensor) and operator.source.reversed:
-        warn(f"the graph reverses time before {name!r}, but here it reads x as it is given")
+def _reverses(name: selection.Word, operator: Recur) -> bool:
+    """Whether time is to be reversed before a selected layer."""
+    name.only(["reverse"])
+    if name.flag("reverse") is None and isinstance(operator.source, Tensor) and operator.source.reversed:
+        raise ModelError(
+            f"the graph reverses time before {name!r}. In select, write {name}:reverse=True to do that too, or "
+            f"{name}:reverse=False if what you give it is reversed already"
+        )
+    return bool(name.flag("reverse"))
+
+
+def _stored_states(operator: Recur) -> dict[Cell, tuple[Array, Array]]:
     return {
         cell: stored_state(cell, (h if is_constant(h) else None, c if is_constant(c) else None))
         for cell, (h, c) in zip(operator.layer.cells, operator.states, strict=True)
     }
 
 
-def _warn_of_omissions(graph: Graph, trace: Trace, parts: Sequence[Node | Stage]) -> None:
+def _skipped(graph: Graph, trace: Trace, parts: Sequence[Node | Stage]) -> list[Node]:
+    """What changes values between the selected operators, and the biases of selected products."""
     named = [(place, part) for place, part in enumerate(parts) if isinstance(part, Node)]
     skipped: list[Node] = []
     for (start, first), (end, second) in pairwise(named):
@@ -102,10 +112,8 @@ def _warn_of_omissions(graph: Graph, trace: Trace, parts: Sequence[Node | Stage]
             if stood_for := next((node for node in changes if _stands_for(word, trace, node)), None):
                 changes.remove(stood_for)
         skipped += changes
-    selection.warn_of_skipped({graph.handle(node): node.op for node in skipped if node not in parts})
-    for _, node in named:
-        if (bias := _bias_of(graph, trace, node)) and bias not in (*parts, *skipped):
-            warn(f"select names {graph.handle(node)} but not its bias, which {graph.handle(bias)} ({bias.op}) adds")
+    skipped += filter(None, (_bias_of(graph, trace, node) for _, node in named))
+    return [node for node in skipped if node not in parts]
 
 
 def _changes_between(graph: Graph, trace: Trace, first: Node, second: Node) -> list[Node]:

@@ -1,8 +1,7 @@
 """The sizes that a call may change: the number of steps and of rows.
 
-A trace runs with the file's own sizes, or stand-ins for those that it leaves open. Beside each it carries what the
-size would be *elsewhere*, for an input of quite another shape. That tells T - 1 from a constant that happens to equal
-it, and one input's length from another's.
+A trace runs with the file's own sizes, or stand-ins for those that it leaves open. `formulas` says what each would be
+for another input.
 """
 
 from __future__ import annotations
@@ -12,14 +11,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lstmext.errors import ModelError
+from lstmext.formats.graph import formulas
+from lstmext.formats.graph.formulas import Formula, Origin, Term
 
 MOST_ELEMENTS = 1 << 27  # in a tensor that the graph computes
 MOST_STRETCHED = 1_000_000  # in one whose size follows the input's, which is only a stand-in
 
 # Primes, so that reshapes can be followed. Steps times rows fit an int32.
 OPEN_STEPS, OPEN_BATCH = 1_000_003, 1009
-OTHER_STEPS, OTHER_BATCH = 500_009, 2003
 GROWS = "it needs a constant that grows with the input's steps or rows"
+NOT_FOLLOWED = "it depends on the input's shape in a way that can't be followed; export the model with fixed sizes"
 
 
 class Span(NamedTuple):
@@ -27,28 +28,32 @@ class Span(NamedTuple):
 
     label: str
     size: int
-    elsewhere: int
+    formula: Formula | None = None  # None if every input gives this size
     open: bool = False  # the size is a stand-in
 
 
 class Size(int):
     """A number that the graph computed from the steps or rows."""
 
-    elsewhere: int
+    origin: Origin
 
-    def __new__(cls, here: int, elsewhere: int) -> Size:
-        size = super().__new__(cls, here)
-        size.elsewhere = elsewhere
+    def __new__(cls, value: int, origin: Origin) -> Size:
+        size = super().__new__(cls, value)
+        size.origin = origin
         return size
 
     def __add__(self, other: int) -> int:
-        return size_of(int(self) + int(other), self.elsewhere + (other.elsewhere if isinstance(other, Size) else other))
+        return size_of(int(self) + int(other), formulas.origin_of(formulas.add, self.origin, term_of(other)))
 
     __radd__ = __add__
 
 
-def size_of(here: int, elsewhere: int) -> int:
-    return here if here == elsewhere else Size(here, elsewhere)
+def size_of(value: int, origin: Origin | None) -> int:
+    return value if origin is None else Size(value, origin)
+
+
+def term_of(size: int) -> Term:
+    return size.origin if isinstance(size, Size) else size
 
 
 def check_size(shape: Sequence[int], stretched: bool = False) -> None:

@@ -11,13 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from lstmext.errors import ModelError
+from lstmext.formats.graph import formulas
+from lstmext.formats.graph.formulas import TO_THE_END, Origin
 from lstmext.formats.graph.network import STEP_NUMBERS, Turn, places_in
 from lstmext.formats.graph.rolling import Roller
-from lstmext.formats.graph.sizes import Size, Span
+from lstmext.formats.graph.sizes import NOT_FOLLOWED, Size, Span
 from lstmext.formats.graph.tensors import Tensor, constant, is_uniform
 from lstmext.ir.stages import Crop, Flatten, Pool, Repeat, Reverse, Stage, Step, Unflatten, Window
-
-_TO_THE_END = 1_000_000_000  # exporters write "no bound" as this or more
 
 
 def _each_sequence(x: Tensor, stage: Stage) -> Tensor:
@@ -68,40 +68,48 @@ def as_steps(x: Tensor, axis: int) -> Tensor:
 
 
 def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
-    """x[..., bounds, ...] along time. Where the file's length is fixed, a bound at its end means the end of any."""
-    time = x.spans[axis][0]
+    """x[..., bounds, ...] along time, as it is meant for any length."""
+    time, network = x.spans[axis][0], x.network
     taken = range(time.size)[bounds]
-    backward = taken.step < 0
     if not taken:
         raise ModelError("it takes none of the steps")
-    if x.network.turn and (len(taken) == 1 or len(taken) < time.size):
-        return _in_turn(x, axis, taken, x.network.turn)
-    if time.size == 1 and not backward and bounds.start == -1:
+    if network.turn and (len(taken) == 1 or len(taken) < time.size):
+        return _in_turn(x, axis, taken, network.turn)
+    if isinstance(bounds.step, Size):
+        raise ModelError(NOT_FOLLOWED)
+    if time.size == 1 and taken.step > 0 and bounds.start == -1:
         return _one_step(x, axis, -1)
-    if len(taken) == time.size and not time.open:
-        return replace(x, reversed=x.reversed != backward)
+    if len(taken) == time.size and (not time.formula or time.size == 1 or (taken.step < 0 and not time.open)):
+        return replace(x, reversed=x.reversed != (taken.step < 0))
 
     start, stop = _bound(bounds.start, time), _bound(bounds.stop, time)
-    if len(taken) == 1 and (backward or not (stop or 0) < 0 <= (start or 0)):  # x[1:-1] grows with x
-        from_the_end = taken[0] == time.size - 1 or (start or 0) < 0
+    end_is_a_number = not time.open and (network.numbers_ends or not time.formula)
+    if len(taken) == 1 and (taken.step < 0 or not (stop or 0) < 0 <= (start or 0)):  # x[1:-1] grows with x
+        from_the_end = (start or 0) < 0 or (taken[0] == time.size - 1 and (end_is_a_number or taken.step < 0))
         return _one_step(x, axis, taken[0] - time.size * from_the_end)
-    if backward:
+    if taken.step < 0:
         start = None if start == time.size - 1 else start
         x, (start, stop) = replace(x, reversed=not x.reversed), (at if at is None else ~at for at in (start, stop))
-    if stop is not None and not time.open and (stop == time.size or (start or 0) < 0 <= stop):
+    if stop is not None and not time.open and (start or 0) < 0 <= stop:
+        network.needs_own_length |= not end_is_a_number
         stop = min(stop - time.size, 0) or None
+    if stop == time.size and end_is_a_number:
+        stop = None
     if start or stop is not None:
         x = over_time(x, axis, Crop(start or 0, stop))
+    if isinstance(bounds.start, Size) and taken.step > 0 and (start or 0) < -2:
+        # In a sequence shorter than N, the start T - N would count from the end, so such a one is refused.
+        x = as_steps(as_features(x, axis), axis)
     return x if abs(taken.step) == 1 else over_time(x, axis, Pool("max", Window(1, abs(taken.step))))
 
 
 def _bound(bound: int | None, time: Span) -> int | None:
     """As it would be written for any length."""
     if not isinstance(bound, Size):
-        return None if bound is None or abs(bound) >= _TO_THE_END else bound
-    if bound - time.size == bound.elsewhere - time.elsewhere:
+        return None if bound is None or abs(bound) >= TO_THE_END else bound
+    if time.formula and not isinstance(formulas.subtract(bound.origin, time.formula), Origin):
         return bound - time.size if bound < time.size else None
-    if int(bound) + time.size == bound.elsewhere + time.elsewhere:
+    if time.formula and not isinstance(formulas.add(bound.origin, time.formula), Origin):
         return int(bound) + time.size if bound >= -time.size else None
     raise ModelError("it takes a part of the time axis that lies at no fixed distance from either end")
 

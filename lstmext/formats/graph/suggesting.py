@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -30,6 +29,7 @@ def candidates(graph: Graph, trace: Trace, read: Callable[[str], Spec]) -> Itera
             if not _is_bypassed(graph, lstm, end) and (select := _faithful_select(graph, followed, end, read)):
                 yield select
     yield from map(graph.handle, lstms)
+    yield from (f"{graph.handle(lstm)}:reverse=True" for lstm in lstms)
 
 
 def _trace_from(graph: Graph, trace: Trace, lstm: Node) -> Trace:
@@ -58,8 +58,7 @@ def _output(trace: Trace, node: Node) -> Tensor:
 
 def _faithful_select(graph: Graph, trace: Trace, end: Node, read: Callable[[str], Spec]) -> str | None:
     """The select that gives a node's output, if there is one."""
-    with suppress(ModelError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with suppress(ModelError):
         select = _select_up_to(graph, trace, end)
         spec = read(select)
         if _outline(node.stage for node in spec.nodes) == _outline(_chain_to(_output(trace, end))):

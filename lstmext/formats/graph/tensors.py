@@ -12,16 +12,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
+from lstmext.formats.graph import formulas
+from lstmext.formats.graph.formulas import Lost, Origin, Rule, Term
 from lstmext.formats.graph.network import Network
-from lstmext.formats.graph.sizes import OPEN_BATCH, OTHER_BATCH, Span, check_size, size_of
-from lstmext.records import record
+from lstmext.formats.graph.sizes import Span, check_size, size_of, term_of
+from lstmext.records import cached_property, record
+
+_MOST_FOLLOWED = 4096  # elements of a constant whose formulas are worked out one by one
 
 Spans = tuple[tuple[Span, ...], ...]  # for each axis; several where a reshape has folded time into the batch
 
@@ -34,9 +38,8 @@ class Tensor:
     home: Network | None = None  # of data, and of a constant that was computed from the data's shape
     reversed: bool = False  # time runs backwards
     whole: bool = False  # data of an integer type
-    elsewhere: Array | None = None  # a constant's values for an input of another shape
+    origins: Array | None = None  # for each element of a constant, its Origin, or None if it is a plain number
     stretched: bool = False  # a constant repeated to a size that follows the input's
-    unsettled: bool = False  # a constant that rests on comparing an open size, which is only a stand-in
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -60,7 +63,7 @@ class Tensor:
 
     @property
     def from_sizes(self) -> bool:
-        return self.elsewhere is not None and bool((distinct(self.elsewhere) != distinct(self.values)).any())
+        return self.origins is not None and any(distinct(self.origins).flat)
 
     def labels(self, axis: int, hints: bool = False) -> list[str]:
         return [span.label for span in self.spans[axis] if hints or span.size != 1]
@@ -78,8 +81,8 @@ class Tensor:
         return (*self.spans[:axis], spans, *self.spans[axis + 1 :])
 
     def moved(self, move: Callable[[Array], Any], spans: Spans) -> Tensor:
-        elsewhere = None if self.elsewhere is None else np.asarray(move(self.elsewhere))
-        return replace(self, values=np.asarray(move(self.values)), elsewhere=elsewhere, spans=spans)
+        origins = None if self.origins is None else np.asarray(move(self.origins))
+        return replace(self, values=np.asarray(move(self.values)), origins=origins, spans=spans)
 
     def node(self, ids: Array | None = None) -> int:
         """The place of a node that gives all its features in order, or these of them."""
@@ -170,44 +173,73 @@ def ints(value: Value | None) -> list[int]:
     if not isinstance(value, Tensor) or value.is_data or value.values.dtype.kind not in "iu":
         raise ModelError("its sizes or indices depend on the data")
     check_size(value.shape, value.stretched)
-    elsewhere = value.values if value.elsewhere is None else value.elsewhere
-    return list(map(size_of, value.values.ravel().tolist(), elsewhere.ravel().tolist()))
+    return list(map(size_of, value.values.ravel().tolist(), origins_of(value).ravel().tolist()))
+
+
+def origins_of(x: Tensor) -> Array:
+    return _everywhere(None, x.values.shape) if x.origins is None else x.origins
+
+
+def _everywhere(origin: Origin | None, shape: Sequence[int]) -> Array:
+    return np.broadcast_to(np.array(origin, object), shape)
+
+
+def axis_size(x: Tensor, axis: int) -> int:
+    """A Size, if it follows the input's shape."""
+    if x.stretched:
+        return size_of(x.shape[axis], Lost(low=1))
+    size: Term = x.shape[axis] // math.prod(span.size for span in x.spans[axis] if span.formula)
+    for formula in filter(None, (span.formula for span in x.spans[axis])):
+        size = formulas.multiply(formula, size)
+    return size_of(x.shape[axis], size if isinstance(size, Origin) else None)
+
+
+def holds_size_of(sizes: Tensor, x: Tensor, axis: int) -> bool:
+    """Whether each element of a constant is the size of this axis, for every input that the file takes."""
+    if sizes.is_data or (distinct(sizes.values) != x.shape[axis]).any():
+        return False
+    is_open = any(span.open for span in x.spans[axis])
+    return not is_open or all(origin == term_of(axis_size(x, axis)) for origin in distinct(origins_of(sizes)).flat)
 
 
 def shape_of(value: Value) -> Tensor:
     x = known(value)
-    elsewhere = [
-        n * math.prod(span.elsewhere for span in spans) * (OTHER_BATCH if x.stretched else 1)
-        for n, spans in zip(x.values.shape, x.spans, strict=True)
-    ]
-    return replace(constant(np.array(x.shape, np.int64)), home=x.home, elsewhere=np.array(elsewhere, np.int64))
+    origins = np.array([getattr(axis_size(x, axis), "origin", None) for axis in range(x.ndim)], object)
+    return replace(constant(np.array(x.shape, np.int64)), home=x.home, origins=origins)
+
+
+def _made_of(values: Array, origins: Array | None, operands: Sequence[Tensor]) -> Tensor:
+    return replace(constant(values), home=next((x.home for x in operands if x.home), None), origins=origins)
+
+
+def rearranged(move: Callable[..., Array], operands: Sequence[Tensor]) -> Tensor:
+    """What a NumPy function that only picks and arranges elements gives for some constants."""
+    origins = move(*map(origins_of, operands)) if any(x.from_sizes for x in operands) else None
+    return _made_of(move(*(x.values for x in operands)), origins, operands)
 
 
 def computed(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
-    """What a NumPy function gives for the values of some constants."""
-    result = constant(function(*(x.values for x in operands)))
-    if all(x.elsewhere is None for x in operands):
-        return result
-    elsewhere = np.asarray(function(*(x.values if x.elsewhere is None else x.elsewhere for x in operands)))
-    home, unsettled = next((x.home for x in operands if x.home), None), any(x.unsettled for x in operands)
-    return replace(result, home=home, elsewhere=elsewhere, unsettled=unsettled)
+    """What any other NumPy function gives for them."""
+    values = np.asarray(function(*(x.values for x in operands)))
+    origins = _everywhere(Lost(), values.shape) if any(x.from_sizes for x in operands) else None
+    return _made_of(values, origins, operands)
 
 
-def folded(function: Callable[..., Any], *operands: Value) -> Tensor:
-    """Apply an elementwise NumPy function to constants."""
+def folded(function: Callable[..., Any], *operands: Value, rule: Rule | None = None) -> Tensor:
+    """Apply an elementwise NumPy function to constants. `rule` is its meaning for formulas, if RULES lacks that."""
     tensors = list(map(only_constant, operands))
     shape, stretched = np.broadcast_shapes(*(x.shape for x in tensors)), any(x.stretched for x in tensors)
-    check_size(np.broadcast_shapes(*(distinct(x.values).shape for x in tensors)), stretched)
+    check_size(part := np.broadcast_shapes(*(distinct(x.values).shape for x in tensors)), stretched)
     result = computed(lambda *arrays: np.broadcast_to(function(*map(distinct, arrays)), shape), tensors)
-    return replace(result, stretched=stretched, unsettled=result.unsettled or _compares_open(result, tensors))
+    if result.origins is not None and math.prod(part) <= _MOST_FOLLOWED:
+        follow = np.frompyfunc(partial(formulas.origin_of, rule or formulas.RULES.get(function)), len(tensors), 1)
+        result = replace(result, origins=np.broadcast_to(np.array(follow(*map(_terms, tensors)), object), shape))
+    return replace(result, stretched=stretched)
 
 
-def _compares_open(result: Tensor, operands: Sequence[Tensor]) -> bool:
-    """No size is under one, so a comparison with zero holds for all."""
-    if result.values.dtype.kind != "b" or result.elsewhere is None or len(operands) != 2:
-        return False
-    is_open = any(x.from_sizes and x.values.max() > OPEN_BATCH // 2 for x in operands)
-    return is_open and all(x.values.max() > 0 for x in operands)
+def _terms(x: Tensor) -> Array:
+    origins = distinct(origins_of(x))
+    return np.where(origins.astype(bool), origins, distinct(x.values).astype(object))
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -28,7 +28,7 @@ from lstmext.formats.graph.tensors import (
     is_zero,
     truth,
 )
-from lstmext.ir.stages import LengthMask, Scale, Total
+from lstmext.ir.stages import Final, LengthMask, Scale, Total
 
 
 class Fit(IntEnum):
@@ -49,10 +49,13 @@ class Trace:
         readings: Mapping[str, Reading] = {},
         lengths: Mapping[str, str] = {},
         is_one_step: bool = False,
+        holds_length: bool = False,
     ) -> None:
         """The first of the readings is that of the main input."""
         self.readings, self.fit, self._is_one_step = readings, Fit.UNKNOWN, is_one_step
-        self.network = Network(next((reading.rows for reading in readings.values()), 1))
+        self.network = Network(
+            next((reading.rows for reading in readings.values()), 1), graph.numbers_ends, holds_length
+        )
         self.layers = recurring.Layers(self.network)
         self.states: set[int] = set()  # the inputs that turned out to be where unrolled cells start
         self._rolled: set[str] = set()  # the tensors that now come from such a cell's layer
@@ -71,6 +74,9 @@ class Trace:
                 pass
         self.failures = sum(isinstance(self.value(name), Opaque) for node in graph.nodes for name in node.outputs[:1])
         self.is_whole = not any(isinstance(y := self.value(name), Opaque) and not y.given for name in graph.outputs)
+        main = next(iter(readings.values()), None)
+        if self.is_whole and main and main.is_one_step and not main.tokens and not self.carries_state(graph):
+            self.fit = min(self.fit, Fit.UNKNOWN)  # each row starts afresh, so the rows are vectors and not steps
 
     @property
     def batch_first(self) -> bool:
@@ -83,6 +89,13 @@ class Trace:
 
     def value(self, name: str) -> Value:
         return _value(self.values, name)
+
+    def carries_state(self, graph: Graph) -> bool:
+        """Whether the file takes a state from the call before, even if it changes that before a cell reads it."""
+        outputs = (y for y in map(self.value, graph.outputs) if isinstance(y, Tensor) and y.is_data)
+        stages = (self.network.stage(place) for y in outputs for place in places_in(y.values) if place >= 0)
+        gives_state = any(isinstance(stage, Final) for stage in stages)
+        return self.layers.takes_state or (self.layers.computes_state and gives_state)
 
     def places(self, names: Iterable[str]) -> set[int]:
         """The nodes of the network that these tensors depend on."""
@@ -212,6 +225,17 @@ def _value(values: Mapping[str, Value], name: str) -> Value:
 
 
 def best_trace(graph: Graph, first: Node | None) -> Trace:
+    """What can't be followed for any length may still be right at the length that the file fixes."""
+    trace = _best_reading(graph, first, holds_length=False)
+    if trace.is_whole or not any(node.kind == "shape" for node in graph.nodes):
+        return trace
+    if not any(reading.time is not None and reading.steps for reading in trace.readings.values()):
+        return trace
+    held = _best_reading(graph, first, holds_length=True)
+    return held if held.is_whole and held.fit >= trace.fit else trace
+
+
+def _best_reading(graph: Graph, first: Node | None, holds_length: bool) -> Trace:
     """Only a recurrent operator says which axis is which, so try readings of the inputs until one suits the first.
 
     Each reading of the main input is tried with the others read alike, and then each other input's in turn.
@@ -231,7 +255,7 @@ def best_trace(graph: Graph, first: Node | None) -> Trace:
         for readings in tries:
             if best and best.fit is Fit.EXACT and best.is_whole and not best.network.unflattened:
                 break
-            trace = Trace(graph, readings, roles.lengths)
+            trace = Trace(graph, readings, roles.lengths, holds_length=holds_length)
             best = best if best and best.score >= trace.score else trace
         return best or Trace(graph)
 

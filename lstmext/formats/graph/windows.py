@@ -58,6 +58,8 @@ def _sliding_axis(x: Value, windows: Windows, name: str) -> int | None:
 
 
 def slide(x: Tensor, stage: Convolution | Pool, channels: int, axis: int) -> Tensor:
+    if isinstance(stage, Convolution) and x.labels(channels) == ["time"] and not x.spans[channels][0].open:
+        x = steps.as_features(x, channels)
     network, ids = x.network, np.moveaxis(steps.forwards(x).values, axis, 0)
     shape = list(x.values.shape)
     if isinstance(stage, Convolution):
@@ -92,8 +94,8 @@ def deal_steps(x: Tensor, axis: int, phases: int, before: int, after: int) -> Te
     x = steps.forwards(moves.pad(x, axis, before, after))
     x = replace(x, values=x.network.ids(x.sequence()).reshape(x.values.shape))
     size = x.shape[axis] // phases
-    x = replace(x, spans=x.spans_with(axis, Span("phases of time", size, size)))
-    return replace(x, spans=x.spans_with(0, Span("phase", phases, phases), *x.spans[0]))
+    x = replace(x, spans=x.spans_with(axis, Span("phases of time", size)))
+    return replace(x, spans=x.spans_with(0, Span("phase", phases), *x.spans[0]))
 
 
 def _dilated(x: Tensor, stage: Convolution | Pool, axis: int) -> tuple[int, tuple[tuple[Span, ...], ...]]:
@@ -101,9 +103,7 @@ def _dilated(x: Tensor, stage: Convolution | Pool, axis: int) -> tuple[int, tupl
     if window.stride != 1 or window.ends(1) != (0, 0) or x.labels(0)[:1] != ["phase"]:
         raise ModelError("it has a stride or padding of its own inside a dilation")
     window = replace(window, dilation=window.dilation * x.spans[0][0].size)
-    return x.network.add(replace(stage, window=window), x.node()), x.spans_with(
-        axis, Span("phases of time", size, size)
-    )
+    return x.network.add(replace(stage, window=window), x.node()), x.spans_with(axis, Span("phases of time", size))
 
 
 def collect_steps(x: Tensor, axis: int, phases: int, before: int, after: int) -> Tensor:

@@ -1,14 +1,13 @@
 """Models in JSON, as audio plug-ins load them, told apart by their keys."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lstmext import limits
 from lstmext.errors import ModelError, listed
 from lstmext.formats.json import nam, rtneural, state_dict
 from lstmext.formats.json.parts import sample_rate
+from lstmext.io import json_text
 from lstmext.ir.spec import Spec
 
 # Files that lie beside a model, by a key that they have.
@@ -20,9 +19,10 @@ _WITHOUT_WEIGHTS = {
 
 
 def read(path: Path, select: str | None) -> Spec:
-    limits.check("the size of a JSON file in bytes", path.stat().st_size, limits.MOST_JSON_BYTES)
     try:
-        document = json.loads(path.read_bytes())
+        document = json_text.read(path, ModelError)
+    except ModelError:
+        raise
     except ValueError as cause:
         raise ModelError(f"the file is not JSON, or is cut short: {cause}") from None
     if not isinstance(document, dict):
@@ -31,7 +31,7 @@ def read(path: Path, select: str | None) -> Spec:
         spec = _read_document(document, select)
     except KeyError as missing:
         raise ModelError(f"the file lacks the entry {missing}") from None
-    return replace(spec, dtype="float32", batch_first=False, sample_rate=sample_rate(document))
+    return replace(spec, dtype="float32", sample_rate=sample_rate(document))
 
 
 def _read_document(document: dict[str, Any], select: str | None) -> Spec:
@@ -47,4 +47,5 @@ def _read_document(document: dict[str, Any], select: str | None) -> Spec:
     if not any(isinstance(value, list) for value in tensors.values()):
         keys = listed(document, 6) or "no keys"
         raise ModelError(f"the file is no SimpleRNN, RTNeural, AIDA-X or NAM model, nor a state dict: it has {keys}")
-    return state_dict.read(tensors, select)
+    spec = state_dict.read(tensors, select)
+    return replace(spec, batch_first=False) if "model_data" in document else spec

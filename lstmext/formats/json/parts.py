@@ -26,8 +26,15 @@ Link = Stage | Slopes
 
 def selected(parts: Mapping[str, Sequence[Link]], select: str | None) -> list[Link]:
     """`parts` are in running order, by the names that select uses."""
-    names = parts if select is None else selection.split(select)
-    return [link for name in names for link in (parts[name] if name in parts else [selection.built_in(name, parts)])]
+    if select is None:
+        return [link for links in parts.values() for link in links]
+    words, order, chain = selection.split(select), list(parts), list[Link]()
+    for word in words:
+        chain += parts[word] if word in parts and not word.only() else [selection.built_in(word, parts)]
+    places = [order.index(word) for word in words if word in parts]
+    between = order[min(places) : max(places)] if places else []
+    selection.check_skipped(select, {name: "a layer" for name in between if name not in words})
+    return chain
 
 
 def effect(

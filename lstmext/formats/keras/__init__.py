@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from lstmext.errors import ModelError, warn
+from lstmext.errors import ModelError
 from lstmext.formats import selection
 from lstmext.formats.keras import bare, containers, topology, whole
 from lstmext.formats.keras.config import RECURRENT, Layer, layer_of, release
@@ -20,7 +20,7 @@ from lstmext.ir.spec import Spec
 def read(path: Path, select: str | None) -> Spec:
     saved = containers.read(path)
     if (model := saved.model) is None:
-        return bare.read(saved, select, path)
+        return bare.read(saved, select)
     return replace(_of_model(model, saved.version, select), stateful=any(map(_is_stateful, model.walk())))
 
 
@@ -38,12 +38,15 @@ def _of_model(model: Layer, version: str, select: str | None) -> Spec:
             raise _refusal(model, tracer, str(error)) from None
     chain = Chain(model, names := selection.split(select), tracer)
     spec, matter = chain.spec(), _that_matter(model, version)
-    selection.warn_of_skipped(
-        {name: model.parts[name].kind for name in topology.between(model, names) if name in matter}
-    )
-    if chain.doubt:
-        warn(chain.doubt)
+    skipped = {name: model.parts[name] for name in topology.between(model, list(names)) if name in matter}
+    selection.check_skipped(select, {name: one.kind for name, one in skipped.items() if _word_for(one) not in names})
     return spec
+
+
+def _word_for(layer: Layer) -> object:
+    """The word of select that does what a layer does, if there is one."""
+    words = {"GlobalAveragePooling1D": "mean", "GlobalMaxPooling1D": "max", "Flatten": "flatten"}
+    return layer.config.get("activation") if layer.kind == "Activation" else words.get(layer.kind)
 
 
 def _that_matter(model: Layer, version: str) -> set[str]:
@@ -58,23 +61,15 @@ def _refusal(model: Layer, tracer: Tracer, reason: str) -> ModelError:
     if unsupported := [problem for each in problems.values() for problem in each]:
         reason += f". In all, these are not supported: {selection.counted(unsupported)}"
     usable = [name for name in problems if not problems[name]]
-    suggestion = selection.first_working(partial(_without_doubt, model, tracer), _candidates(model, usable, tracer))
-    if not suggestion:  # a lone LSTM can do without its mask, given lengths
-        alone = (name for name in usable if _is_recurrent(model.parts[name]))
-        suggestion = selection.first_working(lambda name: Chain(model, selection.split(name), tracer).spec(), alone)
+    alone = (f"{name}:mask=False" for name in usable if _is_recurrent(model.parts[name]))  # lengths can stand in
+    candidates = itertools.chain(_candidates(model, usable, tracer), alone)
+    suggestion = selection.first_working(lambda text: Chain(model, selection.split(text), tracer).spec(), candidates)
     parts = {name: layer.kind for name, layer in model.parts.items() if layer.kind != "InputLayer"}
     return selection.needed(reason, parts, suggestion) if suggestion else ModelError(reason)
 
 
 def _is_recurrent(layer: Layer) -> bool:
     return any(part.kind in RECURRENT for part in layer.walk())
-
-
-def _without_doubt(model: Layer, tracer: Tracer, select: str) -> Spec:
-    spec = (chain := Chain(model, selection.split(select), tracer)).spec()
-    if chain.doubt:
-        raise ModelError(chain.doubt)
-    return spec
 
 
 def _candidates(model: Layer, usable: list[str], tracer: Tracer) -> Iterator[str]:

@@ -6,19 +6,30 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
-from lstmext.errors import ModelError, listed, located, warn
+from lstmext.errors import ModelError, listed, located
 from lstmext.formats import selection
 from lstmext.formats.keras.config import RECURRENT, Layer
 from lstmext.formats.keras.containers import Saved
-from lstmext.formats.keras.defaults import cell_in, default_gate, is_cudnn, with_defaults
+from lstmext.formats.keras.defaults import cell_in, with_defaults, with_settings
 from lstmext.formats.keras.selecting import MOST_SUGGESTED, Chain
 from lstmext.formats.keras.tracing import Tracer
+from lstmext.formats.selection import ACTIVATION, POOLING, Word
 from lstmext.ir.spec import Spec
 
 _WITHOUT_EFFECT = re.compile("input|dropout|noise")  # in the name that Keras gives such a layer
+_FULL_FILE = "If you can build the model, load these weights into it and save it as a .keras file, which records that"
+_NOTES = {
+    POOLING: [
+        f"Replace {POOLING} by what follows the last recurrent layer:",
+        "  all      return_sequences=True, straight into the next layer",
+        "  final    return_sequences=False, which is the default",
+        "  mean     GlobalAveragePooling1D()",
+        "  max      GlobalMaxPooling1D()",
+    ],
+    ACTIVATION: [f'Replace {ACTIVATION} by relu for Dense(activation="relu") and so on, or identity for none.'],
+}
 
 
 class _Part(NamedTuple):
@@ -27,34 +38,22 @@ class _Part(NamedTuple):
     gives: int
 
 
-def read(saved: Saved, select: str | None, path: Path) -> Spec:
+def read(saved: Saved, select: str | None) -> Spec:
     held = [name for name, weights in saved.weights.items() if weights]
     if select is None and (len(held) != 1 or not cell_in(saved.weights[held[0]])):
         raise _refusal(saved, held)
-    names = held if select is None else _stored_names(saved, selection.split(select))
-    spec = _chain(saved, names)
-
-    gates = default_gate(saved.version)
-    cells = [saved.weights[name] for name in held if name in names and cell_in(saved.weights[name])]
-    if all(map(is_cudnn, cells)):
-        gates = "sigmoid"
-    elif saved.version == "2.2.4-tf":
-        gates += " (as in TensorFlow 2; TensorFlow 1.13 to 1.15 write the same version and have hard_sigmoid)"
-    message = (
-        f"{path} holds weights alone, so Keras's defaults are assumed: tanh and {gates} in an LSTM or GRU, no "
-        "activation in a Dense, epsilon 0.001 in a norm, and no mask, go_backwards or merge mode. "
-        "Load the full .keras file to be sure"
-    )
-    left_out = [name for name in held if name not in names]
-    if not saved.groups:
-        selection.warn_of_skipped(_skipped(saved, names))
-    elif left_out and len(held) - len(left_out) > 1:
-        message += f". It has no order either, so select skips {listed(left_out)}, which may lie between those named"
-    warn(message)
+    names = [Word(held[0])] if select is None else _stored_names(saved, selection.split(select))
+    spec = _chain(saved, names, is_trial=False)
+    if select and not saved.groups:
+        selection.check_skipped(select, _skipped(saved, names))
+    elif select and sum(name in names for name in held) > 1:  # the file has no order, so any layer may lie between
+        own_names = any(name not in saved.weights for name in selection.split(select) if name not in selection.BUILT_IN)
+        left_out = {saved.groups[name].own_name if own_names else name: name for name in held if name not in names}
+        selection.check_skipped(select, {shown: str(saved.weights[name]) for shown, name in left_out.items()})
     return spec
 
 
-def _stored_names(saved: Saved, names: list[str]) -> list[str]:
+def _stored_names(saved: Saved, names: list[Word]) -> list[Word]:
     """Keras 3 numbers its groups afresh, so a layer's own name may be another layer's group."""
     owners = {name: [key for key, group in saved.groups.items() if group.own_name == name] for name in names}
     chosen = [name for name in names if name in saved.weights or owners[name]]
@@ -64,27 +63,33 @@ def _stored_names(saved: Saved, names: list[str]) -> list[str]:
     if any(len(owners[name]) > 1 or (are_groups and owners[name] != [name]) for name in chosen):
         stored = listed(f"{group.own_name} as {key}" for key, group in saved.groups.items())
         raise ModelError(f"select is ambiguous: the file stores {stored}; load the full .keras file")
-    return [owners[name][0] if owners[name] else name for name in names]
+    return [Word(owners[name][0], name.settings) if owners[name] else name for name in names]
 
 
-def _chain(saved: Saved, names: list[str]) -> Spec:
+def _chain(saved: Saved, names: list[Word], is_trial: bool = True) -> Spec:
+    """A trial only shows whether the layers fit together, which no setting changes."""
     parts = {name: Layer("", {}) for name, weights in saved.weights.items() if weights}  # for a message to list
     for number, name in enumerate(names):
         if name in parts:
             with located(f"the layer {name!r}"):
-                parts[name] = with_defaults(saved, name, is_first=not number)
-    return Chain(Layer("Sequential", {}, parts=parts), names, Tracer(saved.version)).spec()
+                layer = with_defaults(saved, name, is_first=not number)
+                parts[name] = layer if is_trial else with_settings(layer, name, saved.version)
+    words = [
+        Word(name, {"mask": name.settings["mask"]} if "mask" in name.settings else {}) if name in parts else name
+        for name in names
+    ]
+    return Chain(Layer("Sequential", {}, parts=parts), words, Tracer(saved.version)).spec()
 
 
 def _part(saved: Saved, name: str) -> _Part:
     layer = with_defaults(saved, name, is_first=False)
     takes = Tracer(saved.version).runnable(layer).width
     if layer.kind in RECURRENT:
-        return _Part(layer.kind, takes, _chain(saved, [name]).values[-1].width)
+        return _Part(layer.kind, takes, _chain(saved, [Word(name)]).values[-1].width)
     return _Part(layer.kind, takes, max(layer.weights.arrays.values(), key=lambda array: array.ndim).shape[-1])
 
 
-def _skipped(saved: Saved, names: list[str]) -> dict[str, str]:
+def _skipped(saved: Saved, names: list[Word]) -> dict[str, str]:
     """Of a layer without weights only the name is known, so any word of `select` may stand for it."""
     order, skipped = list(saved.weights), {}
     for (start, before), (end, after) in pairwise(pair for pair in enumerate(names) if saved.weights.get(pair[1])):
@@ -115,7 +120,21 @@ def _refusal(saved: Saved, held: list[str]) -> ModelError:
     if problems:
         kinds = ((saved.groups[name].kind if saved.groups else None) or re.sub(r"_\d+$", "", name) for name in problems)
         reason += f". These layers are not supported: {selection.counted(kinds)}"
-    return selection.needed(reason, parts, suggestion)
+    stored = _stored_names(saved, names := selection.split(suggestion))
+    words = _outline(names, [known[name].kind for name in stored])
+    notes = [line for word in _NOTES if word in words for line in _NOTES[word]]
+    notes.append("Give any setting that was not the default after its layer, as in lstm:activation=relu.")
+    if left_out := [name for name in held if name not in stored]:
+        notes.append(f"It leaves out {listed(left_out, 3)}. If the model uses that, name it in its place.")
+    return selection.to_complete(reason, parts, ",".join(words), _FULL_FILE, notes)
+
+
+def _outline(names: list[Word], kinds: list[str]) -> list[str]:
+    """The names, with a placeholder for each thing that the file leaves open."""
+    top, words = max(place for place, kind in enumerate(kinds) if kind in RECURRENT), list[str]()
+    for place, (name, kind) in enumerate(zip(names, kinds, strict=True)):
+        words += [name] + [POOLING] * (place == top < len(names) - 1) + [ACTIVATION] * (kind == "Dense")
+    return words
 
 
 def _tried(saved: Saved, select: str) -> Spec:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import re
 import zipfile
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from lstmext.formats import is_zip
 from lstmext.formats.keras import hdf5, old_configs, old_weights, owners, shards
 from lstmext.formats.keras.config import Layer, layer_of, release
 from lstmext.formats.keras.weights import Weights
+from lstmext.io import json_text
 
 _INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
 
@@ -84,7 +84,9 @@ def _read_archive(path: Path) -> Saved:
         def read_member(name: str, most_bytes: int) -> hdf5.Contents:
             return hdf5.read(io.BytesIO(archive.read(name)), most_bytes)  # the zip's checksum has vouched for it
 
-        config, metadata = (json.loads(archive.read(name)) for name in ("config.json", "metadata.json"))
+        config, metadata = (
+            json_text.parse(archive.read(name), ModelError) for name in ("config.json", "metadata.json")
+        )
         members = archive.namelist()
         if "model.weights.h5" in members:
             contents = read_member("model.weights.h5", limits.MOST_BYTES)

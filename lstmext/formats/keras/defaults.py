@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from lstmext.errors import ModelError
@@ -10,6 +11,7 @@ from lstmext.formats.keras.containers import Saved
 from lstmext.formats.keras.layers.cells import GATES
 from lstmext.formats.keras.old_configs import CUDNN
 from lstmext.formats.keras.weights import Weights
+from lstmext.formats.selection import Word
 
 _NORMS = ("batch_normalization", "layer_normalization")
 _CLASSES = (
@@ -30,6 +32,35 @@ _NORM = {"axis": -1, "epsilon": 1e-3, "scale": True, "center": True}
 def default_gate(version: str) -> str:
     """Stand-alone Keras changed it in 2.3, and TensorFlow in 2.0, whose Keras is 2.2.4-tf."""
     return "hard_sigmoid" if (0,) < release(version) < (2, 3) and version != "2.2.4-tf" else "sigmoid"
+
+
+def with_settings(layer: Layer, word: Word, version: str) -> Layer:
+    """A layer from `with_defaults`, with what select says of it in the words of its constructor."""
+    config, is_pair = layer.config, layer.kind == "Bidirectional"
+    cell = config["layer"]["config"] if is_pair else config
+    keys = [
+        key
+        for key in ("activation", "recurrent_activation", "epsilon", "return_sequences", "reset_after")
+        if key in cell
+    ]
+    keys += (
+        ["merge_mode"] * is_pair
+        + ["go_backwards"] * (layer.kind in GATES)
+        + ["mask_zero"] * (layer.kind == "Embedding")
+    )
+    settings = {key: value for key, value in word.only([*keys, "mask"]).items() if key != "mask"}
+    for key in settings.keys() & {"return_sequences", "reset_after", "go_backwards", "mask_zero"}:
+        word.flag(key)
+    if version == "2.2.4-tf" and "recurrent_activation" in cell.keys() - settings.keys() and not cell.get("cudnn"):
+        raise ModelError(
+            "its gates are sigmoid if it came from TensorFlow 2, and hard_sigmoid if from TensorFlow 1, and both write "
+            f"this version. In select, say which, as in {word}:recurrent_activation=sigmoid"
+        )
+    if not is_pair:
+        return replace(layer, config=config | settings)
+    merge = {"merge_mode": settings.pop("merge_mode", "concat")}
+    halves = {key: config[key] | {"config": config[key]["config"] | settings} for key in ("layer", "backward_layer")}
+    return replace(layer, config=halves | merge)
 
 
 def cell_in(weights: Weights) -> str | None:

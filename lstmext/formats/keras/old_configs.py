@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from functools import partial
 from typing import Any
 
 from lstmext.errors import ModelError
 from lstmext.formats.keras.config import input_shape, layer_of, release
+from lstmext.io import json_text
 
 Entry = dict[str, Any]  # a class_name and a config
 
@@ -37,7 +37,7 @@ _MERGES = {"sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum", 
 
 def parsed(text: str | bytes, version: str, on_theano: bool) -> Any:
     """A legacy .h5's model_config."""
-    return json.loads(text, object_hook=partial(_upgraded, version, on_theano))
+    return json_text.parse(text, ModelError, object_hook=partial(_upgraded, version, on_theano))
 
 
 def _upgraded(version: str, on_theano: bool, entry: Entry) -> Entry:

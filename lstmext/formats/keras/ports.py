@@ -70,7 +70,7 @@ def _input(network: Network, port: Port, time: int) -> Tensor:
             stage = Input(port.name, "tokens", 1, steps)
         else:
             kind: Kind = "sequence" if is_sequence else "vector"
-            stage = Input(port.name, kind, math.prod(sizes), steps, inner * (len(inner) > 1))
+            stage = Input(port.name, kind, math.prod(sizes), steps, inner * (len(inner) > 1), is_sequence and time == 2)
         node = network.add(stage)
     return Tensor(network, node, numbered(sizes), batch, time if is_sequence else None, is_boolean=port.is_boolean)
 

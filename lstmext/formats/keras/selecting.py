@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from lstmext.formats.keras.layers.reading import Use
 from lstmext.formats.keras.ports import Port
 from lstmext.formats.keras.tensors import Network, Tensor, vector
 from lstmext.formats.keras.tracing import Tracer, Values
+from lstmext.formats.selection import Word
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import FINAL, IDENTITY, Activation, Flatten
 
@@ -26,9 +28,8 @@ _MASK_USERS = (*RECURRENT, _GLOBAL_MEAN.kind)
 class Chain:
     """`model` holds the layers that may be named. Of a file of weights alone, it has no calls."""
 
-    def __init__(self, model: Layer, names: list[str], tracer: Tracer) -> None:
+    def __init__(self, model: Layer, names: Sequence[Word], tracer: Tracer) -> None:
         self._model, self._names, self._tracer = model, names, tracer
-        self.doubt: str | None = None  # how the masks differ from Keras's
 
     def spec(self) -> Spec:
         sources = self._sources()
@@ -39,7 +40,14 @@ class Chain:
         def body(network: Network, xs: list[Tensor]) -> list[tuple[str, Tensor]]:
             return [("y", self._run(xs[0], dict.fromkeys(sources, xs[0])))]
 
-        return ports.spec_of([Port("x", shape)], body)
+        spec = ports.spec_of([Port("x", shape)], body)
+        return replace(spec, needs_state=any(map(self._starts_from_another, self._layers(0))))
+
+    def _starts_from_another(self, layer: Layer) -> bool:
+        """Whether the file computes its initial state, as it does for a decoder."""
+        calls = layer.calls[:1] if layer.kind in RECURRENT else []
+        states = refs_in([[call.args, call.options.get("initial_state")] for call in calls])[1:]
+        return any(self._model.parts[ref.layer].kind != "InputLayer" for ref in states)
 
     def _layers(self, start: int) -> list[Layer]:
         return [self._model.parts[name] for name in self._names[start:] if name in self._model.parts]
@@ -55,13 +63,15 @@ class Chain:
         return found
 
     def _run(self, x: Tensor, values: Values) -> Tensor:
-        self.doubt, lost_at = None, None
+        lost_at = None
         for number, name in enumerate(self._names):
             if not (layer := self._model.parts.get(name)):
                 x = self._word(name, x, number)
             elif layer.kind != "InputLayer":
+                name.only(["mask"] * (layer.kind in _MASK_USERS))
                 if lost_at and x.mask and layer.kind in _MASK_USERS:
-                    self._note(f"Keras 3.16 loses the mask between {lost_at!r} and {name!r}", True)
+                    _check_settled(name, f"Keras 3.16 loses the mask between {lost_at!r} and {name!r}", x)
+                x = replace(x, mask=None) if name.flag("mask") is False else x
                 with located(f"the layer {name!r} ({layer.kind})"):
                     y = self._flattened(x, number) if _is_open_flatten(layer, x) else x
                     y = self._layer(name, layer, y, values)
@@ -71,11 +81,7 @@ class Chain:
                 x = values[Ref(name)] = y
         return x
 
-    def _note(self, difference: str, is_masked: bool) -> None:
-        here = "the mask reaches every selected layer" if is_masked else "there is no mask, so pass lengths="
-        self.doubt = self.doubt or f"{difference}; here {here}"
-
-    def _layer(self, name: str, layer: Layer, x: Tensor, values: Values) -> Tensor:
+    def _layer(self, name: Word, layer: Layer, x: Tensor, values: Values) -> Tensor:
         if operations.is_operation(layer, self._tracer.version):
             if len(set(refs_in(layer.calls[:1]))) != 1:
                 raise ModelError("it joins several tensors, but is given one")
@@ -86,20 +92,26 @@ class Chain:
             raise ModelError("it gives several outputs, so it can't be selected")
         return results[0]
 
-    def _given_mask(self, name: str, layer: Layer, x: Tensor, values: Values) -> Tensor | None:
-        if (given := leaves([call.options.get("mask") for call in layer.calls[:1]] or None)[0]) is None:
+    def _given_mask(self, name: Word, layer: Layer, x: Tensor, values: Values) -> Tensor | None:
+        if (given := leaves([call.options.get("mask") for call in layer.calls[:1]] or None)[0]) is None or name.flag(
+            "mask"
+        ) is False:
             return None
         if isinstance(given, Ref):
             with suppress(ModelError):
                 return self._tracer.evaluate(x.network, self._model, dict(values), [given])[0]
-        self._note(f"the layer {name!r} is given a mask that does not follow from the selected input", bool(x.mask))
+        _check_settled(name, "it is given a mask that does not follow from the selected input", x)
         return None
 
-    def _word(self, name: str, x: Tensor, number: int) -> Tensor:
+    def _word(self, name: Word, x: Tensor, number: int) -> Tensor:
         """It means what Keras means by it."""
         stage, function = selection.BUILT_IN.get(name), activations.named(name, self._tracer.version)
         if not function:
             stage = selection.built_in(name, self._model.parts)
+        elif isinstance(function, Activation):
+            function = selection.with_settings(function, name)
+        else:
+            name.only()
         if (before := x.network.nodes[x.node].stage) == (function if isinstance(function, Activation) else stage):
             if before == FINAL:  # which a layer without return_sequences has kept already
                 return x
@@ -122,6 +134,14 @@ class Chain:
         if not (steps := width // step if width else x.steps):
             raise ModelError("it needs a layer after it, whose width tells the number of steps")
         return vector(x.network, x.network.add(Flatten(steps), x.flat()))
+
+
+def _check_settled(name: Word, doubt: str, x: Tensor) -> None:
+    if name.flag("mask") is None:
+        keep = f", or {name}:mask=True to give it the mask of the layers before" * bool(x.mask)
+        raise ModelError(
+            f"{doubt}. In select, write {name}:mask=False to run it with no mask but the call's lengths{keep}"
+        )
 
 
 def _is_open_flatten(layer: Layer, x: Tensor) -> bool:

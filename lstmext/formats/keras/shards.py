@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from lstmext import limits
 from lstmext.errors import ModelError, listed, located
 from lstmext.formats.keras import hdf5
+from lstmext.io import json_text
 from lstmext.io.files import check_start
 
 Shards = dict[str, list[str]]  # the groups that each file holds some of
@@ -17,7 +17,7 @@ Shards = dict[str, list[str]]  # the groups that each file holds some of
 
 def mapped(text: bytes) -> Shards:
     shards: Shards = {}
-    for group, names in json.loads(text)["weight_map"].items():
+    for group, names in json_text.parse(text, ModelError)["weight_map"].items():
         for name in [names] if isinstance(names, str) else names:
             shards.setdefault(name, []).append(group.lstrip("/"))
     limits.check("the number of shards", len(shards), limits.MOST_ENTRIES)

@@ -1,23 +1,21 @@
 """A mapping of named tensors, from any container: a bundle, or parts that dotted prefixes tell apart."""
 
-import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lstmext import limits
-from lstmext.errors import ModelError, warn
-from lstmext.formats import bundle, pytorch, selection
+from lstmext.arrays import real_array
+from lstmext.errors import ModelError
+from lstmext.formats import bundle, selection
 from lstmext.formats.named import guessing, merging, quantised, selecting
 from lstmext.formats.named.parts import Part, group, is_lstm
 from lstmext.formats.named.wiring import Wiring
+from lstmext.formats.tensors import Setting
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
 
-
-class Guessed(selection.SelectNeeded):
-    """Its suggestion runs, but may not be the model."""
-
-    doubts: Sequence[str]
+_FROM_TORCH = "If you have the model's class, lstmext.from_torch(net, example) finds that out and checks it"
 
 
 def read(mapping: Mapping[str, Any], select: str | None, keeps_order: bool = True) -> Spec:
@@ -31,17 +29,25 @@ def read(mapping: Mapping[str, Any], select: str | None, keeps_order: bool = Tru
         return bundle.from_arrays(mapping)
 
     tensors = {str(key): value for key, value in mapping.items()}
+    stated = tensors.get("batch_first")  # a whole module's own is a Setting, which stays with its cells
+    batch_first = None if isinstance(stated, Setting | None) else _layout(tensors.pop("batch_first"))
     keeps_order = keeps_order and list(tensors) != sorted(tensors)
     parts: Mapping[str, Part] = group(merging.merge(quantised.unpack(tensors)))
     if select is None and (len(parts) != 1 or not is_lstm(*parts.values())):
         raise _unplaced(parts, keeps_order)
-    names, parts = selecting.resolve(list(parts) if select is None else selection.split(select), parts)
+    words = [selection.Word(name) for name in parts] if select is None else selection.split(select)
+    names, parts = selecting.resolve(words, parts)
     spec = selecting.read_chain(names, parts)
-    if 1 < len(parts.keys() & names) < len(parts):
-        selection.warn_of_skipped(Wiring(parts, keeps_order).skipped(names))
-    if assumed := dict.fromkeys(filter(None, (pytorch.assumption(parts[name]) for name in names if name in parts))):
-        warn(f"named weights record no settings, so PyTorch's defaults are assumed: {'; '.join(assumed)}")
-    return spec
+    if select and 1 < len(parts.keys() & names) < len(parts):
+        selection.check_skipped(select, Wiring(parts, keeps_order).skipped(names))
+    return replace(spec, batch_first=batch_first) if spec.batch_first is None else spec
+
+
+def _layout(value: Any) -> bool:
+    flag = real_array("batch_first", value, ModelError)
+    if flag.size != 1 or flag.item() not in (0, 1):
+        raise ModelError(f"batch_first must be True or False, not {flag.tolist()!r:.40}")
+    return bool(flag.item())
 
 
 def _unplaced(parts: Mapping[str, Part], keeps_order: bool) -> ModelError:
@@ -66,20 +72,13 @@ def _unplaced(parts: Mapping[str, Part], keeps_order: bool) -> ModelError:
         return ",".join(f"{name}:{readings[name]}" if name in readings else name for name in chain)
 
     chains = {spelt(chain): chain for chain in guessing.chains(wiring)}
-    if (suggestion := selection.first_working(read_selected, chains)) is None:
+    if (working := selection.first_working(read_selected, chains)) is None:
         try:
-            prepare(read_selected(suggestion := spelt([lstm])))
+            prepare(read_selected(spelt([lstm])))
         except ModelError as error:
             return ModelError(f"{error}{unsupported}. The file holds {selection.contents(contents)}")
+    chain = chains[working] if working else [lstm]
+    words = guessing.outline(chain, wiring)
+    notes = guessing.notes(words, "flatten" in chain, wiring)
     reason = f"named weights don't say how their parts connect{unsupported}"
-    return _guessed(reason, contents, suggestion, guessing.doubts(chains.get(suggestion, [lstm]), wiring))
-
-
-def _guessed(reason: str, contents: Mapping[str, str], suggestion: str, doubts: Sequence[str]) -> Guessed:
-    error = Guessed(
-        f"{reason}. The file holds {selection.contents(contents)}. The chain below runs, but is a guess: "
-        f"{'; '.join(doubts)}. Name the parts in order, as in select={suggestion!r} or "
-        f"--select {shlex.quote(suggestion)}"
-    )
-    error.reason, error.parts, error.suggestion, error.doubts = reason, contents, suggestion, doubts
-    return error
+    return selection.to_complete(reason, contents, spelt(words), _FROM_TORCH, notes)

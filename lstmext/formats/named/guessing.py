@@ -2,20 +2,33 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from lstmext.errors import listed
 from lstmext.formats.named.parts import NORMS
-from lstmext.formats.named.wiring import Wiring
+from lstmext.formats.named.wiring import Wiring, numbered_before
+from lstmext.formats.selection import ACTIVATION, POOLING
 
 MOST_LSTMS_TRIED = 16
 MOST_LAYERS = 128  # on either side of the first cell
 _EMBEDDING = re.compile(r"emb|lookup|lut\b", re.IGNORECASE)
-_BRANCH = re.compile(r"attn|attention|(?<![a-z])(?:att|crit(?:erion)?|loss)(?![a-z])", re.IGNORECASE)
+_ATTENTION = re.compile(
+    r"att(?:n|en)|(?<![a-z])(?:att|mha|query|key|value|[qkv]_?(?:proj|linear|lin)|(?:w|fc|linear)_?[qkv])(?![a-z])",
+    re.IGNORECASE,
+)
+_LOSS = re.compile(r"(?<![a-z])(?:crit(?:erion)?|loss)(?![a-z])", re.IGNORECASE)
+_POOLINGS = {
+    "all": "fc(y), on every step",
+    "last": "y[:, -1], or y[-1] if time comes first",
+    "final": "h_n[-1], or torch.cat([h_n[-2], h_n[-1]], 1) for two directions",
+    "mean": "y.mean(1)",
+    "max": "y.amax(1)",
+    "flatten": "y.flatten(1)",
+}
 
 
 def chains(wiring: Wiring) -> Iterator[list[str]]:
-    """Selects that are worth trying, the fullest first."""
+    """Those that are worth trying, the fullest first. Each has only layers with weights, and maybe a flatten."""
     layers = wiring.layers
     lstms = [name for name in wiring.names if layers[name].kind == "recurrent"]
     if not wiring.ordered:  # start from one that no other can feed
@@ -27,34 +40,51 @@ def chains(wiring: Wiring) -> Iterator[list[str]]:
         front = walk.backward(back)
         cells = list(takewhile(lambda name: name in lstms, back))
         for chain in dict.fromkeys(map(tuple, ([*front, *back], back, [*front, *cells], cells, [lstm]))):
-            yield _with_activations(chain, wiring)
+            yield list(chain)
 
 
-def doubts(chain: Sequence[str], wiring: Wiring) -> list[str]:
-    """What the file does not tell of a chain."""
-    unused = [name for name in wiring.names if name not in chain]
-    return [
-        "activations are not recorded, so "
-        + ("each relu is assumed, and others" if "relu" in chain else "some")
-        + " may be missing, such as a last softmax",
-        "a skip or other wiring would be missing too; lstmext.from_torch keeps those",
-        "flatten is only what the widths suggest, and they also fit joined states or poolings"
-        if "flatten" in chain
-        else "it gives every step, but the model may take last, final, mean or max after its cells",
-        *([f"it leaves out {listed(unused, 2)}"] if unused else []),
-    ]
-
-
-def _with_activations(chain: Sequence[str], wiring: Wiring) -> list[str]:
-    """Two dense layers with nothing between would be one, and relu is the commonest choice."""
-    words: list[str] = []
+def outline(chain: Sequence[str], wiring: Wiring) -> list[str]:
+    """The chain with the modules that are known to lie between its layers, and a placeholder for what is not known."""
+    names = [name for name in chain if name != "flatten"]
+    top = max(place for place, name in enumerate(names) if wiring.layers[name].kind == "recurrent")
+    words = _weightless(wiring.sequential(names[0])[: wiring.sequential(names[0]).index(names[0])], wiring) + names[:1]
     after_dense = False
-    for place, name in enumerate(chain):
-        layer = wiring.layers.get(name)
-        is_dense = bool(layer and layer.kind == "matrix" and (place or layer.biased))
-        words += ["relu", name] if is_dense and after_dense else [name]
-        after_dense = is_dense or (after_dense and not (layer and layer.kind == "recurrent"))
-    return words
+    for place, (first, second) in enumerate(pairwise(names)):
+        layer = wiring.layers[first]
+        after_dense = (layer.kind == "matrix" and bool(place or layer.biased)) or (after_dense and layer.kind in NORMS)
+        known = _weightless(wiring.in_the_way(first, second), wiring)
+        if place == top:
+            known = [POOLING, *(word for word in known if word != ACTIVATION)]
+        elif after_dense and not known and second not in wiring.sequential(first):
+            known = [ACTIVATION]
+        words += [*known, second]
+    last = wiring.sequential(names[-1])
+    return words + _weightless(last[last.index(names[-1]) + 1 :], wiring)
+
+
+def _weightless(names: Sequence[str], wiring: Wiring) -> list[str]:
+    """Those at the start that have no weights. One whose function is not known gives a placeholder."""
+    found = takewhile(lambda name: wiring.layers[name].kind == "weightless", names)
+    return [name if wiring.is_known(name) else ACTIVATION for name in found]
+
+
+def notes(words: Sequence[str], flattens: bool, wiring: Wiring) -> list[str]:
+    """How to complete an outline, in the terms of the model's own code."""
+    lines = []
+    if POOLING in words:
+        lines.append(f"Replace {POOLING} by what forward takes from y, (h_n, c_n) = lstm(x):")
+        lines += [f"  {word:8} {code}" for word, code in _POOLINGS.items() if (word == "flatten") == flattens]
+    if flattens:
+        lines.append("  Joined states or poolings have such a width too, and need from_torch.")
+    if ACTIVATION in words:
+        lines.append(f"Replace {ACTIVATION} by relu for F.relu(y), tanh for y.tanh() and so on, or identity for none.")
+    lines.append("Add any other activation that forward applies, such as a last softmax.")
+    unused = [name for name in wiring.names if name not in words]
+    if own := [name for name in unused if wiring.layers[name].kind == "weightless"]:
+        lines.append(f"The module also holds {listed(own, 4)}, which select can name.")
+    if layers := [name for name in unused if name not in own]:
+        lines.append(f"It leaves out {listed(layers, 3)}. If forward uses that, or a skip, only from_torch is right.")
+    return lines
 
 
 class _Walk:
@@ -85,8 +115,14 @@ class _Walk:
     def _is_usable(self, name: str) -> bool:
         layer = self._layers[name]
         if layer.kind == "matrix":
-            return bool(_EMBEDDING.search(name)) if layer.lone else not _BRANCH.search(name.rpartition(".")[2])
-        return layer.kind in ("recurrent", *NORMS)
+            return bool(_EMBEDDING.search(name)) if layer.lone else not self._is_branch(name)
+        return layer.kind == "recurrent" or (layer.kind in NORMS and not self._is_branch(name))
+
+    def _is_branch(self, name: str) -> bool:
+        """Whether it belongs to attention or to a loss. A module that holds the cells too may have any name."""
+        own = name.split(".")[self._kinship(name, self._first) :]
+        is_multihead = f"{name.rpartition('.')[0]}.in_proj_weight" in self._layers
+        return is_multihead or any(_ATTENTION.search(piece) or _LOSS.search(piece) for piece in own)
 
     def _blocked(self, earlier: str, later: str) -> bool:
         """Whether something that can't be run lies between two layers."""
@@ -126,8 +162,13 @@ class _Walk:
             return False
         if not self._wiring.precedes(name, self._first):
             return True
-        # A head may be made before the cells.
-        return layer.biased and not self._has_head(chain) and not layer.inputs == layer.outputs == first.inputs
+        # A head may be made before the cells, and then all of it is, in order.
+        head = [other for other in chain if other != "flatten" and self._layers[other].kind == "matrix"]
+        in_order = all(self._wiring.precedes(other, name) for other in head)
+        if layer.kind in NORMS:
+            return in_order and layer.inputs != first.inputs
+        could_lead = layer.inputs == first.inputs and (layer.outputs == first.inputs or not layer.biased)
+        return layer.kind == "matrix" and in_order and not could_lead
 
     def _nearest(self, names: Sequence[str], top: str) -> list[str]:
         """The likeliest to come after `top`, if there is any."""
@@ -140,9 +181,10 @@ class _Walk:
             return 1, -self._kinship(name, top), layer.kind not in NORMS, layer.kind == "matrix", not keeps_width
 
         ranked = sorted(names, key=distance)
-        if ranked and self._layers[ranked[0]].outputs != self._layers[top].outputs:  # a norm's last chance
-            norms = [name for name in ranked if self._layers[name].kind in NORMS]
-            ranked = [name for name in norms if self._layers[name].inputs == self._layers[top].outputs] or ranked
+        width = self._layers[top].outputs
+        if ranked and self._layers[ranked[0]].outputs != width:  # it is the last chance for one that keeps the width
+            keeping = [name for name in ranked if self._layers[name].inputs == self._layers[name].outputs == width]
+            ranked = [name for name in keeping if not numbered_before(ranked[0], name)] or ranked
         return ranked[:1]
 
     def backward(self, back: Sequence[str]) -> list[str]:
@@ -170,5 +212,8 @@ class _Walk:
             return False
         if layer.kind in NORMS and any(self._wiring.precedes(other, name) for other in self._unsupported):
             return False  # it belongs to a front end that can't be run
-        # One that is not known to come earlier, and that the cells could feed, is likelier to be a second head.
-        return layer.outputs == width and (self._wiring.precedes(name, self._first) or layer.inputs not in given)
+        # One that the cells could feed is likelier to be another head, even if it was made first.
+        cells = self._layers[self._first].outputs
+        could_be_head = layer.inputs != layer.outputs and layer.inputs % cells == 0 and layer.outputs < cells
+        is_free = self._wiring.precedes(name, self._first) or layer.inputs not in given
+        return layer.outputs == width and is_free and not could_be_head

@@ -4,21 +4,31 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lstmext.errors import ModelError
-from lstmext.formats import arm, pytorch
+from lstmext.formats import arm, pytorch, selection
+from lstmext.formats.selection import Word
 from lstmext.formats.tensors import Setting, Tensors, holds_floats, shape_of, type_name
-from lstmext.ir.stages import Dense, Embedding, Recurrent, Stage
+from lstmext.ir.stages import Dense, Recurrent, Stage
 
 ROOT = "."  # the name of the part whose keys have no prefix
 NORMS = ("BatchNorm", "LayerNorm")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# The keys of the settings that only a whole module records.
+WEIGHTLESS = "(weightless)"
+SEQUENTIALS = "(sequentials)"  # how many of the modules straight around it are an nn.Sequential
+IS_DENSE = "(dense)"  # a matrix without a bias is no embedding
 
 Part = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is ""
+
+
+class Weightless(NamedTuple):
+    kind: str  # its class
+    word: Word | None  # what it does, if that is known
 
 
 class Layer(NamedTuple):
     """What a part is, as far as its names and shapes tell."""
 
-    kind: str  # recurrent, one of NORMS, matrix, tensor, or the name of something that is not supported
+    kind: str  # recurrent, one of NORMS, matrix, tensor, weightless, or the name of something that is not supported
     description: str
     inputs: int = 0
     outputs: int = 0
@@ -27,7 +37,7 @@ class Layer(NamedTuple):
 
     @property
     def unsupported(self) -> bool:
-        return self.kind not in ("recurrent", "matrix", "tensor", *NORMS)
+        return self.kind not in ("recurrent", "matrix", "tensor", "weightless", *NORMS)
 
 
 def is_lstm_name(name: str) -> bool:
@@ -40,6 +50,27 @@ def is_weight_name(name: str) -> bool:
 
 def is_lstm(part: Part) -> bool:
     return any(map(is_lstm_name, part))
+
+
+def setting(part: Part, key: str) -> Any:
+    value = part.get(key)
+    return value.value if isinstance(value, Setting) else None
+
+
+def with_settings(word: Word, part: Part) -> Part:
+    """The part, with what select says of it in the words of PyTorch's constructors."""
+    layer, keys = describe(part) if word.settings else None, list[str]()
+    if layer and layer.kind == "recurrent":
+        keys = ["batch_first", *["nonlinearity"] * ("RNN" in layer.description)]
+    elif layer and layer.kind in NORMS:
+        keys = ["eps"]
+    elif layer and layer.kind == "matrix" and not layer.biased:
+        keys = ["bias", "max_norm", "norm_type"]
+    settings = dict(word.only(keys))
+    if settings.pop("bias", False) is not False:
+        raise ModelError(f"select gives {word} a bias, but the file has none for it")
+    settings |= {IS_DENSE: True} if "bias" in word.settings else {}
+    return part | {key: Setting(value) for key, value in settings.items()}
 
 
 def group(mapping: Mapping[str, Any]) -> dict[str, Part]:
@@ -61,7 +92,11 @@ def prefix_of(name: str, part: Part) -> str:
 def read_stages(name: str, part: Part, first: bool) -> list[Stage]:
     tensors = Tensors(part, prefix_of(name, part))
     stages: list[Stage]
-    if any(map(pytorch.NAME.fullmatch, part)):
+    if module := setting(part, WEIGHTLESS):
+        if module.word is None:
+            raise ModelError(f"select names {name}, but what that {module.kind} does is not known; name a word instead")
+        stages = [selection.built_in(module.word, ())]
+    elif any(map(pytorch.NAME.fullmatch, part)):
         stages = list(pytorch.read_layers(tensors))
     elif arm.TENSORS.intersection(part):
         stages = [Recurrent((arm.read_cell(tensors),))]
@@ -75,7 +110,8 @@ def read_stages(name: str, part: Part, first: bool) -> list[Stage]:
     else:
         matrix = tensors.take("" if "" in part else "weight", ("rows", "columns"))
         bias = tensors.take_optional("bias", (len(matrix),))
-        stages = [Embedding(matrix) if first and bias is None else Dense(matrix, bias)]
+        embeds = first and bias is None and not setting(part, IS_DENSE)
+        stages = [pytorch.read_embedding(matrix, tensors) if embeds else Dense(matrix, bias)]
     tensors.check_all_used()
     return stages
 
@@ -83,6 +119,8 @@ def read_stages(name: str, part: Part, first: bool) -> list[Stage]:
 def describe(part: Part) -> Layer:
     if is_lstm(part):
         return _describe_recurrent(part)
+    if module := setting(part, WEIGHTLESS):
+        return Layer("weightless", module.kind)
     main = part.get("weight", next(iter(part.values())))
     shape = shape_of(main)
     sizes = " x ".join(map(str, shape)) or "scalar"

@@ -9,7 +9,9 @@ from lstmext.errors import ModelError, listed
 from lstmext.formats import selection
 from lstmext.formats.chain import chain_of
 from lstmext.formats.named import pieces, quantised
-from lstmext.formats.named.parts import Part, describe, read_stages
+from lstmext.formats.named.parts import SEQUENTIALS, Part, describe, read_stages, setting, with_settings
+from lstmext.formats.selection import Word
+from lstmext.ir.fields import check_choice
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Stage
 
@@ -17,16 +19,16 @@ READINGS = ("layers", "directions")  # of a quantised module's two cells, as in 
 _MOST_UNSETTLED = 4  # whose readings are all tried
 
 
-def resolve(words: Sequence[str], parts: Mapping[str, Part]) -> tuple[list[str], Mapping[str, Part]]:
+def resolve(words: Sequence[Word], parts: Mapping[str, Part]) -> tuple[list[Word], Mapping[str, Part]]:
     """The parts' own names, and the parts with the readings that the words or the chain's widths settle."""
-    names, readings = [], {}
+    names, readings = list[Word](), {}
     for word in words:
         prefix, _, reading = word.rpartition(":")
-        if reading in READINGS and quantised.UNSETTLED in parts.get(name := _find(prefix, parts), ()):
-            readings[name] = reading
+        if reading in READINGS and quantised.UNSETTLED in parts.get((found := _find(prefix, parts))[0], ()):
+            readings[found[0]] = reading
         else:
-            name = _find(word, parts)
-        names.append(name)
+            found = _find(word, parts)
+        names += [Word(name, word.settings) for name in found]
     parts = with_readings(parts, readings)
     if not (unsettled := [name for name in dict.fromkeys(names) if quantised.UNSETTLED in parts.get(name, ())]):
         return names, parts
@@ -54,9 +56,13 @@ def likely_readings(parts: Mapping[str, Part]) -> dict[str, str]:
     return {name: READINGS[2 * layers[name].outputs in taken] for name in unsettled}
 
 
-def _find(name: str, parts: Mapping[str, Part]) -> str:
-    """The one part at or below a prefix, or else the name itself. Choosing a prefix chooses everything below it."""
+def _find(name: str, parts: Mapping[str, Part]) -> list[str]:
+    """The parts at or below a prefix, or else the name itself. Only those of an nn.Sequential may be several."""
     below = [part for part in parts if part == name or part.startswith(name + ".")]
+    if below and all(
+        0 < part.count(".") - name.count(".") <= (setting(parts[part], SEQUENTIALS) or 0) for part in below
+    ):
+        return below
     if len(below) > 1:
         for part in (name if name in parts else below[0], *filter(pieces.is_piece, below)):
             pieces.check_whole(part, parts)
@@ -64,22 +70,27 @@ def _find(name: str, parts: Mapping[str, Part]) -> str:
             f"select names {name!r}, which holds more than one layer, or tensors that are not understood: "
             f"{listed(below)}. Name one layer at a time"
         )
-    return below[0] if below else name
+    return below or [name]
 
 
-def read_chain(names: Sequence[str], parts: Mapping[str, Part]) -> Spec:
+def read_chain(names: Sequence[Word], parts: Mapping[str, Part]) -> Spec:
     stages: list[Stage] = []
+    layouts = set()
     for name in names:
         if name not in parts:
             stages.append(selection.built_in(name, parts))
             continue
         try:
             pieces.check_whole(name, parts)
-            stages += read_stages(name, parts[name], first=not stages)
+            part = with_settings(name, parts[name])
+            stages += read_stages(name, part, first=not stages)
+            check_choice(f"{name}'s batch_first", layout := setting(part, "batch_first"), (True, False, None))
+            layouts |= {None if layout is None else bool(layout)} - {None}
         except ModelError as error:
             layers = (describe(parts[other]) for other in dict.fromkeys(names) if other in parts)
             if len(kinds := [layer.kind for layer in layers if layer.unsupported]) > 1:
                 raise ModelError(f"{error}. In all, these parts can't be run: {selection.counted(kinds)}") from None
             raise
     tensors = (tensor for name in names for tensor in parts.get(name, {}).values())
-    return replace(chain_of(stages), dequantised=any(isinstance(one, quantised.Dequantised) for one in tensors))
+    spec = chain_of(stages, layouts.pop() if len(layouts) == 1 else None)
+    return replace(spec, dequantised=any(isinstance(one, quantised.Dequantised) for one in tensors))

@@ -43,14 +43,6 @@ _KINDS: dict[str, NodeKind] = {
     "Shape": "shape",
     "Size": "shape",
 }
-_PLAIN = {
-    *(MOVING.keys() - {"CastLike", "GatherND"}),
-    *layer.ACTIVATIONS,
-    *(QUANTISED.keys() - {"ConvInteger"}),
-    *("QuantizeLinear", "com.microsoft.FusedGemm"),
-    *("Add", "Clip", "Constant", "ConstantOfShape", "Div", "Equal", "Expand", "Gemm", "LSTM", "Less", "LogSoftmax"),
-    *("MatMul", "Mul", "Neg", "Not", "Shape", "Softmax", "Sub", "Tile", "Where"),
-}
 
 
 def graph_of(path: Path) -> Graph:
@@ -166,9 +158,7 @@ def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None
 
     name, kind = proto.name or next((output for output in proto.output if output), op), _KINDS.get(op, "other")
     lengths = "".join(proto.input[4:5] if kind == "recurrent" else proto.input[1:2] if op == "GatherElements" else ())
-    return Node(
-        name, op, list(proto.input), list(proto.output), describe, kind, op in _OPERATORS, op in _PLAIN, lengths
-    )
+    return Node(name, op, list(proto.input), list(proto.output), describe, kind, op in _OPERATORS, lengths)
 
 
 def _check_no_projection(hidden_size: int | None, c_shapes: list[Sequence[int | None] | None]) -> None:

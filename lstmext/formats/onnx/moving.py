@@ -19,6 +19,7 @@ from lstmext.formats.graph.tensors import (
     Value,
     constant,
     fixed,
+    holds_size_of,
     ints,
     known,
     shape_of,
@@ -76,7 +77,7 @@ def _split(
 
 
 def _reverse_sequence(x: Tensor, lengths: Value, /, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
-    if set(ints(lengths)) != {x.shape[time_axis]}:
+    if not holds_size_of(known(lengths), x, time_axis):
         raise ModelError("it reverses only part of a row")
     return moves.cut(x, time_axis, slice(None, None, -1))
 

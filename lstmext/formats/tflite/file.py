@@ -12,7 +12,6 @@ import tflite
 
 from lstmext import limits
 from lstmext.errors import ModelError
-from lstmext.formats import arm
 from lstmext.formats.graph.model import Graph, Node, NodeKind
 from lstmext.formats.graph.outcomes import Outcome
 from lstmext.formats.graph.tensors import Value
@@ -44,13 +43,6 @@ _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(FILLING, "join"),
     "SHAPE": "shape",
 }
-_PLAIN = {
-    *(MOVING.keys() - {"GATHER_ND", "SPLIT", "SPLIT_V", "UNPACK"}),
-    *RECURRENT,
-    *map(str.upper, arm.ACTIVATIONS),
-    *("ADD", "DIV", "ELU", "FILL", "FULLY_CONNECTED", "LEAKY_RELU", "LOGISTIC", "LOG_SOFTMAX", "MUL", "REDUCE_PROD"),
-    *("SHAPE", "SOFTMAX", "SUB"),
-}
 
 
 class File:
@@ -66,7 +58,7 @@ class File:
     def main_graph(self) -> Graph:
         graph = self._graph(0)
         without_variables(graph, None if self._setup is None else self._graph(self._setup), self._variables)
-        graph.dequantised = self._dequantised
+        graph.dequantised, graph.numbers_ends = self._dequantised, True
         return graph
 
     def _graph(self, index: int) -> Graph:
@@ -131,7 +123,7 @@ class File:
             return function(checked_options(), *operands)
 
         name, kind = outputs[0] if outputs else op, _KINDS.get(op, "other")
-        node = Node(name, op, inputs, outputs, describe, kind, bool(function), op in _PLAIN)
+        node = Node(name, op, inputs, outputs, describe, kind, bool(function))
         if op == "VAR_HANDLE":
             self._variables[node] = bytes(_options(operator).SharedName() or b"").decode(errors="replace")
         if op == "CALL_ONCE":

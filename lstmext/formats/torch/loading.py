@@ -3,7 +3,6 @@
 import io
 import pickle
 import tarfile
-import threading
 import warnings
 import zipfile
 import zlib
@@ -19,11 +18,12 @@ from lstmext.formats.torch import stand_ins
 from lstmext.formats.torch.rewriting import rewrite
 from lstmext.formats.torch_archive import WAY_OUT
 from lstmext.io.files import check_archive
+from lstmext.locks import ForkSafeLock
 
 OLDEST_SAFE = "2.10"  # as in pyproject.toml
 _LEGACY_PICKLES = 5  # a magic number, a version, the system's sizes, the object, and its storages' keys
 
-_loading = threading.Lock()  # PyTorch has one list of allowed names for the whole process
+_loading = ForkSafeLock()  # PyTorch has one list of allowed names for the whole process
 
 
 def load(path: Path) -> Any:

@@ -30,7 +30,9 @@ def read_table(path: str, width: int, columns: Any = None, decimal: Mark | None 
     with open(path, "rb") as file:  # given a name, pandas would take a URL too
         try:
             frame = pd.read_parquet(file)
-        except (OSError, ValueError, NotImplementedError) as cause:
+        except MemoryError:
+            raise
+        except Exception as cause:  # Arrow, and pandas after it, fail in many ways on a damaged file
             raise InputError(f"the file is damaged, or is no .parquet table ({cause})") from cause
     return table_of(frame, width, columns, path)
 

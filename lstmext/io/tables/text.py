@@ -6,11 +6,13 @@ import csv
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
 import numpy as np
 
+from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import InputError, warn
 from lstmext.io.files import check_start
@@ -35,7 +37,7 @@ def read_text(path: str, width: int, asked: Any, decimal: Mark | None) -> Table:
 
 
 def _read(file: IO[str], path: str, width: int, asked: Any, decimal: Mark | None) -> Table:
-    lines = list(islice(filter(str.strip, file), ROWS_IN_THE_HEAD))
+    lines = list(islice(filter(str.strip, _lines(file)), ROWS_IN_THE_HEAD))
     check_start("".join(lines[:1]).encode(), InputError)
     is_one_column = decimal == "," and all("," in cells.marks_of(line.strip()) for line in lines)
     separator = "\t" if is_one_column else separator_of(lines)
@@ -70,6 +72,13 @@ def _read(file: IO[str], path: str, width: int, asked: Any, decimal: Mark | None
     return Table(values, names, heading.columns[label] if heading.has_names else _unnamed(heading, label), kept[-1])
 
 
+def _lines(file: IO[str]) -> Iterator[str]:
+    for line in iter(partial(file.readline, limits.MOST_LINE + 1), ""):
+        if len(line) > limits.MOST_LINE:
+            raise InputError(f"it has a line of more than {limits.MOST_LINE:,} characters, which is past the limit")
+        yield line
+
+
 def _unnamed_features(found: list[columns.Column], body: list[Row], width: int, asked: Any, path: str) -> list[int]:
     """With no name to go by, only the model's width tells whether a column that counts the rows is an index."""
     if asked is None and counts_rows([row.cells[0] for row in body]):
@@ -90,7 +99,10 @@ def _unnamed(heading: Heading, place: int) -> columns.Column:
 def _rows(file: IO[str], separator: str) -> Iterator[Row]:
     """Less the empty ones. A lone "" is not empty: it is how a gap is written in a table of one column."""
     reader = csv.reader(
-        (line if line.strip() else "\n" for line in file), delimiter=separator, skipinitialspace=True, strict=True
+        (line if line.strip() else "\n" for line in _lines(file)),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
     )
     for number, row in enumerate(reader, 1):
         stripped = [cell.strip() for cell in row]

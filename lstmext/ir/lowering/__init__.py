@@ -51,12 +51,13 @@ def lower(spec: Spec) -> Program:
         takes_lengths=spec.takes_lengths,
         looks_ahead=why_it_looks_ahead(spec),
         only_cells_look_ahead=all(isinstance(stage, Recurrent) and not stage.starts for stage in ahead),
+        needs_state=spec.needs_state,
     )
 
 
 def why_it_looks_ahead(spec: Spec) -> str | None:
     if not spec.looking_ahead:
-        return None
+        return "is right only at the length that it was built for" if spec.length_rule == "only" else None
     if any(layer.reach == "whole" for layer in spec.layers):
         return "reads time backwards"
     place = spec.looking_ahead[0]
@@ -73,7 +74,8 @@ def _translate(spec: Spec, timing: Timing, schedule: Schedule) -> list[Features]
 def _inlet(spec: Spec, timing: Timing, place: int) -> Inlet:
     given = spec.inputs[place]
     port = Port(given.name, given.kind, given.width, None if given.kind == "vector" else given.steps)
-    return Inlet(port, given.inner, min(map(len, spec.tables[place]), default=0), timing.fewest_steps(place))
+    tokens = min(map(len, spec.tables[place]), default=0)
+    return Inlet(port, given.inner, tokens, timing.fewest_steps(place), given.channels_first)
 
 
 def _outlet(spec: Spec, timing: Timing, name: str, place: int) -> Outlet:

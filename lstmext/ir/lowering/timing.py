@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lstmext.errors import ModelError
-from lstmext.ir.clocks import ONCE, Clock
+from lstmext.ir.clocks import ONCE, Clock, fixed
 from lstmext.ir.program import Agreement
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Constant, Step, Value
@@ -17,7 +17,10 @@ class Timing:
     def __init__(self, spec: Spec) -> None:
         self._spec, self._padded = spec, spec.takes_lengths
         self._stand_ins: dict[Clock, Clock] = {}
-        agreements: dict[tuple[Clock, Clock], int] = {}
+        agreements: dict[tuple[Clock, Clock], int | None] = {}
+        for place, given in enumerate(spec.inputs if spec.length_rule == "only" else ()):
+            if given.steps and given.kind != "vector":
+                agreements[self._as_run(Clock(place)), fixed(given.steps)] = None
         for place, (stage, reads) in enumerate(spec.nodes):
             clocks = list(dict.fromkeys(stage.lined_up([spec.values[read] for read in reads])))
             for other in clocks[1:]:

@@ -21,12 +21,14 @@ class Input(BaseStage):
     width: int  # 1 for tokens
     steps: int | None = None  # that the file was built for
     inner: tuple[int, ...] = ()  # a step's axes in the file, where it has several
+    channels_first: bool = False  # the file has time after the features, and the user has not given a layout
 
     def output(self, reads: Sequence[Value]) -> Value:
         """A sequence gets its clock from its place among the inputs."""
         numbers(reads, 0)
         check_choice("its kind", self.kind, get_args(Kind))
         check_count("its width", self.width, most=1 if self.kind == "tokens" else 2**62)
+        check_choice("channels_first", self.channels_first, (True, False))
         if self.steps is not None:
             check_count("its number of steps", self.steps, most=2**62)
         if not isinstance(self.name, str) or not isinstance(self.inner, tuple):

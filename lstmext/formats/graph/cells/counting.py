@@ -8,11 +8,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from lstmext.errors import ModelError
+from lstmext.formats.graph import formulas
+from lstmext.formats.graph.formulas import Positive
 from lstmext.formats.graph.model import Node
 from lstmext.formats.graph.network import Turn
 from lstmext.formats.graph.outcomes import Iterate, Run
 from lstmext.formats.graph.sizes import OPEN_STEPS, size_of
-from lstmext.formats.graph.tensors import Opaque, Tensor, Value, constant, is_constant, is_data, known, only_constant
+from lstmext.formats.graph.tensors import (
+    Opaque,
+    Tensor,
+    Value,
+    constant,
+    is_constant,
+    is_data,
+    known,
+    only_constant,
+    origins_of,
+)
 
 NOT_STEP_BY_STEP = "it does not take every step of a sequence once, in order"
 _ENDLESS = range(4 * OPEN_STEPS)
@@ -44,14 +56,19 @@ class Counters:
     def count(self, run: Run) -> int:
         """A Size, if it follows the length of an input."""
 
-        def stops(k: int, elsewhere: bool) -> bool:
+        def unmet(k: int) -> list[Tensor]:
             truths = [only_constant(known(x)) for x in self._loop.goes_on(run, self.at, k)]
-            return not all((x.elsewhere if elsewhere and x.elsewhere is not None else x.values).all() for x in truths)
+            return [x for x in truths if not x.values.all()]
 
-        here, elsewhere = (bisect_left(_ENDLESS, True, key=lambda k: stops(k, other)) for other in (False, True))
-        if not 0 < here < len(_ENDLESS):
+        count = bisect_left(_ENDLESS, True, key=lambda k: bool(unmet(k)))
+        if not 0 < count < len(_ENDLESS):
             raise ModelError(NOT_STEP_BY_STEP)
-        return size_of(here, elsewhere)
+        reasons = {origin for x in unmet(count) for origin in origins_of(x).flat}
+        if None in reasons:
+            return count
+        if len(reasons) > 1 or not isinstance(reason := reasons.pop(), Positive):
+            raise ModelError(NOT_STEP_BY_STEP)
+        return size_of(count, formulas.origin_of(formulas.add, reason.gap, count))
 
     def check(self, results: Sequence[Value], k: int) -> None:
         expected = self.at(k + 1)

@@ -21,7 +21,7 @@ from lstmext.formats.graph.network import Network, Turn
 from lstmext.formats.graph.outcomes import Iterate, Run
 from lstmext.formats.graph.recurring import AddLayer
 from lstmext.formats.graph.rolling import alike
-from lstmext.formats.graph.sizes import Span
+from lstmext.formats.graph.sizes import Size, Span
 from lstmext.formats.graph.tensors import Opaque, Tensor, Value, is_data, known, unsqueeze
 from lstmext.ir.stages import Input
 
@@ -94,8 +94,8 @@ def once(loop: Iterate, run: Run) -> list[Value]:
 def _time_of(network: Network, count: int, read: Span | None) -> Span:
     """The loop's time axis: that of the sequences that it reads, or of the one whose length counts it."""
     counting = network.span_of(count)
-    time = read or counting or Span("time", int(count), int(count))
-    is_open = time.open or (not read and count > _MOST_ROWS)
+    time = read or counting or Span("time", int(count))
+    is_open = time.open or (not read and (count > _MOST_ROWS or isinstance(count, Size)))
     if time.label != "time" or (is_open and time != counting):
         raise ModelError(NOT_STEP_BY_STEP)
     return time

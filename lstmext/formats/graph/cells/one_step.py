@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.errors import ModelError, warn
+from lstmext.errors import ModelError
 from lstmext.formats.graph.cells.algebra import Found, cells_among
 from lstmext.formats.graph.cells.probing import checked
 from lstmext.formats.graph.cells.replaying import NO_CELL, Replacement, Replay
@@ -29,6 +29,10 @@ from lstmext.ir.stages import Cell, Input, Kind, Recurrent
 
 # From the surest sign that a name is not a state's to the surest that it is.
 _NAMES = {r"^(x|input)([\W_]|$)(?!.*(state|hidden|h))": -1, r"(?<![a-z])[hc]x?(?![a-z])": 2, r"state|hidden|prev": 1}
+
+
+class Ambiguous(ModelError):
+    """The file is understood, but in more ways than one."""
 
 
 class _Pair(NamedTuple):
@@ -57,8 +61,8 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     ys = {name: ids for name, ids in outputs.items() if name not in {pair.output for pair in wiring.pairs}}
     ends = [Output(name, replay.node(ids)) for name, ids in (ys or {"y": network.ids(max(layers))}).items()]
     kept = [replay.node(network.ids(place)) for place in layers]
-    for doubt in wiring.doubts:
-        warn(f"{doubt}; name the inputs x, h and c to settle it")
+    if wiring.doubts:
+        raise Ambiguous(f"{wiring.doubts[0]}; export the model with its inputs named x, h and c to settle it")
     x = trace.readings[next(iter(given))]
     return network.builder.spec(sequences.values(), ends, len(x.shape) + x.tokens > 2 and not x.batch, also=kept)
 
@@ -101,7 +105,7 @@ class _Wiring:
         (pair, h, reading), likeness = readings[0], partial(self._likeness, for_c=for_c)
         for other, *_ in readings[1:2]:
             if other.input != pair.input and likeness(other)[:-2] == likeness(pair)[:-2]:
-                self.doubts.append(f"the input {pair.input!r} was taken for h, but {other.input!r} would fit too")
+                self.doubts.append(f"either of the inputs {pair.input!r} and {other.input!r} could be h")
         self._claim(pair, h)
         if for_c and found.c is not None:
             self._claim(for_c, found.c)

@@ -56,7 +56,8 @@ def _replaced(network: Network, chain: Sequence[Found], add_layer: AddLayer, tak
         roller = Roller(network, order[folded:], len(order))
         if (x := roller(inputs)) is None or roller.sequence is None:
             continue
-        if folded and not _starts_at_zero(network, cell, x, indices[0], h, c):
+        firsts = {order[0], indices[0]}  # a file may count the last step from either end
+        if folded and not any(_starts_at_zero(network, cell, x, first, h, c) for first in firsts):
             continue
         state = [
             None if folded or ids is None else Tensor(ids[None], ((network.batch,), ()), True, network)

@@ -23,7 +23,7 @@ _ALWAYS_SAVED: Any = object()
 # Settings that matter only in training or in building the model, or that the weights show.
 _IGNORED = re.compile(
     r".*_(initializer|regularizer|constraint)|name|trainable|dtype|seed|(recurrent_)?dropout|unit_forget_bias"
-    r"|implementation|unroll|use_cudnn|stateful|batch_input_shape|input_(shape|length|dim)|output_dim|units|autocast"
+    r"|implementation|use_cudnn|stateful|batch_input_shape|input_(shape|length|dim)|output_dim|units|autocast"
     r"|filters|kernel_size|depth_multiplier|(renorm_)?momentum|synchronized|fused"
 )
 

@@ -14,7 +14,7 @@ from lstmext.formats.keras.layers.cells import cells_of
 from lstmext.formats.keras.layers.reading import Apply, Readers, Reading, Use, unsupported
 from lstmext.formats.keras.shaping import expanded, sliced
 from lstmext.formats.keras.tensors import Tensor, run_along, vector, with_time
-from lstmext.ir.stages import FINAL, Cell, Final, Input, Join, Merge, Recurrent, Step, Total
+from lstmext.ir.stages import FINAL, Cell, Final, Input, Join, Merge, Recurrent, Reverse, Step, Total
 
 _MERGES: dict[str, Merge] = {"concat": "concat", "sum": "sum", "mul": "multiply", "ave": "average"}
 
@@ -27,6 +27,7 @@ class _Loop:
     returns_state: bool
     zeroes_hidden: bool
     time_axis: int
+    unrolled: list[bool]  # for each direction
     merge: Merge | None = "concat"
 
     def __call__(self, use: Use) -> list[Tensor]:
@@ -39,6 +40,11 @@ class _Loop:
         # Keras 3 fills in `mask` only for a call that has no other tensor.
         mask = masks.certain(use.given_mask if given and release(self.version) >= (3,) else use.mask)
         shown = mask and _along_steps(mask, x)
+        if shown and self.zeroes_hidden and any(self.unrolled) and release(self.version) >= (3,):
+            raise ModelError(
+                "it is masked and has unroll=True, so what it gives at a hidden step depends on Keras's back end, "
+                "which the file does not record. With unroll=False every back end gives zeros there"
+            )
         wants_states = self.returns_state and use.wants_states
         ys, states = self._run(x, shown, self._checked(given, wants_states), wants_states)
         if shown and not self.returns_sequences:
@@ -59,24 +65,34 @@ class _Loop:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The output of each direction, or of both merged, and the final states."""
         network, cells = x.network, [cell for stack in self.stacks for cell in stack]
-        is_pair = len(cells) == len(self.stacks) == 2 and cells[0].family == cells[1].family
-        chains = [[tuple(cells)]] if is_pair else [[(cell,) for cell in stack] for stack in self.stacks]
+        misplaced = [bool(shown) and self._misplaces_zeros(half) for half in range(len(self.stacks))]
+        is_pair = len(cells) == len(self.stacks) == 2 and cells[0].family == cells[1].family and not any(misplaced)
+        chains: list[list[tuple[Cell, ...]]] = (
+            [[tuple(cells)]] if is_pair else [[(cell,) for cell in stack] for stack in self.stacks]
+        )
         merge = self.merge if is_pair and self.merge and not wants_states else "concat"  # or its final h is merged too
         ys, states = [], []
-        for chain in chains:
+        for half, chain in enumerate(chains):
             node = _unzeroed(x, shown)
             for group in chain:
                 starts = _starts(group, given)
                 # Keras flips the second direction's output whichever way it read, so a swapped pair comes out reversed.
                 is_reversed = group is chain[-1] and self.returns_sequences and cells[0].backward
                 stage = Recurrent(group, merge, is_reversed, starts=cast("Any", "".join(starts)))
-                stage = replace(stage, masked="zero" if self.zeroes_hidden else "repeat") if shown else stage
+                zeroes = self.zeroes_hidden and not misplaced[half]
+                stage = replace(stage, masked="zero" if zeroes else "repeat") if shown else stage
                 node = network.add(stage, node, *([shown.node] if shown else []), *starts.values())
                 states += _final_states(x, node, stage) if wants_states else []
+            if shown and misplaced[half]:
+                node = network.add(Join("where"), node, network.add(Reverse(), shown.node) if half else shown.node)
             y = x.holding(node, (1, 1, stage.output_size))
             y = y if self.returns_sequences else vector(x.network, network.add(FINAL, node))
             ys += [y] if merge == self.merge else _cut(y, stage.widths("h"))
         return ys, states
+
+    def _misplaces_zeros(self, half: int) -> bool:
+        """TensorFlow zeroes an unrolled backward layer's outputs, as they were made, by the mask in forward order."""
+        return self.unrolled[half] and self.stacks[half][0].backward and self.zeroes_hidden and self.returns_sequences
 
     def _last_output(self, final: Tensor, shown: Tensor, was_started: bool) -> Tensor:
         """It is the final h, except where Keras's output is zeros."""
@@ -149,7 +165,8 @@ def _one_way(reading: Reading) -> _Loop:
     state, zeros, time_major = (
         bool(reading.get(key, 0)) for key in ("return_state", "zero_output_for_mask", "time_major")
     )
-    return _Loop([cells], reading.version, bool(reading.get("return_sequences")), state, zeros, int(not time_major))
+    sequences, unrolled = bool(reading.get("return_sequences")), bool(reading.get("unroll", False))
+    return _Loop([cells], reading.version, sequences, state, zeros, int(not time_major), [unrolled])
 
 
 def _bidirectional(reading: Reading) -> Apply:
@@ -169,6 +186,7 @@ def _bidirectional(reading: Reading) -> Apply:
         loops[0],
         stacks=[first, [replace(cell, backward=not first[0].backward) for cell in second]],
         zeroes_hidden=loops[0].returns_sequences and release(reading.version) >= (2,),
+        unrolled=[loop.unrolled[0] for loop in loops],
         merge=_MERGES.get(mode),
     )
 

@@ -1,0 +1,90 @@
+"""Exports a module to ONNX, and reads that as any other file is read."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from lstmext.errors import ModelError
+from lstmext.formats import named
+from lstmext.formats.onnx.layer import NO_PROJECTION
+from lstmext.io.extras import require
+from lstmext.ir.spec import Spec
+from lstmext.pytorch.calling import outputs_of, restoring, tensors_in
+
+
+class NotExported(ModelError):
+    """PyTorch's exporter failed."""
+
+
+def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int] = {}) -> Spec:
+    """Its inputs are x0, x1... and its outputs y0, y1..., by their places among the module's tensors.
+
+    `free_axes` has, for the tensors at some places, an axis whose size is left open.
+    """
+    import torch
+
+    if isinstance(module, torch.nn.LSTM) and module.proj_size:  # ONNX has no projection
+        return replace(named.read(module.state_dict(), None), batch_first=module.batch_first)
+    require("from_torch", "onnx", "onnx")
+    from lstmext.formats.graph import reading
+    from lstmext.formats.onnx.file import graph_of
+
+    ports = {
+        "input_names": _names("x", len(tensors_in(arguments))),
+        "output_names": _names("y", len(outputs_of(module, arguments))),
+        "dynamic_axes": {f"x{at}": {axis: f"steps{at}"} for at, axis in free_axes.items()},
+    }
+    silenced = mock.patch.object(torch._C, "_jit_onnx_log")  # a failure prints the whole graph, whatever `verbose` is
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "module.onnx")
+        with warnings.catch_warnings(), _explicit_packed_states(module), restoring(module), silenced:
+            warnings.simplefilter("ignore", DeprecationWarning)
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)  # `watching` finds those that matter
+            warnings.filterwarnings("ignore", module="torch|lstmext")  # of batch sizes and such, which we lift
+            try:
+                # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
+                torch.onnx.export(module, arguments, path, dynamo=False, **ports)
+            except Exception as cause:
+                raise NotExported(_export_problem(module, cause)) from cause
+        try:
+            return reading.read(graph_of(path), None, {})
+        except ModelError as error:
+            raise ModelError(getattr(error, "reason", error)) from error
+
+
+@contextmanager
+def _explicit_packed_states(module: Any) -> Iterator[None]:
+    """The exporter fails on a lone packed layer that makes its own zero state, if only its last state is used."""
+    import torch
+
+    def with_zeros(rnn: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        x, state, *_ = (*arguments, options.get("hx"), None)
+        if rnn.num_layers > 1 or state is not None or not isinstance(x, torch.nn.utils.rnn.PackedSequence):
+            return None
+        shape = (1 + rnn.bidirectional, int(x.batch_sizes[0]), rnn.hidden_size)
+        zeros = torch.zeros(shape, dtype=x.data.dtype, device=x.data.device)
+        return (x, (zeros, zeros) if rnn.mode == "LSTM" else zeros), {}
+
+    with ExitStack() as hooks:
+        for part in module.modules():
+            if isinstance(part, torch.nn.RNNBase):
+                hooks.enter_context(part.register_forward_pre_hook(with_zeros, with_kwargs=True))
+        yield
+
+
+def _export_problem(module: Any, cause: Exception) -> str:
+    if any(getattr(part, "proj_size", 0) for part in module.modules()):
+        return NO_PROJECTION
+    reason = str(cause).partition("\n")[0].partition("[Caused by")[0].strip()  # the rest is a listing of the graph
+    return f"PyTorch can't export it ({reason})"
+
+
+def _names(letter: str, count: int) -> list[str]:
+    return [f"{letter}{place}" for place in range(count)]

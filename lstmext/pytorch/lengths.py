@@ -1,0 +1,85 @@
+"""Settles whether a model of a module is right at other lengths than its example's.
+
+An export at the example's shapes turns each size into a number. So the module is exported again with its length free,
+and the reader follows that length or refuses. What neither export can show is what Python itself did with the length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from lstmext.errors import ModelError
+from lstmext.ir.checks import prepare
+from lstmext.ir.spec import Node, Spec
+from lstmext.ir.stages import Input
+from lstmext.pytorch.calling import is_script
+from lstmext.pytorch.checking import BY_VALUES, Example
+from lstmext.pytorch.exporting import NotExported, spec_of
+from lstmext.pytorch.watching import Place, Watch, is_guard, watch
+from lstmext.runtime.model import model_of
+
+_TRIED: tuple[Callable[[int], int], ...] = (lambda n: max(1, n // 2), lambda n: n + 1, lambda n: 2 * n + 1)
+_FAR = 1000  # steps added for a loop in Python, which may treat its later turns differently
+
+
+def with_length_rule(fixed: Spec, example: Example) -> Spec:
+    """`fixed` comes from an export at the example's shapes."""
+    pinned = replace(fixed, length_rule="only")
+    here = _watched(example, example.arguments)
+    for place, escape in here.escapes.items():
+        if escape.from_data and not _only_guards(example, here, place):
+            raise ModelError(f"{BY_VALUES} ({place})")
+    if not example.time_axes:
+        return replace(fixed, length_rule="example")
+    try:
+        longer = _watched(example, example.resized(_TRIED[-1]))
+    except Exception:  # the module itself takes no other length
+        return pinned
+
+    loops = longer.operations != here.operations
+    for place, escape in here.escapes.items():
+        follows_length = escape.sizes != longer.escapes.get(place, escape._replace(sizes=frozenset())).sizes
+        if follows_length and (escape.is_truth or not loops) and not _only_guards(example, here, place):
+            return pinned
+    if loops:  # the reader has rolled the steps up, and no export can leave their number free
+        candidates, tried = [fixed], (*_TRIED, lambda n: n + _FAR)
+    else:
+        candidates, tried = _without_loops(fixed, example), _TRIED
+    for spec in candidates:
+        model = model_of(prepare(spec), "auto")
+        if all(example.agrees(model, example.resized(steps)) for steps in (int, *tried)):
+            return spec if spec.length_rule == "only" else replace(spec, length_rule="example")
+    return pinned
+
+
+def _watched(example: Example, arguments: tuple[object, ...]) -> Watch:
+    """TorchScript runs no Python, and exports its branches as they are."""
+    return Watch({}, 0) if is_script(example.module) else watch(example.module, arguments, example.places)
+
+
+def _only_guards(example: Example, seen: Watch, place: Place) -> bool:
+    return seen.escapes[place].is_truth and is_guard(example.module, example.arguments, place)
+
+
+def _without_loops(fixed: Spec, example: Example) -> list[Spec]:
+    """The specs that may be right at any length. There are none if the reader can't follow the length.
+
+    Where an operator takes the length as a setting, as in max_pool1d(y, y.size(2)), the exporter fails or keeps the
+    example's. The reader makes that a pool of any length, but only from the fixed export.
+    """
+    try:
+        free = spec_of(example.module, example.arguments, example.time_axes)
+    except NotExported:
+        return [fixed]
+    except ModelError:
+        return []
+    return [_with_steps(free, {one.name: one.steps for one in fixed.inputs}), fixed]
+
+
+def _with_steps(spec: Spec, steps: Mapping[str, int | None]) -> Spec:
+    nodes = (
+        Node(replace(stage, steps=steps.get(stage.name)) if isinstance(stage, Input) else stage, reads)
+        for stage, reads in spec.nodes
+    )
+    return replace(spec, nodes=tuple(nodes))
