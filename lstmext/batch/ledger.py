@@ -49,7 +49,7 @@ class Ledger:
         with suppress(OSError), open(self._path, "rb") as file:
             for line in file:
                 self._lines += 1
-                with suppress(ValueError, TypeError):  # a job may be killed in the middle of a line
+                with suppress(ValueError, TypeError, RecursionError):  # a job may be killed in the middle of a line
                     name, origin, version = json.loads(line)
                     self._entries[name] = origin, version
 

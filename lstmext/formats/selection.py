@@ -95,7 +95,8 @@ def check_skipped(select: str, parts: Mapping[str, str]) -> None:
     if skipped := {name: kind for name, kind in parts.items() if name not in meant and not name.startswith(prefixes)}:
         raise ModelError(
             f"select skips {contents(skipped)}, which may lie between parts that it names. Name each in its place; "
-            f"or, if the result that you want does not pass through one, say so with a minus: -{next(iter(skipped))}"
+            f"or, if the result that you want does not pass through one, add it with a minus, as in "
+            + ",".join(f"-{name}" for name in list(skipped)[:8])
         )
 
 
@@ -150,6 +151,14 @@ def to_complete(
         notes,
     )
     return error
+
+
+def open_order(widths: Mapping[str, int | None]) -> list[str]:
+    """A note on the layers that take the same width, and so could change places or stand side by side."""
+    counts = Counter(widths.values())
+    alike = [name for name, width in widths.items() if counts[width] > 1]
+    note = f"The widths leave the order of {listed(alike, 6)} open, so check it against the model's code."
+    return [note, "Heads side by side, a repeated vector, or a state that is handed on are no chain."] if alike else []
 
 
 def works(read: Callable[[], Spec]) -> bool:

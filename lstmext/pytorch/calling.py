@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 
@@ -49,6 +50,26 @@ def restoring(module: Any) -> Iterator[None]:
         for tensor, before in zip(tensors, contents, strict=True):
             if not torch.equal(tensor, before):
                 tensor.copy_(before)
+
+
+@contextmanager
+def traced_len(module: Any) -> Iterator[None]:
+    """In the files that define the module, len(x) is x.size(0): the same number, but one that a trace can follow."""
+    import torch
+
+    def length(value: Any) -> Any:
+        return value.size(0) if isinstance(value, torch.Tensor) and torch.jit.is_tracing() else len(value)
+
+    members = (one for part in module.modules() for one in (*vars(type(part)).values(), *vars(part).values()))
+    scopes = {id(one.__globals__): one.__globals__ for one in members if isinstance(one, FunctionType)}.values()
+    own = [scope for scope in scopes if "len" not in scope and not scope.get("__name__", "").startswith("torch.")]
+    for scope in own:
+        scope["len"] = length
+    try:
+        yield
+    finally:
+        for scope in own:
+            del scope["len"]
 
 
 def outputs_of(module: Any, arguments: tuple[Any, ...]) -> list[Any]:

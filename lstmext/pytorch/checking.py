@@ -16,7 +16,8 @@ from lstmext.runtime.model import LSTM, core_of
 
 TOLERANCE = 1e-4  # of an output's largest value, or of 1; float32 rounding stays far below, and a wrong reading above
 OTHER_VALUES = (-1.0, 0.125)  # times the example; a trace keeps only the branch that the example took
-BY_VALUES = "what it computes depends on the example's values, as through an if, which an export can't keep"
+BY_VALUES = "what it computes depends on the example's values, as through an if or item(), which an export can't keep"
+BY_ROWS = "what it gives for a row depends on the other rows or their number, but lstmext runs each row alone"
 _CHANNELS_FIRST, _ONE_STEP = 1, 2  # places among the readings
 
 
@@ -36,20 +37,31 @@ class Example:
         self.time_axes, self._batch_axes = self._axes(model)
         if not all(self.agrees(model, arguments, factor) for factor in OTHER_VALUES):
             raise ModelError(BY_VALUES)
-        given = tensors_in(arguments)
-        has_rows = any(given[at].shape[axis] > 1 for at, axis in self._batch_axes.items())
-        if has_rows and not self.agrees(model, self._with_more_rows()):
-            raise ModelError("what it gives for a row depends on the number of rows, but lstmext runs each row alone")
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._batch_axes)
+
+    @property
+    def has_one_row(self) -> bool:
+        return all(tensors_in(self.arguments)[at].shape[axis] == 1 for at, axis in self._batch_axes.items())
+
+    def error_with_more_rows(self, model: LSTM) -> float:
+        """It is infinite if the module then gives another shape."""
+        return self._error(model, self.with_more_rows()) if self.has_rows else 0.0
 
     @property
     def is_in_our_layout(self) -> bool:
         return not self._reading
 
     def agrees(self, model: LSTM, arguments: tuple[Any, ...], factor: float = 1.0) -> bool:
+        return not self._error(model, arguments, factor) > TOLERANCE
+
+    def _error(self, model: LSTM, arguments: tuple[Any, ...], factor: float = 1.0) -> float:
         """It is no disagreement if either refuses such arguments."""
         with suppress(AssertionError, ValueError, RuntimeError, IndexError):
-            return not _least_error(model, self.module, arguments, factor, self._reading)[0] > TOLERANCE
-        return True
+            return _least_error(model, self.module, arguments, factor, self._reading)[0]
+        return 0.0
 
     def resized(self, steps: Callable[[int], int]) -> tuple[Any, ...]:
         """The arguments, with `steps(T)` in the place of each sequence's T steps."""
@@ -62,14 +74,17 @@ class Example:
                 given[at] = tensor.new_tensor([steps(length) for length in tensor.flatten().tolist()]).view_as(tensor)
         return tuple(with_tensors(self.arguments, iter(given)))
 
-    def _with_more_rows(self) -> tuple[Any, ...]:
-        """A tensor that is no input is lengths, or a state."""
-        axes = (
-            (one, self._batch_axes.get(at, int(one.ndim == 3))) for at, one in enumerate(tensors_in(self.arguments))
-        )
-        return tuple(
-            with_tensors(self.arguments, (one.repeat_interleave(2, axis) if one.ndim else one for one, axis in axes))
-        )
+    def with_more_rows(self) -> tuple[Any, ...]:
+        """The new rows differ, so that a mean or a maximum over all would too. Other tensors are lengths or a state."""
+        import torch
+
+        given = tensors_in(self.arguments)
+        for at, one in enumerate(given):
+            if one.ndim:
+                other = one * -1.5 + 0.25 if one.is_floating_point() else one.flip(-1) if at in self.places else one
+                axis = self._batch_axes.get(at, int(one.ndim == 3))
+                given[at] = torch.stack([one, other], axis + 1).flatten(axis, axis + 1)
+        return tuple(with_tensors(self.arguments, iter(given)))
 
     def _axes(self, model: LSTM) -> tuple[dict[int, int], dict[int, int]]:
         """The time axes and the batch axes of the tensors that have them, by their places."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
 from lstmext.pytorch.accelerating import check_module
 from lstmext.pytorch.calling import is_script, keeps_state
-from lstmext.pytorch.checking import Example
+from lstmext.pytorch.checking import BY_ROWS, TOLERANCE, Example
 from lstmext.pytorch.exporting import spec_of
 from lstmext.runtime.model import LSTM, model_of
 from lstmext.runtime.precisions import Request
@@ -69,7 +69,13 @@ def _checked_spec(module: Any, arguments: tuple[Any, ...]) -> Spec:
     from lstmext.pytorch.lengths import with_length_rule  # which imports PyTorch
 
     fixed = spec_of(module, arguments)
-    example = Example(model_of(prepare(fixed), "auto"), module, arguments)
+    example = Example(model := model_of(prepare(fixed), "auto"), module, arguments)
+    if (error := example.error_with_more_rows(model)) > TOLERANCE:
+        if not example.has_one_row:
+            raise ModelError(BY_ROWS)
+        # An axis of size 1 may have been time. If not, a module that is written for one row alone gives another shape.
+        with suppress(*[ModelError] * bool(np.isinf(error))):
+            return _checked_spec(module, example.with_more_rows())
     spec = with_length_rule(fixed, example)
     if not example.is_in_our_layout:
         layout = "(batch, time, features)" if spec.batch_first else "(time, batch, features)"

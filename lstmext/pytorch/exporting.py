@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from lstmext.formats import named
 from lstmext.formats.onnx.layer import NO_PROJECTION
 from lstmext.io.extras import require
 from lstmext.ir.spec import Spec
-from lstmext.pytorch.calling import outputs_of, restoring, tensors_in
+from lstmext.pytorch.calling import outputs_of, restoring, tensors_in, traced_len
 
 
 class NotExported(ModelError):
@@ -48,9 +48,11 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.simplefilter("ignore", torch.jit.TracerWarning)  # `watching` finds those that matter
             warnings.filterwarnings("ignore", module="torch|lstmext")  # of batch sizes and such, which we lift
+            warnings.filterwarnings("ignore", ".*prim::Pa(ck|d)P")
             try:
                 # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
-                torch.onnx.export(module, arguments, path, dynamo=False, **ports)
+                with traced_len(module) if free_axes else nullcontext():
+                    torch.onnx.export(module, arguments, path, dynamo=False, **ports)
             except Exception as cause:
                 raise NotExported(_export_problem(module, cause)) from cause
         try:

@@ -14,9 +14,9 @@ from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Node, Spec
 from lstmext.ir.stages import Input
 from lstmext.pytorch.calling import is_script
-from lstmext.pytorch.checking import BY_VALUES, Example
+from lstmext.pytorch.checking import BY_ROWS, BY_VALUES, Example
 from lstmext.pytorch.exporting import NotExported, spec_of
-from lstmext.pytorch.watching import Place, Watch, is_guard, watch
+from lstmext.pytorch.watching import INDEX, TRUTH, Place, Watch, is_harmless, watch
 from lstmext.runtime.model import model_of
 
 _TRIED: tuple[Callable[[int], int], ...] = (lambda n: max(1, n // 2), lambda n: n + 1, lambda n: 2 * n + 1)
@@ -28,8 +28,9 @@ def with_length_rule(fixed: Spec, example: Example) -> Spec:
     pinned = replace(fixed, length_rule="only")
     here = _watched(example, example.arguments)
     for place, escape in here.escapes.items():
-        if escape.from_data and not _only_guards(example, here, place):
+        if escape.from_data and not is_harmless(example.module, example.arguments, here, place):
             raise ModelError(f"{BY_VALUES} ({place})")
+    _check_branches_on_rows(example, here)
     if not example.time_axes:
         return replace(fixed, length_rule="example")
     try:
@@ -38,14 +39,16 @@ def with_length_rule(fixed: Spec, example: Example) -> Spec:
         return pinned
 
     loops = longer.operations != here.operations
-    for place, escape in here.escapes.items():
-        follows_length = escape.sizes != longer.escapes.get(place, escape._replace(sizes=frozenset())).sizes
-        if follows_length and (escape.is_truth or not loops) and not _only_guards(example, here, place):
+    for place in _changing(here, longer):
+        way = here.escapes[place].way
+        if not (
+            is_harmless(example.module, example.arguments, here, place) if way == TRUTH else loops and way == INDEX
+        ):
             return pinned
     if loops:  # the reader has rolled the steps up, and no export can leave their number free
         candidates, tried = [fixed], (*_TRIED, lambda n: n + _FAR)
     else:
-        candidates, tried = _without_loops(fixed, example), _TRIED
+        candidates, tried = _without_loops(fixed, example, here.pool_sizes != longer.pool_sizes), _TRIED
     for spec in candidates:
         model = model_of(prepare(spec), "auto")
         if all(example.agrees(model, example.resized(steps)) for steps in (int, *tried)):
@@ -55,19 +58,37 @@ def with_length_rule(fixed: Spec, example: Example) -> Spec:
 
 def _watched(example: Example, arguments: tuple[object, ...]) -> Watch:
     """TorchScript runs no Python, and exports its branches as they are."""
-    return Watch({}, 0) if is_script(example.module) else watch(example.module, arguments, example.places)
+    return Watch({}) if is_script(example.module) else watch(example.module, arguments, example.places)
 
 
-def _only_guards(example: Example, seen: Watch, place: Place) -> bool:
-    return seen.escapes[place].is_truth and is_guard(example.module, example.arguments, place)
+def _changing(here: Watch, there: Watch) -> list[Place]:
+    """The places at which Python reads a size that differs between two calls."""
+    sizes = {place: escape.sizes for place, escape in there.escapes.items()}
+    return [place for place, escape in here.escapes.items() if escape.sizes != sizes.get(place, frozenset())]
 
 
-def _without_loops(fixed: Spec, example: Example) -> list[Spec]:
+def _check_branches_on_rows(example: Example, here: Watch) -> None:
+    """The other branch may well be another way to the same numbers, such as a squeeze."""
+    if not (example.has_rows and here.escapes):
+        return
+    try:
+        wider = _watched(example, example.with_more_rows())
+    except Exception:  # the module itself takes no other number of rows
+        return
+    for place in _changing(here, wider):
+        is_branch = here.escapes[place].way == TRUTH
+        if is_branch and not is_harmless(example.module, example.arguments, here, place, same_graph=False):
+            raise ModelError(f"{BY_ROWS} ({place})")
+
+
+def _without_loops(fixed: Spec, example: Example, pools_by_length: bool) -> list[Spec]:
     """The specs that may be right at any length. There are none if the reader can't follow the length.
 
     Where an operator takes the length as a setting, as in max_pool1d(y, y.size(2)), the exporter fails or keeps the
     example's. The reader makes that a pool of any length, but only from the fixed export.
     """
+    if pools_by_length:
+        return [fixed]
     try:
         free = spec_of(example.module, example.arguments, example.time_axes)
     except NotExported:

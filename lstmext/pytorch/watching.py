@@ -1,26 +1,29 @@
 """Finds what a `forward` takes out of its tensors and into Python, where an export can't follow it.
 
-While PyTorch traces, a size is a tensor too, and arithmetic on it is recorded. `if`, `len`, `int` and the like turn a
+While PyTorch traces, a size is a tensor too, and arithmetic on it is recorded. `if`, `range`, `int` and the like turn a
 tensor into a plain value, and the export keeps only what that value was for the example.
 """
 
 from __future__ import annotations
 
 import inspect
+import io
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from types import CodeType
+from contextlib import redirect_stdout
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lstmext.pytorch.calling import restoring, tensors_in, with_tensors
+from lstmext.pytorch.calling import restoring, tensors_in, traced_len, with_tensors
 
 _SIZES = ("size", "shape", "numel")
-_TO_PYTHON = ("__bool__", "__float__", "__index__", "__int__", "__len__", "item", "numpy", "__array__", "tolist")
-_TRUTHS = ("allclose", "equal", "is_nonzero")
+TRUTH, INDEX = "__bool__", "__index__"
+_TO_PYTHON = (INDEX, "__float__", "__int__", "item", "numpy", "__array__", "tolist")
+_TRUTHS = (TRUTH, "allclose", "equal", "is_nonzero")
 _DISPATCHERS = (__name__, "torch.overrides", "torch._tensor")  # whose frames lie between a caller and the watcher
 
 
@@ -35,22 +38,38 @@ class Place(NamedTuple):
         return f"line {self.line} of {self.code.co_filename}"
 
 
+class Alteration(NamedTuple):
+    """The first truth at a place goes the other way, and any other value there is the "max" or "min" of its type."""
+
+    place: Place
+    extreme: str
+
+
 class Escape(NamedTuple):
     """What the values that became plain at one place came from."""
 
-    is_truth: bool
+    way: str  # TRUTH, INDEX, or the name of the method
     from_data: bool
     sizes: frozenset[int]
 
 
 class Watch(NamedTuple):
     escapes: dict[Place, Escape]
-    operations: int
+    operations: int = 0
+    pool_sizes: frozenset[int] = frozenset()  # the sizes of tensors that a pool took for its window
+    graph: str = ""
+    outputs: Sequence[Any] = ()
+
+    def gives_the_same(self, other: Watch) -> bool:
+        return len(self.outputs) == len(other.outputs) and all(
+            a.numel() == b.numel() and torch.allclose(a.flatten(), b.flatten(), atol=1e-6)
+            for a, b in zip(self.outputs, other.outputs, strict=True)
+        )
 
 
-def watch(module: Any, arguments: tuple[Any, ...], data: Sequence[int], flipped: Place | None = None) -> Watch:
-    """`data` are the places of x among the arguments' tensors. The first test at `flipped` goes the other way."""
-    watcher = _Watcher(flipped)
+def watch(module: Any, arguments: tuple[Any, ...], data: Sequence[int], altered: Alteration | None = None) -> Watch:
+    """`data` are the places of x among the arguments' tensors."""
+    watcher = _Watcher(altered)
 
     class Watched(torch.nn.Module):  # type: ignore[misc]
         def forward(self, *tensors: Any) -> Any:
@@ -60,30 +79,51 @@ def watch(module: Any, arguments: tuple[Any, ...], data: Sequence[int], flipped:
 
     watched = Watched()
     watched.inner = module
-    with restoring(module), warnings.catch_warnings():
+    with restoring(module), traced_len(module), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.jit._get_trace_graph(watched, tuple(tensors_in(arguments)), strict=False)
-    return Watch(watcher.escapes, watcher.operations)
+        graph, outputs = torch.jit._get_trace_graph(watched, tuple(tensors_in(arguments)), strict=False)
+        outputs = [tensor.clone() for tensor in tensors_in(outputs)]
+    text = torch._C._jit_pass_canonicalize(graph, False).str(False)
+    return Watch(watcher.escapes, watcher.operations, watcher.pool_sizes, text, outputs)
 
 
-def is_guard(module: Any, arguments: tuple[Any, ...], place: Place) -> bool:
-    """Whether the other branch of a truth only raises, as that of an assert does."""
-    try:
-        watch(module, arguments, (), flipped=place)
-    except Exception as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        return frame.f_code is place.code
-    return False
+def is_harmless(module: Any, arguments: tuple[Any, ...], seen: Watch, place: Place, same_graph: bool = True) -> bool:
+    """Whether another value at this place changes nothing, or only makes the user's code raise, as an assert does."""
+    is_truth = seen.escapes[place].way == TRUTH
+    for extreme in ("max",) if is_truth else ("max", "min"):
+        try:
+            with redirect_stdout(io.StringIO()):  # the other branch may well print an alarm
+                other = watch(module, arguments, (), Alteration(place, extreme))
+        except Exception as error:
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            if not (_is_users(frames[-1]) and any(frame.f_code is place.code for frame in frames)):
+                return not same_graph
+        else:
+            if not seen.gives_the_same(other) or (same_graph and other.graph != seen.graph):
+                return False
+    return True
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "lstmext")
+
+
+def _extreme_like(tensor: Any, extreme: str) -> Any:
+    if tensor.dtype == torch.bool:
+        return torch.full_like(tensor, extreme == "max")
+    bounds = (torch.finfo if tensor.is_floating_point() else torch.iinfo)(tensor.dtype)
+    return torch.full_like(tensor, getattr(bounds, extreme))
 
 
 class _Watcher(TorchFunctionMode):  # type: ignore[misc]
     """Tensors are known by their ids, and are kept so that no id comes twice."""
 
-    def __init__(self, flipped: Place | None) -> None:
+    def __init__(self, altered: Alteration | None) -> None:
         super().__init__()
         self.data: dict[int, Any] = {}
         self.escapes: dict[Place, Escape] = {}
-        self.operations, self._flipped = 0, flipped
+        self.operations, self._altered = 0, altered
+        self.pool_sizes = frozenset[int]()
         self._turned: Any = None  # the tensor whose truth is turned round
         self._sizes: dict[int, tuple[Any, frozenset[int]]] = {}
 
@@ -100,13 +140,19 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
         if name in _SIZES:
             self._sizes |= {id(size): (size, frozenset([int(size)])) for size in tensors_in(result)}
         elif name == "__len__":
-            self._note(Escape(False, False, frozenset([int(result)])))
+            self._note(Escape(name, False, frozenset([int(result)])))
         elif name in (*_TO_PYTHON, *_TRUTHS):
-            place = self._note(Escape(name == "__bool__" or name in _TRUTHS, from_data, sizes))
-            if place and place == self._flipped and self._turned is None:
+            place = self._note(Escape(TRUTH if name in _TRUTHS else name, from_data, sizes))
+            is_altered = self._altered is not None and place == self._altered.place
+            if name not in _TRUTHS:
+                if self._altered and is_altered:
+                    return function(_extreme_like(arguments[0], self._altered.extreme), *arguments[1:])
+                return result
+            if is_altered and self._turned is None:
                 self._turned = arguments[0]
-            return not result if arguments[0] is self._turned and isinstance(result, bool) else result
+            return not result if arguments[0] is self._turned else result
         elif from_data:
+            self.pool_sizes |= sizes if "pool" in name else set()
             self.data |= {id(tensor): tensor for tensor in tensors_in(result)}
         elif sizes:
             self._sizes |= {id(tensor): (tensor, sizes) for tensor in tensors_in(result)}
@@ -117,11 +163,9 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
         frame = inspect.currentframe()
         while frame and frame.f_globals.get("__name__") in _DISPATCHERS:
             frame = frame.f_back
-        if frame is None or frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "lstmext"):
+        if frame is None or not _is_users(frame):
             return None
         place = Place(frame.f_code, frame.f_lasti, frame.f_lineno)
         earlier = self.escapes.get(place, escape)
-        self.escapes[place] = Escape(
-            escape.is_truth, escape.from_data or earlier.from_data, escape.sizes | earlier.sizes
-        )
+        self.escapes[place] = Escape(escape.way, escape.from_data or earlier.from_data, escape.sizes | earlier.sizes)
         return place

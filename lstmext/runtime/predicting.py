@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from lstmext.arguments import check_flag
 from lstmext.arrays import Array
-from lstmext.backends.layouts import features_of, label
+from lstmext.backends.layouts import Layout, features_of, label
 from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.errors import InputError, listed
 from lstmext.ir.stages import AnyMask
@@ -49,6 +50,15 @@ def predict(core: Core, x: Any, window: int | None, hop: int, columns: Columns, 
             )
         xs, options = [xs[0][..., None]], {"batch_first": True} | options
     _check_length(core, xs, options.get("batch_first"), options.get("lengths"))
+    if (
+        core.spec.stateful
+        and "state" not in options
+        and math.prod(_layout(core, xs, options.get("batch_first")).batch) > 1
+    ):
+        raise InputError(
+            "the model is stateful, so the rows of x may be stretches of one series. Pass that series as one "
+            "sequence; or, if each row starts afresh, use the plain call, model(x)"
+        )
     y, _ = core.run(alone_or_all(xs), wants_memory=False, **options)
     return y
 
@@ -62,18 +72,23 @@ def _keeps_its_length(core: Core) -> bool:
     return core.program.is_summary and any(one.port.steps for one in core.program.inputs)
 
 
+def _layout(core: Core, xs: Sequence[Array], batch_first: bool | None) -> Layout:
+    shapes = (core.signature.flat_shape(number, x.shape) for number, x in enumerate(xs))
+    return core.signature.layout(tuple(shapes), check_flag("batch_first", batch_first))
+
+
 def _check_length(core: Core, xs: Sequence[Array], batch_first: bool | None, lengths: Any) -> None:
     if not _keeps_its_length(core):
         return
-    layout = core.signature.layout(tuple(x.shape for x in xs), check_flag("batch_first", batch_first))
+    layout = _layout(core, xs, batch_first)
     by_row = [None] * len(xs) if lengths is None else core.signature.convert_lengths(lengths, layout)
     for number, (inlet, steps, rows) in enumerate(zip(core.program.inputs, layout.steps, by_row, strict=True)):
         built, given = inlet.port.steps, {steps} if rows is None else {steps, *rows.tolist()}
         if built and (others := given - {built}):
             raise InputError(
                 f"{label('x', number, len(xs))} has {min(others)} steps, but the model was built for {built}. Give a "
-                f"shorter one the padding that it had in training, and pass window={built} to run each stretch of "
-                "a longer one"
+                f"shorter one the padding that it had in training, and pass window={built} to slide along one "
+                "longer sequence. The plain call, model(x), runs any length whole"
             )
 
 

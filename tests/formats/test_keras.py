@@ -116,6 +116,22 @@ def test_weights_alone_need_select(tmp_path):
         np.testing.assert_allclose(lstmext.load(path, select=select)(TOKENS)[0], predict(model, TOKENS), atol=1e-6)
 
 
+def test_weights_alone_do_not_lose_a_mask(tmp_path):
+    (model := build([L.Masking(), L.LSTM(3)], False)).save_weights(path := tmp_path / "model.weights.h5")
+    with pytest.raises(ModelError, match="select='masking,lstm'"):
+        lstmext.load(path)
+    with pytest.raises(ModelError, match="select skips masking"):
+        lstmext.load(path, select="lstm,final")
+    x = X * (np.arange(X.shape[1]) < 2)[:, None]
+    np.testing.assert_allclose(lstmext.load(path, select="masking,lstm,final")(x)[0], predict(model, x), atol=1e-6)
+
+
+def test_weights_alone_do_not_show_whether_their_keras_kept_a_mask(tmp_path):
+    build([L.Embedding(9, 4, mask_zero=True), lstm(), L.LSTM(3)], False).save_weights(tmp_path / "model.weights.h5")
+    with pytest.raises(ModelError, match="lstm_1:mask=False"):
+        lstmext.load(tmp_path / "model.weights.h5", select="embedding:mask_zero=True,lstm,lstm_1,final")
+
+
 def test_a_name_that_is_another_layers_group_is_ambiguous(tmp_path):
     build([lstm(name="lstm_1"), lstm(name="lstm_2")], False).save_weights(tmp_path / "model.weights.h5")
     with pytest.raises(ModelError, match="ambiguous"):
@@ -191,4 +207,6 @@ def test_a_stateful_model_carries_its_state_through_a_table_and_a_forecast(wrap,
     np.savetxt("x.csv", x, header="v", comments="")
     lstmext_command("run m.npz x.csv -o y.npy")
     np.testing.assert_allclose(np.load("y.npy")[2::3], wanted, atol=1e-6)
+    with pytest.raises(lstmext.InputError, match="stretches of one series"):
+        lstmext.load("m.npz").predict(x.reshape(4, 3, 1))
     np.testing.assert_allclose(lstmext.load("m.npz").forecast(x, 1), wanted[-1:], atol=1e-6)

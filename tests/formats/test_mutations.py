@@ -39,7 +39,9 @@ ORIGINALS = {
     "keras": lambda _: cases("*/model.keras", "*/model.h5"),
     "tflite": lambda _: cases("*/model.tflite"),
     "json": plug_ins,
-    "bundles": lambda _: [(path, None) for path in sorted(DATA.glob("bundles/*.npz")) if "call" not in path.name],
+    "bundles": lambda _: [
+        (path, None) for path in sorted(DATA.glob("bundles/*.npz")) if not path.stem.endswith(("call", "state"))
+    ],
 }
 
 

@@ -82,7 +82,26 @@ def test_and_runs_at_a_fixed_length_alone(tmp_path, kind, steps):
         model(normal(9, 3, 4))
 
 
-@pytest.mark.parametrize(("start", "stop"), [(-6, 2**63 - 1), (-8, 2**63 - 1), (0, 8), (1, 8)])
+def test_a_table_of_positions_with_a_free_batch_runs_at_its_fixed_length(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.LSTM):
+        def forward(self, x):
+            return super().forward(x + torch.from_numpy(normal(20, 4))[: x.size(1)])[0]
+
+    net, x = Net(4, 3, batch_first=True), torch.from_numpy(normal(3, 6, 4))
+    torch.onnx.export(net, (x[:1],), tmp_path / "m.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
+    np.testing.assert_allclose(lstmext.load(tmp_path / "m.onnx")(x)[0], net(x).detach(), atol=1e-6)
+
+
+def test_the_last_steps_may_have_been_counted_from_the_length(tmp_path):
+    body = "c = Slice(x, from, to, zero) full = LSTM<hidden_size=4>(c, W, R) y = Squeeze(full, one)"
+    model = load(tmp_path, graph(body, "float[6,B,4] x", **{"from": [-6], "to": [2**63 - 1]}))
+    with pytest.raises(InputError, match="needs sequences of 6 steps"):
+        model(normal(9, 3, 4))
+
+
+@pytest.mark.parametrize(("start", "stop"), [(-8, 2**63 - 1), (0, 8), (1, 8)])
 def test_a_crop_that_keeps_the_examples_end_is_kept(tmp_path, start, stop):
     body = "c = Slice(x, from, to, zero) full = LSTM<hidden_size=4>(c, W, R) y = Squeeze(full, one)"
     fixed, free = (graph(body, f"float[{steps},B,4] x", **{"from": [start], "to": [stop]}) for steps in (6, "T"))

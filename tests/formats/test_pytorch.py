@@ -171,6 +171,35 @@ def test_an_input_of_one_number_a_step_keeps_its_layout(tmp_path, dynamic):
     np.testing.assert_allclose(model(x[..., None])[0], net(x), atol=1e-6)
 
 
+def test_a_learned_state_is_not_passed_over():
+    weights = Net(None).state_dict()
+    with pytest.raises(ModelError, match=r"It leaves out.*h0.*learned state, only from_torch"):
+        lstmext.LSTM.from_arrays(weights)
+    with pytest.raises(ModelError, match=r"select skips h0 \(1 x 1 x 4\)"):
+        lstmext.LSTM.from_arrays(weights, select="lstm,last,fc")
+
+
+def test_an_order_that_the_widths_leave_open_is_said_to_be_open():
+    layers = {"lstm": nn.LSTM(3, 4), "mean": nn.Linear(4, 4), "spread": nn.Linear(4, 4)}
+    with pytest.raises(ModelError, match="order of mean, spread open"):
+        lstmext.LSTM.from_arrays(nn.ModuleDict(layers).state_dict())
+    layers = {"lstm": nn.LSTM(3, 4), "W": nn.Linear(4, 4), "v": nn.Linear(4, 1, bias=False), "fc": nn.Linear(4, 2)}
+    with pytest.raises(ModelError, match="select='lstm,POOLING,fc'"):
+        lstmext.LSTM.from_arrays(nn.ModuleDict(layers).state_dict())
+
+
+def test_a_softmax_along_axis_1_needs_pooled_steps(tmp_path):
+    net = nn.ModuleDict(
+        {"lstm": nn.LSTM(3, 4, batch_first=True), "head": nn.Sequential(nn.Linear(4, 2), nn.Softmax(1))}
+    )
+    torch.save(net, tmp_path / "m.pt")
+    x = torch.randn(2, 5, 3)
+    y, _ = lstmext.load(tmp_path / "m.pt", select="lstm,last,head")(x)
+    np.testing.assert_allclose(y, net["head"](net["lstm"](x)[0][:, -1]).detach(), atol=1e-6)
+    with pytest.raises(ModelError, match="works along axis 1"):
+        lstmext.load(tmp_path / "m.pt", select="lstm,head")
+
+
 def test_tied_weights_in_safetensors(tmp_path):
     from safetensors.torch import save_model
 
@@ -179,7 +208,7 @@ def test_tied_weights_in_safetensors(tmp_path):
     net.fc.weight = net.embed.weight
     save_model(net, tmp_path / "m.safetensors")
     np.testing.assert_allclose(
-        lstmext.load(tmp_path / "m.safetensors", select="embed,lstm,fc")(x)[0], net(x), atol=1e-6
+        lstmext.load(tmp_path / "m.safetensors", select="embed,lstm,fc,-h0")(x)[0], net(x), atol=1e-6
     )
 
 

@@ -119,7 +119,7 @@ def test_a_branch_on_the_data_is_refused():
 
 
 def test_a_result_that_depends_on_the_number_of_rows_is_refused():
-    with pytest.raises(ModelError, match="depends on the number of rows"):
+    with pytest.raises(ModelError, match="depends on the other rows or their number"):
         lstmext.from_torch(Net(lambda net, x: net.lstm(x)[0] * x.size(0)), X)
 
 
@@ -185,6 +185,10 @@ def guarded(net, x):
     return steps_of(net, x)
 
 
+def fail():
+    raise ValueError("no steps")
+
+
 FOLLOWED = {
     "divided": lambda net, x: steps_of(net, x).sum(1) / x.size(1),
     "newest": lambda net, x: steps_of(net, x[:, -6:])[:, -1],
@@ -192,6 +196,15 @@ FOLLOWED = {
     "by number": lambda net, x: steps_of(net, x)[:, 5],
     "last by size": lambda net, x: steps_of(net, x)[:, x.size(1) - 1],
     "pooled": lambda net, x: nn.functional.max_pool1d((y := steps_of(net, x).transpose(1, 2)), y.size(2)).squeeze(2),
+    "pooled for a head": lambda net, x: net.fc(
+        nn.functional.avg_pool1d(steps_of(net, x).transpose(1, 2), x.size(1)).squeeze(2)
+    ),
+    "steps by len": lambda net, x: steps_of(net, x.reshape(-1, n := len(x.swapaxes(0, 1)), 5)).sum(1) / n,
+    "range of len": lambda net, x: in_a_loop(net, x, lambda x: (x[:, t] for t in range(len(x[0])))),
+    "list by len": lambda net, x: steps_of(net, x) * ([1] * len(x) + list(np.ones(len(x))))[0],
+    "kept": lambda net, x: [y := steps_of(net, x), vars(net).update(seen=(y.detach().numpy(), y.mean().item()))][0],
+    "alarm": lambda net, x: [y := steps_of(net, x), y.isnan().any() and print("NaN")][0],
+    "raised elsewhere": lambda net, x: steps_of(net, x if x.size(1) > 0 else fail()),
     "rows by len": lambda net, x: net.lstm(x, (torch.zeros(2, len(x), 8),) * 2)[0],
     "range": lambda net, x: in_a_loop(net, x, lambda x: (x[:, t] for t in range(x.size(1)))),
     "unbind": lambda net, x: in_a_loop(net, x, lambda x: x.unbind(1)),
@@ -205,6 +218,8 @@ PINNED = {
     "int": lambda net, x: steps_of(net, x) * (1 + int(x.size(1)) // 5000),
     "len": lambda net, x: steps_of(net, -x if len(x[0]) > 5000 else x),
     "half": lambda net, x: steps_of(net, x)[:, x.size(1) // 2 :],
+    "int beside a loop": lambda net, x: in_a_loop(net, x, lambda x: x.unbind(1)) * (1 + (int(x.size(1)) < 2)),
+    "capped loop": lambda net, x: in_a_loop(net, x, lambda x: (x[:, t] for t in range(min(len(x[0]), 5000)))),
     "late turns": lambda net, x: in_a_loop(
         net, x, lambda x: (x[:, t] * (1.0 if t < 99 else 2.0) for t in range(x.size(1)))
     ),
@@ -239,6 +254,27 @@ def test_a_model_that_is_right_at_one_length_refuses_any_other(kind, tmp_path):
 def test_a_branch_that_no_copy_of_the_example_takes_is_refused(large):
     with pytest.raises(ModelError, match=r"depends on the example's values.*line \d+ of .*test_from_torch"):
         lstmext.from_torch(Net(lambda net, x: steps_of(net, x / 99 if large(x) else x)), X)
+
+
+@pytest.mark.parametrize(
+    ("rows", "change"),
+    [
+        (1, lambda x: x - x.mean((0, 1), keepdim=True)),
+        (1, lambda x: x / x.abs().max()),
+        (1, lambda x: x / x.size(0)),
+        (2, lambda x: -x if len(x) > 99 else x),
+    ],
+)
+def test_rows_that_depend_on_each_other_are_refused(rows, change):
+    with pytest.raises(ModelError, match=r"other rows|each row must stand alone|number of steps or rows"):
+        lstmext.from_torch(Net(lambda net, x: steps_of(net, change(x))), X[:rows])
+
+
+@pytest.mark.parametrize("shaped", [lambda x: x, lambda x: x[None], lambda x: x.view(1, len(x), -1)])
+def test_an_example_of_one_step_is_still_a_sequence(shaped):
+    net = Net(lambda net, x: steps_of(net, shaped(x)).reshape(-1, 8)).eval()
+    assert_close(lstmext.from_torch(net, X[0, :1]).predict(OTHER[0]), net(OTHER[0]))
+    assert "len" not in globals()
 
 
 class WithState(nn.Module):

@@ -168,7 +168,10 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     check_size([sum(distinct(x.values).size for x in parts)])
     if not any(x.is_data for x in parts):
         stretched = any(x.stretched for x in parts)
-        return replace(rearranged(lambda *arrays: _joined(arrays, axis, stretched), parts), stretched=stretched)
+        joined = rearranged(lambda *arrays: _joined(arrays, axis, stretched), parts)
+        if stretched and joined.values.size == joined.shape[axis] and not is_uniform(joined.values, axis):
+            raise ModelError(NOT_FOLLOWED)  # where one part ends would depend on the input's size
+        return replace(joined, stretched=stretched)
 
     if sequence := steps.stacked(parts, axis):
         return sequence

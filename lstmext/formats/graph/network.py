@@ -62,6 +62,11 @@ class Network:
     def takes_one_step(self) -> bool:
         return set(self._steps.values()) == {1}
 
+    @property
+    def fixed_lengths(self) -> set[int]:
+        """Of the inputs that have several steps."""
+        return {steps for steps in self._steps.values() if steps and steps > 1}
+
     def stage(self, place: int) -> Stage:
         return self.builder.nodes[place].stage
 

@@ -61,19 +61,23 @@ def _needs_own_length(graph: Graph, trace: Trace, outputs: Mapping[str, Tensor],
 def _holds_length(network: Network, place: int) -> bool:
     """Whether a node has a number that the exporter may have worked out from the length.
 
-    That is a step or a bound in the later half of a sequence, a pool of all of it, or a sum over its length.
+    That is a step or a bound in the later half of a sequence, the last or a pool of all its steps, as many repeats,
+    or a factor on a sum or a mean over time.
     """
     stage, reads = network.builder.nodes[place]
     if isinstance(stage, stages.Step | stages.Crop) and network.follows_a_fixed_length(reads[0]):
         steps = network.span(reads[0]).size
         if isinstance(stage, stages.Step):
             return steps <= 2 * stage.index
-        return any(max(2, steps // 2) <= bound <= steps for bound in (stage.start, stage.stop or 0))
+        is_late = any(max(2, steps // 2) <= bound <= steps for bound in (stage.start, stage.stop or 0))
+        return is_late or -stage.start in network.fixed_lengths
+    if isinstance(stage, stages.Repeat):
+        return stage.steps in network.fixed_lengths
     if isinstance(stage, stages.Pool) and network.follows_a_fixed_length(reads[0]) and not stage.window.positions:
         return stage.window.size == network.span(reads[0]).size > 1
-    if isinstance(stage, stages.Scale) and stage.scale is not None and network.stage(reads[0]) == stages.Total("sum"):
-        (summed,) = network.reads(reads[0])
-        return network.follows_a_fixed_length(summed) and np.allclose(stage.scale * network.span(summed).size, 1)
+    if isinstance(stage, stages.Scale) and stage.scale is not None and np.ptp(stage.scale) == 0:
+        is_total = network.stage(reads[0]) in (stages.Total("sum"), stages.Total("mean"))
+        return is_total and network.follows_a_fixed_length(network.reads(reads[0])[0])
     return False
 
 

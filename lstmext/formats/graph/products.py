@@ -12,6 +12,7 @@ from lstmext.formats.graph import reductions
 from lstmext.formats.graph.applying import carry_out
 from lstmext.formats.graph.elementwise import check_exact, combine
 from lstmext.formats.graph.outcomes import Compute, Outcome
+from lstmext.formats.graph.sizes import NOT_FOLLOWED
 from lstmext.formats.graph.tensors import (
     Tensor,
     Value,
@@ -31,7 +32,7 @@ from lstmext.ir.stages import Dense
 
 def matmul(a: Value, b: Value) -> Outcome:
     """As NumPy's."""
-    if isinstance(b, Tensor) and is_constant(b) and b.ndim == 2:
+    if isinstance(b, Tensor) and is_constant(b) and b.ndim == 2 and not b.stretched:
         return Compute(a, [Dense(weight("its matrix", fixed(b, "its matrix"), ("rows", "columns")).T)], [-1])
     rows, columns = "i" * (known(a).ndim > 1), "k" * (known(b).ndim > 1)
     return einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", [a, b])
@@ -40,6 +41,8 @@ def matmul(a: Value, b: Value) -> Outcome:
 def einsum(equation: str, operands: Sequence[Value]) -> Tensor:
     tensors = list(map(known, operands))
     if all(map(is_constant, tensors)):
+        if any(x.stretched for x in tensors):
+            raise ModelError(NOT_FOLLOWED)
         return computed(lambda *arrays: np.einsum(equation, *arrays), [constant(fixed(x, "it")) for x in tensors])
     terms, result = _letters(equation, [x.ndim for x in tensors])
     summed = sorted(set("".join(terms)) - set(result))

@@ -26,7 +26,7 @@ def candidates(graph: Graph, trace: Trace, read: Callable[[str], Spec]) -> Itera
         followed = trace if isinstance(trace.value(lstm.inputs[0]), Tensor) else _trace_from(graph, trace, lstm)
         stages = [node for node in (lstm, *graph.downstream(lstm)) if _is_followed(followed, node)]
         for end in stages[::-1][:_MOST_ENDS]:
-            if not _is_bypassed(graph, lstm, end) and (select := _faithful_select(graph, followed, end, read)):
+            if _is_on_the_way(graph, lstm, end) and (select := _faithful_select(graph, followed, end, read)):
                 yield select
     yield from map(graph.handle, lstms)
     yield from (f"{graph.handle(lstm)}:reverse=True" for lstm in lstms)
@@ -40,12 +40,14 @@ def _trace_from(graph: Graph, trace: Trace, lstm: Node) -> Trace:
     return best_trace(replace(graph, nodes=nodes, inputs={x: shape} | graph.inputs), lstm)
 
 
-def _is_bypassed(graph: Graph, lstm: Node, stage: Node) -> bool:
-    """Whether the LSTM's output also goes round a stage, as it does round attention's scores. That is no head."""
+def _is_on_the_way(graph: Graph, lstm: Node, stage: Node) -> bool:
+    """Attention's scores are no head, as the data also goes round them. Nor are its queries, which meet their keys."""
     later = graph.downstream(stage)
     others = {lstm, *graph.downstream(lstm)} - {stage, *later}
-    around = {name for node in others for name in node.outputs if name}
-    return any(around.intersection(node.data) for node in later)
+    around, through = ({name for node in part for name in node.outputs if name} for part in (others, [stage, *later]))
+    products = (node for node in later if node.op.lower().endswith(("matmul", "einsum")) and stage is not lstm)
+    meets_itself = any(len(through.intersection(node.data)) > 1 for node in products)
+    return not meets_itself and not any(around.intersection(node.data) for node in later)
 
 
 def _is_followed(trace: Trace, node: Node) -> bool:

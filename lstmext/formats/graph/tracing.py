@@ -57,6 +57,7 @@ class Trace:
             next((reading.rows for reading in readings.values()), 1), graph.numbers_ends, holds_length
         )
         self.layers = recurring.Layers(self.network)
+        self._shows_time = False  # the axis that is read as time arrives as such at the first recurrent operator
         self.states: set[int] = set()  # the inputs that turned out to be where unrolled cells start
         self._rolled: set[str] = set()  # the tensors that now come from such a cell's layer
         self._gone: set[int] = set()  # and the nodes that gave them before
@@ -75,7 +76,8 @@ class Trace:
         self.failures = sum(isinstance(self.value(name), Opaque) for node in graph.nodes for name in node.outputs[:1])
         self.is_whole = not any(isinstance(y := self.value(name), Opaque) and not y.given for name in graph.outputs)
         main = next(iter(readings.values()), None)
-        if self.is_whole and main and main.is_one_step and not main.tokens and not self.carries_state(graph):
+        could_be_rows = main and main.is_one_step and not main.tokens and (main.time is None or not self._shows_time)
+        if self.is_whole and could_be_rows and not self.carries_state(graph):
             self.fit = min(self.fit, Fit.UNKNOWN)  # each row starts afresh, so the rows are vectors and not steps
 
     @property
@@ -214,7 +216,7 @@ class Trace:
             is_exact = fits and x.values.shape[0] == 1 and not self.network.is_vector(x.node())
             is_exact = is_exact and self.network.builder.values[x.node()].clock.input is not None
             self.fit = Fit.EXACT if is_exact else loose if fits else Fit.WRONG
-            fits = self.fit is not Fit.WRONG
+            fits, self._shows_time = self.fit is not Fit.WRONG, x.is_time(0)
         if not fits:
             raise ModelError(recurring.MISPLACED)
         return self.layers.add(operator)
@@ -228,8 +230,6 @@ def best_trace(graph: Graph, first: Node | None) -> Trace:
     """What can't be followed for any length may still be right at the length that the file fixes."""
     trace = _best_reading(graph, first, holds_length=False)
     if trace.is_whole or not any(node.kind == "shape" for node in graph.nodes):
-        return trace
-    if not any(reading.time is not None and reading.steps for reading in trace.readings.values()):
         return trace
     held = _best_reading(graph, first, holds_length=True)
     return held if held.is_whole and held.fit >= trace.fit else trace

@@ -19,6 +19,7 @@ from lstmext.formats.selection import ACTIVATION, POOLING, Word
 from lstmext.ir.spec import Spec
 
 _WITHOUT_EFFECT = re.compile("input|dropout|noise")  # in the name that Keras gives such a layer
+_MASKING = "masking"
 _FULL_FILE = "If you can build the model, load these weights into it and save it as a .keras file, which records that"
 _NOTES = {
     POOLING: [
@@ -40,10 +41,12 @@ class _Part(NamedTuple):
 
 def read(saved: Saved, select: str | None) -> Spec:
     held = [name for name, weights in saved.weights.items() if weights]
-    if select is None and (len(held) != 1 or not cell_in(saved.weights[held[0]])):
+    if select is None and (len(held) != 1 or saved.has_masking or not cell_in(saved.weights[held[0]])):
         raise _refusal(saved, held)
     names = [Word(held[0])] if select is None else _stored_names(saved, selection.split(select))
     spec = _chain(saved, names, is_trial=False)
+    if select and saved.has_masking and _MASKING not in names:
+        selection.check_skipped(select, {_MASKING: "Masking"})
     if select and not saved.groups:
         selection.check_skipped(select, _skipped(saved, names))
     elif select and sum(name in names for name in held) > 1:  # the file has no order, so any layer may lie between
@@ -74,6 +77,8 @@ def _chain(saved: Saved, names: list[Word], is_trial: bool = True) -> Spec:
             with located(f"the layer {name!r}"):
                 layer = with_defaults(saved, name, is_first=not number)
                 parts[name] = layer if is_trial else with_settings(layer, name, saved.version)
+    for name in (name for name in names if name == _MASKING and name not in parts):
+        parts[name] = Layer("Masking", {"mask_value": 0.0, **name.only(["mask_value"])})
     words = [
         Word(name, {"mask": name.settings["mask"]} if "mask" in name.settings else {}) if name in parts else name
         for name in names
@@ -122,10 +127,15 @@ def _refusal(saved: Saved, held: list[str]) -> ModelError:
         reason += f". These layers are not supported: {selection.counted(kinds)}"
     stored = _stored_names(saved, names := selection.split(suggestion))
     words = _outline(names, [known[name].kind for name in stored])
-    notes = [line for word in _NOTES if word in words for line in _NOTES[word]]
+    words = [_MASKING] * (saved.has_masking and known[stored[0]].kind != "Embedding") + words
+    left_out = [name for name in known if name not in stored]
+    notes = [line for word in _NOTES if word in words or left_out for line in _NOTES[word]]
     notes.append("Give any setting that was not the default after its layer, as in lstm:activation=relu.")
-    if left_out := [name for name in held if name not in stored]:
-        notes.append(f"It leaves out {listed(left_out, 3)}. If the model uses that, name it in its place.")
+    notes += selection.open_order(
+        {name: known[key].takes for name, key in zip(names, stored, strict=True)} if saved.groups else {}
+    )
+    if left_out:
+        notes.append(f"It leaves out {listed(left_out, 8)}. Name each in its place, with POOLING and ACTIVATION.")
     return selection.to_complete(reason, parts, ",".join(words), _FULL_FILE, notes)
 
 

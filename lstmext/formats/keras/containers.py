@@ -19,6 +19,7 @@ from lstmext.formats.keras.weights import Weights
 from lstmext.io import json_text
 
 _INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
+_MASKING = re.compile(r"(?:^|/)masking(?:_\d+)?$")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Saved:
     version: str  # of Keras; just "1", "2" or "3" if only the layout shows it, and empty if nothing does
     weights: dict[str, Weights]  # by layer; in the model's order, unless there are `groups`
     groups: dict[str, Group] = field(default_factory=dict)  # where `weights` goes by the names of groups
+    has_masking: bool = False  # a layer without weights is a Masking, going by its name
     model: Layer | None = None  # None if the file has weights alone, or a subclassed model
 
 
@@ -56,6 +58,7 @@ def _read_legacy(contents: hdf5.Contents, root: str) -> Saved:
         stored[name] = Weights({path: contents.arrays[f"{group}/{path}"] for path in paths})
     paths = [path for weights in stored.values() for path in weights.arrays]
     saved = Saved(_text(top.get("keras_version", "1" if any(map(old_weights.NAME.fullmatch, paths)) else "2")), stored)
+    saved.has_masking = any(map(_MASKING.search, stored))
     on_theano = _text(top.get("backend", "")) == "theano"
     if release(saved.version) < (2,):
         saved.weights = {name: old_weights.upgraded(weights) for name, weights in stored.items()}
@@ -130,7 +133,7 @@ def _by_group(version: str, contents: hdf5.Contents) -> Saved:
         by_folder.setdefault(folder, Weights(numbered=True)).arrays[inside] = contents.arrays[path]
 
     has_names = any("name" in values for values in contents.attributes.values())  # which Keras 2 never wrote
-    saved = Saved(version or "3" * has_names, {})
+    saved = Saved(version or "3" * has_names, {}, has_masking=any(map(_MASKING.search, contents.attributes)))
     for folder, weights in by_folder.items():
         parts = folder.split("/")
         name = ".".join(part for part in parts if part not in owners.CONTAINERS) or "model"

@@ -70,13 +70,15 @@ class Chain:
             elif layer.kind != "InputLayer":
                 name.only(["mask"] * (layer.kind in _MASK_USERS))
                 if lost_at and x.mask and layer.kind in _MASK_USERS:
-                    _check_settled(name, f"Keras 3.16 loses the mask between {lost_at!r} and {name!r}", x)
+                    _check_settled(
+                        name, f"Keras 3.16 loses the mask between {lost_at!r} and {name!r}, and others keep it", x
+                    )
                 x = replace(x, mask=None) if name.flag("mask") is False else x
                 with located(f"the layer {name!r} ({layer.kind})"):
                     y = self._flattened(x, number) if _is_open_flatten(layer, x) else x
                     y = self._layer(name, layer, y, values)
                 is_loop = layer.kind in (*RECURRENT, "TimeDistributed") and y.rank > 2
-                if is_loop and x.mask and release(self._tracer.version) >= (3, 16):
+                if is_loop and x.mask and (self._tracer.version == "3" or release(self._tracer.version) >= (3, 16)):
                     y, lost_at = replace(y, mask=x.mask), lost_at or name
                 x = values[Ref(name)] = y
         return x

@@ -7,7 +7,7 @@ from itertools import pairwise, takewhile
 from lstmext.errors import listed
 from lstmext.formats.named.parts import NORMS
 from lstmext.formats.named.wiring import Wiring, numbered_before
-from lstmext.formats.selection import ACTIVATION, POOLING
+from lstmext.formats.selection import ACTIVATION, POOLING, open_order
 
 MOST_LSTMS_TRIED = 16
 MOST_LAYERS = 128  # on either side of the first cell
@@ -16,6 +16,7 @@ _ATTENTION = re.compile(
     r"att(?:n|en)|(?<![a-z])(?:att|mha|query|key|value|[qkv]_?(?:proj|linear|lin)|(?:w|fc|linear)_?[qkv])(?![a-z])",
     re.IGNORECASE,
 )
+_SCORER, _PROJECTION = re.compile(r"[uv]_?\w?", re.IGNORECASE), re.compile(r"[uvw]_?\w?", re.IGNORECASE)
 _LOSS = re.compile(r"(?<![a-z])(?:crit(?:erion)?|loss)(?![a-z])", re.IGNORECASE)
 _POOLINGS = {
     "all": "fc(y), on every step",
@@ -79,11 +80,19 @@ def notes(words: Sequence[str], flattens: bool, wiring: Wiring) -> list[str]:
     if ACTIVATION in words:
         lines.append(f"Replace {ACTIVATION} by relu for F.relu(y), tanh for y.tanh() and so on, or identity for none.")
     lines.append("Add any other activation that forward applies, such as a last softmax.")
-    unused = [name for name in wiring.names if name not in words]
-    if own := [name for name in unused if wiring.layers[name].kind == "weightless"]:
+    layers = [name for name in words if name in wiring.layers and wiring.layers[name].inputs]
+    # The numbers in an nn.Sequential settle the order inside it, and an embedding is always first.
+    leaders = [second for first, second in pairwise(["", *layers]) if not numbered_before(first, second)]
+    lines += open_order({name: wiring.layers[name].inputs for name in leaders if not wiring.is_table(name, layers)})
+    unused = [name for name in (*wiring.names, *wiring.loose) if name not in words]
+    weightless = [name for name in unused if wiring.layers[name].kind == "weightless"]
+    if own := list(filter(wiring.is_known, weightless)):
         lines.append(f"The module also holds {listed(own, 4)}, which select can name.")
-    if layers := [name for name in unused if name not in own]:
-        lines.append(f"It leaves out {listed(layers, 3)}. If forward uses that, or a skip, only from_torch is right.")
+    if left_out := [name for name in unused if name not in own]:
+        lines.append(
+            f"It leaves out {listed(left_out, 4)}. Name a layer of the chain in its place; "
+            "for attention, a skip or a learned state, only from_torch is right."
+        )
     return lines
 
 
@@ -93,6 +102,10 @@ class _Walk:
     def __init__(self, wiring: Wiring, first: str) -> None:
         self._wiring, self._layers, self._first = wiring, wiring.layers, first
         self._unsupported = [name for name in wiring.names if wiring.layers[name].unsupported]
+        # Additive attention is usually written with the letters of its formula: v . tanh(W y).
+        self._has_scorer = any(
+            _SCORER.fullmatch(name.rpartition(".")[2]) and layer.outputs == 1 for name, layer in self._layers.items()
+        )
         rivals = tuple(self._module_of(name) for name in wiring.names if self._is_rival(name))
         self._usable = [name for name in wiring.names if self._is_usable(name) and not f"{name}.".startswith(rivals)]
 
@@ -122,7 +135,8 @@ class _Walk:
         """Whether it belongs to attention or to a loss. A module that holds the cells too may have any name."""
         own = name.split(".")[self._kinship(name, self._first) :]
         is_multihead = f"{name.rpartition('.')[0]}.in_proj_weight" in self._layers
-        return is_multihead or any(_ATTENTION.search(piece) or _LOSS.search(piece) for piece in own)
+        is_additive = self._has_scorer and bool(_PROJECTION.fullmatch(own[-1] if own else ""))
+        return is_multihead or is_additive or any(_ATTENTION.search(piece) or _LOSS.search(piece) for piece in own)
 
     def _blocked(self, earlier: str, later: str) -> bool:
         """Whether something that can't be run lies between two layers."""

@@ -23,6 +23,7 @@ Part = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is "
 class Weightless(NamedTuple):
     kind: str  # its class
     word: Word | None  # what it does, if that is known
+    needs_vector: bool = False  # it works along axis 1, which holds the features only after the steps are pooled
 
 
 class Layer(NamedTuple):

@@ -9,13 +9,14 @@ from lstmext.errors import ModelError, listed
 from lstmext.formats import selection
 from lstmext.formats.chain import chain_of
 from lstmext.formats.named import pieces, quantised
-from lstmext.formats.named.parts import SEQUENTIALS, Part, describe, read_stages, setting, with_settings
+from lstmext.formats.named.parts import SEQUENTIALS, WEIGHTLESS, Part, describe, read_stages, setting, with_settings
 from lstmext.formats.selection import Word
 from lstmext.ir.fields import check_choice
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Stage
 
 READINGS = ("layers", "directions")  # of a quantised module's two cells, as in select="lstm:layers"
+_POOLINGS = {"last", "final", "mean", "max", "flatten"}
 _MOST_UNSETTLED = 4  # whose readings are all tried
 
 
@@ -76,13 +77,15 @@ def _find(name: str, parts: Mapping[str, Part]) -> list[str]:
 def read_chain(names: Sequence[Word], parts: Mapping[str, Part]) -> Spec:
     stages: list[Stage] = []
     layouts = set()
-    for name in names:
+    for place, name in enumerate(names):
         if name not in parts:
             stages.append(selection.built_in(name, parts))
             continue
         try:
             pieces.check_whole(name, parts)
-            part = with_settings(name, parts[name])
+            part, module = with_settings(name, parts[name]), setting(parts[name], WEIGHTLESS)
+            if module and module.needs_vector and not _POOLINGS.intersection(names[:place]):
+                raise ModelError(f"{name} works along axis 1, which is time or the batch until the steps are pooled")
             stages += read_stages(name, part, first=not stages)
             check_choice(f"{name}'s batch_first", layout := setting(part, "batch_first"), (True, False, None))
             layouts |= {None if layout is None else bool(layout)} - {None}

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from lstmext.formats.named.parts import NORMS, SEQUENTIALS, WEIGHTLESS, Layer, Part, describe, is_lstm, setting
 from lstmext.formats.selection import BUILT_IN, Word, built_in
-from lstmext.formats.tensors import Setting, holds_floats
+from lstmext.formats.tensors import Setting, holds_floats, shape_of
 from lstmext.ir.stages import IDENTITY
 
 _NUMBERED = re.compile(r"((?:.*?\.)??)\d+(?:\.|$)")  # as nn.Sequential names its layers
@@ -35,6 +35,10 @@ class Wiring:
         self.ordered = keeps_order and any(keys != sorted(keys) for keys in cells)
         names = [name for name, layer in self.layers.items() if layer.kind != "tensor" or _is_learned(name, parts)]
         self.names = names if self.ordered else sorted(names, key=_by_number)
+        # A tensor of the module itself that is as wide as a cell's output may be a learned state, or attention's.
+        widths = {layer.outputs // n for layer in self.layers.values() if layer.kind == "recurrent" for n in (1, 2)}
+        lone = (name for name, part in parts.items() if "" in part and "." not in name and holds_floats(part[""]))
+        self.loose = [name for name in lone if name not in names and widths.intersection(shape_of(parts[name][""]))]
         self._places = {name: place for place, name in enumerate(self.names)}
 
     def precedes(self, first: str, second: str) -> bool:
@@ -48,6 +52,9 @@ class Wiring:
     def is_known(self, name: str) -> bool:
         """Whether select can name this module, which has no weights."""
         return setting(self._parts[name], WEIGHTLESS).word is not None
+
+    def is_table(self, name: str, chain: Sequence[str]) -> bool:
+        return name == chain[0] and self.layers[name].kind == "matrix" and not self.layers[name].biased
 
     def sequential(self, name: str) -> list[str]:
         """All the layers of the nn.Sequential that a whole module shows this one to be in."""
@@ -74,7 +81,7 @@ class Wiring:
                     skipped.append(name)
             likely = (name for name in self._likely_between(first, second, end == start + 1) if name not in certain)
             skipped += [name for name in likely if not any(self._stands_for(word, name) for word in chain)]
-        return {name: self.layers[name].description for name in skipped if name not in chain}
+        return {name: self.layers[name].description for name in (*skipped, *self.loose) if name not in chain}
 
     def _likely_between(self, first: str, second: str, are_adjacent: bool) -> list[str]:
         names = [name for name in self.between(first, second) if not self._only_embeds(name, self.layers[first])]

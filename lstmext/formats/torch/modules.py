@@ -98,7 +98,8 @@ def _place_and_function(module: Object, owners: tuple[Object, ...], has_weights:
         return place
     if _WITHOUT_EFFECT.search(kind) or not (depth or _is_builtin(module)):
         return {}
-    return place | {parts.WEIGHTLESS: Setting(parts.Weightless(kind, _word_for(kind, module)))}
+    weightless = parts.Weightless(kind, _word_for(kind, module), module.attributes.get("dim") == 1)
+    return place | {parts.WEIGHTLESS: Setting(weightless)}
 
 
 def _plain_name(module: Object) -> str:
@@ -116,6 +117,6 @@ def _word_for(kind: str, module: Object) -> Word | None:
         return Word(name, {option: None if attributes[option] == "none" else attributes[option]})
     if name == "softplus" and attributes.get("beta") != 1:
         return None
-    if name in ("softmax", "log_softmax") and attributes.get("dim") not in (-1, 2):
-        return None  # axis 1 holds the features only after the steps have been pooled
+    if name in ("softmax", "log_softmax") and attributes.get("dim") not in (-1, 1, 2):
+        return None
     return None if name is None else Word(name)
