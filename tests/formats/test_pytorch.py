@@ -175,7 +175,7 @@ def test_a_learned_state_is_not_passed_over():
     weights = Net(None).state_dict()
     with pytest.raises(ModelError, match=r"It leaves out.*h0.*learned state, only from_torch"):
         lstmext.LSTM.from_arrays(weights)
-    with pytest.raises(ModelError, match=r"select skips h0 \(1 x 1 x 4\)"):
+    with pytest.raises(ModelError, match=r"select skips .*h0 \(1 x 1 x 4\)"):
         lstmext.LSTM.from_arrays(weights, select="lstm,last,fc")
 
 
