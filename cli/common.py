@@ -1,9 +1,11 @@
 """What the commands share: options, and turning a failure into one message."""
 
 import os
+import sys
+import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ from lstmext.runtime.precisions import PRECISIONS
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+SECONDS_WITHOUT_A_BAR = 0.5
 STANDARD_STREAM = Path("-")
 PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
@@ -61,14 +64,16 @@ seconds_option = click.option(
 threads_option = click.option("--threads", type=click.IntRange(min=1), metavar="N", help="The most threads to use.")
 
 
-def scaler_options(command: Function) -> Function:
-    for option in (
-        click.option("--allow-pickle", is_flag=True, help="Load a pickled scaler, which can run any code."),
-        click.option("--scale-y", type=PATH, metavar="F", help="Unscale the output with this scaler."),
-        click.option("--scale-x", type=PATH, metavar="F", help="Scale the input: a .json or .npz of offset and scale."),
-    ):
-        command = option(command)
-    return command
+def grouped(title: str, *options: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    """Options that --help lists together."""
+
+    def decorate(command: Function) -> Function:
+        for option in reversed(options):
+            command = option(command)
+            vars(vars(command)["__click_params__"][-1])["group"] = title
+        return command
+
+    return decorate
 
 
 def scalers(scale_x: Path | None, scale_y: Path | None, allow_pickle: bool) -> list[object]:
@@ -99,12 +104,39 @@ def note(message: object) -> None:
     echo(f"Note: {message}", err=True)
 
 
+@contextmanager
+def progress() -> Iterator[Callable[[float], None]]:
+    """The function takes the share that is done. A bar appears on a terminal once a run has proved long."""
+    start, bars = time.monotonic(), list[Any]()
+    is_seen = bool(sys.stderr) and not sys.stderr.closed and sys.stderr.isatty()
+    with ExitStack() as stack:
+
+        def advance(done: float) -> None:
+            if is_seen and not bars and time.monotonic() - start > SECONDS_WITHOUT_A_BAR:
+                bars.append(stack.enter_context(click.progressbar(length=1000, file=sys.stderr)))
+            for bar in bars:
+                bar.update(round(1000 * done) - bar.pos)
+
+        yield advance
+        if bars:
+            advance(1)
+
+
 class Command(click.Command):
     """Reports a bad file or argument with exit status 1 and no traceback, and each warning in one line."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.context_settings["help_option_names"] = ["-h", "--help"]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for option in self.get_params(ctx):
+            if record := option.get_help_record(ctx):
+                groups.setdefault(getattr(option, "group", "Options"), []).append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 import lstmext
 from lstmext.backends.layouts import label
+from lstmext.backends.signature import alone_or_all
 from lstmext.formats import Constants
+from lstmext.io.kinds import source_of
 from lstmext.ir.narrowing import has_narrow_matrices
+from lstmext.options import options_of
 from lstmext.runtime import comparing
 from lstmext.runtime.comparing import Trial
 from lstmext.runtime.core import Core
@@ -21,6 +25,7 @@ from .common import (
     lengths_option,
     model_argument,
     note,
+    scalers,
     seconds_option,
     select_option,
     set_option,
@@ -28,7 +33,8 @@ from .common import (
     threads_option,
     time_unit,
 )
-from .single import opened_call
+from .data_options import scaler_options, sound_options, table_options
+from .single import naming, opened_call
 
 LARGE_SHARE = 0.03  # of an output, for an error to be remarked on
 
@@ -43,6 +49,9 @@ LARGE_SHARE = 0.03  # of an output, for an error to be remarked on
 @state_option
 @threads_option
 @seconds_option
+@table_options
+@scaler_options
+@sound_options
 def compare(
     model_path: Path,
     source: Path,
@@ -53,20 +62,39 @@ def compare(
     state: Path | None,
     threads: int | None,
     seconds: float,
+    scale_x: Path | None,
+    scale_y: Path | None,
+    allow_pickle: bool,
+    **given: Any,
 ) -> None:
     """Run MODEL on INPUT at full precision, in int16 and in int8, and show the time, size and error of each.
 
-    INPUT is as for lstm-run.
+    INPUT is as for lstm-run. Of a long table or sound, the first part is used.
 
     \b
     Example:
       lstmext compare model.onnx input.npy --threads 1
     """
-    core = core_of(lstmext.load(model_path, select=select, constants=constants, batch_first=batch_first))
-    with opened_call(core, source, lengths, state) as call:
-        trials = comparing.compare(
-            core, call.whole_x(), call.state, lengths=call.lengths, seconds=seconds, threads=threads
-        )
+    from lstmext.batch import data_files, planning
+
+    from .data import started
+
+    options = options_of(given)
+    is_data = bool(options.given) or source_of(source.name) != "array"
+    if is_data and (lengths or state):
+        raise click.UsageError("--lengths and --state go with arrays alone, and not with tables, sounds or windows")
+    model = lstmext.load(model_path, select=select, constants=constants, batch_first=is_data or batch_first)
+    table = planning.first_table([source])
+    model, options = data_files.with_scalers(model, scalers(scale_x, scale_y, allow_pickle), options, table)
+    if is_data:
+        with naming(source):
+            run = started(model, source, options, threads, lambda done: None)
+            core, x = run.core, alone_or_all(run.sample())
+        trials = comparing.compare(core, x, seconds=seconds, threads=threads)
+    else:
+        with opened_call(core := core_of(model), source, lengths, state) as call:
+            x = call.whole_x()
+            trials = comparing.compare(core, x, call.state, lengths=call.lengths, seconds=seconds, threads=threads)
     for line in _table(trials):
         click.echo(line)
     for remark in _remarks(core, trials):

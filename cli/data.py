@@ -3,85 +3,86 @@
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lstmext import LSTM
-from lstmext.arrays import Array
-from lstmext.batch import tabular
-from lstmext.batch.recipe import Recipe, source_of
+from lstmext.batch import data_files
+from lstmext.batch.labelling import describe
 from lstmext.batch.results import Piece
-from lstmext.batch.sounds import SoundRun
-from lstmext.io import npy, sound
-from lstmext.runtime.core import Core
+from lstmext.batch.sounds import SoundRun, core_for
+from lstmext.batch.tabular import TableRun
+from lstmext.io.kinds import source_of
+from lstmext.options import Options
+from lstmext.runtime.forecasting import Pause
 from lstmext.runtime.model import core_of
 
-from . import plot
-from .common import echo
+from .common import echo, progress
 from .single import naming, preview, written
+
+ROWS_IN_A_PREVIEW = 10
+
+
+def started(model: LSTM, source: Path, options: Options, threads: int | None, pause: Pause) -> TableRun | SoundRun:
+    core = core_for(core_of(model), str(source), options) if source_of(source.name) == "sound" else core_of(model)
+    return data_files.start(core, str(source), options, threads, pause)
 
 
 def run_data(
-    model: LSTM, source: Path, output: Path | None, recipe: Recipe, picture: Path | None, threads: int | None
+    model: LSTM, source: Path, output: Path | None, options: Options, picture: Path | None, threads: int | None
 ) -> None:
-    run = _run_sound if source_of(source.name) == "sound" else _run_table
-    with naming(source):
-        run(core_of(model), source, output, recipe, picture, threads)
-
-
-def _run_table(
-    core: Core, source: Path, output: Path | None, recipe: Recipe, picture: Path | None, threads: int | None
-) -> None:
-    table = tabular.read(core, str(source), recipe)
-    pieces: Iterable[Piece] = tabular.results(core, table, recipe, threads)
-    if picture or not _is_written_in_pieces(output):
-        pieces = [whole := _whole(core, pieces, output, f"{len(table.values)} rows of {', '.join(table.names) or 'x'}")]
-        if picture:
-            plot.draw_with_table(table, whole, bool(recipe.forecast), source.name, picture)
-    if output and _is_written_in_pieces(output):
-        with written(output) as file:
-            tabular.write_csv(file, output.name, table, pieces, recipe)
-
-
-def _run_sound(
-    core: Core, source: Path, output: Path | None, recipe: Recipe, picture: Path | None, threads: int | None
-) -> None:
-    with sound.opened(str(source)) as opened:
-        run = SoundRun(core, opened, recipe, threads)
-        pieces: Iterable[Piece] = run.results()
-        if picture or not _is_written_in_pieces(output):
-            seen = (
-                f"{opened.frames / opened.samplerate:.2f} s in {opened.channels} channel{'s' * (opened.channels > 1)}"
-            )
-            pieces = [whole := _whole(core, pieces, output, seen)]
-            if picture:
-                title = source.name + f", channel 1 of {opened.channels}" * (opened.channels > 1)
-                plot.draw_over(whole.y[:, 0], run.seconds(whole.rows), "seconds", title, picture)
-        if output and _is_written_in_pieces(output):
+    lines = list[str]()
+    with naming(source), progress() as advance:
+        run = started(model, source, options, threads, advance)
+        if output:
             with written(output) as file:
-                run.write(file, str(output), pieces)
+                run.write(file, str(output))
+        else:
+            lines = _preview(run)
+        if picture:
+            from . import pictures
+
+            pictures.draw(run, source.name, picture)
+    for line in lines:
+        echo(line)
+    for line in describe(run.labeller.scores) if isinstance(run, TableRun) else ():
+        echo(line, err=True)
 
 
-def _is_written_in_pieces(output: Path | None) -> bool:
-    return output is not None and output.suffix.lower() != ".npy"
-
-
-def _whole(core: Core, pieces: Iterable[Piece], output: Path | None, seen: str) -> Piece:
-    """All the results, which are shown if there is no output, and saved if that is a .npy."""
+def _preview(run: TableRun | SoundRun) -> list[str]:
     start = time.perf_counter()
-    whole = Piece(*map(np.concatenate, zip(*pieces, strict=True)))
-    y = _in_the_models_layout(core, whole.y)
-    if output is None:
-        echo(f"{seen} -> y {y.shape}\n{(time.perf_counter() - start) * 1e3:.3f} ms on {core.arithmetic}")
-        echo(preview("y", y))
-    elif not _is_written_in_pieces(output):
-        with written(output) as file:
-            npy.write(file, y)
-    return whole
+    if isinstance(run, SoundRun):
+        channels = f"{run.header.channels} channel{'s' * (run.header.channels > 1)}"
+        seen = f"{run.header.samples / run.header.rate:.2f} s in {channels}"
+        shape, shown = _of_frames(run.frames(run.pieces())) if run.options.segments else _of_arrays(run, run.pieces())
+    else:
+        series = f" in {len(run.table.bounds) - 1} series" * bool(run.table.ids)
+        seen = f"{len(run.table.values)} rows of {', '.join(run.table.names) or 'x'}{series}"
+        shape, shown = (
+            _of_frames(run.labeller.frames(run.pieces())) if run.table.names else _of_arrays(run, run.pieces())
+        )
+    return [f"{seen} -> {shape}", f"{(time.perf_counter() - start) * 1e3:.3f} ms on {run.core.arithmetic}", shown]
 
 
-def _in_the_models_layout(core: Core, y: Array) -> Array:
-    """A sound's results have an axis of channels, which one channel does without."""
-    if y.ndim == 2:
-        return y
-    return y[:, 0] if y.shape[1] == 1 else y.swapaxes(0, 1) if core.signature.batch_first else y
+def _of_frames(frames: Iterable[Any]) -> tuple[str, str]:
+    import pandas as pd
+
+    whole = pd.concat(frames, ignore_index=True)
+    text = whole.to_string(index=False, max_rows=ROWS_IN_A_PREVIEW, max_cols=10, na_rep="") if len(whole) else ""
+    return f"{len(whole)} result{'s' * (len(whole) != 1)}", text
+
+
+def _of_arrays(run: TableRun | SoundRun, pieces: Iterable[Piece]) -> tuple[str, str]:
+    """Only the ends are shown, so only they are kept."""
+    count, kept = 0, None
+    for y, _ in pieces:
+        count, kept = count + len(y), y if kept is None else np.concatenate([kept, y])
+        kept = np.concatenate([kept[:50], kept[-50:]]) if len(kept) > 100 else kept
+    assert kept is not None
+    shape = [count, *kept.shape[1:]]
+    if kept.ndim == 3 and shape[1] == 1:  # one channel does without its axis
+        kept, shape = kept[:, 0], shape[::2]
+    elif kept.ndim == 3 and run.core.signature.batch_first:
+        kept, shape = kept.swapaxes(0, 1), [shape[1], *shape[::2]]
+    return f"y {tuple(shape)}", preview("y", kept)

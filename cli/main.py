@@ -3,8 +3,10 @@
 import platform
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -18,6 +20,7 @@ from lstmext.formats.selection import SelectNeeded, foremost
 from lstmext.ir.narrowing import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.ir.summary import describe_spec
+from lstmext.options import options_of
 from lstmext.runtime.model import read_spec
 from lstmext.runtime.precisions import Request, choose_precision
 from lstmext.runtime.scaling import with_scaling
@@ -31,12 +34,12 @@ from .common import (
     note,
     precision_option,
     refuse_to_replace,
-    scaler_options,
     scalers,
     select_option,
     set_option,
 )
 from .compare import compare
+from .data_options import scaler_options, sound_options, table_options
 from .run import run
 
 MOST_PARTS_SHOWN = 14  # with the lines around them, a screen of 24
@@ -99,7 +102,9 @@ def _contents(model_path: Path, error: SelectNeeded, everything: bool) -> Iterat
 @set_option
 @layout_option
 @precision_option
+@table_options
 @scaler_options
+@sound_options
 def convert(
     model_path: Path,
     output: Path,
@@ -110,18 +115,22 @@ def convert(
     scale_x: Path | None,
     scale_y: Path | None,
     allow_pickle: bool,
+    **given: Any,
 ) -> None:
-    """Write a model as a bundle, which needs no extra to run.
+    """Write a model as a bundle, which needs no extra to run, and keeps the scalers and options given here.
 
     \b
     Example:
       lstmext convert model.pt model.npz --select lstm,last,fc --batch-first
+      lstmext convert model.onnx model.npz --target Load --scale-x s.json --scale-y s.json
     """
     if output.suffix.lower() != ".npz":
         raise click.BadParameter(f"{printable(output)} must end in .npz", param_hint="OUT.npz")
     refuse_to_replace(output, [model_path, scale_x, scale_y])
     spec = read_spec(model_path, select, constants, batch_first=batch_first)
-    spec = _in_precision(with_scaling(spec, *scalers(scale_x, scale_y, allow_pickle)), precision)
+    spec = replace(spec, options=options_of(given).over(spec.options))
+    x, y = scalers(scale_x, scale_y, allow_pickle)
+    spec = _in_precision(with_scaling(spec, x, y, precision not in (None, "full")), precision)
     bundle.write(spec, output)
     if spec.precision and not has_narrow_matrices(spec):
         note(f"no matrix is large enough to gain by {spec.precision}, so the weights are still float32.")

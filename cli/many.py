@@ -13,8 +13,9 @@ import click
 
 from lstmext import LSTM
 from lstmext.batch.job import run_job
-from lstmext.batch.recipe import Recipe
+from lstmext.batch.labelling import describe
 from lstmext.errors import listed
+from lstmext.options import Options
 
 from .common import echo, note
 
@@ -32,12 +33,12 @@ def run_many(
     scheduler: str | None,
     resume: bool,
     threads: int | None,
-    recipe: Recipe,
+    options: Options,
     scalers: list[Path | None],
 ) -> bool:
     """Returns whether every file succeeded."""
     with _cluster(scheduler) as (executor, workers):
-        written, skipped, failed, ignored = run_job(
+        written, skipped, failed, ignored, scores = run_job(
             model,
             sources,
             folder,
@@ -46,9 +47,11 @@ def run_many(
             resume,
             True,
             threads or (1 if executor else None),
-            recipe,
+            options,
             [os.fspath(path) for path in scalers if path],
         )
+    for source, line in ((source, line) for source, one in scores.items() for line in describe(one)):
+        echo(f"{source}: {line}", err=True)
     _print_failures(failed)
     if ignored:
         note(f"these are not inputs of this job, and were ignored: {listed(ignored, 6)}")

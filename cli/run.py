@@ -1,6 +1,5 @@
 """`lstm-run`, which is also `lstmext run`."""
 
-import csv
 import os
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 import click
 
 import lstmext
-from lstmext.batch.recipe import ARRAY_SUFFIXES, Recipe, Source, source_of
 from lstmext.errors import printable
 from lstmext.formats import Constants
-from lstmext.io import sound, tables
+from lstmext.io.kinds import ARRAY_SUFFIXES, WRITTEN_SOUNDS, source_of
+from lstmext.io.tables import WRITTEN_SUFFIXES
+from lstmext.options import Options, Source, options_of
 from lstmext.runtime.observers import Event
 from lstmext.runtime.precisions import Request
 
@@ -21,61 +21,59 @@ from .common import (
     STANDARD_STREAM,
     Command,
     backend_option,
+    grouped,
     layout_option,
     lengths_option,
     model_argument,
-    note,
     precision_option,
     refuse_to_replace,
-    scaler_options,
     scalers,
     select_option,
     set_option,
     state_option,
     threads_option,
 )
+from .data_options import COUNT, scaler_options, sound_options, table_options
 from .profile import print_profile
 from .single import run_one
 
-COUNT = click.IntRange(min=1)
 OUTPUTS: dict[Source, tuple[str, ...]] = {
-    "array": (*ARRAY_SUFFIXES, *tables.TEXT_SUFFIXES),
-    "table": (*tables.TEXT_SUFFIXES, ".npy"),
-    "sound": (*sound.SUFFIXES, *tables.TEXT_SUFFIXES, ".npy"),
+    "array": (*ARRAY_SUFFIXES, *WRITTEN_SUFFIXES),
+    "table": (*WRITTEN_SUFFIXES, ".npy"),
+    "sound": (*WRITTEN_SOUNDS, *WRITTEN_SUFFIXES, ".npy"),
 }
 FILE_SUFFIXES = {suffix for suffixes in OUTPUTS.values() for suffix in suffixes}
-
-
-def _names(context: click.Context, option: click.Parameter, text: str | None) -> list[str] | None:
-    return None if text is None else next(csv.reader([text.replace("\n", " ")], skipinitialspace=True))
 
 
 @click.command(cls=Command, short_help="Run a model on an input.")
 @model_argument
 @click.argument("sources", metavar="INPUT...", type=PATH, nargs=-1, required=True)
-@click.option("-o", "--output", metavar="OUT", help="A .csv, .wav or .npy; an .npz for y, h and c; -; or a folder.")
-@click.option("--columns", metavar="A,B", callback=_names, help="The columns of a table that are the features.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="A table's decimal mark, if its numbers don't show it.")
-@click.option("--window", type=COUNT, metavar="N", help="Run each stretch of N rows by itself.")
-@click.option("--hop", type=COUNT, metavar="N", help="The rows between windows, or the samples between frames.")
-@click.option("--forecast", type=COUNT, metavar="N", help="Feed y back as x, and give the next N steps.")
+@grouped(
+    "Results",
+    click.option("-o", "--output", metavar="OUT", help="A .csv, .wav or .npy; an .npz for y, h and c; -; or a folder."),
+    click.option("--plot", "picture", type=PATH, metavar="F.png", help="Draw the results."),
+)
+@table_options
 @scaler_options
-@click.option("--frame", type=COUNT, metavar="N", help="Make each step of a sound N samples.")
-@click.option("--rate", type=COUNT, metavar="HZ", help="Resample a sound to this rate.")
-@select_option
-@set_option
-@layout_option
-@lengths_option
-@state_option
-@backend_option
-@precision_option
-@click.option("--dtype", type=click.Choice(["float32", "float64"]), help="The type to compute in, if not the file's.")
-@threads_option
-@click.option("--jobs", type=COUNT, metavar="N", help="Threads for many inputs; by default, the cores.")
-@click.option("--scheduler", metavar="ADDRESS", help="Run many inputs on this Dask cluster.")
-@click.option("--resume", is_flag=True, help="Skip inputs whose outputs this same job has made already.")
-@click.option("--profile", is_flag=True, help="Print each stage's time and GFLOP/s on standard error.")
-@click.option("--plot", "picture", type=PATH, metavar="F.png", help="Draw y over time.")
+@sound_options
+@grouped("Arrays", layout_option, lengths_option, state_option)
+@grouped("The model", select_option, set_option)
+@grouped(
+    "Many inputs",
+    click.option("--jobs", type=COUNT, metavar="N", help="Threads for many inputs; by default, the cores."),
+    click.option("--scheduler", metavar="ADDRESS", help="Run many inputs on this Dask cluster."),
+    click.option("--resume", is_flag=True, help="Skip inputs whose outputs this same job has made already."),
+)
+@grouped(
+    "Speed",
+    backend_option,
+    precision_option,
+    click.option(
+        "--dtype", type=click.Choice(["float32", "float64"]), help="The type to compute in, if not the file's."
+    ),
+    threads_option,
+    click.option("--profile", is_flag=True, help="Print each stage's time and GFLOP/s on standard error."),
+)
 @click.version_option(lstmext.__version__, message="lstmext %(version)s")
 def run(
     model_path: Path,
@@ -98,35 +96,37 @@ def run(
     scale_x: Path | None,
     scale_y: Path | None,
     allow_pickle: bool,
-    **steps: Any,
+    **given: Any,
 ) -> None:
     """Run the LSTM in MODEL on each INPUT.
 
-    An INPUT is a table (.csv, .tsv, .parquet), a sound (.wav, .flac), a .npy, a .npz with x (or x0, x1...) and maybe
-    h0, c0 and lengths, a folder of those, or - for a .npy on standard input. Many inputs need a folder for -o, which
-    gets a file for each. Without -o, this prints the shapes, the time and a preview, and writes nothing.
+    An INPUT is a table (.csv, .tsv, .txt, .xlsx, .parquet), a sound (.wav, .flac, .mp3, .ogg and more), a .npy, a .npz
+    with x (or x0, x1...) and maybe h0, c0 and lengths, a folder of those, or - for a .npy on standard input. Many
+    inputs need a folder for -o, which gets a file for each. Without -o, this prints a preview, and writes nothing.
 
     \b
     Examples:
       lstm-run model.keras prices.csv --columns Close --forecast 30 -o next.csv
+      lstm-run model.onnx shops.csv --id Shop --target Sales -o fitted.csv
       lstm-run amp.nam take.wav -o out.wav
+      lstm-run silero_vad.onnx talk.mp3 --segments -o speech.csv
       lstm-run weights.npz input.npy --batch-first -o y.npy
       lstm-run model.onnx recordings/ -o results/ --jobs 8 --resume
     """
     if "" in (output, scheduler):
         raise click.UsageError(f"{'-o' if output == '' else '--scheduler'} is empty")
-    (recipe := Recipe(**steps)).check()
+    options = options_of(given)
     target = Path(output) if output else None
     to_folder = output is not None and (output.endswith(os.sep) or Path(output).is_dir())
     many = to_folder or len(sources) > 1 or sources[0].is_dir() or resume or bool(scheduler)
     if many:
         one_only = {"--lengths": lengths, "--state": state, "--plot": picture, "-": STANDARD_STREAM in sources}
-        _check_many(target, to_folder, [name for name, given in one_only.items() if given], profile and bool(scheduler))
+        _check_many(target, to_folder, [name for name, one in one_only.items() if one], profile and bool(scheduler))
     else:
         _check_one(
             source_of(sources[0].name), target, picture, [model_path, *sources, lengths, state, scale_x, scale_y]
         )
-    is_data = not many and _is_data(sources[0], target, recipe, {"--lengths": lengths, "--state": state})
+    is_data = not many and _is_data(sources[0], target, options, {"--lengths": lengths, "--state": state})
     if many or threads:
         os.environ["OPENBLAS_NUM_THREADS"] = str(1 if many else threads)  # SciPy reads it when blas is first used
 
@@ -140,9 +140,10 @@ def run(
         dtype=dtype,
     )
     if scale_x or scale_y:
-        model = model.with_scaling(*scalers(scale_x, scale_y, allow_pickle))
-    if recipe.forecast and bool(scale_x) != bool(scale_y):
-        note("a forecast feeds y back as x, so it usually needs both --scale-x and --scale-y.")
+        from lstmext.batch import data_files, planning
+
+        table = planning.first_table(sources) if scale_y else None
+        model, options = data_files.with_scalers(model, scalers(scale_x, scale_y, allow_pickle), options, table)
     events: list[Event] = []
     if profile:
         model.add_observer(events.append)
@@ -150,11 +151,13 @@ def run(
     if many and target:
         from .many import run_many
 
-        succeeded = run_many(model, list(sources), target, jobs, scheduler, resume, threads, recipe, [scale_x, scale_y])
+        succeeded = run_many(
+            model, list(sources), target, jobs, scheduler, resume, threads, options, [scale_x, scale_y]
+        )
     elif is_data:
         from .data import run_data
 
-        run_data(model, sources[0], target, recipe, picture, threads)
+        run_data(model, sources[0], target, options, picture, threads)
     else:
         run_one(model, sources[0], target, lengths, state, picture, threads)
     if profile:
@@ -175,10 +178,10 @@ def _check_many(folder: Path | None, is_folder: bool, one_only: list[str], remot
         raise click.UsageError("--profile can't see a cluster's workers; leave out --scheduler")
 
 
-def _is_data(source: Path, output: Path | None, recipe: Recipe, for_arrays: dict[str, Path | None]) -> bool:
+def _is_data(source: Path, output: Path | None, options: Options, for_arrays: dict[str, Path | None]) -> bool:
     """Whether the run is one of a table or a sound, or treats an array as a table."""
     to_table = output is not None and source_of(output.name) == "table"
-    if not (recipe.given or to_table or source_of(source.name) != "array"):
+    if not (options.given or to_table or source_of(source.name) != "array"):
         return False
     given = {**for_arrays, "an .npz output": output and output.suffix.lower() == ".npz", "-": source == STANDARD_STREAM}
     if names := [name for name in given if given[name]]:

@@ -21,7 +21,7 @@ from lstmext.runtime.core import Core
 from lstmext.runtime.model import core_of
 
 from . import plot
-from .common import STANDARD_STREAM
+from .common import STANDARD_STREAM, progress
 
 
 def run_one(
@@ -39,8 +39,8 @@ def run_one(
         raise InputError(f"this model has {len(model.outputs)} outputs, which need an .npz: -o results.npz")
     with opened_call(core, source, lengths, state) as call:
         if output and not picture:
-            with written(output) as file:
-                outputs.run_and_write(core, call, file, contents, threads, None)
+            with written(output) as file, progress() as advance:
+                outputs.run_and_write(core, call, file, contents, threads, advance)
         else:
             ys = _run_whole(core, call, output, contents, threads)
             if picture:

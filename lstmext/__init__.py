@@ -24,11 +24,13 @@ __all__ = [
     "load",
     "onnx_lstm",
     "run_files",
+    "run_table",
     "validate",
 ]
 
 if TYPE_CHECKING:
     from lstmext.backends.cpu import Workspace
+    from lstmext.batch.data_files import run_table
     from lstmext.batch.job import run_files
     from lstmext.pytorch.accelerating import accelerate
     from lstmext.pytorch.converting import from_torch
@@ -43,6 +45,7 @@ else:
         "from_torch": "pytorch.converting",
         "generate_c": "runtime.generating",
         "run_files": "batch.job",
+        "run_table": "batch.data_files",
         "Workspace": "backends.cpu",
         "onnx_lstm": "runtime.onnx_operator",
         "State": "state",

@@ -47,9 +47,9 @@ def is_worth_chunks(core: Core, call: Call) -> bool:
 
 
 def write_in_chunks(
-    core: Core, call: Call, file: IO[bytes], threads: int | None, keep_state: bool, pause: Callable[[], None] | None
+    core: Core, call: Call, file: IO[bytes], threads: int | None, keep_state: bool, pause: Callable[[float], None]
 ) -> Carried:
-    """Write y as a .npy, and return the final state if it is to be kept. `pause` may raise, between chunks, to stop."""
+    """Write y as a .npy, and return the final state if it is to be kept. `pause` hears how much is done."""
     layout = layout_of(core, call)
     lengths: Any = np.broadcast_to(layout.steps[0], layout.rows)
     if call.lengths is not None:
@@ -63,10 +63,10 @@ def write_in_chunks(
     group = max(1, min(room // layout.steps[0], rows_with_room)) if core.signature.batch_first else layout.rows
     for rows in (slice(first, first + group) for first in range(0, layout.rows, group)):
         state = [np.ascontiguousarray(part[..., rows, :]) for part in start]
-        for y in _feed(core, call, state, layout.steps[0], max(1, room // group), lengths[rows], threads):
+        run = max(1, room // group)
+        for number, y in enumerate(_feed(core, call, state, layout.steps[0], run, lengths[rows], threads), 1):
             file.write(y.data)
-            if pause:
-                pause()
+            pause((rows.start + len(lengths[rows]) * min(1, number * run / layout.steps[0])) / layout.rows)
         finals += [state] if keep_state else []
     if not keep_state:
         return ()

@@ -16,6 +16,7 @@ from lstmext.backends.signature import alone_or_all
 from lstmext.errors import InputError, listed
 from lstmext.io import npy
 from lstmext.io.files import FilePath
+from lstmext.io.kinds import check_is_read
 from lstmext.ir.program import Program
 from lstmext.state import State, state_of
 
@@ -51,6 +52,7 @@ class Call:
 @contextmanager
 def opened(path: FilePath) -> Iterator[tuple[IO[bytes], int]]:
     """A file and its size."""
+    check_is_read(path)
     try:
         file = open(path, "rb")  # noqa: SIM115
     except OSError as cause:

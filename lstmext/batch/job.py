@@ -8,17 +8,20 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lstmext.arguments import whole_number
 from lstmext.backends.cpu import threads as cpu_threads
 from lstmext.batch import planning
+from lstmext.batch.labelling import Scores
 from lstmext.batch.ledger import Ledger
-from lstmext.batch.recipe import Recipe
+from lstmext.batch.sounds import core_for
 from lstmext.batch.tasks import Item, Outcome, run_task
 from lstmext.errors import InputError, warn
 from lstmext.io import atomic
 from lstmext.io.files import FilePath, check_folder
+from lstmext.io.kinds import source_of
+from lstmext.options import Options, options_of
 from lstmext.runtime.core import Core
 from lstmext.runtime.model import LSTM, core_of
 
@@ -32,6 +35,7 @@ class Report:
     skipped: list[Path]  # inputs whose outputs the same job had made already
     failed: dict[Path, Exception]  # by input; files that were lost to one cause share one error
     ignored: list[Path]  # what the folders hold that is no input: other kinds of file, and folders
+    scores: dict[Path, Scores]  # by input, for the tables that were run with a target
 
 
 def run_files(
@@ -43,27 +47,31 @@ def run_files(
     executor: Executor | None = None,
     resume: bool = False,
     progress: bool = False,
-    columns: str | Sequence[str] | None = None,
-    decimal: Literal[".", ","] | None = None,
-    window: int | None = None,
-    hop: int | None = None,
-    forecast: int | None = None,
-    frame: int | None = None,
-    rate: int | None = None,
+    **options: Any,
 ) -> Report:
     """Run a model on arrays, tables or sounds, or folders of them, and write each y to `out_dir`.
 
     An array gives `STEM.npy`, or `STEM.npz` of several outputs. A table gives `STEM.csv`, and a sound gives a sound if
-    the model makes one, and else `STEM.csv`. The options from `columns` on are those of lstm-run.
+    the model makes one, and else `STEM.csv`. The other options are lstm-run's for tables and sounds.
 
     The work goes to `jobs` threads, by default one for each core, or to `executor`, whose workers must share this file
     system. A bad file is reported and the rest go on. `resume` skips an input whose output was made from
     the same input, model and options.
     """
-    (recipe := Recipe(columns, decimal, window, hop, forecast, frame, rate)).check()
-    written, skipped, failed, ignored = run_job(model, inputs, out_dir, jobs, executor, resume, progress, None, recipe)
-    errors = {Path(name): error for name, error in failed.items()}
-    return Report([*map(Path, written)], [*map(Path, skipped)], errors, [*map(Path, ignored)])
+    ended = run_job(model, inputs, out_dir, jobs, executor, resume, progress, None, options_of(options))
+    written, skipped, ignored = ([*map(Path, names)] for names in (ended.written, ended.skipped, ended.ignored))
+    failed = {Path(name): error for name, error in ended.failed.items()}
+    return Report(written, skipped, failed, ignored, {Path(name): one for name, one in ended.scores.items()})
+
+
+class PlainReport(NamedTuple):
+    """In strings, which cost less than Paths."""
+
+    written: list[str]
+    skipped: list[str]
+    failed: dict[str, Exception]
+    ignored: list[str]
+    scores: dict[str, Scores]
 
 
 def run_job(
@@ -75,10 +83,10 @@ def run_job(
     resume: bool,
     progress: bool,
     threads: int | None,
-    recipe: Recipe,
+    options: Options,
     also_read: Sequence[str] = (),
-) -> tuple[list[str], list[str], dict[str, Exception], list[str]]:
-    """`run_files`, with a bound on the threads of each call. The report is in strings, which cost less than Paths."""
+) -> PlainReport:
+    """`run_files`, with a bound on the threads of each call."""
     import click
 
     core = core_of(model)
@@ -87,13 +95,16 @@ def run_job(
         raise InputError(f"executor must be an instance of concurrent.futures.Executor, not {executor!r}")
     workers = cpu_threads.default_count() if jobs is None else whole_number("jobs", jobs, 1)
     ledger = Ledger(os.fspath(out_dir))
-    items, ignored = planning.plan(inputs, os.fspath(out_dir), core, recipe, ledger, also_read)
+    items, ignored = planning.plan(inputs, os.fspath(out_dir), core, options, ledger, also_read)
     todo = [item for item in items if not (resume and item.done)]
     os.makedirs(out_dir, exist_ok=True)
     atomic.sweep(out_dir)  # the work may need the room
     ledger.tidy()
 
-    tasks = planning.cut_tasks(todo, workers)
+    by_core = {core: todo} if core.at_8_khz is None else _by_core(core, todo, options)
+    work = {one: planning.cut_tasks(own, workers) for one, own in by_core.items()}
+    tasks = [task for own in work.values() for task in own]
+    scores: dict[str, Scores] = {}
     failures: dict[str, Exception] = {}
     lost: list[tuple[list[Item], Exception]] = []
     threads = threads or max(1, cpu_threads.default_count() // max(1, min(workers, len(tasks))))
@@ -102,7 +113,7 @@ def run_job(
     try:
         with (
             click.progressbar(length=len(todo), show_pos=True, file=sys.stderr, hidden=hidden) as bar,
-            closing(_outcomes(core, tasks, out_dir, workers, executor, threads)) as outcomes,
+            closing(_outcomes(work, out_dir, workers, executor, threads)) as outcomes,
         ):
             for task, outcome in outcomes:
                 if isinstance(outcome, Exception):
@@ -110,6 +121,7 @@ def run_job(
                 else:
                     failures |= {task[place].source: error for place, error in outcome.failures.items()}
                     ledger.record((item.output, item.origin) for item in task if item.source not in failures)
+                    scores |= {task[place].source: one for place, one in outcome.scores.items()}
                     del unrecorded[id(task)]
                     for message in outcome.warnings:
                         warn(message)
@@ -119,12 +131,21 @@ def run_job(
         ledger.record((item.output, item.origin) for item in written)
     atomic.sweep(out_dir)  # a worker may have been killed
     failures |= _unwritten(lost)
-    return (
+    return PlainReport(
         [item.output for item in todo if item.source not in failures],
         [item.source for item in items if resume and item.done],
         {item.source: failures[item.source] for item in todo if item.source in failures},
         ignored,
+        {item.source: scores[item.source] for item in todo if item.source in scores},
     )
+
+
+def _by_core(core: Core, items: list[Item], options: Options) -> dict[Core, list[Item]]:
+    found: dict[Core, list[Item]] = {}
+    for item in items:
+        own = core_for(core, item.source, options) if source_of(item.source) == "sound" else core
+        found.setdefault(own, []).append(item)
+    return found
 
 
 def _unwritten(lost: list[tuple[list[Item], Exception]]) -> dict[str, Exception]:
@@ -139,10 +160,12 @@ def _unwritten(lost: list[tuple[list[Item], Exception]]) -> dict[str, Exception]
 
 
 def _outcomes(
-    core: Core, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
+    work: dict[Core, list[list[Item]]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
 ) -> Generator[tuple[list[Item], Outcome], None, None]:
-    if not tasks or (executor is None and min(workers, len(tasks)) == 1):
-        return ((task, run_task(core, task, threads, None)) for task in tasks)
-    from lstmext.batch import dispatch  # concurrent.futures is slow to import
+    for core, tasks in work.items():
+        if not tasks or (executor is None and min(workers, len(tasks)) == 1):
+            yield from ((task, run_task(core, task, threads, None)) for task in tasks)
+        else:
+            from lstmext.batch import dispatch  # concurrent.futures is slow to import
 
-    return dispatch.outcomes(core, tasks, out_dir, workers, executor, threads)
+            yield from dispatch.outcomes(core, tasks, out_dir, workers, executor, threads)

@@ -15,18 +15,17 @@ from contextlib import suppress
 import numpy as np
 
 from lstmext import __version__
-from lstmext.batch.recipe import Recipe
 from lstmext.formats import bundle
 from lstmext.io.files import replacing
+from lstmext.options import Options
 from lstmext.runtime.core import Core
 
 NAME = ".lstmext-ledger"
 
 
-def job_digest(core: Core, recipe: Recipe) -> str:
+def job_digest(core: Core, options: Options) -> str:
     """Of all that decides an output, besides its input. The model's bundle holds its scalers, layout and precision."""
-    columns = recipe.columns if isinstance(recipe.columns, str | None) else list(recipe.columns)
-    digest = hashlib.sha256(repr((__version__, core.backend, recipe._replace(columns=columns))).encode())
+    digest = hashlib.sha256(repr((__version__, core.backend, options)).encode())
     for array in bundle.to_arrays(core.spec).values():
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:24]

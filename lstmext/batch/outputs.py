@@ -19,7 +19,7 @@ Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 
 def run_and_write(
-    core: Core, call: Call, file: IO[bytes], contents: Contents, threads: int | None, pause: Callable[[], None] | None
+    core: Core, call: Call, file: IO[bytes], contents: Contents, threads: int | None, pause: Callable[[float], None]
 ) -> None:
     if not chunks.is_worth_chunks(core, call):
         write(file, contents, *chunks.run_whole(core, call, threads))

@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import islice
 from stat import S_ISDIR, S_ISREG
 from typing import NamedTuple
 
 from lstmext.batch import data_files
 from lstmext.batch.chunks import CHUNK_BYTES
 from lstmext.batch.ledger import Ledger, job_digest, origin_of
-from lstmext.batch.recipe import ARRAY_SUFFIXES, Recipe, source_of
 from lstmext.batch.tasks import Item
 from lstmext.errors import InputError
 from lstmext.io.files import FilePath
+from lstmext.io.kinds import ARRAY_SUFFIXES, holds_numbers, source_of
+from lstmext.io.tables import SPACED_SUFFIXES
+from lstmext.options import Options
 from lstmext.runtime.core import Core
 
 MOST_FILES_IN_A_TASK = 128
@@ -32,25 +35,25 @@ def plan(
     inputs: FilePath | Iterable[FilePath],
     out_dir: str,
     core: Core,
-    recipe: Recipe,
+    options: Options,
     ledger: Ledger,
     also_read: Sequence[str],
 ) -> Plan:
     """`also_read` are files, such as scalers, that the job neither runs nor may replace."""
     read = {_identity(status): path for path in (core.path, *also_read) if path and (status := _status(path))}
-    sources, ignored = _expand(inputs, read, recipe, out_dir, ledger)
+    sources, ignored = _expand(inputs, read, options, out_dir, ledger)
     protected = read | {_identity(status): path for path, status in sources if status}
     # Beside the inputs, any file that no job made is the user's.
     among_inputs = any(_is_same(home, out_dir) for home in {os.path.dirname(path) or "." for path, _ in sources})
-    job = job_digest(core, recipe)
+    job = job_digest(core, options)
     existing = {name.casefold() for name in os.listdir(out_dir)} if os.path.isdir(out_dir) else set()
     folder, real_folder = os.path.join(out_dir, ""), os.path.join(os.path.realpath(out_dir), "")
-    array_suffix, has_options = ".npy" if len(core.program.outputs) == 1 else ".npz", bool(recipe.given)
+    array_suffix, has_options = ".npy" if len(core.program.outputs) == 1 else ".npz", bool(options.given)
     items: dict[str, Item] = {}
     for source, status in dict(sources).items():
         stem, suffix = os.path.splitext(os.path.basename(source))
-        own_recipe = recipe if has_options or source_of(suffix) != "array" else None
-        name = stem + (data_files.output_suffix(core.program, recipe, suffix) if own_recipe else array_suffix)
+        own_options = options if has_options or source_of(suffix) != "array" else None
+        name = stem + (data_files.output_suffix(core, options, suffix) if own_options else array_suffix)
         output = folder + name
         written = _status(output) if name.casefold() in existing else None
         made_from = ledger.origin(name, written)
@@ -65,7 +68,7 @@ def plan(
             raise InputError(f"{items[key].source} and {source} would both be written to {output}; rename one")
         size, origin = (status.st_size, origin_of(job, status)) if status and S_ISREG(status.st_mode) else (0, "")
         items[key] = Item(
-            source, output, size, origin, bool(origin) and made_from == origin, _version(written), own_recipe
+            source, output, size, origin, bool(origin) and made_from == origin, _version(written), own_options
         )
     return Plan(list(items.values()), ignored)
 
@@ -108,10 +111,28 @@ def _is_same(folder: str, other: str) -> bool:
     return os.path.isdir(folder) and os.path.isdir(other) and os.path.samefile(folder, other)
 
 
+def first_table(inputs: Iterable[FilePath]) -> str | None:
+    """Of those that are named, or lie in the folders that are."""
+    for path in (os.fspath(one) for one in inputs):
+        names = (
+            [os.path.join(path, name) for name in sorted(os.listdir(path)) if name[0] != "."]
+            if os.path.isdir(path)
+            else [path]
+        )
+        if tables := list(islice(filter(_is_table, names), 1)):
+            return tables[0]
+    return None
+
+
+def _is_table(name: str) -> bool:
+    """A folder's .txt may well be a README."""
+    return source_of(name) == "table" and (not name.lower().endswith(SPACED_SUFFIXES) or holds_numbers(name))
+
+
 def _expand(
     inputs: FilePath | Iterable[FilePath],
     read: Container[tuple[int, int]],
-    recipe: Recipe,
+    options: Options,
     out_dir: str,
     ledger: Ledger,
 ) -> tuple[list[Found], list[str]]:
@@ -125,13 +146,13 @@ def _expand(
             continue
         count = len(sources)
         for name, status in _inside(path, read, out_dir, ledger):
-            is_known = name.lower().endswith(ARRAY_SUFFIXES) or source_of(name) != "array"
-            if is_known and recipe.suits(source_of(name)) and not (status and S_ISDIR(status.st_mode)):
+            is_known = name.lower().endswith(ARRAY_SUFFIXES) or source_of(name) == "sound" or _is_table(name)
+            if is_known and options.suits(source_of(name)) and not (status and S_ISDIR(status.st_mode)):
                 sources.append((name, status))
             else:
                 ignored.append(name)
         if len(sources) == count:
-            suited = f" that {' and '.join(recipe.given)} can go with" * bool(recipe.given)
+            suited = f" that {' and '.join(options.given)} can go with" * bool(options.given)
             raise InputError(f"the folder {path} holds no .npy or .npz files, tables or sounds{suited}")
     return sources, ignored
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import IO, TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lstmext.arrays import Array
+from lstmext.backends.layouts import label
 from lstmext.errors import InputError
 from lstmext.io.extras import require
 from lstmext.ir.program import Program
@@ -15,13 +16,10 @@ from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Convolution, Crop, Pad, Pool, Window
 from lstmext.runtime.core import Core
 
-if TYPE_CHECKING:
-    from lstmext.io.tables.files import CsvWriter
-
 
 class Piece(NamedTuple):
     y: Array  # (results, every output's features)
-    rows: Array  # of the table: the last that each result saw, or those past its end for a forecast
+    rows: Array  # of the table: the last that each result saw, or for a forecast the first that it predicts
 
 
 def at_the_end(program: Program, ys: Sequence[Array]) -> Array:
@@ -60,8 +58,18 @@ def _ends_of_windows(window: Window, results: Array, steps: int) -> Array:
     return results if gives_each_step else results * window.stride + window.span - 1 - before
 
 
-def writer_for(file: IO[bytes], name: str, label: str | None) -> CsvWriter:
-    require("writing tables", "tables", "pandas")
-    from lstmext.io.tables.files import CsvWriter
+def names_for(width: int) -> list[str]:
+    return [label("y", number, width) for number in range(width)]
 
-    return CsvWriter(file, label, "\t" if name.lower().endswith(".tsv") else ",")
+
+def frame_of(columns: Iterable[tuple[str, Any]]) -> Any:
+    """A pandas frame. A name that is taken already gets an underscore."""
+    require("a table of results", "tables", "pandas")
+    import pandas as pd
+
+    named: dict[str, Any] = {}
+    for name, values in columns:
+        while name in named:
+            name += "_"
+        named[name] = values
+    return pd.DataFrame(named)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -10,83 +11,140 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.backends.signature import each_output
 from lstmext.batch import chunks
-from lstmext.batch.recipe import Recipe
-from lstmext.batch.results import Piece, by_step, writer_for
-from lstmext.errors import InputError, warn
-from lstmext.io import signals, sound
+from lstmext.batch.results import Piece, by_step, frame_of, names_for
+from lstmext.batch.segments import segments_of
+from lstmext.errors import InputError
+from lstmext.io import npy, signals, sound
+from lstmext.io.kinds import WRITTEN_SOUNDS
+from lstmext.io.tables.writing import write_csv
 from lstmext.ir.clocks import Clock
 from lstmext.ir.program import Program
+from lstmext.options import Options
 from lstmext.runtime.core import Core
+from lstmext.runtime.forecasting import Pause
 
 MOST_SAMPLES_IN_A_BLOCK = 1 << 18
+SECONDS_TO_SETTLE = 0.5
 
 
-def gives_sound(program: Program, recipe: Recipe) -> bool:
+def gives_sound(program: Program, options: Options) -> bool:
     """Whether each step gives as many samples as it moves on by."""
     (port, clock, _), *others = program.outputs
-    return not others and clock == Clock(0) and port.width == (recipe.hop or recipe.frame or 1)
+    return (
+        not others and not options.segments and clock == Clock(0) and port.width == (options.hop or options.frame or 1)
+    )
+
+
+def core_for(core: Core, path: str, options: Options) -> Core:
+    """Its file's own branch for 8 kHz, if it has one, the sound has that rate, and the user has not chosen."""
+    if core.at_8_khz and not (options.frame or options.hop or options.rate):
+        with suppress(InputError, OSError):  # the run says what is wrong with the sound
+            if sound.header_of(path).rate == 8000:
+                (other := core.at_8_khz()).observers = core.observers
+                return other
+    return core
 
 
 class SoundRun:
-    """`source` is an open sound. Its rate, and the model's sizes, are checked before any work."""
+    """`options` are those that were given for this run. They and the model's sizes are checked before any work."""
 
-    def __init__(self, core: Core, source: Any, recipe: Recipe, threads: int | None) -> None:
-        recipe.check_for("sound", core.program)
-        self.core, self.source, self.recipe, self.threads = core, source, recipe, threads
-        self.frame, self.hop = recipe.frame or 1, recipe.hop or recipe.frame or 1
-        self.rate: int = recipe.rate or source.samplerate
-        self.samples = 0  # read so far, at that rate
-        self._check_sizes()
-        self._check_rate()
-        if not source.frames:
-            raise InputError("the sound has no samples")
+    def __init__(self, core: Core, path: str, options: Options, threads: int | None, pause: Pause) -> None:
+        self.core, self.path, self._threads, self._pause = core, path, threads, pause
+        self.options = options = options.over(core.spec.options, "sound")
+        self.header = sound.header_of(path)
+        self.frame, self.hop = options.frame or 1, options.hop or 1
+        self.rate = round(options.rate or core.spec.sample_rate or self.header.rate)
+        self.channels = 1 if options.mono else self.header.channels
+        self.samples = self._read = 0  # so far, at the model's rate and at the sound's
+        self._check_features()
+        self._check_options()
 
-    def _check_sizes(self) -> None:
-        port = self.core.program.inputs[0].port
-        if port.kind == "tokens":
-            raise InputError("this model takes token numbers, and not sound")
-        if port.width != self.frame:
-            given = f"a frame has {self.frame} samples" if self.recipe.frame else "a sample is one"
+    def _check_features(self) -> None:
+        (port, *_), *others = self.core.program.inputs
+        knobs, options = len(self.options.knobs or ()), self.options
+        if others or port.kind != "sequence":
+            raise InputError("this model takes token numbers or other inputs, and not one sequence of sound")
+        if self.core.spec.is_plug_in or knobs:
+            if options.frame not in (None, 1) or port.width != 1 + knobs:
+                raise InputError(
+                    f"this model takes one sample and {port.width - 1} knobs at each step; give their settings, as in "
+                    f"--knobs {','.join(['0.5'] * min(port.width - 1, 8))}, and no --frame"
+                    if port.width > 1
+                    else "this model takes one sample at each step, so it has no --knobs and takes no --frame"
+                )
+        elif port.width != self.frame:
+            given = f"a frame has {self.frame} samples" if options.frame else "a sample is one"
             raise InputError(
                 f"this model takes {port.width} features at each step, but {given}. If they are samples, pass "
-                f"--frame {port.width}; if they are a spectrum or knobs, work them out and pass an array"
+                f"--frame {port.width} and --hop; if all but the first are knobs, pass --knobs; if they are a "
+                "spectrum, work it out and pass an array"
             )
+
+    def _check_options(self) -> None:
+        spec, options = self.core.spec, self.options
+        if self.frame > 1 and not options.hop:
+            raise InputError(f"--frame needs --hop, the samples between frames: {self.frame} if they don't overlap")
         if self.hop > self.frame:
             raise InputError(f"a hop of {self.hop} would skip samples: it must be at most --frame, here {self.frame}")
-
-    def _check_rate(self) -> None:
-        wanted = self.core.spec.sample_rate
-        if wanted and wanted != self.rate and not self.recipe.rate:
+        if spec.sample_rate and self.rate != round(spec.sample_rate):
             raise InputError(
-                f"the sound's rate is {self.rate} Hz, but the model's is {wanted:g} Hz; "
-                f"pass --rate {wanted:.0f} to resample it"
+                f"the model was made for {spec.sample_rate:g} Hz; leave out --rate, and the sound is resampled to that"
             )
-        if wanted and wanted != self.rate:
-            warn(f"the model was made for {wanted:g} Hz, but runs at the {self.rate} Hz that was asked for")
+        if spec.is_plug_in and not (spec.sample_rate or options.rate):
+            raise InputError(
+                "the model's file does not say what rate it was trained at, and it sounds right only at that. Give it, "
+                "as in --rate 48000 for AIDA-X or --rate 44100 for GuitarML's plug-ins"
+            )
+        if options.segments and [(one.port.width, one.clock) for one in self.core.program.outputs] != [(1, Clock(0))]:
+            raise InputError("--segments needs a model that gives one probability at each step")
+
+    def blocks(self) -> Iterator[Array]:
+        """(samples, channels), at the model's rate."""
+        self.samples = self._read = 0
+        room = min(chunks.steps_in_a_chunk(self.core) * self.hop, MOST_SAMPLES_IN_A_BLOCK) // self.header.channels
+        size, dtype = max(1, room * min(self.rate, self.header.rate) // self.rate), self.core.signature.dtype
+        blocks = map(self._mixed, sound.blocks_of(self.path, size, dtype.name))
+        for block in signals.resampled(blocks, self.header.rate, self.rate):
+            self.samples += len(block)
+            yield block.astype(dtype, copy=False)
+
+    def _mixed(self, block: Array) -> Array:
+        self._pause(self._read / max(self._read + 1, self.header.samples))
+        self._read += len(block)
+        return np.asarray(block.mean(1, keepdims=True)) if self.options.mono else block
+
+    def _with_knobs(self, x: Array) -> Array:
+        if not (knobs := self.options.knobs):
+            return x
+        return np.concatenate([x, np.broadcast_to(np.array(knobs, x.dtype), (*x.shape[:2], len(knobs)))], axis=2)
 
     def _steps(self) -> Iterator[Array]:
-        """(steps, channels, frame)."""
-        room = min(chunks.steps_in_a_chunk(self.core) * self.hop, MOST_SAMPLES_IN_A_BLOCK) // self.source.channels
-        size = max(1, room * min(self.rate, self.source.samplerate) // self.rate)
-        blocks = sound.blocks_of(self.source, size, self.core.signature.dtype.name)
-        if self.rate != self.source.samplerate:
-            blocks = signals.resampled(blocks, self.source.samplerate, self.rate)
-        return signals.framed(map(self._counted, blocks), self.frame, self.hop)
+        """(channels, steps, features)."""
+        return (self._with_knobs(x).swapaxes(0, 1) for x in signals.framed(self.blocks(), self.frame, self.hop))
 
-    def _counted(self, block: Array) -> Array:
-        self.samples += len(block)
-        return block.astype(self.core.signature.dtype, copy=False)
+    def sample(self) -> list[Array]:
+        """A batch-first call like the first of this run."""
+        return [next(self._steps())]
 
-    def results(self, pause: Callable[[], None] = lambda: None) -> Iterator[Piece]:
+    def _settled(self) -> Any:
+        """The state in which a plug-in starts, once it has played silence."""
+        if not self.core.spec.is_plug_in or self.core.program.looks_ahead:
+            return None
+        silence = np.zeros((self.channels, round(SECONDS_TO_SETTLE * self.rate), 1), self.core.signature.dtype)
+        return self.core.run(self._with_knobs(silence), batch_first=True, threads=self._threads)[1]
+
+    def pieces(self) -> Iterator[Piece]:
         """Each y is (results, channels, features). A model that looks ahead needs the sound whole."""
-        core, program, done = self.core, self.core.program, 0
-        steps: Iterable[Array] = [np.concatenate(list(self._steps()))] if program.looks_ahead else self._steps()
-        state = None
-        for x in steps:
-            pause()
-            y, state = core.run(x.swapaxes(0, 1), state, batch_first=True, threads=self.threads)
-            rows, last_seen = by_step(core, each_output(y), len(x))
-            piece, done = Piece(rows.swapaxes(0, 1), done + last_seen), done + len(x)
+        core, program, done, state = self.core, self.core.program, 0, self._settled()
+        for x in [np.concatenate(list(self._steps()), axis=1)] if program.looks_ahead else self._steps():
+            y, state = core.run(x, state, batch_first=True, threads=self._threads)
+            rows, last_seen = by_step(core, each_output(y), x.shape[1])
+            rows = (
+                rows * 10 ** (self.options.gain / 20)
+                if self.options.gain and gives_sound(program, self.options)
+                else rows
+            )
+            piece, done = Piece(rows.swapaxes(0, 1), done + last_seen), done + x.shape[1]
             if not program.is_summary:
                 yield piece
         if program.is_summary:
@@ -96,27 +154,44 @@ class SoundRun:
         """When each of these steps ends."""
         return np.asarray(np.minimum((steps + 1) * self.hop, self.samples) / self.rate)
 
-    def write(self, file: IO[bytes], name: str, pieces: Iterable[Piece]) -> None:
-        """As sound or as a table, whichever `name` asks for."""
-        if name.lower().endswith(sound.SUFFIXES):
-            self._check_gives_sound()
-            sound.write(file, name, self._samples(pieces), self.source, self.rate)
-            return
-        writer = writer_for(file, name, "seconds")
-        for y, steps in pieces:
-            writer.write(y.reshape(len(y), -1), self.seconds(steps))
-
-    def _check_gives_sound(self) -> None:
-        if not gives_sound(self.core.program, self.recipe):
+    def segments(self, pieces: Iterable[Piece]) -> list[Array]:
+        """For each channel."""
+        y = np.concatenate([piece.y[..., 0] for piece in pieces])
+        if not ((y >= 0) & (y <= 1)).all():
             raise InputError(
-                f"this model's y is no sound, which needs {self.hop} sample{'s' * (self.hop > 1)} at every step. "
-                "Write a .csv instead"
+                f"--segments needs probabilities, but this model gives values from {y.min():.3g} to {y.max():.3g}"
             )
+        return [segments_of(one, self.options.segments or 0, self.hop, self.samples, self.rate) for one in y.T]
 
-    def _samples(self, pieces: Iterable[Piece]) -> Iterator[Array]:
-        """Less those that the zeros of the last frame gave."""
-        written = 0
-        for y, _ in pieces:
-            block = y.swapaxes(1, 2).reshape(-1, y.shape[1])[: self.samples - written]
-            written += len(block)
-            yield block
+    def frames(self, pieces: Iterable[Piece]) -> Iterator[Any]:
+        if not self.options.segments:
+            for y, steps in ((piece.y.reshape(len(piece.y), -1), piece.rows) for piece in pieces):
+                yield frame_of([("seconds", self.seconds(steps)), *zip(names_for(y.shape[1]), y.T, strict=True)])
+            return
+        for channel, found in enumerate(self.segments(pieces), 1):
+            channels = [("channel", np.full(len(found), channel))] * (self.channels > 1)
+            yield frame_of([*channels, ("start", found[:, 0]), ("end", found[:, 1])])
+
+    def write(self, file: IO[bytes], name: str) -> None:
+        """As sound, as an array or as a table, whichever `name` asks for."""
+        if name.lower().endswith(WRITTEN_SOUNDS):
+            if not gives_sound(self.core.program, self.options):
+                raise InputError(
+                    f"this run's y is no sound, which needs {self.hop} sample{'s' * (self.hop > 1)} at every step. "
+                    "Write a .csv instead"
+                )
+            sound.write(file, name, self._sound, self.header._replace(channels=self.channels), self.options.gain or 0)
+        elif not name.lower().endswith(".npy"):
+            write_csv(file, name, self.frames(self.pieces()))
+        elif self.options.segments:
+            raise InputError("segments are a table, so write a .csv")
+        elif self.channels > 1 and self.core.signature.batch_first:
+            npy.write(file, np.concatenate([piece.y for piece in self.pieces()]).swapaxes(0, 1))
+        else:  # one channel does without its axis
+            npy.write_growing(file, (y[:, 0] if self.channels == 1 else y for y, _ in self.pieces()))
+
+    def _sound(self) -> Iterator[Array]:
+        """At the sound's own rate and length, and so less what the zeros of the last frame gave."""
+        blocks = (y.swapaxes(1, 2).reshape(-1, y.shape[1]) for y, _ in self.pieces())
+        at_its_rate = signals.resampled(signals.cut(blocks, lambda: self.samples), self.rate, self.header.rate)
+        return signals.cut(at_its_rate, lambda: self._read)

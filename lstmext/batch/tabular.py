@@ -2,109 +2,202 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import IO, Any
 
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.backends.signature import each_output
+from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.batch import inputs
-from lstmext.batch.recipe import Recipe, source_of
-from lstmext.batch.results import Piece, at_the_end, by_step, writer_for
-from lstmext.errors import InputError, warn
+from lstmext.batch.labelling import Labeller
+from lstmext.batch.results import Piece, at_the_end, by_step
+from lstmext.errors import InputError, listed, warn
+from lstmext.io import npy
 from lstmext.io.extras import require
-from lstmext.io.tables.columns import Column, Table, in_order
+from lstmext.io.kinds import source_of
+from lstmext.io.tables.columns import Sheet
+from lstmext.io.tables.table import Table, of_array
+from lstmext.io.tables.writing import write_csv
+from lstmext.ir import scaling
+from lstmext.options import Options
+from lstmext.runtime import forecasting, ragged
 from lstmext.runtime.core import Core
-from lstmext.runtime.forecasting import check_feeds_back, check_size, forecast, is_stepped, own_window
-from lstmext.runtime.series import arrays_of, check_is_one_sequence, steps_for
+from lstmext.runtime.feeding import Feed
+from lstmext.runtime.forecasting import Pause
+from lstmext.runtime.series import arrays_of, check_is_one_sequence
 from lstmext.runtime.stream import open_stream
 from lstmext.runtime.windows import Windows
 
-VALUES_WRITTEN_AT_ONCE = 1 << 16
+
+class TableRun:
+    """`source` is a path or a data frame, and `options` are those that were given for this run."""
+
+    def __init__(self, core: Core, source: Any, options: Options, threads: int | None, pause: Pause) -> None:
+        is_array = isinstance(source, str) and source_of(source) == "array"
+        self.core, self._threads, self._pause = core, threads, pause
+        self.options = options = options.over(core.spec.options, "array" if is_array else "table")
+        self._feed, self._name = Feed(core, options), f"{source}: " if isinstance(source, str) else ""
+        if options.lead is not None and not options.target:
+            raise InputError("--lead says where a target lies, so it needs --target")
+        forecasting.check_size(core, options.forecast or 0)
+        self.table = _array(self._feed, source) if is_array else _table(self._feed, source)
+        self.labeller = Labeller(self.table, options)
+
+    def pieces(self) -> Iterator[Piece]:
+        options, is_summary = self.options, self.core.program.is_summary
+        if options.forecast:
+            return self._forecast(options.forecast)
+        if windows := self._windows():
+            return self._of_windows(windows)
+        if options.hop or options.score:
+            reason = "--hop is the distance between windows" if options.hop else "a score is of a window"
+            raise InputError(f"{reason}, so it needs --window")
+        self.table.check_read()
+        return self._at_each_step() if is_summary and self._feed.is_stepped else self._whole()
+
+    def write(self, file: IO[bytes], name: str, pieces: Iterable[Piece] | None = None) -> None:
+        pieces = self.pieces() if pieces is None else pieces
+        if name.lower().endswith(".npy"):
+            npy.write(file, np.concatenate([self.labeller.scored(piece).y for piece in pieces]))
+        else:
+            write_csv(file, name, self.labeller.frames(pieces))
+
+    def sample(self) -> list[Array]:
+        """A batch-first call like the first of this run."""
+        if windows := self._windows():
+            return next(windows.batches())[1]
+        self.table.check_read()
+        x = self._feed.steps(self.table.values[None, self.table.series[0]])
+        return self._feed.inputs(x, self._static(slice(1)))
+
+    def _static(self, series: Any) -> Array | None:
+        return None if self.table.static is None else self.table.static[series]
+
+    def _forecast(self, steps: int) -> Iterator[Piece]:
+        table, starts = self.table, forecasting.starts_of(self.table)
+        y = forecasting.forecast(self._feed, table, steps, self._threads, self._pause)
+        fed = [feature for feature in table.fed or range(table.values.shape[1]) if feature is not None]
+        if fed and not scaling.x_scaler(self.core.spec, self._feed.main):
+            recent = table.covered(np.maximum(starts - 100, table.bounds[:-1]), starts)
+            least, most = np.fmin.reduce(np.abs(table.values[recent][:, fed]).max(1)), np.abs(y).max()
+            if least > 20 * max(most, 1):
+                raise InputError(
+                    f"the last rows are {least:.4g} or more, but the forecast stays within {most:.2g}, so a scaler is "
+                    "missing; give the one from training, as --scale-x and --scale-y"
+                )
+        yield Piece(y.reshape(-1, y.shape[2]), starts)
+
+    def _windows(self) -> Windows | None:
+        table, options = self.table, self.options
+        if not (window := self._feed.window(self.core.program.is_summary or bool(options.score))):
+            return None
+        lengths = np.diff(table.bounds)
+        if (longest := lengths.max()) < window:
+            steps = f"{longest} steps{' at most' * (len(lengths) > 1)}"
+            raise InputError(f"there are {steps}, which is too few for a window of {window}")
+        if short := listed(map(table.title, np.flatnonzero(lengths < window).tolist()), 6):
+            warn(f"{self._name}these series are shorter than a window of {window}, and have no results: {short}")
+        places = np.arange(len(table.values)) - np.repeat(table.bounds[:-1], lengths) - (window - 1)
+        ends = np.flatnonzero((places >= 0) & (places % (options.hop or 1) == 0))
+        table.check_read(table.covered(ends + 1 - window, ends + 1))
+        return self._feed.windows(table, window, ends)
+
+    def _of_windows(self, windows: Windows) -> Iterator[Piece]:
+        for rows, xs in windows.batches():
+            self._pause(rows.start / len(windows.ends))
+            ys = windows.run(xs, threads=self._threads)
+            y = self._scores(xs[self._feed.main], ys) if self.options.score else at_the_end(self.core.program, ys)
+            yield Piece(y, windows.ends[rows])
+
+    def _scores(self, x: Array, ys: tuple[Array, ...]) -> Array:
+        if len(ys) > 1 or ys[0].size != x.size:
+            given = " and ".join(str(y.shape[1:]) for y in ys)
+            raise InputError(
+                f"--score needs a y that rebuilds each window, {x.shape[1:]}, but this model gives {given}"
+            )
+        x, y = scaling.in_scaled_units(self.core.spec, self._feed.main, x, ys[0])
+        return np.asarray(np.abs(y.reshape(x.shape) - x).reshape(len(x), -1).mean(1, keepdims=True))
+
+    def _at_each_step(self) -> Iterator[Piece]:
+        """A stateful model gives a result at every row, though it gives one for a whole call."""
+        table, lengths, ys, rows = self.table, np.diff(self.table.bounds), [], []
+        stream = open_stream(self.core, len(lengths), None, self._threads)
+        for step in range(longest := lengths.max()):
+            self._pause(step / longest)
+            running = np.flatnonzero(lengths > step)
+            rows.append(table.bounds[running] + step)
+            xs = self._feed.inputs(self._feed.steps(table.values[rows[-1]]), self._static(running))
+            ys.append(at_the_end(self.core.program, each_output(stream.step(alone_or_all(xs), rows=running))))
+        yield Piece(np.concatenate(ys)[np.concatenate(rows).argsort()], np.arange(len(table.values)))
+
+    def _whole(self) -> Iterator[Piece]:
+        """Short series share batches, and a long one runs in parts if it can."""
+        core, table, room = self.core, self.table, ragged.steps_in_a_batch(self.core)
+        can_stream = not core.program.looks_ahead and not core.program.is_summary
+        for _, group in groupby(enumerate(table.series), lambda pair: (pair[1].start // room, pair[1].stop // room)):
+            numbers, series = map(list, zip(*group, strict=True))
+            if can_stream and len(series) == 1:
+                yield from self._in_parts(series[0], self._static(numbers), room)
+                continue
+            self._pause(series[0].start / len(table.values))
+            xs = [
+                core.signature.convert_input(self._feed.main, self._feed.steps(table.values[rows])) for rows in series
+            ]
+            results = zip(ragged.of_each(core, xs, self._static(numbers), threads=self._threads), series, strict=True)
+            pieces = [self._piece([y[None] for y in ys], rows) for ys, rows in results]
+            yield Piece(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def _in_parts(self, series: slice, static: Array | None, room: int) -> Iterator[Piece]:
+        state = None
+        for rows in (slice(start, min(start + room, series.stop)) for start in range(series.start, series.stop, room)):
+            self._pause(rows.start / len(self.table.values))
+            x = alone_or_all(self._feed.inputs(self._feed.steps(self.table.values[None, rows]), static))
+            y, state = self.core.run(x, state, batch_first=True, threads=self._threads)
+            yield self._piece(each_output(y), rows)
+
+    def _piece(self, ys: Any, rows: slice) -> Piece:
+        y, last_seen = by_step(self.core, ys, rows.stop - rows.start)
+        return Piece(y[0], rows.start + last_seen)
 
 
-def read(core: Core, path: str, recipe: Recipe) -> Table:
-    recipe.check_for(source_of(path), core.program)
-    if recipe.forecast:
-        check_feeds_back(core)
-        check_size(core, recipe.forecast)
-    if source_of(path) == "table":
-        require("reading tables", "tables", "pandas")
-        from lstmext.io.tables.files import read_table
+def _sheet(source: Any, options: Options) -> Sheet:
+    require("reading tables", "tables", "pandas")
+    from lstmext.io.tables.files import sheet_of
+    from lstmext.io.tables.frames import FrameSheet
 
-        table = read_table(path, core.program.inputs[0].port.width, recipe.columns, recipe.decimal)
-        return in_order(table, core.spec.columns, recipe.columns is not None)
+    return sheet_of(os.fspath(source), options.decimal) if isinstance(source, str | os.PathLike) else FrameSheet(source)
+
+
+def _table(feed: Feed, source: Any) -> Table:
+    sheet = _sheet(source, feed.options)
+    from lstmext.io.tables.assembling import Wanted, table_of
+
+    return table_of(sheet, Wanted(feed.widths, feed.core.spec.columns, feed.options))
+
+
+def features_in(core: Core, source: Any, options: Options) -> tuple[str, ...]:
+    """The names of the columns that a run on this table would take."""
+    feed = Feed(core, options.over(core.spec.options, "table"))
+    sheet = _sheet(source, feed.options)
+    from lstmext.io.tables.assembling import Wanted, choose
+
+    return tuple(sheet.columns[place].name for place in choose(sheet, Wanted(feed.widths, (), feed.options)).features)
+
+
+def _array(feed: Feed, path: str) -> Table:
     with inputs.opened(path) as (file, size):
-        call = inputs.read_call(file, size, core.program)
-        (x,) = arrays_of(core, call.whole_x())
-    check_is_one_sequence(core, [x], ". Windows, forecasts and CSV need that")
+        call = inputs.read_call(file, size, feed.core.program)
+        x = call.whole_x()
     if call.state or call.lengths is not None:
         raise InputError("windows, forecasts and CSV need one sequence, with no state or lengths")
-    return Table(x if x.ndim == 2 else x[:, None], [])
-
-
-def results(
-    core: Core, table: Table, recipe: Recipe, threads: int | None, pause: Callable[[], None] = lambda: None
-) -> Iterator[Piece]:
-    """`pause` may raise, between pieces of the work, to stop."""
-    x = steps_for(core.program.inputs[0].port, table.values)
-    if recipe.forecast:
-        y = forecast(core, x, recipe.forecast, recipe.window, threads=threads, pause=pause)
-        _warn_if_unscaled(x, y)
-        yield Piece(y, len(x) + np.arange(len(y)))
-    elif window := recipe.window or (own_window(core) if core.program.is_summary else None):
-        windows, done = Windows(core, [x], window, recipe.hop or 1), 0
-        for ys in windows.pieces(threads=threads):
-            pause()
-            y = at_the_end(core.program, ys)
-            yield Piece(y, np.array(windows.last_steps[done : done + len(y)]))
-            done += len(y)
-    elif recipe.hop:
-        raise InputError("--hop is the distance between windows, so it needs --window")
-    elif is_stepped(core) and core.program.is_summary:
-        stream = open_stream(core, 1, None, threads)
-        each = []
-        for step in x:
-            pause()
-            each.append(at_the_end(core.program, each_output(stream.step(step[None]))))
-        yield Piece(np.concatenate(each), np.arange(len(x)))
-    else:
-        y, _ = core.run(x, threads=threads)
-        rows, last_seen = by_step(core, [part[None] for part in each_output(y)], len(x))
-        yield Piece(rows[0], last_seen)
-
-
-def _warn_if_unscaled(history: Array, ahead: Array) -> None:
-    least, most = np.abs(history[-100:]).max(1).min(), np.abs(ahead).max()
-    if least > 20 * max(most, 1):
-        warn(f"the last rows are {least:.4g} or more, but the forecast stays within {most:.2g}; is a scaler missing?")
-
-
-def write_csv(
-    file: IO[bytes],
-    name: str,
-    table: Table,
-    pieces: Iterable[Piece],
-    recipe: Recipe,
-    pause: Callable[[], None] = lambda: None,
-) -> None:
-    label, labels, first = table.label, table.labels, 0
-    if recipe.forecast:
-        label, labels, first = *_labels_ahead(table, recipe.forecast), len(table.values)
-    writer = writer_for(file, name, label and (label.name or ("date" if label.role == "dates" else "label")))
-    for y, rows in pieces:
-        step = max(1, VALUES_WRITTEN_AT_ONCE // y.shape[1])
-        for start in range(0, max(1, len(y)), step):
-            pause()
-            places = rows[start : start + step] - first
-            writer.write(y[start : start + step], [labels[place] for place in places.tolist()] if label else ())
-
-
-def _labels_ahead(table: Table, steps: int) -> tuple[Column | None, Sequence[Any]]:
-    if table.label is None:
-        return None, ()
-    from lstmext.io.tables import dates
-
-    ahead = dates.following(table, steps)
-    return (None, ()) if ahead is None else (table.label, list(ahead.astype(str)))
+    if not (feed.port.kind == "vector" and x.shape[1:] == (feed.port.width,)) and not (
+        feed.may_lag and x.shape[1:] in ((), (1,))
+    ):
+        check_is_one_sequence(feed.core, xs := arrays_of(feed.core, x), ". Windows, forecasts and CSV need that")
+        x = xs[0]
+    if not x.size:
+        raise InputError("it has no steps")
+    return of_array(x)

@@ -21,12 +21,13 @@ from lstmext.arrays import Array
 from lstmext.backends.layouts import features_of
 from lstmext.batch import chunks, data_files, outputs, small_files
 from lstmext.batch.inputs import opened, read_call
-from lstmext.batch.recipe import Recipe
+from lstmext.batch.labelling import Scores
 from lstmext.errors import ModelError, collecting_warnings
 from lstmext.io import atomic, npy
 from lstmext.io.files import replacing
 from lstmext.ir.program import Program
 from lstmext.locks import ForkSafeLock
+from lstmext.options import Options
 from lstmext.runtime.core import Core
 from lstmext.runtime.model import LSTM, core_of
 
@@ -38,6 +39,7 @@ Failures = dict[int, Exception]  # by place in the task
 class Ended(NamedTuple):
     failures: Failures
     warnings: list[str]  # a worker may have no user to show them to
+    scores: dict[int, Scores]
 
 
 Outcome = Ended | Exception  # the latter if the task was lost, maybe after it wrote some files
@@ -53,7 +55,7 @@ class Item(NamedTuple):
     origin: str  # what its output is made from, as the ledger has it
     done: bool  # the output is there, and was made from just that
     earlier: tuple[int, int] | None  # the output's version before the job
-    recipe: Recipe | None  # None for an array that runs as it is
+    options: Options | None  # None for an array that runs as it is
 
 
 class SavedModel(NamedTuple):
@@ -89,12 +91,13 @@ def run_task(
     core: Core | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
 ) -> Ended:
     with collecting_warnings() as warnings:
-        return Ended(_run_all(core, items, threads, stop), warnings)
+        failures, scores = _run_all(core, items, threads, stop)
+    return Ended(failures, warnings, scores)
 
 
 def _run_all(
     core: Core | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
-) -> Failures:
+) -> tuple[Failures, dict[int, Scores]]:
     saved = None
     if isinstance(core, SavedModel):
         core.keep_fresh()
@@ -112,27 +115,27 @@ def _run_all(
         check_stop()
         written.update(_run_together(core, batch, items, threads, check_stop))
 
-    failures: Failures = {}
+    failures, scores = Failures(), {}
     for place in sorted(set(range(len(items))) - written):
         check_stop()
         try:
-            _run_alone(core, items[place], threads, check_stop)
+            scores[place] = _run_alone(core, items[place], threads, lambda done: check_stop())
         except Exception as error:
             error.__cause__ = error.__context__ = None  # tracebacks would keep the file's arrays alive
             failures[place] = error.with_traceback(None)
-    return failures
+    return failures, {place: one for place, one in scores.items() if one}
 
 
-def _run_alone(core: Core, item: Item, threads: int | None, check_stop: Callable[[], None]) -> None:
-    if item.recipe:
-        data_files.run(core, item.source, item.output, item.recipe, threads, check_stop)
-        return
+def _run_alone(core: Core, item: Item, threads: int | None, pause: Callable[[float], None]) -> Scores:
+    if item.options:
+        return data_files.run(core, item.source, item.output, item.options, threads, pause)
     with opened(item.source) as (file, size):
         call = read_call(file, size, core.program)
         with replacing(item.output) as output:
             contents: outputs.Contents = "y" if len(core.program.outputs) == 1 else "outputs"
-            outputs.run_and_write(core, call, output, contents, threads, check_stop)
-            check_stop()
+            outputs.run_and_write(core, call, output, contents, threads, pause)
+            pause(1)
+    return {}
 
 
 def _can_share_a_batch(program: Program) -> bool:
@@ -145,7 +148,7 @@ def _read_shorts(core: Core, items: Sequence[Item]) -> Iterator[_Short]:
     if not _can_share_a_batch(core.program):
         return
     most_bytes = chunks.CHUNK_BYTES // FEWEST_IN_A_BATCH
-    places = [place for place, item in enumerate(items) if 0 < item.size <= most_bytes and not item.recipe]
+    places = [place for place, item in enumerate(items) if 0 < item.size <= most_bytes and not item.options]
     contents = small_files.read_all([(items[place].source, items[place].size) for place in places])
     most_steps, features = chunks.steps_in_a_chunk(core) // FEWEST_IN_A_BATCH, features_of(core.program.inputs[0].port)
     for place, data in zip(places, contents, strict=True):

@@ -14,6 +14,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.errors import InputError, ModelError, listed
 from lstmext.io.files import check_archive, check_start
+from lstmext.io.kinds import source_of
 from lstmext.ir.spec import Spec
 
 Constants = Mapping[str, float]  # for a file's scalar inputs
@@ -47,6 +48,8 @@ def read(path: str | os.PathLike[str], select: str | None, constants: Constants 
     file = Path(path)
     _check_file(file)
     chosen = next((entry for entry in FORMATS if file.suffix.lower() in entry.suffixes), None)
+    if not chosen and (source := source_of(file.name)) != "array" and not is_zip(file):
+        raise ModelError(f"it is a {source}, and no model. The model comes first, as in lstm-run MODEL INPUT")
     if not chosen:
         from lstmext.formats.torch_archive import is_from_torch
 

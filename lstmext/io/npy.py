@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
@@ -100,6 +101,20 @@ def header_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     file = io.BytesIO()
     npy_format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     return file.getvalue()
+
+
+def write_growing(file: IO[bytes], parts: Iterator[Array]) -> None:
+    """An array that comes in parts along its first axis. NumPy's header has room for that axis to grow."""
+    if not file.seekable():
+        write(file, np.concatenate(list(parts)))
+        return
+    write(file, first := next(parts))
+    rows = len(first)
+    for part in parts:
+        file.write(np.ascontiguousarray(part).data)
+        rows += len(part)
+    file.seek(0)
+    file.write(header_bytes((rows, *first.shape[1:]), first.dtype))
 
 
 def write(file: IO[bytes], array: Array) -> None:

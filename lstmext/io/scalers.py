@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,25 +16,52 @@ from lstmext.io import json_text, npy
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".save", ".sav", ".gz", ".bin")
 PROBES = np.array([-40, -1, 0.3, 0.5, 2, 40])[:, None]  # scaled values, far enough out to meet any clipping
+_FAR = 2.0**20
 
 
 class Scaler(NamedTuple):
     offset: Array  # float64, of one value or one for each feature
     scale: Array
+    columns: tuple[str, ...] = ()  # the features' names, if it knows them
+    order: Array | None = None  # the feature that each scaled value comes from, if it moves them
+
+    @property
+    def width(self) -> int:
+        return max(len(self.offset), len(self.scale), len(self.columns))
 
 
 def scaler_of(given: Any) -> Scaler:
-    """Of a fitted scikit-learn scaler, or of (offset, scale)."""
+    """Of a fitted scikit-learn scaler, of (offset, scale), or of a mapping with those and maybe the columns."""
+    if isinstance(given, Scaler):
+        return given
     if hasattr(given, "transform") and hasattr(given, "fit"):
-        given = _measured(given)
+        return _measured(given)
+    columns = ()
+    if isinstance(given, Mapping):
+        given, columns = _pair_in(given), given.get("columns", ())
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise InputError(f"a scaler is a fitted one of scikit-learn, or (offset, scale), not a {type(given).__name__}")
-    offset, scale = map(_per_feature, Scaler._fields, given)
+    offset, scale = map(_per_feature, ("offset", "scale"), given)
     if 1 not in (len(offset), len(scale)) and len(offset) != len(scale):
         raise InputError(f"the offset has {len(offset)} values, but the scale has {len(scale)}")
     if not scale.all():
         raise InputError(f"the scale of feature {np.argmin(scale != 0)} is zero; use 1 for a feature that is constant")
-    return Scaler(offset, scale)
+    names = tuple(map(str, np.ravel(np.array(columns, object)) if columns is not None else ()))
+    if names and max(len(offset), len(scale)) not in (1, len(names)):
+        raise InputError(f"it names {len(names)} columns, but has {max(len(offset), len(scale))} offsets and scales")
+    return Scaler(offset, scale, names)
+
+
+def _pair_in(fields: object) -> tuple[Any, Any]:
+    if not isinstance(fields, Mapping) or not fields.keys() >= {"offset", "scale"}:
+        found = listed(fields) if fields and isinstance(fields, Mapping) else "no names"
+        raise InputError(
+            f"it holds {found}, but a scaler holds offset and scale, meaning (value - offset) / scale. "
+            "Those are a StandardScaler's mean_ and scale_, and a MinMaxScaler's -min_ / scale_ and 1 / scale_"
+        )
+    if not_ours := sorted(fields.keys() & {"min", "min_", "data_min", "data_min_"}):
+        raise InputError(f"it also holds {not_ours[0]}, so its scale may be a MinMaxScaler's, which is 1 / ours")
+    return fields["offset"], fields["scale"]
 
 
 def _per_feature(name: str, value: Any) -> Array:
@@ -45,41 +73,47 @@ def _per_feature(name: str, value: Any) -> Array:
     return array.reshape(-1)
 
 
-def _measured(scaler: Any) -> tuple[Array, Array]:
+def _measured(scaler: Any) -> Scaler:
     """From what it does, and not from its attributes, which differ by class, option and release."""
     name = type(scaler).__name__
     if not hasattr(scaler, "n_features_in_"):
         raise InputError(f"the {name} has not been fitted")
     refusal = f"the {name} does more than shift and scale each feature, as by clipping; apply it to the data yourself"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the probes lack the columns' names
+    count, names = scaler.n_features_in_, getattr(scaler, "feature_names_in_", None)
+
+    def scaled(values: Array) -> Array:
+        if names is not None and find_spec("pandas"):  # a ColumnTransformer finds its columns by name
+            import pandas
+
+            values = pandas.DataFrame(values, columns=names)
+        return np.asarray(scaler.transform(values), np.float64)
+
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
         try:
-            offset, end = scaler.inverse_transform(np.array([[0.0], [1.0]]).repeat(scaler.n_features_in_, axis=1))
-            probes = PROBES * np.linspace(1, 2, len(offset))  # unlike in each feature, so that any mixing shows
-            agrees = np.allclose(scaler.transform(offset + probes * (end - offset)), probes, rtol=1e-5, atol=1e-5)
+            start, *moved = scaled(np.vstack([np.zeros(count), np.eye(count) * _FAR]))
+            order, offset, scale = (np.array(moved) != start).argmax(0), np.zeros(count), np.full(count, _FAR)
+            for _ in range(2):  # the second time near the offset, where rounding is least
+                low, high = scaled(np.array([offset, offset + scale]))
+                scale[order] /= high - low
+                offset[order] -= low * scale[order]
+            probes = PROBES * np.linspace(1, 2, count)  # unlike in each feature, so that any mixing shows
+            agrees = np.allclose(scaled(offset + probes * scale), probes[:, order], rtol=1e-5, atol=1e-5)
         except (AttributeError, TypeError, ValueError) as cause:
             raise InputError(refusal) from cause
-    if not agrees:
+    kept = np.unique(order)
+    if not agrees or len(kept) < len(order):
         raise InputError(refusal)
-    return offset, end - offset
+    columns = () if names is None else tuple(map(str, names[kept]))
+    return Scaler(offset[kept], scale[kept], columns, None if (kept == order).all() else np.searchsorted(kept, order))
 
 
-def read_scaler(path: Path, allow_pickle: bool) -> object:
-    """One that `scaler_of` takes. A pickled one stays as it is, since it may know its columns."""
+def read_scaler(path: Path, allow_pickle: bool) -> Scaler:
     try:
         if path.suffix.lower() not in (".json", ".npz"):
-            scaler_of(fitted := _unpickled(path, allow_pickle))
-            return fitted
-        fields = _fields(path)
-        if not isinstance(fields, dict) or not fields.keys() >= {"offset", "scale"}:
-            found = listed(fields) if fields and isinstance(fields, dict) else "no names"
-            raise InputError(
-                f"it holds {found}, but a scaler holds offset and scale, meaning (value - offset) / scale. "
-                "Those are a StandardScaler's mean_ and scale_, and a MinMaxScaler's -min_ / scale_ and 1 / scale_"
-            )
-        if not_ours := sorted(fields.keys() & {"min", "min_", "data_min", "data_min_"}):
-            raise InputError(f"it also holds {not_ours[0]}, so its scale may be a MinMaxScaler's, which is 1 / ours")
-        return scaler_of((fields["offset"], fields["scale"]))
+            return scaler_of(_unpickled(path, allow_pickle))
+        _pair_in(fields := _fields(path))
+        return scaler_of(fields)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,6 +16,9 @@ ZERO_CROSSINGS = 10  # on either side of the filter, which is the default of Sci
 
 
 def resampled(blocks: Iterable[Array], rate: int, new_rate: int) -> Iterator[Array]:
+    if rate == new_rate:
+        yield from blocks
+        return
     from scipy.signal import firwin, resample_poly
 
     up, down = (one // math.gcd(rate, new_rate) for one in (new_rate, rate))
@@ -34,6 +37,14 @@ def resampled(blocks: Iterable[Array], rate: int, new_rate: int) -> Iterator[Arr
             held, before = held[max(0, end - margin) :], min(end, margin)
     if held is not None and len(held) > before:
         yield resample_poly(held, up, down, window=taps)[before * up // down :]
+
+
+def cut(blocks: Iterable[Array], length: Callable[[], int]) -> Iterator[Array]:
+    """To a length that grows as the sound is read."""
+    given = 0
+    for block in blocks:
+        yield (block := block[: length() - given])
+        given += len(block)
 
 
 def framed(blocks: Iterable[Array], frame: int, hop: int) -> Iterator[Array]:

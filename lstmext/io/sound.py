@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -17,64 +18,120 @@ from lstmext.errors import InputError, warn
 from lstmext.io.extras import require
 from lstmext.io.files import check_start
 
-SUFFIXES = (".wav", ".flac")
 _KEPT_TYPES = ("PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")
 _MOST_BYTES_IN_A_WAV = (1 << 32) - (1 << 16)  # its sizes have 32 bits
 _NOT_WHOLE = "it could not be written whole; the disk may be full"
-# From libsndfile's log. A recorder that writes to a pipe states a size of 2 or 4 GB, which means that it is unknown.
-_CUT_SHORT = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+# From libsndfile's log, for each kind of file: the size that the header states, and the size that there is.
+_CUT_SHORT = re.compile(r"^ *(?:data|Riff size|riff|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNKNOWN_SIZES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)  # as a recorder states that writes to a pipe
+_NO_END = "Last page lacks an end-of-stream bit"
+
+
+class Header(NamedTuple):
+    rate: int
+    channels: int
+    samples: int
+    subtype: str
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Any]:
+def _opened(path: str) -> Iterator[Any]:
     """A soundfile.SoundFile."""
     require("reading sound", "sound", "soundfile")
     import soundfile
 
+    class Forwards(soundfile.SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            """Otherwise soundfile seeks after each block, which restarts an MP3's decoder and spoils the next."""
+            return False
+
     with open(path, "rb", buffering=0) as file:
         check_start(os.pread(file.fileno(), 64, 0), InputError)
         try:
-            sound = soundfile.SoundFile(os.dup(file.fileno()))  # libsndfile closes it on a failure, whatever it is told
+            sound = Forwards(os.dup(file.fileno()))  # libsndfile closes it on a failure, whatever it is told
         except soundfile.LibsndfileError as cause:
             raise InputError(f"it can't be read as sound: {cause.error_string}") from cause
     with sound:
-        limits.check("the sound's rate", sound.samplerate, limits.MOST_HERTZ, InputError)
-        if (cut := _CUT_SHORT.search(sound.extra_info)) and int(cut[2]) < int(cut[1]) < _MOST_BYTES_IN_A_WAV // 2:
-            warn(f"{path} holds {cut[2]} of the {cut[1]} bytes of sound that its header states; it may be truncated")
         yield sound
 
 
-def blocks_of(sound: Any, samples: int, dtype: str) -> Iterator[Array]:
+def header_of(path: str) -> Header:
+    with _opened(path) as sound:
+        limits.check("the sound's rate", sound.samplerate, limits.MOST_HERTZ, InputError)
+        for stated, held in (map(int, sizes) for sizes in _CUT_SHORT.findall(sound.extra_info)):
+            if held + 1 < stated and not any(
+                stated in sizes for sizes in _UNKNOWN_SIZES
+            ):  # a byte of padding may be missing
+                raise InputError(
+                    f"the sound is truncated: it holds {held:,} of the {stated:,} bytes that its header states"
+                )
+        if _NO_END in sound.extra_info:
+            raise InputError("the sound is truncated: its stream has no end")
+        if not sound.frames:
+            raise InputError("the sound has no samples")
+        return Header(sound.samplerate, sound.channels, sound.frames, sound.subtype)
+
+
+def blocks_of(path: str, samples: int, dtype: str) -> Iterator[Array]:
     import soundfile
 
-    try:
-        while len(block := sound.read(samples, dtype, always_2d=True)):
-            yield block
-    except soundfile.LibsndfileError as cause:
-        raise InputError(f"the sound is truncated or damaged: {cause.error_string}") from cause
+    with _opened(path) as sound:
+        read = 0
+        try:
+            while len(block := sound.read(samples, dtype, always_2d=True)):
+                read += len(block)
+                yield block
+        except soundfile.LibsndfileError as cause:
+            raise InputError(f"the sound is truncated or damaged: {cause.error_string}") from cause
+        if not read or (read < sound.frames < 1 << 62 and (sound.format != "MP3" or _states_its_length(path))):
+            raise InputError(
+                f"the sound is truncated: it holds {read:,} of the {sound.frames:,} samples that its header states"
+            )
 
 
-def write(file: IO[bytes], name: str, blocks: Iterator[Array], like: Any, rate: int) -> None:
-    """In the format that `name` ends in, with the channels of the sound `like`, and its sample type if it can be."""
+def _states_its_length(mp3: str) -> bool:
+    """Without such a frame, the length is only estimated from the file's size."""
+    with open(mp3, "rb") as file:
+        return bool(re.search(b"(Xing|Info)\0\0\0", file.read(1 << 16)))
+
+
+def write(file: IO[bytes], name: str, blocks: Callable[[], Iterator[Array]], like: Header, gain: float) -> None:
+    """In the format that `name` ends in, with the sample type of `like` if it can be. `gain` has been applied."""
     import soundfile
 
     container = "FLAC" if name.lower().endswith(".flac") else "WAV"
     kept = like.subtype in _KEPT_TYPES and soundfile.check_format(container, like.subtype)
-    subtype = like.subtype if kept else "PCM_24"
-    sample_bytes = {"PCM_16": 2, "PCM_24": 3, "DOUBLE": 8}.get(subtype, 4)
-    if (
-        container == "WAV"
-        and like.frames * rate / like.samplerate * like.channels * sample_bytes > _MOST_BYTES_IN_A_WAV
-    ):
-        container = "RF64"
-    over, peak, frames = 0, 0.0, 0
+    peak = _write(file, name, container, blocks(), like := like._replace(subtype=like.subtype if kept else "PCM_24"))
+    if peak > 1 and container == "FLAC":
+        fitting = math.floor(10 * (gain - 20 * math.log10(peak)) - 1e-3) / 10
+        raise InputError(
+            f"the result would clip, and a .flac can't hold floats; pass --gain {fitting:g}, or write a .wav"
+        )
+    if peak > 1 and like.subtype.startswith("PCM"):
+        os.ftruncate(file.fileno(), os.lseek(file.fileno(), 0, os.SEEK_SET))
+        peak = _write(file, name, container, blocks(), like._replace(subtype="FLOAT"))
+    if peak > 1:
+        warn(
+            f"{name}: the peak is {20 * math.log10(peak):+.2f} dB, so it was written as floats, which keep every sample"
+        )
+
+
+def _write(file: IO[bytes], name: str, container: str, blocks: Iterator[Array], header: Header) -> float:
+    """Returns the peak. A WAV of integers is given up at the first block that would clip."""
+    import soundfile
+
+    size = header.samples * header.channels * {"PCM_16": 2, "PCM_24": 3, "DOUBLE": 8}.get(header.subtype, 4)
+    container = "RF64" if container == "WAV" and size > _MOST_BYTES_IN_A_WAV else container
+    peak, frames = 0.0, 0
     try:
-        with soundfile.SoundFile(os.dup(file.fileno()), "w", rate, like.channels, subtype, format=container) as sound:
+        with soundfile.SoundFile(
+            os.dup(file.fileno()), "w", header.rate, header.channels, header.subtype, format=container
+        ) as sound:
             for block in blocks:
-                sizes = np.abs(block)
-                if not np.isfinite(largest := sizes.max(initial=0)):
+                if not np.isfinite(largest := np.abs(block).max(initial=0)):
                     raise InputError(f"the model gives {largest}, which is no sample; look for such in the input")
-                over, peak = over + int(np.count_nonzero(sizes > 1)), max(peak, float(largest))
+                if (peak := max(peak, float(largest))) > 1 and container != "FLAC" and header.subtype.startswith("PCM"):
+                    return peak
                 sound.write(np.ascontiguousarray(block))
                 frames += len(block)
     except soundfile.LibsndfileError as cause:
@@ -83,9 +140,7 @@ def write(file: IO[bytes], name: str, blocks: Iterator[Array], like: Any, rate: 
         raise OSError(None, _NOT_WHOLE, name) from cause
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and not _ends_at(file, frames):
         raise OSError(None, _NOT_WHOLE, name)
-    if over:
-        fate = "are kept, but would clip when played" if subtype in ("FLOAT", "DOUBLE") else "were clipped"
-        warn(f"{name}: {over:,} samples lie outside [-1, 1] and {fate}. The peak is {20 * np.log10(peak):+.2f} dB")
+    return peak
 
 
 def _ends_at(file: IO[bytes], frames: int) -> bool:

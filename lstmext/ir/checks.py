@@ -16,6 +16,7 @@ from lstmext.ir.fields import check_choice, check_count, check_number, check_sha
 from lstmext.ir.narrow import Narrow, Precision
 from lstmext.ir.spec import LengthRule, Node, Spec
 from lstmext.ir.stages import Input, Select
+from lstmext.options import Options
 
 
 def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None = None) -> Spec:
@@ -29,6 +30,9 @@ def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None
     check_choice("the precision", spec.precision, (*get_args(Precision), None))
     check_choice("the rule for lengths", spec.length_rule, get_args(LengthRule))
     check_choice("needs_state", spec.needs_state, (True, False))
+    check_choice("is_plug_in", spec.is_plug_in, (True, False))
+    if not isinstance(spec.options, Options):
+        raise ModelError("its options are damaged")
     if spec.sample_rate is not None:
         check_number("the sample rate", spec.sample_rate, 1)
     if dtype is not None:

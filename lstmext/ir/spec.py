@@ -13,6 +13,7 @@ from lstmext.ir.clocks import Clock
 from lstmext.ir.fields import check_count
 from lstmext.ir.narrow import Precision
 from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recurrent, Stage, Value
+from lstmext.options import NO_OPTIONS, Options
 from lstmext.records import cached_property, record
 
 # What an input's `steps` are: those that the file was built for, merely an example's, or the only ones that are right.
@@ -62,6 +63,13 @@ class Spec:
     precision: Precision | None = None  # the type of every matrix that is a `Narrow`, though there may be none
     length_rule: LengthRule = "built"
     needs_state: bool = False  # it is part of a file that computes its initial state, so there is no default
+    is_plug_in: bool = False  # its first feature is a sample of sound, and any others are knobs
+    options: Options = NO_OPTIONS  # for tables and sounds
+
+    @property
+    def rate(self) -> float | None:
+        """Of the sound that it takes: what its file records, or else what its format or its user says."""
+        return self.sample_rate or self.options.rate
 
     @cached_property
     def values(self) -> list[Value]:

@@ -25,7 +25,9 @@ def describe_spec(spec: Spec) -> str:
         f"layout  {layout[spec.batch_first]}",
         f"dtype   {spec.dtype}" + ", with the file's weights dequantised" * spec.dequantised,
         *([f"narrow  {spec.precision}{idle}"] if spec.precision else []),
-        *([f"sound   {spec.sample_rate:g} Hz"] if spec.sample_rate else []),
+        *([f"sound   {spec.rate:g} Hz" + _knobs(spec)] if spec.rate else []),
+        *([f"columns {', '.join(spec.columns)}"] if spec.columns else []),
+        *([f"options {spec.options}"] if spec.options.given else []),
         f"state   {'must be given' if spec.needs_state else f'starts {start}'}"
         + ", and was carried between calls in training" * spec.stateful,
         f"stream  {f'no: it {program.looks_ahead}' if program.looks_ahead else 'yes'}",
@@ -37,6 +39,11 @@ def describe_spec(spec: Spec) -> str:
     for (text, count), used in zip(rows, [*types, ""], strict=True):
         lines.append(f"{text:{width}}  {count:>11,} parameters  {used}".rstrip() if count else text)
     return "\n".join(lines)
+
+
+def _knobs(spec: Spec) -> str:
+    count = spec.inputs[0].width - 1
+    return f", with {count} knob{'s' * (count > 1)}" if spec.is_plug_in and count else ""
 
 
 def _types(stage: Stage, spec: Spec) -> str:

@@ -28,6 +28,7 @@ class Core:
         self.engine = make_engine(self.program, self.backend)
         self.signature = self.engine.signature
         self.observers: Observers = {}
+        self.at_8_khz: Callable[[], Core] | None = None  # loads the branch that its file has for such sound
 
     @property
     def arithmetic(self) -> str:

@@ -12,6 +12,7 @@ from lstmext.arguments import whole_number
 from lstmext.backends.codegen.assembling import write_program
 from lstmext.errors import InputError, warn
 from lstmext.io.files import FilePath, check_folder, replacing
+from lstmext.ir import scaling
 from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
 from lstmext.ir.narrowing import with_precision
@@ -61,6 +62,11 @@ def generate_c(
     if core.spec.precision:
         program = lower(with_precision(core.spec, None))
     if program.dtype != "float32":
+        if (ratio := scaling.largest_offset(core.spec)) > scaling.ROUGH_IN_FLOAT32:
+            raise InputError(
+                f"a scaler's offset is {ratio:,.0f} times its scale, which is too much for generated C's float32; "
+                "leave the scaler out, and apply it in your own code"
+            )
         program = lower(prepare(core.spec, "float32"))
         warn("the model computes in float64, but generated code is float32; its weights were rounded")
     if program.initial_h is not None and (rows := program.initial_h.shape[1]) > 1:

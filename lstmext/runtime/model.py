@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from lstmext.io.files import FilePath
 from lstmext.ir.checks import prepare
 from lstmext.ir.program import Port
 from lstmext.ir.spec import Spec
+from lstmext.options import NO_OPTIONS, Options, options_of
 from lstmext.runtime.core import Core
 from lstmext.runtime.observers import Event, Handle
 from lstmext.runtime.precisions import Request, choose_precision
@@ -114,8 +115,13 @@ class LSTM:
 
     @property
     def sample_rate(self) -> float | None:
-        """In Hz, if the file records the rate of the sound that the model was made for."""
-        return self._core.spec.sample_rate
+        """In Hz, of the sound that the model was made for, if its file records that or its format implies it."""
+        return self._core.spec.rate
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those for tables and sounds that it keeps; see `with_options`."""
+        return self._core.spec.options.given
 
     @property
     def backend(self) -> str:
@@ -169,7 +175,7 @@ class LSTM:
         x: Any,
         *,
         window: int | None = None,
-        hop: int = 1,
+        hop: int | None = None,
         columns: str | Sequence[Any] | None = None,
         **options: Any,
     ) -> Any:
@@ -192,21 +198,27 @@ class LSTM:
         With a `window`, which defaults to the length that the file was built for, each prediction comes from that
         many latest steps alone, as in training. Without one, as for a stateful Keras model, the state is carried.
         """
-        from lstmext.runtime.forecasting import forecast
+        from lstmext.runtime.forecasting import forecast_of
 
-        return forecast(self._core, history, steps, window, columns)
+        return forecast_of(self._core, history, steps, window, columns)
 
     def with_scaling(self, x: Any = None, y: Any = None) -> LSTM:
         """Return a model that scales its input and unscales its output, so that both are in the data's own units.
 
         Each is a fitted scikit-learn scaler or `(offset, scale)`, meaning `(value - offset) / scale`. Several inputs
-        or outputs take a tuple of those, with None for one that stays as it is.
+        or outputs take a tuple of those, with None for one that stays as it is. A y scaler that is as wide as x is cut
+        to the targets that the model keeps. The model computes in float64 if an offset is too large for float32.
         """
-        from lstmext.runtime.scaling import with_scaling
+        return scaled(self, x, y)
 
-        core = self._core
-        spec = with_scaling(core.spec, x, y)
-        return model_of(spec, core.requested_backend, core.requested_precision, core.path, type(self))
+    def with_options(self, **options: Any) -> LSTM:
+        """Return a model that keeps these options of `lstm-run` for its tables and sounds. None removes one.
+
+        Bundles and pickles keep them too, and an option that is given for a run wins.
+        """
+        spec = self._core.spec
+        kept = spec.options._replace(**{name: None for name in options if name in Options._fields})
+        return _with_spec(self, replace(spec, options=options_of(options).over(kept)))
 
     def submit(
         self, x: Inputs | Future[tuple[Any, State]], state: Sequence[ArrayLike] | None = None, **options: Any
@@ -258,6 +270,20 @@ def model_of(
     return model
 
 
+def _with_spec(model: LSTM, spec: Spec) -> LSTM:
+    core = model._core
+    return model_of(spec, core.requested_backend, core.requested_precision, core.path, type(model))
+
+
+def scaled(model: LSTM, x: Any, y: Any, options: Options = NO_OPTIONS) -> LSTM:
+    """`with_scaling`, for a run whose options may name the targets."""
+    from lstmext.runtime.scaling import with_scaling
+
+    core = model._core
+    spec = with_scaling(core.spec, x, y, core.requested_precision not in (None, "full"), options)
+    return model if spec is core.spec else _with_spec(model, spec)
+
+
 def core_of(model: object) -> Core:
     if not isinstance(model, LSTM):
         raise InputError(f"model must be an lstmext.LSTM, from lstmext.load, not a {type(model).__name__}")
@@ -289,7 +315,15 @@ def load(
     by name. `precision` permits matrix products in "int16" or "int8"; by default a bundle keeps its own, which "full"
     overrides.
     """
-    return model_of(read_spec(path, select, constants, dtype, batch_first), backend, precision, os.path.abspath(path))
+
+    def loaded(constants: formats.Constants | None) -> LSTM:
+        spec = read_spec(path, select, constants, dtype, batch_first)
+        return model_of(spec, backend, precision, os.path.abspath(path))
+
+    core = (model := loaded(constants))._core
+    if core.spec.options.frame and not constants and core.path and core.path.lower().endswith(".onnx"):
+        path, core.at_8_khz = core.path, cache(lambda: loaded({"sr": 8000})._core)  # such frames are Silero's
+    return model
 
 
 def validate(

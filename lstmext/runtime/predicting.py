@@ -3,48 +3,58 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from lstmext.arguments import check_flag
+from lstmext.arguments import check_flag, whole_number
 from lstmext.arrays import Array
-from lstmext.backends.layouts import Layout, features_of, label
-from lstmext.backends.signature import alone_or_all, each_output
+from lstmext.backends.layouts import Layout, label
+from lstmext.backends.signature import alone_or_all
 from lstmext.errors import InputError, listed
 from lstmext.ir.stages import AnyMask
 from lstmext.runtime.core import Core
-from lstmext.runtime.forecasting import is_stepped
-from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence, is_from_pandas
-from lstmext.runtime.windows import VALUES_IN_A_PIECE, Windows
+from lstmext.runtime.feeding import is_stepped
+from lstmext.runtime.ragged import of_each
+from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence, is_frame
+from lstmext.runtime.windows import Windows
 
 OPTIONS = ("state", "lengths", "batch_first", "out", "workspace", "threads")
 MOST_CHANNELS = 8
 
 
-def predict(core: Core, x: Any, window: int | None, hop: int, columns: Columns, options: dict[str, Any]) -> Any:
+def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Columns, options: dict[str, Any]) -> Any:
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"predict() takes no {listed(sorted(unknown))}; its other options are {listed(OPTIONS)}")
     options = {name: value for name, value in options.items() if value is not None}
     is_list = _is_list_of_sequences(core, x)
-    if window is None and _keeps_its_length(core) and all(map(is_from_pandas, x if is_list else [x])):
-        window = core.program.inputs[0].port.steps
+    if window is None and all(map(is_frame, x if is_list else [x])):
+        window = core.spec.options.window or (core.program.inputs[0].port.steps if _keeps_its_length(core) else None)
+        hop = core.spec.options.hop if window and hop is None else hop
+    hop = whole_number("hop", 1 if hop is None else hop, 1)
     if window is None and hop != 1:
         raise InputError("hop is the distance between windows, so it needs a window")
+    window = window if window is None else whole_number("window", window, 1)
+
+    def read(steps: int) -> Array:
+        """Windows leave out the steps after the last, and those between them if the hop is longer."""
+        numbers, size = np.arange(steps), window or steps
+        return np.asarray((numbers % hop < size) & (numbers < (steps - size) // hop * hop + size))
+
     if is_list:
         _refuse(options, "a list of sequences", "state", "lengths", "out")
-        sequences = [_one_sequence(core, item, number, columns, window) for number, item in enumerate(x)]
+        sequences = [_one_sequence(core, item, number, columns, window, read) for number, item in enumerate(x)]
         if window is None:
-            return _of_each(core, sequences, options | {"batch_first": True, "wants_memory": False})
+            return list(map(alone_or_all, of_each(core, sequences, **options)))
         return [_of_windows(core, [sequence], window, hop, options) for sequence in sequences]
-    xs = arrays_of(core, x, columns)
+    _check_samples(core, xs := arrays_of(core, x, columns, read))
     if window is not None:
         return _of_windows(core, xs, window, hop, options)
     port = core.program.inputs[0].port
     if len(xs) == 1 and (port.kind, port.width, xs[0].ndim) == ("sequence", 1, 2) and xs[0].shape[1] != 1:
-        if core.spec.sample_rate and xs[0].shape[1] <= min(MOST_CHANNELS, len(xs[0]) - 1):
+        if (core.spec.rate or core.spec.is_plug_in) and xs[0].shape[1] <= min(MOST_CHANNELS, len(xs[0]) - 1):
             raise InputError(
                 f"x has shape {xs[0].shape}, but a sound is (channels, samples). Pass x.T if its columns are channels"
             )
@@ -61,6 +71,14 @@ def predict(core: Core, x: Any, window: int | None, hop: int, columns: Columns, 
         )
     y, _ = core.run(alone_or_all(xs), wants_memory=False, **options)
     return y
+
+
+def _check_samples(core: Core, xs: Sequence[Array]) -> None:
+    if core.spec.rate and xs[0].dtype.kind in "iu" and core.program.inputs[0].port.kind != "tokens":
+        raise InputError(
+            f"x holds {xs[0].dtype}, but this model takes samples as floats in [-1, 1]. Read the sound with "
+            "dtype='float32', or divide 16-bit samples by 32768"
+        )
 
 
 def _keeps_its_length(core: Core) -> bool:
@@ -99,12 +117,21 @@ def _refuse(options: dict[str, Any], form: str, *names: str) -> None:
 
 def _of_windows(core: Core, xs: Sequence[Array], window: int, hop: int, options: dict[str, Any]) -> Any:
     _refuse(options, "a window", "state", "lengths")
-    windows = Windows(core, xs, window, hop)
+    check_is_one_sequence(core, xs, ". Windows are cut from that, or from each of a list")
+    timed = [one.port.kind != "vector" for one in core.program.inputs]
+    if len(counts := set(map(len, compress(xs, timed)))) != 1:
+        raise InputError(f"windows need sequences of one length, but x has {listed(sorted(counts)) or 'none'}")
+    if (steps := counts.pop()) < window:
+        raise InputError(f"there are {steps} steps, which is too few for a window of {window}")
+    ends, xs = np.arange(window - 1, steps, hop), [x if has else x[None] for x, has in zip(xs, timed, strict=True)]
+    windows = Windows(core, xs, window, ends, np.broadcast_to(0, ends.shape))
     if "out" in options:
         outs = core.signature.each_out(options["out"], windows.layout)
     else:
         outs = [np.empty(form.shape, core.signature.dtype) for form in windows.layout.y]
-    deque(windows.pieces(outs, workspace=options.get("workspace"), threads=options.get("threads")), maxlen=0)
+    for rows, batch in windows.batches():
+        out = alone_or_all([whole[rows] for whole in outs])
+        windows.run(batch, out=out, workspace=options.get("workspace"), threads=options.get("threads"))
     return alone_or_all(outs)
 
 
@@ -121,42 +148,15 @@ def _is_list_of_sequences(core: Core, x: Any) -> bool:
     return axes > 0
 
 
-def _one_sequence(core: Core, item: Any, number: int, columns: Columns, window: int | None) -> Array:
+def _one_sequence(
+    core: Core, item: Any, number: int, columns: Columns, window: int | None, read: Callable[[int], Array]
+) -> Array:
     try:
-        (x,) = arrays_of(core, item, columns)
+        (x,) = arrays_of(core, item, columns, read)
+        _check_samples(core, [x])
         check_is_one_sequence(core, [x])
         if window is None:
             _check_length(core, [x], None, None)
         return core.signature.convert_input(0, x)
     except InputError as error:
         raise InputError(f"sequence {number} of the list: {error}") from error
-
-
-def _of_each(core: Core, sequences: list[Array], options: dict[str, Any]) -> list[Any]:
-    """What each would give alone. Those of like length share a batch."""
-    program, results = core.program, [None] * len(sequences)
-    for group in _groups(core, [len(sequence) for sequence in sequences]):
-        lengths = [len(sequences[place]) for place in group]
-        x = np.zeros((len(group), lengths[0], *features_of(program.inputs[0].port)), sequences[0].dtype)
-        for row, place in zip(x, group, strict=True):
-            row[: len(sequences[place])] = sequences[place]
-        y, _ = core.run(x, lengths=lengths, **options)
-        ys = list(zip(each_output(y), program.outputs, strict=True))
-        for row, (place, steps) in enumerate(zip(group, lengths, strict=True)):
-            kept = [y[row] if one.port.kind == "vector" else y[row, : one.clock.steps(steps)] for y, one in ys]
-            results[place] = alone_or_all([part.copy() for part in kept])
-    return results
-
-
-def _groups(core: Core, lengths: list[int]) -> Iterator[list[int]]:
-    """Longest first. Where a file itself takes lengths, padding shows in its results, so there must be none."""
-    room = VALUES_IN_A_PIECE // max(value.width for value in core.spec.values)
-    group: list[int] = []
-    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
-        longest = lengths[group[0]] if group else 0
-        if group and (longest * (len(group) + 1) > room or (core.program.takes_lengths and lengths[place] != longest)):
-            yield group
-            group = []
-        group.append(place)
-    if group:
-        yield group

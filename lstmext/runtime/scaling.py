@@ -2,78 +2,125 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lstmext.backends.layouts import label
-from lstmext.errors import InputError, listed, warn
+from lstmext.errors import InputError, listed
 from lstmext.io.scalers import Scaler, scaler_of
+from lstmext.io.tables.columns import folded
+from lstmext.ir import scaling
 from lstmext.ir.checks import prepare
 from lstmext.ir.program import Port
-from lstmext.ir.scaling import between_scalings
 from lstmext.ir.spec import Spec
-from lstmext.ir.stages import Scale
+from lstmext.ir.stages import Scale, Select, Stage
+from lstmext.options import NO_OPTIONS, Options
 
-MOST_ROUNDING = 1e-4  # of a scale
+LARGEST_OFFSET_IN_FLOAT32 = 256  # in scales; past it, rounding x would cost more than all of the network's rounding
 
 
-def with_scaling(spec: Spec, x: Any, y: Any) -> Spec:
-    """`spec` comes from `checks.prepare`, and so does the result."""
+class UnnamedFeatures(InputError):
+    """A scaler can't be cut to the targets until the features have names."""
+
+
+def with_scaling(spec: Spec, x: Any, y: Any, is_narrow: bool = False, options: Options = NO_OPTIONS) -> Spec:
+    """`spec` comes from `checks.prepare`, and so does the result. `options` may name the targets and the columns."""
     if x is None and y is None:
         return spec
     inputs = [Port(one.name, one.kind, one.width, None) for one in spec.inputs]
     outputs = [Port(name, spec.values[at].kind, spec.values[at].width, None) for name, at in spec.outputs]
-    before = _stages("x", x, inputs, lambda scaler: Scale(1 / scaler.scale, centre=scaler.offset))
-    if spec.dtype == "float32":
-        _warn_of_rounding(before)
-    after = _stages("y", y, outputs, lambda scaler: Scale(scaler.scale, shift=scaler.offset))
-    columns = tuple(map(str, getattr(x, "feature_names_in_", spec.columns)))
-    return prepare(replace(between_scalings(spec, before, after), columns=columns))
+    main = next((number for number, port in enumerate(inputs) if port.kind != "vector"), 0)
+    is_one_sequence = sum(port.kind != "vector" for port in inputs) == 1
+    xs = _scalers("x", x, inputs, main if is_one_sequence else None)
+    columns = (xs[main].columns if main in xs else ()) or spec.columns
+    before, after = [list[Stage]() for _ in inputs], [list[Stage]() for _ in outputs]
+    for number, scaler in xs.items():
+        _check_fits(label("x", number, len(inputs)), scaler, inputs[number], bool(scaling.x_scaler(spec, number)))
+        before[number].append(Scale(1 / scaler.scale, centre=scaler.offset, is_scaler=True))
+        before[number] += [] if scaler.order is None else [Select(scaler.order)]
+    for number, scaler in _scalers("y", y, outputs, None).items():
+        if len(outputs) == 1:
+            scaler = _for_targets(scaler, options.over(spec.options), columns, inputs[main].width, outputs[0].width)
+        _check_fits(label("y", number, len(outputs)), scaler, outputs[number], bool(scaling.y_scaler(spec, number)))
+        after[number] += [] if scaler.order is None else [Select(scaler.order.argsort())]
+        after[number].append(Scale(scaler.scale, shift=scaler.offset, is_scaler=True))
+    scaled = replace(scaling.between_scalings(spec, before, after), columns=columns)
+    return prepare(scaled, _exact_type(scaled, is_narrow))
 
 
-def _warn_of_rounding(scalings: Sequence[Scale | None]) -> None:
-    """x is rounded to float32 before the offset is taken from it."""
-    ratios = (np.abs(one.centre * one.scale).max() for one in scalings if one and one.centre is not None)
-    if (ratio := max(ratios, default=0)) * 2**-24 > MOST_ROUNDING:
-        warn(
-            f"the scaler's offset is {ratio:,.0f} times its scale, so in float32 a scaled x is off by up to "
-            f"{ratio * 2**-24:.1g}. Load the model with --dtype float64 or dtype='float64'"
+def _exact_type(spec: Spec, is_narrow: bool) -> str | None:
+    """In float32, the changes of a value that lies far from zero are lost before its offset is taken from it."""
+    ratio = scaling.largest_offset(spec)
+    if not (is_narrow or spec.precision):
+        return "float64" if ratio > LARGEST_OFFSET_IN_FLOAT32 else None
+    if ratio > scaling.ROUGH_IN_FLOAT32:
+        raise InputError(
+            f"the scaler's offset is {ratio:,.0f} times its scale, which needs float64; use full precision, "
+            "or take the offset from the data yourself"
         )
+    return None
 
 
-def _stages(letter: str, given: Any, ports: Sequence[Port], stage: Callable[[Scaler], Scale]) -> list[Scale | None]:
-    return [
-        None if one is None else stage(_fitting(label(letter, number, len(ports)), one, ports[number]))
-        for number, one in enumerate(_one_for_each(letter, given, ports))
-    ]
-
-
-def _one_for_each(letter: str, given: Any, ports: Sequence[Port]) -> Sequence[Any]:
-    names = [port.name for port in ports]
+def _scalers(letter: str, given: Any, ports: Sequence[Port], usual: int | None) -> dict[int, Scaler]:
+    """By port. A lone scaler is for the `usual` one."""
+    names, scalers = [port.name for port in ports], {}
     if given is None or len(ports) == 1:
-        return [given] * len(ports)
-    if isinstance(given, Mapping) and given.keys() <= set(names):
-        return [given.get(name) for name in names]
-    if isinstance(given, tuple | list) and not isinstance(given, Scaler) and len(given) == len(ports):
-        return given
-    raise InputError(
-        f"this model's {letter} is {listed(names)}, so with_scaling needs a tuple with a scaler or None for each"
-    )
+        each = {0: given}
+    elif isinstance(given, Mapping) and given.keys() <= set(names):
+        each = {names.index(name): one for name, one in given.items()}
+    elif isinstance(given, tuple | list) and not isinstance(given, Scaler) and len(given) == len(ports):
+        each = dict(enumerate(given))
+    elif usual is not None and (isinstance(given, Scaler) or not isinstance(given, tuple | list)):
+        each = {usual: given}
+    else:
+        raise InputError(
+            f"this model's {letter} is {listed(names)}, so with_scaling needs a tuple with a scaler or None for each"
+        )
+    for number in (number for number in each if each[number] is not None):
+        try:
+            scalers[number] = scaler_of(each[number])
+        except InputError as error:
+            raise InputError(f"the scaler of {label(letter, number, len(ports))}: {error}") from error
+    return scalers
 
 
-def _fitting(name: str, given: Any, port: Port) -> Scaler:
+def _for_targets(scaler: Scaler, options: Options, columns: Sequence[str], features: int, width: int) -> Scaler:
+    """One that is as wide as x is cut to the targets, and then repeated for each step of a horizon."""
+    targets = list(map(folded, options.target or ()))
+    if not targets or scaler.width == 1 or width % len(targets):
+        return scaler
+    offset, scale = (np.broadcast_to(part, scaler.width) for part in (scaler.offset, scaler.scale))
+    names = list(map(folded, scaler.columns))
+    if not set(targets) <= set(names) and scaler.width == features != len(targets):
+        if not (names := list(map(folded, options.columns or columns))):
+            raise UnnamedFeatures(
+                "the scaler of y is as wide as x, so name x's columns in order, with --columns or columns="
+            )
+        if missing := [name for name in options.target or () if folded(name) not in names]:
+            raise InputError(
+                f"the scaler of y is for the features, and the target {missing[0]} is none of them; give its own"
+            )
+    if set(targets) <= set(names):
+        places = [names.index(target) for target in targets]
+        offset, scale = offset[places], scale[places]
+    elif scaler.width != len(targets):
+        return scaler
+    return Scaler(np.tile(offset, width // len(targets)), np.tile(scale, width // len(targets)))
+
+
+def _check_fits(name: str, scaler: Scaler, port: Port, has_one: bool) -> None:
     if port.kind == "tokens":
         raise InputError(f"{name} holds token numbers, which can't be scaled")
-    try:
-        scaler = scaler_of(given)
-    except InputError as error:
-        raise InputError(f"the scaler of {name}: {error}") from error
-    if (features := max(map(len, scaler))) not in (1, port.width):
-        advice = "; give the offset and scale of its own features alone, as (mean_[k], scale_[k]) for column k" * (
-            features > port.width
+    if has_one:
+        raise InputError(
+            f"the model holds a scaler for {name} already, and a second would scale it twice; leave it out"
         )
-        raise InputError(f"the scaler of {name} is for {features} features, but {name} has {port.width}{advice}")
-    return scaler
+    if scaler.width not in (1, port.width):
+        advice = ". To use some of its columns, name them with --target, or first call with_options(target=...)"
+        raise InputError(
+            f"the scaler of {name} is for {scaler.width} features, but {name} has {port.width}"
+            + advice * name.startswith("y")
+        )

@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lstmext.arrays import Array, real_array
 from lstmext.backends.layouts import features_of, label
 from lstmext.errors import InputError
-from lstmext.ir.program import Port
+from lstmext.io.extras import require
+from lstmext.io.tables.table import Table
+from lstmext.options import Options, options_of
 from lstmext.runtime.core import Core
 
 Columns = str | Sequence[Any] | None
 
-
-def is_from_pandas(value: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+_FRAMES = {"DataFrame", "LazyFrame", "Series", "Table", "RecordBatch"}
 
 
-def arrays_of(core: Core, x: Any, columns: Columns = None) -> list[Array]:
-    """For each input. An array is not copied, and keeps its type."""
-    parts = core.signature.each_input(x)
-    if columns is not None and not (len(parts) == 1 and is_from_pandas(x)):
+def is_frame(value: object) -> bool:
+    """Of pandas, Polars or Arrow, or one of its columns."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    kinds = {kind.__name__ for kind in type(value).__mro__}
+    return bool(libraries & {"pandas", "polars", "pyarrow"} and kinds & _FRAMES)
+
+
+def table_in(core: Core, frame: Any, widths: Sequence[int], options: Options) -> Table:
+    """Its rows must be in order already, since an array of results could not show that they had moved."""
+    require("reading a frame", "tables", "pandas")
+    from lstmext.io.tables.assembling import Wanted, table_of
+    from lstmext.io.tables.frames import FrameSheet
+
+    sheet = FrameSheet(frame)
+    if sheet.is_one_series and 1 in widths:  # which is the one feature, whatever its name
+        options = options._replace(columns=(sheet.columns[0].name,), target=options.target and (sheet.columns[0].name,))
+    return table_of(sheet, Wanted(widths, core.spec.columns, options), may_sort=False)
+
+
+def arrays_of(core: Core, x: Any, columns: Columns = None, read: Callable[[int], Array] | None = None) -> list[Array]:
+    """For each input. An array is not copied, and keeps its type. `read` says which of so many steps will be read."""
+    parts, stored = core.signature.each_input(x), core.spec.options
+    if columns is not None and not (len(parts) == 1 and is_frame(x)):
         raise InputError("columns goes with an x that is one DataFrame; index any other x yourself")
     arrays = []
     for number, (part, (port, *_)) in enumerate(zip(parts, core.program.inputs, strict=True)):
-        if is_from_pandas(part) and port.kind != "vector":
-            from lstmext.io.tables.columns import in_order
-            from lstmext.io.tables.frames import table_of
-
-            table = in_order(table_of(part, port.width, columns), core.spec.columns, columns is not None)
-            array = steps_for(port, table.values)
+        if is_frame(part) and port.kind != "vector":
+            options = options_of({"columns": columns}).over(Options(stored.columns, fill=stored.fill))
+            table = table_in(core, part, [port.width], options._replace(keep_order=stored.keep_order))
+            table.check_read(read(len(table.values)) if read else True)
+            array = table.values[:, 0] if port.kind == "tokens" else table.values
         else:
             array = real_array(label("x", number, len(parts)), part, InputError)
         if port.kind == "sequence" and port.width == array.ndim == 1:
@@ -50,8 +66,3 @@ def check_is_one_sequence(core: Core, xs: Sequence[Array], advice: str = "") -> 
             raise InputError(
                 f"{name} has shape {x.shape}, but must be one sequence, with no batch axis: ({fits}){advice}"
             )
-
-
-def steps_for(port: Port, values: Array) -> Array:
-    """From (steps, columns). Tokens have no axis of features."""
-    return values[:, 0] if port.kind == "tokens" else values

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import starmap
 from typing import Any
+
+import numpy as np
 
 from lstmext.formats.bundle.records import Record, Take, decode
 from lstmext.ir import stages
@@ -54,7 +58,22 @@ RECORDS = {
 }
 
 
-def read(model: Any, take: Take, records: Mapping[str, Record] = RECORDS) -> Spec:
+def read(model: Any, take: Take) -> Spec:
+    """This version does not mark a user's scalers, but they have a place and a form of their own."""
+    spec = decoded(model, take, RECORDS)
+    inputs, ends = [(place,) for place in range(len(spec.inputs))], [output.node for output in spec.outputs]
+
+    def marked(place: int, node: Node) -> Node:
+        if not isinstance(stage := node.stage, stages.Scale) or stage.scale is None:
+            return node
+        of_x = node.reads in inputs and stage.centre is not None and stage.shift is None
+        of_y = place in ends and stage.centre is None and stage.shift is not None and bool(np.all(stage.scale))
+        return node._replace(stage=replace(stage, is_scaler=True)) if of_x or of_y else node
+
+    return replace(spec, nodes=tuple(starmap(marked, enumerate(spec.nodes))))
+
+
+def decoded(model: Any, take: Take, records: Mapping[str, Record]) -> Spec:
     spec = decode(model, records, take)
     if not isinstance(spec, Spec) or not (_are_all(spec.nodes, Node) and _are_all(spec.outputs, Output)):
         raise TypeError("it does not describe a model")

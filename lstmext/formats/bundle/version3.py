@@ -1,16 +1,24 @@
-"""Format version 3: version 2, and what a model must know to refuse an x that it would misread."""
+"""Format version 3: version 2, what a model must know to refuse an x that it would misread, and its options."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from lstmext.arrays import Array
 from lstmext.formats.bundle import version2
-from lstmext.formats.bundle.records import Take, encode
+from lstmext.formats.bundle.records import Record, Take, encode
 from lstmext.ir.spec import Spec
+from lstmext.options import Options, options_of
 
 RECORDS = version2.RECORDS | {
-    "network": version2.RECORDS["network"].extended("length_rule needs_state"),
+    "network": version2.RECORDS["network"].extended("length_rule needs_state is_plug_in options"),
+    "scaling": version2.RECORDS["scaling"].extended("is_scaler"),
+    "options": Record(
+        Options,
+        """columns decimal window hop forecast target lead id static fill score keep_order
+        frame rate mono segments knobs gain""",
+    ),
     "input": version2.RECORDS["input"].extended("channels_first"),
 }
 
@@ -21,4 +29,5 @@ def write(spec: Spec) -> tuple[Any, dict[str, Array]]:
 
 
 def read(model: Any, take: Take) -> Spec:
-    return version2.read(model, take, RECORDS)
+    spec = version2.decoded(model, take, RECORDS)
+    return replace(spec, options=options_of(spec.options.given)) if isinstance(spec.options, Options) else spec

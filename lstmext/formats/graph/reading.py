@@ -11,6 +11,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.errors import InputError, ModelError, listed
 from lstmext.formats import Constants, selection
+from lstmext.formats.graph import silero
 from lstmext.formats.graph.cells import frames, one_step
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.graph.outputs import spec_of
@@ -28,7 +29,8 @@ def read(
 ) -> Spec:
     """`words` are the stages that select may name besides the graph's own."""
     limits.check("the number of nodes", len(graph.nodes), limits.MOST_NODES)
-    _fix(graph, constants)
+    rate = silero.rate_of(graph, constants) if select is None else None
+    _fix(graph, {"sr": rate, **constants} if rate and "sr" in graph.scalars else constants)
     skip_wrapping(graph)
     try:
         spec = _read(graph, select, words)
@@ -46,7 +48,8 @@ def read(
         raise ModelError(f"it keeps {min(kept)!r} from call to call, which is not the state of a cell")
     is_spelled_out = not any(node.kind == "recurrent" for node in graph.nodes)
     wide = graph.doubles and (is_spelled_out or spec.dtype == "float64")
-    return replace(spec, dtype="float64" if wide else "float32", dequantised=graph.dequantised)
+    spec = replace(spec, dtype="float64" if wide else "float32", dequantised=graph.dequantised)
+    return silero.with_frames(spec, rate) if rate else spec
 
 
 def _fix(graph: Graph, constants: Constants) -> None:

@@ -9,6 +9,10 @@ from lstmext.formats.json import nam, rtneural, state_dict
 from lstmext.formats.json.parts import sample_rate
 from lstmext.io import json_text
 from lstmext.ir.spec import Spec
+from lstmext.options import Options
+
+NAM_RATE, AIDAX_RATE, SIMPLE_RNN_RATE = 48_000, 48_000, 44_100
+_AIDAX_KEYS = {"in_skip", "in_gain", "out_gain"}
 
 # Files that lie beside a model, by a key that they have.
 _WITHOUT_WEIGHTS = {
@@ -28,19 +32,22 @@ def read(path: Path, select: str | None) -> Spec:
     if not isinstance(document, dict):
         raise ModelError("the file holds no JSON object, so it is no model")
     try:
-        spec = _read_document(document, select)
+        spec, implied = _read_document(document, select, path.suffix.lower() == ".aidax")
     except KeyError as missing:
         raise ModelError(f"the file lacks the entry {missing}") from None
-    return replace(spec, dtype="float32", sample_rate=sample_rate(document))
+    rate = sample_rate(document)
+    return replace(spec, dtype="float32", sample_rate=rate, options=Options(rate=None if rate else implied))
 
 
-def _read_document(document: dict[str, Any], select: str | None) -> Spec:
+def _read_document(document: dict[str, Any], select: str | None, is_aidax: bool) -> tuple[Spec, int | None]:
+    """And the rate that its format implies. RTNeural's list of layers serves plug-ins of several rates."""
     if "architecture" in document and "weights" in document:
-        return nam.read(document, select)
+        return nam.read(document, select), NAM_RATE
     if "in_shape" in document and "layers" in document:
-        return rtneural.read(document, select)
+        is_aidax = is_aidax or bool(document.keys() & _AIDAX_KEYS)
+        return rtneural.read(document, select), AIDAX_RATE if is_aidax else None
     if "model_data" in document and select is None:
-        return state_dict.read_simple_rnn(document)
+        return state_dict.read_simple_rnn(document), SIMPLE_RNN_RATE
     if key := next((key for key in _WITHOUT_WEIGHTS if key in document), None):
         raise ModelError(f"the file has no weights: it is {_WITHOUT_WEIGHTS[key]}")
     tensors = document.get("state_dict", document.get("model_state_dict", document))
@@ -48,4 +55,4 @@ def _read_document(document: dict[str, Any], select: str | None) -> Spec:
         keys = listed(document, 6) or "no keys"
         raise ModelError(f"the file is no SimpleRNN, RTNeural, AIDA-X or NAM model, nor a state dict: it has {keys}")
     spec = state_dict.read(tensors, select)
-    return replace(spec, batch_first=False) if "model_data" in document else spec
+    return (replace(spec, batch_first=False), SIMPLE_RNN_RATE) if "model_data" in document else (spec, None)

@@ -1,6 +1,7 @@
 """What the JSON formats have in common."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,8 @@ def effect(
             wet = builder.add(link, wet)
     wet = builder.add(Join("add"), wet, builder.add(Select(np.arange(skip)), dry)) if skip else wet
     y = wet if gains is None else builder.add(Scale(np.r_[gains[1]]), wet)
-    return builder.spec([x], [Output("y", y)], False, stored)
+    spec = builder.spec([x], [Output("y", y)], False, stored)
+    return replace(spec, is_plug_in=builder.values[y].width == 1 and builder.values[y].kind == "sequence")
 
 
 def sample_rate(document: Mapping[str, Any]) -> int | None:

@@ -118,12 +118,16 @@ def scaled(x: Tensor, shape: Shape, **parts: Array) -> Tensor:
     """Through a Scale with these parts, each of which has `shape` once it is reshaped."""
     shape = _shape_for_all_rows(shape, x.rank, x.batch)
     if math.prod(shape) == 1:
-        return x.then(stages.Scale(**{name: x.network.spread(part, (), ()) for name, part in parts.items()}))
+        return x.then(
+            stages.Scale(is_scaler=False, **{name: x.network.spread(part, (), ()) for name, part in parts.items()})
+        )
     x = as_vector(x) if x.time is not None and shape[x.time] > 1 else x
     once = without_repeats(x.index)
     target = _broadcast(once.shape, shape)
     node = x.viewed(np.broadcast_to(once, target)).flat()
-    stage = stages.Scale(**{name: x.network.spread(part, shape, target) for name, part in parts.items()})
+    stage = stages.Scale(
+        is_scaler=False, **{name: x.network.spread(part, shape, target) for name, part in parts.items()}
+    )
     y = x.holding(x.network.add(stage, node), target)
     return y.viewed(np.broadcast_to(y.index, _broadcast(x.index.shape, shape)))
 

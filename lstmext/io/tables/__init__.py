@@ -1,4 +1,9 @@
-"""Tables, whose rows are steps. The modules in here need pandas, so each is imported when a table comes."""
+"""Tables, whose rows are steps. All but `table` and `columns` need pandas, so each is imported when a table comes.
 
-TEXT_SUFFIXES = (".csv", ".tsv")
-SUFFIXES = (*TEXT_SUFFIXES, ".parquet")
+A file or a frame is a `Sheet` of columns. `columns` chooses among those, `timeline` finds the rows' order, and
+`assembling` makes the `Table` that a model runs on.
+"""
+
+WRITTEN_SUFFIXES = (".csv", ".tsv")
+SPACED_SUFFIXES = (".txt", ".dat")  # whose columns may be parted by spaces, and which may be no tables at all
+SUFFIXES = (*WRITTEN_SUFFIXES, *SPACED_SUFFIXES, ".parquet", ".xlsx")

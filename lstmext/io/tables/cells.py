@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from lstmext.arrays import Array
+from lstmext.errors import InputError
+from lstmext.io.tables.columns import Role, role_of_numbers
 
 Mark = Literal[".", ","]  # the decimal one
 Kind = Literal["blank", "gap", "number", "date", "word"]
@@ -19,10 +21,11 @@ _SPACES = " '\u2019\u00a0\u202f\u2009"  # which group thousands beside either ma
 _CURRENCIES = "$€£¥₹"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
-    rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}([ T,].*)?|\d{{4}}[-/]\d\d?|\d\d?[-/]\d{{4}}|\d\d?:\d\d.*"
+    rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}([ T,].*)?|\d{{4}}[-/]\d\d?|\d\d?[-/]\d{{4}}|\d\d?:\d\d.*|\d{{4}}-?Q[1-4]"
     rf"|([a-z]+, )?(\d+[-/ .]+)?{_MONTH}[-/ ,]+\d.*|\d+[-/ .]+{_MONTH}",
     re.IGNORECASE,
 )
+TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?", re.IGNORECASE)
 _GAP = re.compile(r"[-+]?(nan|inf(inity)?)|n/?a|<na>|nat|null|none|missing|#\S+|[-?.\u2013\u2014]+", re.IGNORECASE)
 
 
@@ -59,10 +62,37 @@ def telling_marks(cells: Iterable[str]) -> Iterable[Mark]:
     return (marks[0] for cell in cells if ("," in cell or "." in cell) and len(marks := marks_of(cell)) == 1)
 
 
-def numbers(cells: Sequence[str], mark: Mark) -> Array:
-    """float64, and not finite wherever a cell is no number with this mark."""
-    if mark == ".":
-        with suppress(ValueError):
-            return np.fromiter(map(float, cells), np.float64, len(cells))
-    fits, to_plain = _SPELLINGS[mark].fullmatch, _TO_PLAIN[mark]
-    return np.fromiter((float(cell.translate(to_plain)) if fits(cell) else math.nan for cell in cells), np.float64)
+def number_in(cell: str, mark: Mark) -> float | None:
+    """NaN for a gap, and None for anything else that is no number with this mark."""
+    if _SPELLINGS[mark].fullmatch(cell):
+        return float(cell.translate(_TO_PLAIN[mark]))
+    return math.nan if not cell or _GAP.fullmatch(cell) else None
+
+
+def role_of(name: str, kind: Kind, sample: Sequence[str]) -> Role:
+    """Of a column whose cells are mostly of this kind."""
+    if kind == "date":
+        return "times of day" if any(map(TIME_OF_DAY.fullmatch, sample)) else "dates"
+    return role_of_numbers(name, sample) if kind == "number" else "text" if kind == "word" else "empty"
+
+
+def usual_kind(kinds: Iterable[Kind]) -> Kind:
+    counts = Counter(kinds)
+    present: list[Kind] = [kind for kind in ("number", "date", "word") if counts[kind]]
+    return max(present, key=lambda kind: counts[kind], default="gap" if counts["gap"] else "blank")
+
+
+def numbers_in(texts: Any, mark: Mark, name: str, row_names: Any) -> Array:
+    """Of a pandas Series that holds spellings which pandas does not read, such as $1,200 or n/a."""
+    codes, cells = texts.fillna("").astype(str).str.strip().factorize()
+    values = [number_in(cell, mark) for cell in cells]
+    if None in values:
+        cell = cells[wrong := values.index(None)]
+        problem = f"but the column's decimal mark is '{mark}'" if marks_of(cell) else "which is not a number"
+        row = row_names[np.argmax(codes == wrong)]
+        raise InputError(f"row {row} of column {name} holds {shown(cell)}, {problem}; correct it, or remove the row")
+    return np.asarray(np.array(values, np.float64)[codes])
+
+
+def shown(cell: object) -> str:
+    return repr(text if len(text := str(cell)) <= 40 else text[:40] + "...")

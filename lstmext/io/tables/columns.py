@@ -1,97 +1,115 @@
-"""Chooses which of a table's columns are the features, and which one labels the rows."""
+"""A table's columns: what each holds, and which are the features."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 from lstmext.arrays import Array
-from lstmext.errors import InputError, listed, warn
+from lstmext.errors import InputError, listed
 
-Role = Literal["numbers", "dates", "text", "index", "empty"]
+Role = Literal["numbers", "dates", "times of day", "text", "index", "empty"]
 
 _INDEX = re.compile(r"|index|unnamed: \d+(\.\d+)?", re.IGNORECASE)
-_DATES = re.compile(r"date|date[ _]?time|time[ _]?stamp", re.IGNORECASE)
-_COUNTS_TIME = re.compile(r"t|(time|step|year|month|week|day|hour|second)s?\b.*", re.IGNORECASE)
+_DATES = re.compile(r"(.*[ _.])?(date|date[ _]?time|time[ _]?stamp)", re.IGNORECASE)
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?")
 
 
 class Column(NamedTuple):
-    names: tuple[Any, ...]  # one from each row of the header; the first is the one to show
+    name: str  # its words in every row of the header, or a spreadsheet's letters
     role: Role
-
-    @property
-    def name(self) -> str:
-        return str(self.names[0])
+    aliases: tuple[str, ...] = ()  # such as its word in one row of the header
 
 
-class Table(NamedTuple):
-    values: Array  # (rows, features), all finite
-    names: list[str]  # of the features
-    label: Column | None = None
-    labels: Sequence[Any] = ()  # that column's cells
+class Cells(NamedTuple):
+    """Some columns by their places, without the empty rows."""
+
+    row_names: Any
+    numbers: Mapping[int, Array]  # float64, with NaN for a gap
+    others: Mapping[int, Any]  # each a pandas Series, as the table has it
 
 
-def role_of_numbers(name: str, are_whole: bool) -> Role:
+class Sheet(Protocol):
+    """A file or a frame, of which only the columns that are needed are read."""
+
+    columns: list[Column]
+    has_names: bool
+    starts_with_a_count: bool  # it has no header, and its first column counts the rows
+
+    def cells(self, numbers: Collection[int], others: Collection[int]) -> Cells: ...
+
+
+def named_by(words: Sequence[Any], role: Role) -> Column:
+    """From its cells in the rows of the header."""
+    texts = [text for word in words if (text := str(word))]
+    return Column(" ".join(texts), role, (*texts, " ".join(texts[::-1])) if len(texts) > 1 else ())
+
+
+def role_of_numbers(name: str, sample: Sequence[str]) -> Role:
     """Numbers that number the rows, or stand for dates, are no features unless they are asked for."""
-    return "dates" if _DATES.fullmatch(name) else "index" if are_whole and _INDEX.fullmatch(name) else "numbers"
+    if _DATES.fullmatch(name) or (sample and all(map(_COMPACT_DATE.fullmatch, sample))):
+        return "dates"
+    return "index" if _INDEX.fullmatch(name) and all(map(str.isdecimal, sample)) else "numbers"
 
 
-def features(columns: Sequence[Column], width: int, asked: Any) -> list[int]:
-    """Their places. `asked` is None, a name, or some names."""
-    if asked is None:
-        places = [place for place, column in enumerate(columns) if column.role == "numbers"]
-        if len(places) == width:
+class Finder:
+    """Finds columns by name. Letter case and spacing matter only where they tell two apart."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet = sheet
+        self._places: list[dict[str, list[int]]] = [{}, {}, {}]  # by the whole name, by its folded form, by an alias
+        for place, column in enumerate(sheet.columns):
+            keys = [column.name], [folded(column.name)], set(map(folded, column.aliases))
+            for places, names in zip(self._places, keys, strict=True):
+                for name in names:
+                    places.setdefault(name, []).append(place)
+
+    def __call__(self, names: Sequence[Any] | None, advice: str = "") -> list[int]:
+        return [self._place_of(str(name), advice) for name in names or ()]
+
+    def _place_of(self, name: str, advice: str) -> int:
+        exact, loose, by_alias = self._places
+        places = exact.get(name) or loose.get(folded(name)) or by_alias.get(folded(name))
+        if not places:
+            letters = ". It has no header, so its columns go by a spreadsheet's letters" * (not self._sheet.has_names)
+            raise InputError(
+                f"there is no column {name!r}; the table has {names_of(self._sheet.columns)}{letters}{advice}"
+            )
+        if len(places) > 1:
+            whole = list(dict.fromkeys(self._sheet.columns[place].name for place in places))
+            way_out = f"name one of {listed(whole)}" if len(whole) > 1 else "rename all but one"
+            raise InputError(f"{len(places)} columns are called {name!r}, which is ambiguous; {way_out}")
+        return places[0]
+
+
+def numeric_features(
+    columns: Sequence[Column], widths: Sequence[int], doubtful: Sequence[Collection[int]]
+) -> list[int]:
+    """The numeric columns, less as many of the `doubtful` groups as it takes for one of the `widths` to fit."""
+    places = everything = [place for place, column in enumerate(columns) if column.role == "numbers"]
+    for group in (*doubtful, None):
+        if len(places) in widths:
             return places
-        found = f"{len(places)} numeric column{'s' * (len(places) > 1)}: {_names([columns[at] for at in places])}"
-        found = found if places else f"no numeric column among {_names(columns)}"
-        advice = "; name those to use, in order, with --columns or columns=" * (len(places) > width)
-        raise InputError(f"the model takes {_features(width)}, but the table has {found}{advice}")
-    names = [asked] if isinstance(asked, str) or not hasattr(asked, "__iter__") else list(asked)
-    places = [_place_of(name, columns) for name in names]
-    if len(places) != width:
-        raise InputError(f"the model takes {_features(width)}, but the columns named are {listed(names) or 'none'}")
-    return places
+        places = [place for place in places if place not in (group or ())]
+    found = f"{_count(len(everything), 'numeric column')}: {names_of([columns[at] for at in everything])}"
+    found = found if everything else f"no numeric column among {names_of(columns)}"
+    advice = "; name those to use, in order, with --columns or columns=" * (len(everything) > widths[0])
+    raise InputError(f"the model takes {_count(widths[0], 'feature')}, but the table has {found}{advice}")
 
 
-def in_order(table: Table, fitted: Sequence[str], were_named: bool) -> Table:
-    """With its features as the scaler was `fitted` to them, unless the user has named them in another order."""
-    found, wanted = [_folded(name) for name in table.names], [_folded(name) for name in fitted]
-    if found == wanted or sorted(found) != sorted(set(wanted)):
-        return table
-    if were_named:
-        warn(f"the columns are taken as {listed(table.names)}, but the scaler was fitted to {listed(fitted)}")
-        return table
-    order = [found.index(name) for name in wanted]
-    return table._replace(values=table.values[:, order], names=[table.names[place] for place in order])
+def check_count(names: Sequence[Any], widths: Sequence[int]) -> None:
+    if len(names) not in widths:
+        raise InputError(f"the model takes {_count(widths[0], 'feature')}, but the columns named are {listed(names)}")
 
 
-def label(columns: Sequence[Column], chosen: Sequence[int]) -> int | None:
-    """The first column of dates, or else of text, or else of numbers that count time."""
-    others = [(place, column) for place, column in enumerate(columns) if place not in chosen]
-    places = [place for role in ("dates", "text") for place, column in others if column.role == role]
-    places += [place for place, column in others if column.role == "numbers" and _COUNTS_TIME.fullmatch(column.name)]
-    return next(iter(places), None)
-
-
-def _place_of(name: Any, columns: Sequence[Column]) -> int:
-    exact = [place for place, column in enumerate(columns) if name in column.names]
-    loose = [place for place, column in enumerate(columns) if _folded(name) in map(_folded, column.names)]
-    places = exact or loose
-    if not places:
-        raise InputError(f"there is no column {name!r}; the table has {_names(columns)}")
-    if len(places) > 1:
-        raise InputError(f"{len(places)} columns are called {name!r}, which is ambiguous; rename all but one")
-    return places[0]
-
-
-def _folded(name: Any) -> str:
+def folded(name: Any) -> str:
     return " ".join(str(name).casefold().split())
 
 
-def _names(columns: Sequence[Column]) -> str:
+def names_of(columns: Sequence[Column]) -> str:
     return listed((column.name for column in columns if column.name), 40)
 
 
-def _features(count: int) -> str:
-    return f"{count} feature{'s' * (count > 1)}"
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count > 1)}"

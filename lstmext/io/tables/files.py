@@ -1,61 +1,83 @@
-"""Reads a table's file of any kind, and writes results as CSV."""
+"""Opens a table's file of any kind."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+import datetime
+from functools import partial
 from typing import IO, Any
 
 import pandas as pd
 
-from lstmext.arrays import Array
-from lstmext.errors import InputError
+from lstmext import limits
+from lstmext.errors import InputError, listed
 from lstmext.io.extras import require
-from lstmext.io.tables import TEXT_SUFFIXES, dates
+from lstmext.io.files import check_archive, check_start
+from lstmext.io.tables import SPACED_SUFFIXES
 from lstmext.io.tables.cells import Mark
-from lstmext.io.tables.columns import Table
-from lstmext.io.tables.frames import table_of
-from lstmext.io.tables.text import read_text
-
-_FORMULA = re.compile(r"\s*[-+=@]|\t")
-_PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
+from lstmext.io.tables.columns import Sheet
+from lstmext.io.tables.frames import FrameSheet
+from lstmext.io.tables.text import TextSheet
 
 
-def read_table(path: str, width: int, columns: Any = None, decimal: Mark | None = None) -> Table:
-    if path.lower().endswith(TEXT_SUFFIXES):
-        table = read_text(path, width, columns, decimal)
-        dates.check_order(table, path)
-        return table
-    require("reading .parquet files", "parquet", "pyarrow")
+def sheet_of(path: str, decimal: Mark | None = None) -> Sheet:
     with open(path, "rb") as file:  # given a name, pandas would take a URL too
-        try:
-            frame = pd.read_parquet(file)
-        except MemoryError:
-            raise
-        except Exception as cause:  # Arrow, and pandas after it, fail in many ways on a damaged file
-            raise InputError(f"the file is damaged, or is no .parquet table ({cause})") from cause
-    return table_of(frame, width, columns, path)
+        check_start(file.peek(64), InputError)
+        if path.lower().endswith(".parquet"):
+            return FrameSheet(_parquet(file))
+        if path.lower().endswith(".xlsx"):
+            return TextSheet(_workbook(file), path, decimal, ",")
+        return TextSheet(_text(file), path, decimal, ",;\t|" + " " * path.lower().endswith(SPACED_SUFFIXES))
 
 
-class CsvWriter:
-    """Rows of y, some at a time, each after its label if there is a column of those."""
+def _text(file: IO[bytes]) -> str:
+    require("reading tables", "tables", "charset_normalizer")
+    from charset_normalizer import from_bytes
 
-    def __init__(self, file: IO[bytes], label: str | None, separator: str = ",") -> None:
-        self.file, self.label, self.separator, self.has_begun = file, label, separator, False
-
-    def write(self, y: Array, labels: Sequence[Any] | Array = ()) -> None:
-        frame = pd.DataFrame(y, columns=["y"] if y.shape[1] == 1 else [f"y{place}" for place in range(y.shape[1])])
-        if self.label is not None:
-            name = "label" if self.label in frame.columns else _as_text(self.label)
-            frame.insert(0, name, [_as_text(label) if isinstance(label, str) else label for label in labels])
-        text = frame.to_csv(
-            sep=self.separator, index=False, header=not self.has_begun, na_rep="nan", lineterminator="\n"
-        )
-        self.file.write(text.encode())
-        self.has_begun = True
+    blocks, unbroken = [], 0
+    for block in iter(partial(file.read, limits.MOST_LINE), b""):
+        ends = [at for end in b"\n\r" if (at := block.find(end)) >= 0]
+        if unbroken + min(ends, default=len(block)) > limits.MOST_LINE:
+            raise InputError(f"it has a line of more than {limits.MOST_LINE:,} bytes, which is past the limit")
+        unbroken = len(block) - 1 - max(map(block.rfind, b"\n\r")) if ends else unbroken + len(block)
+        blocks.append(block)
+    if (text := from_bytes(b"".join(blocks)).best()) is None:
+        raise InputError("it is not text, so it is no table")
+    return str(text)
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula, and would start a row at a bare carriage return."""
-    cell = cell.replace("\r\n", "\n").replace("\r", "\n")
-    return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
+def _parquet(file: IO[bytes]) -> Any:
+    require("reading .parquet files", "tables", "pyarrow")
+    try:
+        return pd.read_parquet(file)
+    except MemoryError:
+        raise
+    except Exception as cause:  # Arrow, and pandas after it, fail in many ways on a damaged file
+        raise InputError(f"the file is damaged, or is no .parquet table ({cause})") from cause
+
+
+def _workbook(file: IO[bytes]) -> str:
+    """Its one sheet of numbers as CSV, in which a title and a header are found as in any other."""
+    require("reading .xlsx files", "tables", "openpyxl")
+    try:
+        check_archive(file, InputError)
+        sheets = pd.read_excel(file, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    except (InputError, MemoryError):
+        raise
+    except Exception as cause:  # and so do zipfile and openpyxl
+        raise InputError(f"the file is damaged, or is no .xlsx workbook ({cause})") from cause
+    tables = [name for name, sheet in sheets.items() if sheet.head(200).map(_is_number).any(axis=1).sum() > 2]
+    if len(tables) > 1:
+        raise InputError(f"the workbook has numbers on the sheets {listed(tables)}; save the one to use by itself")
+    sheet = sheets[next(iter(tables or sheets))]
+    return str(sheet.apply(_without_midnights).to_csv(header=False, index=False))
+
+
+def _is_number(cell: object) -> bool:
+    return isinstance(cell, int | float)
+
+
+def _without_midnights(column: Any) -> Any:
+    """A workbook keeps a date as its midnight."""
+    if any(isinstance(cell, datetime.datetime) and cell.time() != datetime.time() for cell in column):
+        return column
+    return pd.Series([cell.date() if isinstance(cell, datetime.datetime) else cell for cell in column], dtype=object)

@@ -1,7 +1,8 @@
-"""A DataFrame or a Series as a table."""
+"""A data frame or a series, of pandas, Polars or Arrow, as a sheet."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,46 +10,64 @@ import pandas as pd
 
 from lstmext.arrays import Array
 from lstmext.errors import InputError
-from lstmext.io.tables import cells, columns, dates
-from lstmext.io.tables.columns import Column, Role, Table
+from lstmext.io.tables import cells
+from lstmext.io.tables.columns import Cells, Column, Role, named_by, role_of_numbers
+
+ROWS_IN_A_SAMPLE = 50
 
 
-def table_of(data: Any, width: int, asked: Any, source: str = "x") -> Table:
-    frame = data.to_frame(data.name if data.name is not None else 0) if isinstance(data, pd.Series) else data
-    series = [frame.iloc[:, place] for place in range(frame.shape[1])]
-    found = [_column(one) for one in series]
-    if isinstance(data, pd.Series):
-        found = [found[0]._replace(role="numbers")]
-    chosen = columns.features(found, width, asked)
-    if not isinstance(frame.index, pd.MultiIndex):
-        index = frame.index.to_series()
-        series, found, chosen = [index, *series], [_column(index), *found], [at + 1 for at in chosen]
-    values = np.stack([_numbers(series[place], found[place].name) for place in chosen], axis=1)
-    names = [found[place].name for place in chosen]
-    if (label := columns.label(found, chosen)) is None:
-        return Table(values, names)
-    table = Table(values, names, found[label], series[label].array)
-    dates.check_order(table, source)
-    return table
+class FrameSheet:
+    has_names, starts_with_a_count = True, False
+
+    def __init__(self, data: Any) -> None:
+        data = data.collect() if hasattr(type(data), "collect") else data
+        data = data if isinstance(data, pd.DataFrame | pd.Series) else data.to_pandas()
+        self.is_one_series = isinstance(data, pd.Series)
+        frame = data.to_frame(0 if data.name is None else data.name) if self.is_one_series else data
+        self._frame, index = frame, frame.index
+        levels = [] if isinstance(index, pd.RangeIndex) and index.name is None else range(index.nlevels)
+        self._levels = [index.get_level_values(level).to_series().reset_index(drop=True) for level in levels]
+        self.columns = [_column(series) for _, series in frame.head(ROWS_IN_A_SAMPLE).items()]
+        if self.is_one_series:
+            self.columns[0] = self.columns[0]._replace(role="numbers")
+        for level in self._levels:  # it may say when a row is, or whose, but is no feature unless it is asked for
+            column = _column(level.head(ROWS_IN_A_SAMPLE))
+            self.columns.append(column._replace(role="index") if column.role == "numbers" else column)
+
+    def cells(self, numbers: Collection[int], others: Collection[int]) -> Cells:
+        values = {place: self._numbers(place) for place in numbers}
+        return Cells(self._frame.index, values, {place: self._series(place) for place in others})
+
+    def _series(self, place: int) -> Any:
+        own = self._frame.shape[1]
+        return self._frame.iloc[:, place].reset_index(drop=True) if place < own else self._levels[place - own]
+
+    def _numbers(self, place: int) -> Array:
+        series, name = self._series(place), self.columns[place].name
+        if series.dtype.kind in "mMc":
+            raise InputError(f"column {name} holds {series.dtype}, which are not real numbers")
+        if pd.api.types.is_numeric_dtype(series):
+            return np.asarray(series.to_numpy(np.float64, na_value=np.nan))
+        texts = series.astype(object)
+        if any("," in str(cell) for cell in texts.unique()):
+            raise InputError(
+                f"column {name} holds text with commas, which may mark decimals or thousands; make it numbers"
+            )
+        return cells.numbers_in(texts, ".", name, self._frame.index)
 
 
-def _column(series: Any) -> Column:
-    name = "" if series.name is None else series.name
-    role: Role = "text"
-    if pd.api.types.is_numeric_dtype(series):
-        role = columns.role_of_numbers(str(name), pd.api.types.is_integer_dtype(series))
-    elif kinds := [cells.kind_of(str(value).strip()) for value in series.head(200).dropna()]:
-        role = "dates" if 2 * kinds.count("date") > len(kinds) else role
-        role = "numbers" if 2 * kinds.count("number") > len(kinds) else role
-    return Column((*name, name) if isinstance(name, tuple) else (name,), role)
+def _column(sample: Any) -> Column:
+    words = sample.name if isinstance(sample.name, tuple) else ["" if sample.name is None else sample.name]
+    name, role = " ".join(map(str, words)), _role_by_type(sample)
+    if role is None:
+        texts = [str(value).strip() for value in sample.dropna()]
+        role = cells.role_of(name, cells.usual_kind(map(cells.kind_of, texts)), texts)
+    elif role == "numbers":
+        role = role_of_numbers(name, list(map(str, sample.tolist())))
+    return named_by(words, role)
 
 
-def _numbers(series: Any, name: str) -> Array:
-    if series.dtype.kind in "mMc":
-        raise InputError(f"column {name} holds {series.dtype}, which are not real numbers")
-    values: Array = pd.to_numeric(series, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    if (wrong := np.flatnonzero(~np.isfinite(values))).size:
-        cell = series.iloc[wrong[0]]
-        problem = "is empty" if pd.isna(cell) else f"holds {str(cell)!r}, which is not a number"
-        raise InputError(f"row {series.index[wrong[0]]} of column {name} {problem}; fill it in, or remove the row")
-    return values
+def _role_by_type(sample: Any) -> Role | None:
+    if sample.dtype.kind == "M" or isinstance(sample.dtype, pd.PeriodDtype):
+        return "dates"
+    return "numbers" if pd.api.types.is_numeric_dtype(sample) else None

@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lstmext.errors import InputError, warn
-from lstmext.io.tables.cells import Kind, kind_of
-from lstmext.io.tables.columns import Column, Role, role_of_numbers
+from lstmext.errors import InputError
+from lstmext.io.tables.cells import Kind, kind_of, role_of, usual_kind
+from lstmext.io.tables.columns import Column, named_by
 
-SEPARATORS = ",;\t|"
 VALUES = ("number", "date")
 _NAMES_TIME = re.compile("date|time", re.IGNORECASE)
 _UNIT_OF_TIME = re.compile("(date|time|period|year|quarter|month|week|day|hour)s?", re.IGNORECASE)
@@ -21,6 +20,7 @@ _UNIT_OF_TIME = re.compile("(date|time|period|year|quarter|month|week|day|hour)s
 class Row(NamedTuple):
     number: int  # as a spreadsheet counts, from 1 and with the empty ones
     cells: list[str]
+    offset: int = 0  # where its text starts
 
 
 class Heading(NamedTuple):
@@ -29,7 +29,7 @@ class Heading(NamedTuple):
     has_names: bool
 
 
-def separator_of(lines: Sequence[str]) -> str:
+def separator_of(lines: Sequence[str], separators: str) -> str:
     """The one that leaves the least text unexplained, and then the fewest rows of an odd width."""
     if stated := re.fullmatch(r'"?sep=(.)"?', lines[0].rstrip("\n"), re.IGNORECASE):
         return stated[1]
@@ -40,51 +40,49 @@ def separator_of(lines: Sequence[str]) -> str:
         text = sum(len(cell) for cell in cells if kind_of(cell) != "number")
         return text, len(rows) - max(Counter(map(len, rows)).values(), default=0)
 
-    best = min(SEPARATORS, key=misfit)
+    best = min(separators, key=misfit)
     return best if any(best in line for line in lines) else "\t"  # in a lone column, a later comma is a number's
 
 
-def heading_of(rows: Sequence[Row], source: str) -> Heading:
+def heading_of(rows: Sequence[Row]) -> Heading:
     """`rows` are the first that are not empty."""
     width = max(len(row.cells) for row in rows)
     cells = [row.cells + [""] * (width - len(row.cells)) for row in rows]
     kinds = [[kind_of(cell) for cell in row] for row in cells]
     with_values = [row for row in kinds if any(kind in VALUES for kind in row)]
     if not with_values:
-        raise InputError("it holds no rows of numbers; columns must be parted by commas, semicolons or tabs")
-    usual = [_usual_kind(column) for column in zip(*with_values, strict=True)]
+        raise InputError(
+            "it holds no rows of numbers; columns must be parted by commas, semicolons or tabs, or in a .txt by spaces"
+        )
+    usual = [usual_kind(column) for column in zip(*with_values, strict=True)]
     header, start = _header_and_start(cells, kinds, usual)
 
     body = cells[start:]
     if not body:
         raise InputError("it has a header, but no rows of numbers")
-    if not header and _is_numbering(body, usual):
-        warn(f"{source}: row {rows[start].number} counts the columns from 0, so it was read as their names")
+    if not header and (_is_numbering(body, usual) or _are_names(body, usual, rows[start].number)):
         header, start, body = [start], start + 1, body[1:]
-    if not header and _may_be_names(body, usual):
-        warn(
-            f"{source}: row {rows[start].number} was read as a step. If it is a header, give its columns words as names"
-        )
-    if len(full := [at for at in header if all(cells[at][k] for k in range(width) if usual[k] == "number")]) > 1:
-        warn(f"{source}: rows {rows[full[0]].number} to {rows[full[-1]].number} were all read as the header")
-    header.sort(key=lambda at: _fitness_as_names(cells[at], at), reverse=True)
     names = [cells[at] for at in header]
-    lacks_a_name = names and len(rows[header[0]].cells) == width - 1 and any(row[-1] for row in body)
+    lacks_a_name = names and len(rows[header[-1]].cells) == width - 1 and any(row[-1] for row in body)
     if lacks_a_name and counts_rows([row[0] for row in body]):
         names = [["", *row[:-1]] for row in names]  # R gives the row numbers no cell in the header
 
     columns = []
-    for place, kind in enumerate(usual):
-        own = tuple(row[place] for row in names if row[place]) or ("" if names else _letters(place),)
-        own = tuple(sorted(own, key=lambda name: kind == "date" and not _NAMES_TIME.match(name)))
-        columns.append(Column(own, _role(own[0], kind, [row[place] for row in body])))
+    for place, (kind, words) in enumerate(zip(usual, _words_by_column(names, width), strict=True)):
+        if kind == "date":  # the other rows of such a column say what those rows are, as Price and Ticker do
+            words = [word for word in words if _NAMES_TIME.match(word)][:1] or words
+        role = role_of(" ".join(words), kind, [row[place] for row in body])
+        columns.append(named_by(words, role) if names else Column(_letters(place), role))
     return Heading(start, columns[: _width(rows[start:], columns, bool(names))], bool(names))
 
 
-def _usual_kind(column: Sequence[Kind]) -> Kind:
-    counts = Counter(column)
-    present: list[Kind] = [kind for kind in ("number", "date", "word") if counts[kind]]
-    return max(present, key=lambda kind: counts[kind], default="gap" if counts["gap"] else "blank")
+def _words_by_column(names: list[list[str]], width: int) -> list[list[str]]:
+    """A spreadsheet saves a cell that spans several columns in the first alone, and the names below it then repeat."""
+    lowest = [name for name in names[-1] if name] if names else []
+    for row in names[:-1] if len(set(lowest)) < len(lowest) else ():
+        for place in range(1, width):
+            row[place] = row[place] or (row[place - 1] if names[-1][place] else "")
+    return [[row[place] for row in names if row[place]] for place in range(width)]
 
 
 def _header_and_start(cells: list[list[str]], kinds: list[list[Kind]], usual: list[Kind]) -> tuple[list[int], int]:
@@ -131,25 +129,21 @@ def _is_numbering(body: list[list[str]], usual: list[Kind]) -> bool:
     return not body[0][0] or (len(body[0]) > 1 and not others_are_whole)
 
 
-def _may_be_names(body: list[list[str]], usual: list[Kind]) -> bool:
+def _are_names(body: list[list[str]], usual: list[Kind], number: int) -> bool:
     """Names can be numbers, such as years or wavelengths. They show as whole ones above none that are."""
     numeric = [place for place, kind in enumerate(usual) if kind == "number"]
-    first = [kind_of(body[0][place]) for place in numeric]
-    if "word" in first:
-        return "number" in first
-    are_whole = [[row[place].lstrip("-").isdecimal() for place in numeric] for row in body]
-    return len(body) > 3 and all(are_whole[0]) and not any(map(any, are_whole[1:]))
-
-
-def _fitness_as_names(row: list[str], place: int) -> tuple[bool, int, int]:
-    """Rather than units, groups or notes."""
-    return any(map(_NAMES_TIME.match, row)) and any(row[1:]), len({*row} - {""}), -place
-
-
-def _role(name: str, kind: Kind, cells: list[str]) -> Role:
-    if kind == "number":
-        return role_of_numbers(name, all(cell.isdecimal() for cell in cells))
-    return "dates" if kind == "date" else "text" if kind == "word" else "empty"
+    named = [place for place in numeric if kind_of(body[0][place]) == "number"]
+    are_whole = [[row[place].lstrip("-").isdecimal() for place in named] for row in body]
+    if not named or len(body) < 2 or not all(are_whole[0]) or any(map(any, are_whole[1:])):
+        return False
+    if any(kind_of(body[0][place]) == "word" for place in numeric):
+        return True
+    if len(body) > 3:
+        raise InputError(
+            f"row {number} has whole numbers above fractions, so it may be a header or a step. If it is a header, "
+            "give its columns words as names, and if it is a step, put such a header above it"
+        )
+    return False
 
 
 def _width(body: Sequence[Row], columns: list[Column], has_names: bool) -> int:

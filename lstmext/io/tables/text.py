@@ -1,208 +1,201 @@
-"""Reads a .csv or .tsv as people save it. Only the columns that are needed are kept."""
+"""A table in text. Its first and last lines show its layout, and pandas parses the columns that are needed."""
 
 from __future__ import annotations
 
 import csv
+import io
 import re
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import chain, islice
-from typing import IO, Any
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import InputError, warn
-from lstmext.io.files import check_start
-from lstmext.io.tables import cells, columns
-from lstmext.io.tables.cells import Mark
-from lstmext.io.tables.columns import Table
-from lstmext.io.tables.heading import VALUES, Heading, Row, counts_rows, heading_of, separator_of
+from lstmext.io.tables import cells
+from lstmext.io.tables.cells import Mark, shown
+from lstmext.io.tables.columns import Cells
+from lstmext.io.tables.heading import VALUES, Row, counts_rows, heading_of, separator_of
 
-ROWS_IN_THE_HEAD = 200  # from which the layout is worked out
+MOST_ROWS_IN_THE_HEAD, FEWEST_ROWS_IN_THE_HEAD, CELLS_IN_THE_HEAD = 200, 12, 20_000  # which show the layout
 MOST_CLOSING_ROWS = 8
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\b.*", re.IGNORECASE)
+_USUAL_GAPS = ["", "NA", "N/A", "NaN", "nan", "null"]  # with any other, a column takes the slower way
+_OPEN_QUOTE = "it can't be read as a table ({}); look for a quote that is not closed"
 
 
-def read_text(path: str, width: int, asked: Any, decimal: Mark | None) -> Table:
-    with open(path, encoding="utf-8-sig") as file:
-        try:
-            return _read(file, path, width, asked, decimal)
-        except UnicodeDecodeError as cause:
-            raise InputError(f"it is not UTF-8 text ({cause.reason}); save it as CSV UTF-8") from cause
-        except csv.Error as cause:
-            raise InputError(f"it can't be read as a table ({cause}); look for a quote that is not closed") from cause
+class TextSheet:
+    def __init__(self, text: str, path: str, decimal: Mark | None, separators: str) -> None:
+        """`separators` are those that such a file may have."""
+        csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_LINE))
+        data = text.replace("\r\n", "\n").replace("\r", "\n").encode()
+        lines = [line[:2000].decode(errors="ignore") for line in islice(filter(bytes.strip, io.BytesIO(data)), 60)]
+        is_one_column = decimal == "," and all("," in cells.marks_of(line.strip()) for line in lines)
+        self._separator = "\t" if is_one_column or not lines else separator_of(lines, separators)
+        self._decimal = decimal
 
+        head = self._head_of(data)
+        header_rows, self.columns, self.has_names = heading_of(head)
+        self._sample, self._first = head[header_rows:], head[header_rows].number
+        self.starts_with_a_count = not self.has_names and counts_rows([row.cells[0] for row in self._sample])
+        self._body = self._without_closing_rows(data[head[header_rows].offset :].rstrip(b"\n"), path)
 
-def _read(file: IO[str], path: str, width: int, asked: Any, decimal: Mark | None) -> Table:
-    lines = list(islice(filter(str.strip, _lines(file)), ROWS_IN_THE_HEAD))
-    check_start("".join(lines[:1]).encode(), InputError)
-    is_one_column = decimal == "," and all("," in cells.marks_of(line.strip()) for line in lines)
-    separator = "\t" if is_one_column else separator_of(lines)
-    file.seek(0)
-    rows = _rows(file, separator)
-    if not (head := list(islice(rows, ROWS_IN_THE_HEAD))):
-        raise InputError("all its cells are empty")
-    heading = heading_of(head, path)
-    if heading.has_names:
-        chosen = columns.features(heading.columns, width, asked)
-    else:
-        chosen = _unnamed_features(heading.columns, head[heading.rows :], width, asked, path)
-    label = columns.label(heading.columns, chosen)
-
-    body = _without_closing_rows(chain(head[heading.rows :], rows), heading, path)
-    places = [*chosen, *([] if label is None else [label])]
-    row_numbers, kept, doubts = _gathered(body, places, heading, head[heading.rows :])
-    numeric = [place for place, column in enumerate(heading.columns) if column.role == "numbers"]
-    sample = (cell for row in head[heading.rows :] for place in numeric for cell in row.cells[place : place + 1])
-    usual = set(cells.telling_marks(sample))
-    names = [heading.columns[place].name for place in chosen]
-    values = np.empty((len(row_numbers), width))
-    for feature, (name, column) in enumerate(zip(names, kept, strict=False)):
-        mark = decimal or _mark_of(column, usual, separator, name, path)
-        values[:, feature] = _checked_numbers(column, mark, name, row_numbers)
-    if label is not None and heading.columns[label].role == "dates":
-        _check_dates(kept[-1], heading.columns[label].name, row_numbers)
-    for doubt in doubts:
-        warn(f"{path}: {doubt}")
-    if label is None:
-        return Table(values, names)
-    return Table(values, names, heading.columns[label] if heading.has_names else _unnamed(heading, label), kept[-1])
-
-
-def _lines(file: IO[str]) -> Iterator[str]:
-    for line in iter(partial(file.readline, limits.MOST_LINE + 1), ""):
-        if len(line) > limits.MOST_LINE:
-            raise InputError(f"it has a line of more than {limits.MOST_LINE:,} characters, which is past the limit")
-        yield line
-
-
-def _unnamed_features(found: list[columns.Column], body: list[Row], width: int, asked: Any, path: str) -> list[int]:
-    """With no name to go by, only the model's width tells whether a column that counts the rows is an index."""
-    if asked is None and counts_rows([row.cells[0] for row in body]):
-        if (numeric := sum(column.role == "numbers" for column in found)) == width + 1:
-            found = [found[0]._replace(role="index"), *found[1:]]
-        elif numeric == width > 1:
-            warn(f"{path}: column A only counts the rows, but was taken as a feature, as the model needs {width}")
-    try:
-        return columns.features(found, width, asked)
-    except InputError as error:
-        raise InputError(f"{error}. It has no header, so its columns go by a spreadsheet's letters") from error
-
-
-def _unnamed(heading: Heading, place: int) -> columns.Column:
-    return heading.columns[place]._replace(names=("",))
-
-
-def _rows(file: IO[str], separator: str) -> Iterator[Row]:
-    """Less the empty ones. A lone "" is not empty: it is how a gap is written in a table of one column."""
-    reader = csv.reader(
-        (line if line.strip() else "\n" for line in _lines(file)),
-        delimiter=separator,
-        skipinitialspace=True,
-        strict=True,
-    )
-    for number, row in enumerate(reader, 1):
-        stripped = [cell.strip() for cell in row]
-        if any(stripped) or row == [""]:
-            yield Row(number, stripped)
-
-
-def _without_closing_rows(rows: Iterator[Row], heading: Heading, path: str) -> Iterator[Row]:
-    """A total, or a note in the first cell, is no step. Such a row is left out only if no step follows it."""
-    held: list[Row] = []
-    is_wide = len(heading.columns) > 1
-    for row in rows:
-        first = row.cells[0]
-        closes = not first[:1].isdigit() and is_wide and (_SUMMARY.fullmatch(first) or _is_note(row, heading))
-        if closes and len(held) < MOST_CLOSING_ROWS:
-            held.append(row)
-            continue
-        if held:
-            yield from held
-            held.clear()
-        yield row
-    for row in held:
-        warn(f"{path}: row {row.number}, {_shown(row.cells[0])}, was left out as a total or a note")
-
-
-def _is_note(row: Row, heading: Heading) -> bool:
-    is_label = heading.columns[0].role == "text"  # then its number is missing
-    return not is_label and not any(row.cells[1:]) and cells.kind_of(row.cells[0]) not in (*VALUES, "gap")
-
-
-def _gathered(
-    rows: Iterable[Row], places: Sequence[int], heading: Heading, first_rows: Sequence[Row]
-) -> tuple[Sequence[int], list[list[str]], list[str]]:
-    """The rows' numbers, the cells of some columns, and what may have been misread."""
-    row_numbers, width = array("q"), len(heading.columns)
-    valued = max(
-        (place + 1 for place, column in enumerate(heading.columns) if column.role in ("numbers", "dates")), default=0
-    )
-    kept: list[tuple[int, list[str]]] = [(place, []) for place in places]
-    doubts: list[str] = []
-    number, row = first_rows[0]
-    for number, row in rows:
-        if len(row) != width:
-            if any(row[width:]):
-                raise InputError(
-                    f"row {number} has {len(row)} cells, but the table has {width} columns; "
-                    "a cell that holds the separator, as a decimal comma does, must be in quotes"
-                )
-            if len(row) < valued and not doubts:
-                doubts.append(f"row {number} has only {len(row)} of {width} cells; the last were taken to be missing")
-            row += [""] * (width - len(row))
-        row_numbers.append(number)
-        for place, column in kept:
-            column.append(row[place])
-    usual = {cells.kind_of(one.cells[0]) for one in first_rows if one.number < number}
-    if len(usual) == 1 and cells.kind_of(row[0]) not in usual:
-        doubts.append(f"row {number} begins with {_shown(row[0])}, unlike the others. Remove it, if it is no step")
-    return row_numbers, [column for _, column in kept], doubts
-
-
-def _mark_of(column: Sequence[str], usual: set[Mark], separator: str, name: str, path: str) -> Mark:
-    """The column's own cells tell it, or else the other columns'. 1,234 and 1.234 do not."""
-    if own := next(iter(cells.telling_marks(column)), None):
-        return own
-    if len(usual) == 1:
-        return next(iter(usual))
-    with_comma, with_point = (
-        next((cell for cell in column if mark in cell and cells.marks_of(cell)), "") for mark in ",."
-    )
-    if with_comma and (with_point or separator != ";"):
-        raise InputError(
-            f"in column {name}, {with_comma} is ambiguous: its comma may mark decimals or thousands. "
-            "Say which mark is the decimal one, with --decimal , or --decimal ."
+    def _rows(self, data: bytes) -> Iterator[Row]:
+        """Every one, even if it is empty."""
+        file, offset = io.BytesIO(data), 0
+        lines = (line.decode() for line in file)
+        lines = (
+            line.strip().removeprefix("# ") + "\n" if self._separator == " " or line.isspace() else line
+            for line in lines
         )
-    # 1.234 among such as 987 looks like a count, whatever parts the columns.
-    like_counts = with_point and separator != "," and any(len(cell) == 3 and cell.isdecimal() for cell in column)
-    if (separator == ";" or like_counts) and (doubtful := with_comma or with_point):
-        warn(f"{path}: in column {name}, {doubtful} was read as a decimal, not as thousands; --decimal settles that")
-    return "," if with_comma else "."
+        try:
+            reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
+            for number, row in enumerate(reader, 1):
+                yield Row(number, [cell.strip() for cell in row], offset)
+                offset = file.tell()
+        except csv.Error as cause:
+            raise InputError(_OPEN_QUOTE.format(cause)) from cause
+
+    def _head_of(self, data: bytes) -> list[Row]:
+        head: list[Row] = []
+        for row in filter(_is_a_step, self._rows(data)):
+            head.append(row)
+            is_enough = len(head) >= FEWEST_ROWS_IN_THE_HEAD and len(head) * len(row.cells) > CELLS_IN_THE_HEAD
+            if is_enough or len(head) == MOST_ROWS_IN_THE_HEAD:
+                break
+        if not head:
+            raise InputError("all its cells are empty")
+        return head
+
+    def _without_closing_rows(self, body: bytes, path: str) -> bytes:
+        """A total, or a note in the first cell, is no step if no step follows it."""
+        end, closing = len(body), list[Row]()
+        while len(self.columns) > 1 and len(closing) < MOST_CLOSING_ROWS and (start := body.rfind(b"\n", 0, end)) > 0:
+            line = body[start + 1 : end]
+            row = Row(0, []) if line.count(b'"') % 2 else next(self._rows(line), Row(0, []))
+            if line.count(b'"') % 2 or (_is_a_step(row) and not self._closes(row)):
+                self._check_last(row, self._first + body.count(b"\n", 0, end))
+                break
+            closing += [row._replace(number=self._first + body.count(b"\n", 0, end))] if _is_a_step(row) else []
+            end = start
+        for row in reversed(closing):
+            warn(f"{path}: row {row.number}, {shown(row.cells[0])}, was left out as a total or a note")
+        return body[:end]
+
+    def _closes(self, row: Row) -> bool:
+        first, has_label = row.cells[0], self.columns[0].role == "text"  # then a lone word is a step with gaps
+        is_note = not has_label and not any(row.cells[1:]) and cells.kind_of(first) not in (*VALUES, "gap")
+        return not first[:1].isdigit() and bool(is_note or _SUMMARY.fullmatch(first))
+
+    def _check_last(self, row: Row, number: int) -> None:
+        """A total may go by any word, or by none."""
+        usual = {cells.kind_of(one.cells[0]) for one in self._sample if one.number < number}
+        kind = cells.kind_of(row.cells[0]) if row.cells else None
+        is_gap = usual == {"number"} and kind in ("blank", "gap")
+        if len(usual) == 1 and kind and kind not in usual and not is_gap:
+            raise InputError(
+                f"row {number} begins with {shown(row.cells[0])}, unlike the others. Remove it if it is a total or a "
+                "note, and otherwise make its first cell like theirs"
+            )
+
+    def cells(self, numbers: Collection[int], others: Collection[int]) -> Cells:
+        marks = {place: self._known_mark(place) for place in numbers}
+        mark: Mark = next(filter(None, marks.values()), ".")
+        plain = [place for place in numbers if marks[place] == mark and place not in others]
+        try:
+            frame = self._parsed({*numbers, *others}, plain, mark)
+        except ValueError as error:
+            if isinstance(error, InputError):
+                raise
+            frame, plain = self._parsed({*numbers, *others}, [], mark), []
+        rows = frame.index.to_numpy() + self._first
+        values = {
+            place: frame[place].to_numpy() if place in plain else self._spelled(frame[place], place, rows)
+            for place in numbers
+        }
+        is_padded = f" {self._separator}".encode() in self._body or b" \n" in self._body or self._body.endswith(b" ")
+        return Cells(rows, values, {at: frame[at].str.strip() if is_padded else frame[at] for at in others})
+
+    def _parsed(self, places: set[int], plain: list[int], mark: Mark) -> Any:
+        """The index counts the rows from the first step. Columns that are not `plain` numbers stay text."""
+        width = len(self.columns)
+        last = max((at for at, column in enumerate(self.columns) if column.role in ("numbers", "dates")), default=0)
+        # pandas neither fills nor counts the cells that it does not keep, so one more column catches a row's excess.
+        header = self._separator.join(map(str, range(width + 1))).encode()
+        kept = sorted({*places, last, width})
+        try:
+            frame = pd.read_csv(
+                io.BytesIO(header + b"\n" + self._body),
+                sep=r"\s+" if self._separator == " " else self._separator,
+                usecols=kept,
+                index_col=False,
+                dtype={str(at): np.float64 if at in plain else object for at in kept},
+                decimal=mark,
+                float_precision="round_trip",
+                na_values={str(at): _USUAL_GAPS if at in plain else [""] for at in kept},
+                keep_default_na=False,
+                skipinitialspace=True,
+                skip_blank_lines=False,
+            ).set_axis(kept, axis=1)
+        except pd.errors.ParserError as cause:
+            raise InputError(_OPEN_QUOTE.format(str(cause).strip().rpartition(": ")[2])) from cause
+        is_regular = (
+            len(frame) == self._body.count(b"\n") + 1 and frame[last].notna().all() and frame[width].isna().all()
+        )
+        return frame if is_regular else frame[self._steps_among(self._rows(self._body), last, len(frame))]
+
+    def _steps_among(self, rows: Iterable[Row], last: int, count: int) -> Array:
+        """Which rows are not empty. In one with too few or too many cells, some may have moved."""
+        width, are_steps = len(self.columns), np.zeros(count, bool)
+        for number, row, _ in filter(_is_a_step, rows):
+            is_short = len(row) <= last and (len(row) > 1 or self.columns[0].role == "numbers")
+            if is_short or any(row[width:]):
+                advice = "give it an empty cell for each value that it lacks"
+                advice = (
+                    advice
+                    if is_short
+                    else "a cell that holds the separator, as a decimal comma does, must be in quotes"
+                )
+                raise InputError(
+                    f"row {number + self._first - 1} has {len(row)} cells, but the table has {width} columns; {advice}"
+                )
+            are_steps[number - 1] = True
+        return are_steps
+
+    def _known_mark(self, place: int) -> Mark | None:
+        """As far as the column's first cells tell. Between commas, a number with another mark has quotes."""
+        sample = (cell for row in self._sample for cell in row.cells[place : place + 1])
+        return self._decimal or next(iter(cells.telling_marks(sample)), "." if self._separator == "," else None)
+
+    def _spelled(self, texts: Any, place: int, rows: Array) -> Array:
+        name = self.columns[place].name
+        distinct = [cell.strip() for cell in texts.dropna().unique()]
+        mark = self._decimal or next(iter(cells.telling_marks(distinct)), None) or self._likely_mark(distinct, name)
+        return cells.numbers_in(texts, mark, name, rows)
+
+    def _likely_mark(self, column: list[str], name: str) -> Mark:
+        """For a column that has only such numbers as 1,234 and 1.234."""
+        numeric = [place for place, one in enumerate(self.columns) if one.role == "numbers"]
+        sample = (cell for row in self._sample for place in numeric for cell in row.cells[place : place + 1])
+        if len(usual := set(cells.telling_marks(sample))) == 1:
+            return usual.pop()
+        with_comma, with_point = (
+            next((cell for cell in column if mark in cell and cells.marks_of(cell)), "") for mark in ",."
+        )
+        like_counts = any(len(cell) == 3 and cell.isdecimal() for cell in column)  # as 1.234 is among such as 987
+        if with_comma and not with_point and self._separator == ";":
+            return ","  # which is why such a file has semicolons
+        if with_comma or (with_point and (self._separator == ";" or (like_counts and self._separator != ","))):
+            raise InputError(
+                f"in column {name}, {with_comma or with_point} is ambiguous: its mark may be for decimals or for "
+                "thousands. Say which mark is the decimal one, with --decimal , or --decimal ."
+            )
+        return "."
 
 
-def _checked_numbers(column: Sequence[str], mark: Mark, name: str, row_numbers: Sequence[int]) -> Array:
-    values = cells.numbers(column, mark)
-    if not (wrong := np.flatnonzero(~np.isfinite(values))).size:
-        return values
-    cell = column[wrong[0]]
-    problem = f"holds {_shown(cell)}, which is not a number" if cell else "is empty"
-    if cells.marks_of(cell) and mark not in cells.marks_of(cell):
-        problem = f"holds {_shown(cell)}, but the column's decimal mark is '{mark}'"
-    others = f", and {wrong.size - 1} more of its cells can't be read" * (wrong.size > 1)
-    raise InputError(f"row {row_numbers[wrong[0]]} of column {name} {problem}{others}; fill it in, or remove the row")
-
-
-def _check_dates(column: Sequence[str], name: str, row_numbers: Sequence[int]) -> None:
-    """A row with no date is most likely a total, or a header that came again."""
-    has_digit = re.compile(r"\d").search
-    if (wrong := next((at for at, cell in enumerate(column) if not has_digit(cell)), None)) is not None:
-        problem = f"holds {_shown(column[wrong])}, which is not a date" if column[wrong] else "has no date"
-        raise InputError(f"row {row_numbers[wrong]} of column {name or 'A'} {problem}; fill it in, or remove the row")
-
-
-def _shown(cell: str) -> str:
-    return repr(cell if len(cell) <= 40 else cell[:40] + "...")
+def _is_a_step(row: Row) -> bool:
+    """Rather than empty. A lone "" is how a gap is written in a table of one column."""
+    return any(row.cells) or row.cells == [""]

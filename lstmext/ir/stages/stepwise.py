@@ -6,6 +6,7 @@ A step's features may be positions by channels, with the channels last. `groups`
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import field
 from typing import Literal, get_args
 
 from lstmext.arrays import Array
@@ -84,6 +85,7 @@ class Scale(BaseStage):
     scale: Array | None = None
     shift: Array | None = None
     centre: Array | None = None  # far from zero, subtracting it first is exact where a shift would not be
+    is_scaler: bool = field(default=False, kw_only=True)  # a user's, at either end of the network
 
     def output(self, reads: Sequence[Value]) -> Value:
         value = one(reads)
@@ -94,7 +96,7 @@ class Scale(BaseStage):
         return value.of_width(value.width)
 
     def describe(self, reads: Sequence[Value]) -> str:
-        return "scaling"
+        return "scaler" if self.is_scaler else "scaling"
 
 
 @record(frozen=True, eq=False)

@@ -1,0 +1,74 @@
+"""One or more series, as a model runs on them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import InputError
+
+
+class Times(Protocol):
+    """What says when each row is."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def labels(self) -> Array:
+        """As the table has them."""
+
+    @property
+    def moments(self) -> Array | None:
+        """Dates or counts, unless the labels are only words."""
+
+    def following(self, series: slice, steps: int, as_written: bool) -> tuple[Array, Array] | None:
+        """The labels and the moments of the steps after these rows, if those keep a pace."""
+
+
+class Table(NamedTuple):
+    values: Array  # (rows, features), series by series and in time; a gap is NaN
+    bounds: Array  # where each series starts, and where the last ends
+    names: Sequence[str] = ()  # of the features
+    row_names: Any = None  # for messages: each row's number in its file, or its label in a frame's index
+    times: Times | None = None
+    ids: Mapping[str, Array] = {}  # for each column that tells the series apart, its value in each
+    static: Array | None = None  # (series, features)
+    targets: Mapping[str, Array] = {}  # each target's column, with its gaps
+    fed: Sequence[int | None] = ()  # each target's place among the features
+
+    @property
+    def series(self) -> list[slice]:
+        return list(map(slice, self.bounds[:-1].tolist(), self.bounds[1:].tolist()))
+
+    def series_of(self, rows: Array) -> Array:
+        return np.searchsorted(self.bounds, rows, "right") - 1
+
+    def title(self, series: int) -> str:
+        return ", ".join(f"{name} {values[series]}" for name, values in self.ids.items()) or "the table"
+
+    def covered(self, starts: Array, stops: Array) -> Array:
+        """Whether each row lies in one of these stretches."""
+        size = len(self.values) + 1
+        edges = np.bincount(starts, minlength=size) - np.bincount(np.maximum(starts, stops), minlength=size)
+        return np.asarray(edges.cumsum()[:-1] > 0)
+
+    def check_read(self, is_read: Array | bool = True, features: Sequence[int] | slice = slice(None)) -> None:
+        """A gap is an error only in the rows that some result reads. An array's NaN is the user's own."""
+        if self.row_names is None:
+            return
+        is_gap = np.isnan(self.values[:, features])
+        if (gaps := np.flatnonzero(is_gap.any(axis=1) & is_read)).size:
+            name = np.array(self.names)[features][is_gap[gaps[0]].argmax()]
+            others = f", as have {gaps.size - 1:,} more of the rows that are read" * (gaps.size > 1)
+            raise InputError(
+                f"row {self.row_names[gaps[0]]} of column {name} has no value{others}. Fill it in or remove the row; "
+                "--fill linear fills a gap between two values, and --fill last one after a value"
+            )
+
+
+def of_array(values: Array) -> Table:
+    return Table(values if values.ndim == 2 else values[:, None], np.array([0, len(values)]))

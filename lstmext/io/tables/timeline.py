@@ -1,0 +1,279 @@
+"""Which columns say when each row is, and so in what order the rows of each series run."""
+
+from __future__ import annotations
+
+import calendar
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lstmext.arrays import Array
+from lstmext.errors import InputError
+from lstmext.io.tables import dates
+from lstmext.io.tables.cells import shown
+from lstmext.io.tables.columns import Cells, Column, Sheet, folded
+from lstmext.io.tables.dates import Reading
+
+KEEP_ORDER = "--keep-order takes the rows as they stand"
+_UNITS = {"year": "yr", "month": "mo|mon|mnth", "day": "dy", "hour": "hr", "minute": "mn", "second": "sec"}
+_COUNT = re.compile(
+    r"(t|time|(time[ _]?)?(step|idx|index)|(time[ _](in[ _])?)?cycles?|period|year|seconds)( ?[(\[].*)?"
+)
+_ROUND = re.compile(r"(quarter|month|week|day|hour|minute|second)s?( ?[(\[].*)?")  # which may start again
+_MONTHS = {name.lower(): number for number, name in enumerate(calendar.month_abbr)}
+_ZONE = re.compile(r"(?<=:\d\d)(\.\d+)?\s?(Z|UTC|[-+]\d\d:?\d\d)$")
+
+# A date or a count gives the rows their order. A round, such as the hour alone, and words only label them.
+Kind = Literal["dates", "split", "count", "round", "words"]
+
+
+class TimeColumns(NamedTuple):
+    kind: Kind
+    main: int
+    parts: Mapping[str, int] = {}  # the year, the month and so on; or a "time" of day
+
+    @property
+    def places(self) -> set[int]:
+        return {self.main, *self.parts.values()}
+
+
+def time_columns(sheet: Sheet, taken: Collection[int]) -> TimeColumns | None:
+    """`taken` are the columns that have another job. Of those, only a date or its parts can say when a row is."""
+    columns = list(enumerate(sheet.columns))
+    named = [(place, folded(column.name)) for place, column in columns if sheet.has_names and column.role != "empty"]
+    parts = {
+        unit: at for unit, short in _UNITS.items() for at, name in named[::-1] if re.fullmatch(f"{unit}|{short}", name)
+    }
+    times = [place for place, column in columns if column.role == "times of day"]
+    clock = (
+        {"time": times[0]} if times else {unit: parts[unit] for unit in ("hour", "minute", "second") if unit in parts}
+    )
+    if dated := [place for place, column in columns if column.role == "dates"]:
+        return TimeColumns("dates", dated[0], clock)
+    if parts.keys() >= {"year", "month"}:
+        return TimeColumns("split", parts["year"], parts | clock)
+    numbers = [(at, name) for at, name in named if at not in taken and sheet.columns[at].role in ("numbers", "index")]
+    candidates: dict[Kind, list[int]] = {
+        "count": [place for place, name in numbers if _COUNT.fullmatch(name) and name != "index"],
+        "round": times + [place for place, name in numbers if _ROUND.fullmatch(name)],
+        "words": [place for place, column in columns if column.role == "text" and place not in taken],
+    }
+    return next((TimeColumns(kind, places[0]) for kind, places in candidates.items() if places), None)
+
+
+class Repeats(InputError):
+    """Two rows of a series have one time. `keys` has each row's, so that the column that parts them can be found."""
+
+    keys: Array
+    is_certain: bool  # or else the times may simply come round again
+
+
+class Timeline:
+    """The rows' labels and moments, in `order`. `series` numbers each row's series, in the table's own order."""
+
+    def __init__(self, found: TimeColumns, sheet: Sheet, cells: Cells, series: Array, keeps_order: bool) -> None:
+        self._found, self._cells, self._series, self._columns = found, cells, series, sheet.columns
+        self.name = "Date" if found.kind == "split" else sheet.columns[found.main].name * sheet.has_names
+        self.name = self.name or ("date" if found.kind == "dates" else "label")
+        self._texts = cells.others[found.main]
+        self._form: str | None = None
+        self._ahead: dict[tuple[bytes, int, bool], tuple[Array, Array] | None] = {}
+        self.moments: Array | None = None
+        self.order = np.argsort(series, kind="stable")
+        try:
+            self._read(keeps_order)
+        except InputError:
+            if not keeps_order:
+                raise
+        self.labels: Array = np.asarray(self._texts.to_numpy())[self.order]
+        self.moments = None if self.moments is None else self.moments[self.order]
+
+    def _read(self, keeps_order: bool) -> None:
+        kind = self._found.kind
+        if kind == "words":
+            return
+        readings = [self._of_parts()] if kind == "split" else self._of_main()
+        if kind in ("dates", "split") and self._found.parts and readings[0].moments.dtype.kind == "M":
+            readings = self._with_clock(readings)
+        readings, orders = self._likeliest(readings)
+        keys = readings[0].moments
+        if all(np.array_equal(other.moments, keys) for other in readings[1:]):
+            self.moments, self._form = readings[0]
+        if keeps_order:
+            return
+        if any(not np.array_equal(order, orders[0]) for order in orders[1:]):
+            raise InputError(
+                f"the dates of column {self.name} can be read with the day or the month first, and their order depends "
+                f"on that. Write them as 2024-03-14; or {KEEP_ORDER}"
+            )
+        self._check_distinct(keys, orders[0])
+        if (
+            kind in ("dates", "split")
+            or self._runs_one_way(keys)
+            or (kind == "count" and self._is_even(keys, orders[0]))
+        ):
+            self.order = orders[0]
+        elif kind == "count":
+            raise InputError(
+                f"column {self.name} seems to count time, but it goes up and down. Sort the rows; or {KEEP_ORDER}"
+            )
+
+    def _of_main(self) -> list[Reading]:
+        texts = self._texts
+        if self._columns[self._found.main].role == "times of day":
+            return [Reading(_since_midnight(texts) / np.timedelta64(1, "s"))]
+        if texts.isna().any() or not (found := dates.readings(texts)):
+            wrong = int(texts.isna().argmax()) if texts.isna().any() else dates.first_unreadable(texts)
+            problem = (
+                "is empty"
+                if pd.isna(texts.iloc[wrong])
+                else f"holds {shown(texts.iloc[wrong])}, which is not a date like the others"
+            )
+            raise InputError(
+                f"row {self._cells.row_names[wrong]} of column {self.name} {problem}. "
+                f"Correct it, or remove the row; or {KEEP_ORDER}"
+            )
+        return found
+
+    def _part(self, unit: str) -> Any:
+        texts = self._cells.others[self._found.parts[unit]]
+        numbers = pd.to_numeric(texts, errors="coerce")
+        if unit == "month" and numbers.isna().any():
+            numbers = numbers.fillna(texts.astype(str).str[:3].str.lower().map(_MONTHS))
+        if numbers.isna().any():
+            row = self._cells.row_names[numbers.isna().argmax()]
+            raise InputError(
+                f"row {row} has no {unit} that can be read. Correct it, or remove the row; or {KEEP_ORDER}"
+            )
+        return numbers
+
+    def _of_parts(self) -> Reading:
+        parts = {unit: self._part(unit) for unit in ("year", "month", "day") if unit in self._found.parts}
+        parts["year"] = parts["year"].where(parts["year"] > 99, parts["year"] + 2000)  # as if it were counted from 0
+        moments = pd.to_datetime(pd.DataFrame({"day": 1} | parts), errors="coerce")
+        if moments.isna().any():
+            row = self._cells.row_names[moments.isna().argmax()]
+            raise InputError(f"the year, month and day of row {row} are no date. Correct them; or {KEEP_ORDER}")
+        self._texts = moments.astype(str)
+        return Reading(moments.to_numpy(), dates.ISO)
+
+    def _with_clock(self, readings: list[Reading]) -> list[Reading]:
+        """Where the dates alone repeat, other columns may have the time of day."""
+        parts, days = self._found.parts, readings[0].moments
+        units = [unit for unit in ("hour", "minute", "second") if unit in parts]
+        if not ("time" in parts or units) or not self._repeated(days, self._sorted(days)).size:
+            return readings
+        if "time" in parts:
+            clock = _since_midnight(self._cells.others[parts["time"]])
+        else:
+            clock = np.sum([pd.to_timedelta(self._part(unit), unit=unit).to_numpy() for unit in units], axis=0)
+        readings, _ = self._likeliest([Reading(one.moments + clock, dates.ISO) for one in readings])
+        self._texts = (
+            self._texts.astype(str) + " " + pd.Series(np.datetime64("2000-01-01") + clock).dt.strftime("%H:%M:%S")
+        )
+        return readings
+
+    def _likeliest(self, readings: list[Reading]) -> tuple[list[Reading], list[Array]]:
+        """Of such as 01/02/2024, those that keep a pace, and then those that run one way. Also each one's order."""
+        pairs = [(reading, self._sorted(reading.moments)) for reading in readings]
+        if len(pairs) > 1:
+            pairs = [pair for pair in pairs if self._is_even(pair[0].moments, pair[1])] or pairs
+            pairs = [pair for pair in pairs if self._runs_one_way(pair[0].moments)] or pairs
+        return [reading for reading, _ in pairs], [order for _, order in pairs]
+
+    def _sorted(self, keys: Array) -> Array:
+        is_sorted = not self._series.any() and (keys[1:] >= keys[:-1]).all()
+        return np.arange(len(keys)) if is_sorted else np.lexsort((keys, self._series))
+
+    def _neighbours(self, keys: Array, order: Array) -> tuple[Array, Array, Array]:
+        """The keys of each row and of the next in its series, and the place of that next row."""
+        same = self._series[order[1:]] == self._series[order[:-1]]
+        return keys[order[:-1][same]], keys[order[1:][same]], order[1:][same]
+
+    def _repeated(self, keys: Array, order: Array) -> Array:
+        earlier, later, places = self._neighbours(keys, order)
+        return np.asarray(places[earlier == later])
+
+    def _runs_one_way(self, keys: Array) -> bool:
+        earlier, later, _ = self._neighbours(keys, np.argsort(self._series, kind="stable"))
+        return bool((earlier <= later).all() or (earlier >= later).all())
+
+    def _is_even(self, keys: Array, order: Array) -> bool:
+        """Whether the start and the end of the last series keep a pace."""
+        last = np.unique(keys[order][self._series[order] == self._series.max()])
+        return all(dates.pace_of(part) is not None for part in (last, last[: dates.ROWS_THAT_SHOW_THE_PACE]))
+
+    def _check_distinct(self, keys: Array, order: Array) -> None:
+        if (repeated := self._repeated(keys, order)).size:
+            row = int(repeated.min())
+            error = Repeats(
+                f"row {self._cells.row_names[row]} repeats the {self.name} {self._texts.iloc[row]} of an earlier row"
+            )
+            error.keys, error.is_certain = keys, self._found.kind != "round"
+            raise error
+
+    def following(self, series: slice, steps: int, as_written: bool) -> tuple[Array, Array] | None:
+        """Many series end alike, so each ending is worked out once."""
+        if self.moments is None or self._found.kind == "round":
+            return None
+        recent = slice(max(series.start, series.stop - dates.ROWS_THAT_SHOW_THE_PACE), series.stop)
+        if (key := (self.moments[recent].tobytes(), steps, as_written)) not in self._ahead:
+            ahead = dates.following(self._local(recent), steps)
+            self._ahead[key] = None if ahead is None else (self._as_labels(ahead, recent.stop - 1, as_written), ahead)
+        return self._ahead[key]
+
+    def _local(self, rows: slice) -> Array:
+        """Days keep their pace by the clock on the wall, and not by UTC."""
+        assert self.moments is not None
+        labels = self.labels[rows]
+        if getattr(labels[-1], "tzinfo", None) or (isinstance(labels[-1], str) and _ZONE.search(labels[-1])):
+            return np.array([pd.Timestamp(label).tz_localize(None).to_datetime64() for label in labels])
+        return np.asarray(self.moments[rows])
+
+    def _as_labels(self, ahead: Array, like: int, as_written: bool) -> Array:
+        """Of the same type as the table's own, and in ISO's form unless they are to be `as_written`."""
+        example = self.labels[like]
+        if ahead.dtype.kind != "M":
+            return ahead.round(12).astype(str).astype(object) if isinstance(example, str) else ahead
+        index = pd.DatetimeIndex(ahead)
+        if self._form is None:
+            if isinstance(example, pd.Period):
+                return np.asarray(index.to_period(example.freq).to_numpy())
+            zone = getattr(example, "tzinfo", None)
+            return np.asarray(index.tz_localize(zone, np.zeros(len(index), bool), "shift_forward").to_numpy())
+        form = self._form if self._form not in (dates.ISO, "mixed") else "%Y-%m" if len(str(example)) == 7 else None
+        has_time = len(str(example)) > 10 and self._form == dates.ISO
+        texts = (
+            index.strftime(form)
+            if as_written and form
+            else index.strftime("%Y-%m-%d %H:%M:%S")
+            if has_time
+            else index.astype(str)
+        )
+        return np.asarray(texts.to_numpy(object))
+
+
+def _since_midnight(texts: Any) -> Array:
+    codes, distinct = texts.astype(str).factorize()
+    moments = pd.to_datetime("2000-01-01 " + distinct, format="mixed", errors="coerce")
+    if moments.isna().any() or (codes < 0).any():
+        raise InputError(f"{shown(distinct[moments.isna().argmax()])} is no time of day. Correct it; or {KEEP_ORDER}")
+    return np.asarray((moments - pd.Timestamp("2000-01-01")).to_numpy()[codes])
+
+
+def likely_id(columns: Sequence[Column], cells: Cells, keys: Array, series: Array) -> int | None:
+    """The place of a column that parts the rows with one time, and has few values itself."""
+    times, ranks = pd.factorize(keys)[0] * (series.max() + 1) + series, {}
+    for place, texts in cells.others.items():
+        codes, distinct = texts.factorize()
+        if 2 * len(distinct) <= len(codes) and pd.Series(times * (len(distinct) + 1) + codes).is_unique:
+            ranks[place] = (
+                len(distinct),
+                columns[place].role != "text",
+                any("." in str(one) for one in distinct[:20]),
+                place,
+            )
+    return min(ranks, key=ranks.__getitem__, default=None)

@@ -1,0 +1,47 @@
+"""Runs sequences of any lengths in shared batches, so that each gives what it would alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.backends.signature import alone_or_all, each_output
+from lstmext.runtime.core import Core
+from lstmext.runtime.windows import VALUES_IN_A_PIECE
+
+
+def of_each(core: Core, sequences: Sequence[Array], vectors: Array | None = None, **options: Any) -> list[list[Array]]:
+    """Each one's outputs. `vectors` has a row for each, if the model has such an input too."""
+    program, results = core.program, [list[Array]() for _ in sequences]
+    for group in _groups(core, [len(sequence) for sequence in sequences]):
+        lengths, first = [len(sequences[place]) for place in group], sequences[group[0]]
+        x = np.zeros((len(group), *first.shape), first.dtype)
+        for row, place in zip(x, group, strict=True):
+            row[: len(sequences[place])] = sequences[place]
+        xs = [vectors[group] if vectors is not None and one.port.kind == "vector" else x for one in program.inputs]
+        y, _ = core.run(alone_or_all(xs), lengths=lengths, **options | {"batch_first": True, "wants_memory": False})
+        ys = list(zip(each_output(y), program.outputs, strict=True))
+        for row, (place, steps) in enumerate(zip(group, lengths, strict=True)):
+            kept = [y[row] if one.port.kind == "vector" else y[row, : one.clock.steps(steps)] for y, one in ys]
+            results[place] = [part.copy() for part in kept]
+    return results
+
+
+def steps_in_a_batch(core: Core) -> int:
+    return max(1, VALUES_IN_A_PIECE // max(value.width for value in core.spec.values))
+
+
+def _groups(core: Core, lengths: list[int]) -> Iterator[list[int]]:
+    """Longest first. Where a file itself takes lengths, padding shows in its results, so there must be none."""
+    room, group = steps_in_a_batch(core), list[int]()
+    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+        longest = lengths[group[0]] if group else 0
+        if group and (longest * (len(group) + 1) > room or (core.program.takes_lengths and lengths[place] != longest)):
+            yield group
+            group = []
+        group.append(place)
+    if group:
+        yield group
