@@ -18,6 +18,7 @@ MOST_PANELS = 4
 LEAST_HISTORY, HISTORY_PER_STEP = 100, 8  # the rows shown before a forecast, which more would dwarf
 BINS = 2000  # across a sound, which is more than a picture has pixels
 GREY = "0.55"
+RESULT_COLOURS = ["black", "teal", "crimson", "navy", "olive", "orchid", "peru", "slategrey"]  # unlike the features'
 
 
 def draw(run: TableRun | SoundRun, title: str, path: Path) -> None:
@@ -69,7 +70,7 @@ def _draw_table(run: TableRun, title: str, path: Path) -> None:
                 for name, values in list(features.items())[:MOST_LINES]:
                     line(above, moments[own], values[own], name)
                 below = _titled(next(free), "", "score" if options.score else "y")
-                below.set_prop_cycle(color=["k", *(f"C{9 - at}" for at in range(MOST_LINES))])
+                below.set_prop_cycle(color=RESULT_COLOURS)
                 draw_over(below, times[mine], whole.y[mine], labeller.names(whole.y.shape[1]))
 
 

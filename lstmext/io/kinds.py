@@ -45,7 +45,7 @@ SOUND_SUFFIXES = (
     *(".voc", ".wve", ".xi"),
 )
 _UNREAD = {
-    ".m4a .aac .mp4 .wma .webm .mkv .mov .amr": "a kind of sound that soundfile can't read; convert it to .wav or .flac",
+    ".m4a .aac .mp4 .wma .webm .mkv .mov .amr": "a kind of sound that is not read; convert it to .wav or .flac",
     ".raw .pcm": "sound with no header to give its rate and type; convert it to .wav",
     ".xls .xlsb .xlsm .ods .numbers": "a kind of workbook that is not read; save it as .xlsx or .csv",
     ".json .jsonl .feather .arrow": "a kind of table that is not read; save it as .csv or .parquet",

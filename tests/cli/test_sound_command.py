@@ -1,5 +1,7 @@
 """`lstm-run` on sound."""
 
+import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +13,11 @@ from scipy.signal import resample_poly
 
 import lstmext
 from lstmext.batch import sounds
+from lstmext.batch.segments import segments_of
 from lstmext.formats.chain import chain_of
 from lstmext.ir import stages
 
-from builders import headed_model, lstmext_command, model_of, normal, spec_of, torch_layer
+from builders import headed_model, lstmext_command, model_of, normal, spec_of, torch_layer, torch_weights
 
 SOUND = normal(1000, 2) / 5
 AMP = model_of(replace(spec_of(headed_model(pooled=False).with_scaling(y=(0, 0.2))), sample_rate=16000.0))
@@ -52,27 +55,71 @@ def test_sound_to_sound_keeps_the_format(name, subtype, step, channels):
     np.testing.assert_allclose(got, through(AMP, given).astype(float), atol=step, rtol=0, strict=True)
 
 
-def test_another_rate_is_refused_or_resampled():
+def test_a_sound_is_resampled_to_the_models_rate_and_back():
     soundfile.write("in.wav", SOUND, 44100, "FLOAT")
-    assert "rate is 44100 Hz, but the model's is 16000 Hz" in lstmext_command("run m.npz in.wav -o o.wav", 1).stderr
-    assert not Path("o.wav").exists()
-    lstmext_command("run m.npz in.wav --rate 16000 -o o.wav")
+    lstmext_command("run m.npz in.wav -o o.wav")
     got, rate = soundfile.read("o.wav")
-    assert rate == 16000
-    np.testing.assert_allclose(got, through(AMP, resample_poly(SOUND, 160, 441)), atol=1e-5)
-    assert "made for 16000 Hz" in lstmext_command("run m.npz in.wav --rate 44100 -o o.wav").stderr
+    wanted = resample_poly(through(AMP, resample_poly(SOUND, 160, 441)), 441, 160)[:1000]
+    assert rate == 44100
+    np.testing.assert_allclose(got, wanted, atol=1e-5, strict=False)
+    assert "made for 16000 Hz" in lstmext_command("run m.npz in.wav --rate 44100 -o o.wav", 1).stderr
 
 
-@pytest.mark.parametrize(("subtype", "fate"), [("PCM_16", "were clipped"), ("FLOAT", "are kept")])
-def test_clipping_is_reported(subtype, fate):
-    (loud := AMP.with_scaling(y=(0, 30))).save("m.npz")
-    soundfile.write("in.wav", SOUND, 16000, subtype)
-    wanted = through(loud, soundfile.read("in.wav")[0])
-    words = f"{(abs(wanted) > 1).sum():,} samples lie outside [-1, 1] and {fate}"
-    assert words in lstmext_command("run m.npz in.wav -o o.wav").stderr
+def test_nothing_is_clipped():
+    soundfile.write("in.wav", SOUND, 16000, "PCM_16")
+    wanted = through(AMP, soundfile.read("in.wav")[0]) * 100
+    assert "written as floats" in lstmext_command("run m.npz in.wav --gain 40 -o o.wav").stderr
+    np.testing.assert_allclose(soundfile.read("o.wav")[0], wanted, atol=1e-5)
+    advice = re.search(r"--gain \S+\d", lstmext_command("run m.npz in.wav --gain 40 -o o.flac", 1).stderr)[0]
+    assert not Path("o.flac").exists()
+    lstmext_command(f"run m.npz in.wav {advice} -o o.flac")
+    assert 0.98 < abs(soundfile.read("o.flac")[0]).max() < 1
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "ogg", "aiff", "au", "w64", "rf64", "caf", "flac", "wav"])
+def test_each_kind_of_file_is_read_whole_or_refused(suffix):
+    soundfile.write(name := f"take.{suffix}", normal(40_000, 2) / 5, 16000)
+    lstmext_command(f"run m.npz {name} --mono -o o.npy")
     np.testing.assert_allclose(
-        soundfile.read("o.wav")[0], wanted if subtype == "FLOAT" else wanted.clip(-1, 1), atol=1e-4
+        np.load("o.npy"), through(AMP, soundfile.read(name)[0].mean(1, keepdims=True)), atol=1e-6
     )
+    Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size * 2 // 3])
+    assert re.search("truncated|can't be read", lstmext_command(f"run m.npz {name} -o o.wav", 1).stderr)
+
+
+def plug_in(knobs):
+    weights = {f"rec.{name}": value for name, value in torch_weights(inputs=1 + knobs, hidden=4).items()}
+    weights |= {"lin.weight": normal(1, 4) / 9, "lin.bias": normal(1) / 9}
+    document = {"model_data": {"skip": 1}, "state_dict": {name: value.tolist() for name, value in weights.items()}}
+    Path("amp.json").write_text(json.dumps(document))
+    return lstmext.load("amp.json")
+
+
+def test_a_plug_in_holds_its_knobs_and_starts_settled_at_its_formats_rate():
+    soundfile.write("in.wav", SOUND[:, 0], 44100, "FLOAT")
+    model, x = plug_in(2), np.tile([0, 0.2, 0.9], (23050, 1))
+    x[22050:, 0] = SOUND[:, 0]
+    lstmext_command("convert amp.json amp.npz --knobs 0.2,0.9")
+    for line in ("amp.json in.wav --knobs 0.2,0.9", "amp.npz in.wav"):
+        lstmext_command(f"run {line} -o o.wav --plot o.png")
+        np.testing.assert_allclose(soundfile.read("o.wav")[0], model.predict(x)[22050:, 0], atol=1e-6)
+    assert model.sample_rate == 44100
+    for options in ("", "--frame 3 --hop 1", "--knobs 1"):
+        assert "--knobs 0.5,0.5" in lstmext_command(f"run amp.json in.wav {options}", 1).stderr
+
+
+def test_segments():
+    probabilities = np.repeat([0, 0.9, 0.2, 0.9, 0.4, 0, 0.9, 0, 0.4, 0.9], [10, 20, 5, 20, 30, 20, 20, 20, 30, 40])
+    found = segments_of(probabilities, 0.5, 10, 10 * len(probabilities), 1000)
+    np.testing.assert_allclose(found, [[0.07, 0.88], [1.72, 2.15]])
+    model_of(chain_of([torch_layer(inputs=1, hidden=1), stages.Activation("sigmoid")], True)).save("m.npz")
+    soundfile.write("in.wav", SOUND, 2000, "FLOAT")
+    lstmext_command("run m.npz in.wav --segments 0.1 -o o.csv --plot o.png")
+    assert pd.read_csv("o.csv").to_dict("list") == {"channel": [1, 2], "start": [0, 0], "end": [0.5, 0.5]}
+
+
+def test_compare_takes_a_sound():
+    assert "int16" in lstmext_command("compare m.npz in.wav --seconds 0").stdout
 
 
 def frames(frame, hop):
@@ -91,6 +138,7 @@ def test_frames_to_a_table_an_array_and_a_picture(bidirectional):
     lstmext_command(f"{run} -o p.npy")
     np.testing.assert_array_equal(np.load("p.npy"), wanted, strict=True)
     assert "Write a .csv instead" in lstmext_command(f"{run} -o p.wav", 1).stderr
+    assert "--frame needs --hop" in lstmext_command("run m.npz in.wav --frame 72", 1).stderr
 
 
 def test_frames_that_give_sound():
@@ -139,7 +187,7 @@ def test_a_folder_of_sounds():
     assert lstmext_command("run m.npz . -o out/").output == "2 written, 0 skipped, 0 failed\n"
     np.testing.assert_array_equal(soundfile.read("out/in.wav")[0], through(AMP, SOUND))
     assert soundfile.info("out/other.flac").frames == 50
-    report = lstmext.run_files(headed_model(10), ["in.wav", "other.flac"], "tables", frame=10)
+    report = lstmext.run_files(headed_model(10), ["in.wav", "other.flac"], "tables", frame=10, hop=10)
     assert [path.name for path in report.written] == ["in.csv", "other.csv"]
 
 
@@ -150,8 +198,3 @@ def test_a_job_leaves_a_table_that_lies_among_its_sounds():
     Path("in/a.csv").write_text("labels")
     assert "would replace a file among the inputs" in lstmext_command("run m.npz in --rate 8000 -o in/", 1).stderr
     assert Path("in/a.csv").read_text() == "labels"
-
-
-def test_a_truncated_sound_is_told():
-    Path("in.wav").write_bytes(Path("in.wav").read_bytes()[:-800])
-    assert "7200 of the 8000 bytes" in lstmext_command("run m.npz in.wav -o out.wav").stderr

@@ -18,6 +18,7 @@ from lstmext.formats.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.narrow import LONGEST_VECTOR, MOST_INPUTS, Narrow
 from lstmext.ir.spec import Spec
+from lstmext.options import Options
 
 from builders import (
     assert_close,
@@ -61,7 +62,16 @@ def test_the_saved_bundles_of_this_version_use_every_record():
     assert set(re.findall(r'"type": "(\w+)"', text)) == set(version3.RECORDS)
 
 
+def test_the_scalers_of_a_version_2_bundle_are_not_applied_twice():
+    model, call = lstmext.load(SAVED / "v2_scaled.npz"), np.load(SAVED / "v2_scaled_call.npz")
+    np.testing.assert_allclose(model(call["x"])[0], call["y"], rtol=1e-6)
+    for scaler in ({"x": (0, 1)}, {"y": (0, 1)}):
+        with pytest.raises(lstmext.InputError, match="scale it twice"):
+            model.with_scaling(**scaler)
+
+
 def test_every_field_of_every_stage_is_stored():
+    assert set(version3.RECORDS["options"].fields.values()) == set(Options._fields)
     stored = {record.make: set(record.fields.values()) for record in version3.RECORDS.values()}
     for kind in (*get_args(stages.Stage), stages.Cell, stages.Window, Narrow, Spec):
         assert stored[kind] == {field.name for field in fields(kind)}, kind

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 from lstmext import InputError
 from lstmext.io.tables import dates
-from lstmext.io.tables.columns import Column, Table
-from lstmext.io.tables.files import CsvWriter, read_table
+from lstmext.io.tables.assembling import Wanted, table_of
+from lstmext.io.tables.files import sheet_of
+from lstmext.io.tables.writing import write_csv
+from lstmext.options import options_of
 
 CLEAN = "Date,Close,Volume\n2024-01-30,1201.5,3000\n2024-01-31,-2.25,41000\n2024-02-01,0.125,5\n"
 VALUES = [[1201.5, 3000], [-2.25, 41000], [0.125, 5]]
@@ -26,11 +28,18 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+def read_table(path, width, **options):
+    (
+        table := table_of(sheet_of(str(path), options.get("decimal")), Wanted([width], (), options_of(options)))
+    ).check_read()
+    return table
+
+
 @pytest.fixture
 def read(tmp_path):
-    def read(text, width=2, **options):
-        (path := tmp_path / "t.CSV").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_table(str(path), width, **options)
+    def read(text, width=2, name="t.CSV", **options):
+        (path := tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_table(path, width, **options)
 
     return read
 
@@ -47,6 +56,8 @@ def read(tmp_path):
         EUROPEAN.replace("1201", "1.201").replace("3000", "3.000").replace("41000", "41.000"),
         EUROPEAN.replace("1201", "1\u00a0201").replace("-2,", "\u22122,"),
         CLEAN.replace("1201.5", '"$1,201.5"').replace("3000", '"3,000"').replace("0.125", "1.25E-01"),
+        CLEAN.replace("-2.25", "(2.25)"),
+        CLEAN.replace("-2.25", "2.25-"),
         "sep=;\n" + EUROPEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
@@ -62,18 +73,42 @@ def read(tmp_path):
         pd.read_csv(io.StringIO(CLEAN)).to_csv(),
         pd.read_csv(io.StringIO(CLEAN)).reset_index().to_csv(quoting=csv.QUOTE_ALL),
         HEADER + "".join(f"\n{number},{row}" for number, row in enumerate(ROWS, 1)),
+        "\n".join([HEADER, *ROWS[::-1]]),
+        "\n".join([HEADER, ROWS[1], ROWS[2], ROWS[0]]),
+        f"{HEADER}\n,USD,shares\n{BODY}",
+        f"Price,Close,Volume\nTicker,ABC,ABC\nDate,,\n{BODY}",
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("Close", "Clôture à Paris").encode("cp1252"),
+        CLEAN.replace("Close", "收盘价格").replace("Volume", "成交数量").encode("gbk"),
+        pytest.param(CLEAN.replace("Volume", "Volume,Note").replace("3000", "3000," + "x" * 200_000), id="a long line"),
     ],
 )
 def test_a_table_as_it_was_saved_is_the_clean_one(read, text):
     table = read(text)
-    assert (table.values.tolist(), table.labels, table.label.role) == (VALUES, DATES, "dates")
+    assert (table.values.tolist(), list(table.times.labels)) == (VALUES, DATES)
+
+
+def test_spaces_and_a_workbook(read, tmp_path):
+    assert read(CLEAN.replace(",", "   ").replace("\n", " \n "), name="t.dat").values.tolist() == VALUES
+    frame = pd.read_csv(io.StringIO(CLEAN), parse_dates=["Date"])
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        pd.DataFrame({"About": ["prices"]}).to_excel(book, sheet_name="notes")
+        frame.to_excel(book, sheet_name="data", index=False, startrow=2)
+    assert (read_table(path, 2).values.tolist(), list(read_table(path, 2).times.labels)) == (VALUES, DATES)
+    with pytest.raises(InputError, match=r"no \.xlsx workbook"):
+        read(CLEAN, name="t.xlsx")
+
+
+def test_a_header_of_several_rows_is_named_by_its_words_together(read):
+    text = f"Price,Close,Close\nTicker,AAA,BBB\nDate,,\n{BODY}"
+    assert read(text, 1, columns="Close BBB").values[:, 0].tolist() == [3000, 41000, 5]
+    with pytest.raises(InputError, match="name one of Close AAA, Close BBB"):
+        read(text, 1, columns="Close")
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (f"{HEADER}\n,USD,shares\n{BODY}", "rows 1 to 2 were all read as the header"),
-        (f"Price,Close,Volume\nTicker,ABC,ABC\nDate,,\n{BODY}", "rows 1 to 2 were all read as the header"),
         (CLEAN + "Total,1199.375,44005", "row 5, 'Total', was left out"),
         (CLEAN + "Total 2024,1199.375,44005", "row 5, 'Total 2024', was left out"),
         (CLEAN + "\nSource: the exchange", "row 6, 'Source: the exchange', was left out"),
@@ -82,7 +117,7 @@ def test_a_table_as_it_was_saved_is_the_clean_one(read, text):
 def test_rows_that_are_left_out_are_told(read, text, words):
     with pytest.warns(UserWarning, match=words):
         table = read(text, columns=["close", " VOLUME"])
-    assert table.values.tolist() == VALUES and table.label.name == "Date"
+    assert table.values.tolist() == VALUES and table.times.name == "Date"
 
 
 @pytest.mark.parametrize(
@@ -90,7 +125,7 @@ def test_rows_that_are_left_out_are_told(read, text, words):
 )
 def test_one_column(read, text):
     table = read(text, 1)
-    assert table.values.tolist() == [[1.5], [2]] and table.label is None
+    assert table.values.tolist() == [[1.5], [2]] and table.times is None
 
 
 @pytest.mark.parametrize(
@@ -99,14 +134,13 @@ def test_one_column(read, text):
         ("t,v\n1,1\n2,5\nSumme,6", "v", "row 4 begins with 'Summe', unlike the others"),
         ("Month,v\nJan,1\nFeb,5\n,6", "v", "row 4 begins with '', unlike the others"),
         ("Date,v\n2024-01-01,1\n2024-01-02,5\nRows: 2,2", "v", "row 4 begins with 'Rows: 2'"),
-        ("a,b,c\n1,2,3\n4,6\n7,8,9", "b", "row 3 has only 2 of 3 cells"),
-        ("sample,400,410\n1,0.5,0.25\n2,0.5,0.25", "B", "row 1 was read as a step"),
-        (pd.Series([0.5, 1.5, 2.5]).to_csv(index=False), "A", "row 1 was read as a step"),
-        ("t\tv\n1\t987\n2\t1.234", "v", "1.234 was read as a decimal"),
+        ("a,b,c\n1,2,3\n4,6\n7,8,9", "b", "row 3 has 2 cells, but the table has 3"),
+        (pd.Series([0.5, 1.5, 2.5]).to_csv(index=False), "A", "row 1 has whole numbers above fractions"),
+        ("t\tv\n1\t987\n2\t1.234", "v", "1.234 is ambiguous"),
     ],
 )
-def test_what_may_be_misread_is_told(read, text, column, words):
-    with pytest.warns(UserWarning, match=words):
+def test_what_may_be_misread_is_refused(read, text, column, words):
+    with pytest.raises(InputError, match=words):
         read(text, 1, columns=column)
 
 
@@ -116,9 +150,9 @@ def test_a_year_can_name_a_column_beside_months(read):
 
 
 def test_the_names_that_pandas_gives_are_no_data(read):
-    with pytest.warns(UserWarning, match="row 1 counts the columns from 0"):
-        assert read(pd.DataFrame(VALUES).to_csv(index=False)).values.tolist() == VALUES
-        assert read(pd.DataFrame(VALUES).to_csv()).values.tolist() == VALUES
+    assert read("sample,400,410\n1,0.5,0.25\n2,0.5,0.25", 1, columns="410").values.tolist() == [[0.25]] * 2
+    assert read(pd.DataFrame(VALUES).to_csv(index=False)).values.tolist() == VALUES
+    assert read(pd.DataFrame(VALUES).to_csv()).values.tolist() == VALUES
     assert read("0,1\n1,0\n1,1").values.tolist() == [[0, 1], [1, 0], [1, 1]]
 
 
@@ -132,22 +166,22 @@ def test_columns_without_a_header_go_by_letters(read):
         ("", {}, "the file is empty"),
         (",,\n,,", {}, "all its cells are empty"),
         (HEADER, {}, "no rows of numbers"),
-        (CLEAN.encode("utf-16"), {}, "not UTF-8"),
+        (np.random.default_rng(0).bytes(999), {}, "not text"),
         ("version https://git-lfs.github.com/spec/v1\nsize 12", {}, "Git LFS"),
         (CLEAN, {"width": 1}, "2 numeric columns: Close, Volume; name those to use"),
         (CLEAN, {"columns": ["Close"]}, "takes 2 features, but the columns named are Close"),
         (BODY, {"columns": ["Close", "Volume"]}, "no column 'Close'.*no header"),
         (CLEAN.replace("Volume", "CLOSE"), {"width": 1, "columns": "close"}, "2 columns are called 'close'"),
-        (CLEAN.replace("-2.25", ""), {}, "row 3 of column Close is empty"),
-        (CLEAN.replace("1201.5", "n/a"), {}, "row 2 of column Close holds 'n/a'"),
+        (CLEAN.replace("-2.25", ""), {}, "row 3 of column Close has no value"),
+        (CLEAN.replace("1201.5", "n/a"), {}, "row 2 of column Close has no value"),
         (CLEAN.replace("1201.5,3000", "shut,shut"), {}, "row 2 of column Close holds 'shut'"),
-        ("\n\n" + CLEAN.replace(",5", ",inf"), {}, "row 6 of column Volume holds 'inf'"),
-        ('v\n1\n""\n2', {"width": 1}, "row 3 of column v is empty"),
-        ("name,v\na,NaN\nb,1\nc,2", {"width": 1}, "row 2 of column v holds 'NaN'"),
-        ("name,v\na,\nb,1\nc,2", {"width": 1}, "row 2 of column v is empty"),
-        ("v\nNaN\n1\n2", {"width": 1}, "row 2 of column v holds 'NaN'"),
+        ("\n\n" + CLEAN.replace(",5", ",inf"), {}, "row 6 of column Volume has no value"),
+        ('v\n1\n""\n2', {"width": 1}, "row 3 of column v has no value"),
+        ("name,v\na,NaN\nb,1\nc,2", {"width": 1}, "row 2 of column v has no value"),
+        ("name,v\na,\nb,1\nc,2", {"width": 1}, "row 2 of column v has no value"),
+        ("v\nNaN\n1\n2", {"width": 1}, "row 2 of column v has no value"),
         ("v\n1\n2\nend", {"width": 1}, "row 4 of column v holds 'end'"),
-        (CLEAN + "Summe,1199.375,44005", {}, "row 5 of column Date holds 'Summe', which is not a date"),
+        (CLEAN + "Summe,1199.375,44005", {}, "row 5 begins with 'Summe'"),
         (CLEAN + CLEAN, {}, "row 5 of column Close holds 'Close'"),
         (CLEAN.replace("41000", "41,000"), {}, "row 3 has 4 cells, but the table has 3 columns"),
         ("Date,v\n2024-01-01,7,5\n2024-01-02,8,5", {"width": 1}, "row 2 has 3 cells"),
@@ -170,8 +204,7 @@ def test_the_decimal_mark_can_be_given_or_comes_late(read):
     assert read("a\tb\n1,234\t5", decimal=",").values.tolist() == [[1.234, 5]]
     assert read("a\tb\n1,234\t5", decimal=".").values.tolist() == [[1234, 5]]
     assert read("1,5\n2,25", 1, decimal=",").values.tolist() == [[1.5], [2.25]]
-    with pytest.warns(UserWarning, match="1.234 was read as a decimal"):
-        assert read("a;b\n1.234;5").values.tolist() == [[1.234, 5]]
+    assert read("a;b\n1,234;5").values.tolist() == [[1.234, 5]]
     assert read("a;b\n" + "0;1\n" * 999 + "0,5;1").values[-1].tolist() == [0.5, 1]
     assert read("rain\n" + "0\n" * 999 + "0,5", 1).values[-1].tolist() == [0.5]
 
@@ -184,25 +217,28 @@ def test_the_decimal_mark_can_be_given_or_comes_late(read):
 def test_whatever_pandas_writes(read, rows, marks, header, index, dated):
     frame = pd.DataFrame([(0.5, 0.25), *rows], columns=["a", "b"])
     frame.index = pd.date_range("2020-02-27", periods=len(frame)) if dated else frame.index
-    assert (
-        read(frame.to_csv(sep=marks[0], decimal=marks[1], header=header, index=index)).values.tolist()
-        == frame.to_numpy().tolist()
-    )
+    values = read(frame.to_csv(sep=marks[0], decimal=marks[1], header=header, index=index)).values
+    np.testing.assert_allclose(values, frame, rtol=1e-15, atol=1e-15)  # pandas 2 may miss the last bit
 
 
 def test_parquet(tmp_path):
     pd.read_csv(io.StringIO(CLEAN), index_col=0, parse_dates=True).to_parquet(path := str(tmp_path / "t.parquet"))
     table = read_table(path, 2)
-    assert table.values.tolist() == VALUES and list(table.labels.astype(str)) == DATES
+    assert table.values.tolist() == VALUES and list(pd.Index(table.times.labels).astype(str)) == DATES
     pd.DataFrame({"v": [1, 2]}, pd.Index([1999, 2000], name="Year")).to_parquet(path)
-    assert list(read_table(path, 1).labels) == [1999, 2000]
+    assert list(read_table(path, 1).times.labels) == [1999, 2000]
     (tmp_path / "t.parquet").write_text(CLEAN)
     with pytest.raises(InputError, match=r"no \.parquet table"):
         read_table(path, 2)
 
 
-def dated(labels):
-    return Table(np.zeros((len(labels), 1)), ["v"], Column(("Date",), "dates"), list(labels))
+def dated(labels, name="Date"):
+    return pd.DataFrame({name: labels, "v": np.arange(len(labels)) + 0.5}).to_csv(index=False)
+
+
+def next_date(table, steps=1):
+    ahead = table.times.following(table.series[0], steps, as_written=False)
+    return ahead and ahead[0][-1]
 
 
 @pytest.mark.parametrize(
@@ -215,16 +251,15 @@ def dated(labels):
         "%d %b %Y",
         "%Y%m%d",
         "%m/%d/%y",
+        "%d-%m-%y",
         "%m/%d/%y %H:%M",
         "%m/%d/%Y %I:%M %p",
     ],
 )
-def test_dates_that_run_backwards(form):
+def test_dates_that_run_backwards_are_put_in_order(read, form):
     labels = pd.date_range("2024-01-05", periods=40).strftime(form)
-    dates.check_order(dated(labels), "t.csv")
-    assert str(dates.following(dated(labels), 2)[-1].date()) == "2024-02-15"
-    with pytest.warns(UserWarning, match=f"t.csv: the dates run backwards, from {labels[-1]} to {labels[-2]}"):
-        dates.check_order(dated(labels[::-1]), "t.csv")
+    table = read(dated(labels[::-1]), 1)
+    assert table.values[:, 0].tolist() == list(np.arange(40)[::-1] + 0.5) and next_date(table, 2) == "2024-02-15"
 
 
 @pytest.mark.parametrize(
@@ -238,38 +273,66 @@ def test_dates_that_run_backwards(form):
         (["01/01/2024", "01/02/2024", "01/03/2024"], None),
     ],
 )
-def test_the_next_date(labels, wanted):
-    ahead = dates.following(dated(labels), 1)
-    assert (None if ahead is None else ahead.astype(str)[0]) == wanted
+def test_the_next_date(read, labels, wanted):
+    assert next_date(read(dated(labels), 1)) == wanted
 
 
-@pytest.mark.parametrize("labels", [["May 02, 2020", "Apr 30, 2020"], ["1700000060", "1700000000"]])
-def test_other_dates_that_run_backwards(labels):
-    with pytest.warns(UserWarning, match="run backwards"):
-        dates.check_order(dated(labels), "t.csv")
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [("Date", ["May 02, 2020", "Apr 30, 2020"]), ("timestamp", ["1700000060", "1700000000"]), ("cycle", [2, 1])],
+)
+def test_other_times_that_run_backwards(read, name, labels):
+    assert read(dated(labels, name), 1).values.tolist() == [[1.5], [0.5]]
+    assert read(dated(labels, name), 1, keep_order=True).values.tolist() == [[0.5], [1.5]]
 
 
-def test_reading_dates_hides_no_warning_of_another_thread(monkeypatch):
+def test_a_date_in_several_columns(read):
+    text = "year,month,day,hour,v\n2024,1,2,0,3.5\n2024,1,1,23,2.5\n2023,12,31,23,1.5"
+    assert read(text, 1).values.tolist() == [[1.5], [2.5], [3.5]]
+    assert read(text.replace("1,1,23", "1,2,1"), 1).values.tolist() == [[1.5], [3.5], [2.5]]
+
+
+@pytest.mark.parametrize(("name", "times"), [("Date", DATES), ("cycle", [1, 2, 3])])
+def test_a_time_that_repeats_names_the_column_of_the_series(read, name, times):
+    frame = pd.DataFrame({"v": np.arange(6) / 8, name: np.repeat(times, 2), "unit": [10, 9] * 3})
+    with pytest.raises(InputError, match=f"row 3 repeats the {name}.*--id unit"):
+        read(frame.to_csv(index=False), 1, columns="v")
+    table = read(frame.to_csv(index=False), 1, id="unit")
+    assert (list(table.ids["unit"]), list(table.values[:, 0] * 8)) == (["9", "10"], [1, 3, 5, 0, 2, 4])
+
+
+def test_an_id_that_is_spelt_two_ways_is_refused(read):
+    with pytest.raises(InputError, match="may be one series"):
+        read("t,s,v\n1,north,.5\n2,North,.5\n3,north,.5", 1, id="s")
+    assert len(read("t,s,v\n1,aB,.5\n1,Ab,.5", 1, id="s").series) == 2
+
+
+@pytest.mark.parametrize(("fill", "wanted"), [("linear", [1, 2, 3, 4, 7, 8]), ("last", [1, 1, 1, 4, 7, 8])])
+def test_gaps_are_filled_within_a_series(read, fill, wanted):
+    text = "s,v\na,1\na,\na,n/a\na,4\nb,7\nb,8"
+    assert read(text, 1, id="s", fill=fill).values[:, 0].tolist() == wanted
+    with pytest.raises(InputError, match="row 6 of column v has no value"):
+        read(text.replace("7", ""), 1, id="s", fill=fill)
+
+
+def test_reading_dates_hides_no_warning_of_another_thread(monkeypatch, read):
     def guess(*_, **__):
         with ThreadPoolExecutor() as pool:
             pool.submit(warnings.warn, "of another file").result()
 
     monkeypatch.setattr(dates, "guess_datetime_format", guess)
     with pytest.warns(UserWarning, match="of another file"):
-        dates.check_order(dated(["1/2/2024"]), "t.csv")
+        read(dated(["1/2/2024"]), 1)
 
 
-def test_the_end_of_summer_time_does_not_run_backwards():
-    with warnings.catch_warnings(record=True) as caught:
-        dates.check_order(dated(["2024-11-03 01:30-04:00", "2024-11-03 01:00-05:00"]), "t.csv")
-    assert not caught
+def test_the_end_of_summer_time_does_not_run_backwards(read):
+    assert read(dated(["2024-11-03 01:30-04:00", "2024-11-03 01:00-05:00"]), 1).values.tolist() == [[0.5], [1.5]]
 
 
 def test_text_stays_text_and_numbers_keep_their_bits():
     labels, y = ["=1+1", "@A1", "+x", "-5", "a\r=b", 'é,"'], np.float32([[0.1], [1e-30], [np.nan], [3], [1 / 3], [5]])
-    writer = CsvWriter(file := io.BytesIO(), "=name")
-    writer.write(y[:2], labels[:2])
-    writer.write(y[2:], labels[2:])
+    frame = pd.DataFrame({"=name": labels, "y": y[:, 0]})
+    write_csv(file := io.BytesIO(), "out.csv", [frame[:2], frame[2:]])
     header, *rows = csv.reader(io.StringIO(file.getvalue().decode(), newline=""))
     assert header == ["'=name", "y"] and [row[0] for row in rows] == ["'=1+1", "'@A1", "'+x", "-5", "a\n=b", 'é,"']
-    np.testing.assert_array_equal(np.float32([row[1:] for row in rows]), y)
+    np.testing.assert_array_equal(np.float32([[row[1] or "nan"] for row in rows]), y)

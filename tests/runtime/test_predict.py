@@ -14,7 +14,7 @@ from lstmext.formats.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.spec import Node, Output
 from lstmext.ir.stages import LAST
-from lstmext.runtime import predicting, windows
+from lstmext.runtime import ragged, windows
 
 from builders import (
     each,
@@ -66,7 +66,7 @@ def test_columns_come_in_the_order_named():
         (
             FRAME.assign(Close=FRAME.Close.mask(FRAME.index == 7)),
             {"columns": "Close"},
-            "row 7 of column Close is empty",
+            "row 7 of column Close has no value",
         ),
         (pd.Series([1, 2, "few"], name="v"), {}, "row 2 of column v holds 'few'"),
         (X, {"columns": [0]}, "one DataFrame"),
@@ -88,9 +88,37 @@ def test_an_unknown_option_is_a_type_error():
         headed_model().predict(X, window=3, stride=2)
 
 
-def test_a_frame_whose_dates_run_backwards_gets_a_warning():
-    with pytest.warns(UserWarning, match="dates run backwards, from 2024-01-30"):
-        headed_model().predict(FRAME.set_index("Date").Close[::-1])
+def test_a_frame_that_is_out_of_order_or_repeats_is_refused():
+    model, series = headed_model(), FRAME.set_index("Date").Close
+    for call in (model.predict, lambda x: model.forecast(x, 2)):
+        with pytest.raises(InputError, match=r"not in the order of their Date.*run_table"):
+            call(series[::-1])
+        with pytest.raises(InputError, match="repeats the Date"):
+            call(pd.concat([series, series]).sort_index())
+
+
+def test_a_frame_of_any_library_gives_its_columns_by_name():
+    polars, arrow = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
+    model = headed_model(2).with_scaling({"offset": 0, "scale": 1, "columns": ["Close", "Open"]})
+    wanted = model(FRAME[["Close", "Open"]].to_numpy())[0]
+    for frame in (FRAME, polars.from_pandas(FRAME), arrow.Table.from_pandas(FRAME)):
+        same(model.predict(frame), wanted)
+    with pytest.raises(InputError, match=r"no column 'Open'.*--columns"):
+        model.predict(FRAME.rename(columns={"Open": "First"}))
+
+
+def test_a_gap_that_no_result_reads_is_no_error():
+    model, gappy = headed_model(steps=4), FRAME.Close.mask(FRAME.index == 4)
+    same(model.predict(gappy, window=4, hop=5), model.predict(X, window=4, hop=5))
+    same(model.forecast(gappy, 2), model.forecast(X, 2))
+
+
+def test_samples_must_be_floats_with_their_channels_first():
+    model = headed_model(pooled=False).with_options(rate=8000)
+    with pytest.raises(InputError, match="floats in"):
+        model.predict(np.zeros(99, np.int16))
+    with pytest.raises(InputError, match=r"Pass x\.T"):
+        model.predict(np.zeros((99, 2)))
 
 
 @given(networks(), st.integers(1, 12), st.sampled_from([1, 3000, 1 << 22]))
@@ -109,7 +137,7 @@ def test_each_window_gives_the_bits_that_it_gives_alone(monkeypatch, spec, hop, 
 
 @given(networks(), st.lists(st.integers(0, 20), max_size=6), st.sampled_from([500, 1 << 22]))
 def test_each_of_a_list_gives_the_bits_that_it_gives_alone(monkeypatch, spec, lengths, room):
-    monkeypatch.setattr(predicting, "VALUES_IN_A_PIECE", room)
+    monkeypatch.setattr(ragged, "VALUES_IN_A_PIECE", room)
     model = model_of(replace(spec, length_rule="example"), "simd", "float32")
     assume(len(model.inputs) == 1 and model.inputs[0].kind != "vector")
     xs = [random_call(model, steps, 1, seed=steps)[0][:, 0] for steps in lengths]

@@ -25,7 +25,8 @@ RECORDS = version2.RECORDS | {
 
 def write(spec: Spec) -> tuple[Any, dict[str, Array]]:
     arrays: dict[str, Array] = {}
-    return encode(spec, RECORDS, arrays), arrays
+    model = encode(spec, RECORDS, arrays)
+    return model | {"options": {name: value for name, value in model["options"].items() if value is not None}}, arrays
 
 
 def read(model: Any, take: Take) -> Spec:

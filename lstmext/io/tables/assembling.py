@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -80,6 +81,7 @@ def table_of(sheet: Sheet, wanted: Wanted, may_sort: bool = True) -> Table:
     }
     fed = [choice.features.index(place) if place in choice.features else None for place in choice.targets]
     table = Table(numbers(choice.features), bounds, names, cells.row_names[order], times, ids, None, targets, fed)
+    _check_spellings(table)
     if choice.static:
         table = table._replace(static=_constant(table, numbers(choice.static), options.static or ()))
     return table._replace(values=_filled(table, options.fill)) if options.fill else table
@@ -97,6 +99,20 @@ def _series_of(sheet: Sheet, cells: Cells, places: Sequence[int]) -> tuple[Array
         series = np.unique(series * len(distinct) + ranks[codes], return_inverse=True)[1]
     firsts = np.unique(series, return_index=True)[1] if places else series[:0]
     return series, {sheet.columns[place].name: cells.others[place].to_numpy()[firsts] for place in places}
+
+
+def _check_spellings(table: Table) -> None:
+    """Ids that differ only as "north" and "North." do are one series, spelt two ways, unless their times overlap."""
+    seen, moments = dict[tuple[str, ...], int](), table.times.moments if table.times else None
+    for number, ids in enumerate(zip(*table.ids.values(), strict=True)):
+        other = seen.setdefault(tuple(columns.folded(normalize("NFKC", str(one))).rstrip(".") for one in ids), number)
+        if other != number and moments is not None:
+            first, second = (moments[table.bounds[at] : table.bounds[at + 1]] for at in (other, number))
+            if not np.isin(first, second).any():
+                raise InputError(
+                    f"{table.title(other)!a} and {table.title(number)!a} may be one series; spell them alike if they "
+                    "are, and further apart if not"
+                )
 
 
 def _timeline(

@@ -46,7 +46,14 @@ _TO_PLAIN = {
 
 def marks_of(cell: str) -> list[Mark]:
     """Those under which it is a number."""
-    return [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(cell)]
+    return [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(_sign_first(cell))]
+
+
+def _sign_first(cell: str) -> str:
+    """Accounts write a negative number as (1.5) or 1.5-."""
+    if cell.startswith("(") and cell.endswith(")"):
+        return "-" + cell[1:-1]
+    return "-" + cell[:-1] if cell.endswith("-") else cell
 
 
 def kind_of(cell: str) -> Kind:
@@ -64,8 +71,8 @@ def telling_marks(cells: Iterable[str]) -> Iterable[Mark]:
 
 def number_in(cell: str, mark: Mark) -> float | None:
     """NaN for a gap, and None for anything else that is no number with this mark."""
-    if _SPELLINGS[mark].fullmatch(cell):
-        return float(cell.translate(_TO_PLAIN[mark]))
+    if _SPELLINGS[mark].fullmatch(signed := _sign_first(cell)):
+        return float(signed.translate(_TO_PLAIN[mark]))
     return math.nan if not cell or _GAP.fullmatch(cell) else None
 
 

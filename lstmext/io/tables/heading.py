@@ -71,7 +71,7 @@ def heading_of(rows: Sequence[Row]) -> Heading:
     for place, (kind, words) in enumerate(zip(usual, _words_by_column(names, width), strict=True)):
         if kind == "date":  # the other rows of such a column say what those rows are, as Price and Ticker do
             words = [word for word in words if _NAMES_TIME.match(word)][:1] or words
-        role = role_of(" ".join(words), kind, [row[place] for row in body])
+        role = role_of(" ".join(words) if names else _letters(place), kind, [row[place] for row in body])
         columns.append(named_by(words, role) if names else Column(_letters(place), role))
     return Heading(start, columns[: _width(rows[start:], columns, bool(names))], bool(names))
 

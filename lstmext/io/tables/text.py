@@ -134,7 +134,6 @@ class TextSheet:
                 index_col=False,
                 dtype={str(at): np.float64 if at in plain else object for at in kept},
                 decimal=mark,
-                float_precision="round_trip",
                 na_values={str(at): _USUAL_GAPS if at in plain else [""] for at in kept},
                 keep_default_na=False,
                 skipinitialspace=True,

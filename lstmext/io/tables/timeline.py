@@ -48,7 +48,7 @@ def time_columns(sheet: Sheet, taken: Collection[int]) -> TimeColumns | None:
         unit: at for unit, short in _UNITS.items() for at, name in named[::-1] if re.fullmatch(f"{unit}|{short}", name)
     }
     times = [place for place, column in columns if column.role == "times of day"]
-    clock = (
+    clock: dict[str, int] = (
         {"time": times[0]} if times else {unit: parts[unit] for unit in ("hour", "minute", "second") if unit in parts}
     )
     if dated := [place for place, column in columns if column.role == "dates"]:
