@@ -64,7 +64,7 @@ def beside_pandas() -> None:
 
 
 def growth() -> None:
-    sizes = {
+    sizes: dict[str, Callable[[int], Callable[[], None]]] = {
         "rows": lambda n: ours(written(f"rows{n}.csv", 20_000 * n)),
         "columns": lambda n: ours(written(f"columns{n}.csv", 1000, 1000 * n)),
         "series": lambda n: ours(written(f"series{n}.csv", 100, series=300 * n), id="Shop", target="c0"),

@@ -100,7 +100,7 @@ def test_your_own_model_in_the_readme():
     x, y = copy_case("keras3_embedding", "model.keras")
     Path("inputs").mkdir()
     np.save("inputs/one.npy", x)
-    assert len(run_commands_of("README.md", r" model\.")) == 5
+    assert len(run_commands_of("README.md", r"^(?!.*csv).* model\.")) == 5
     assert_allclose(np.load("results/one.npy"), y, atol=2e-5)
     assert Path("src/m.c").exists()
 
@@ -115,9 +115,10 @@ def test_the_forecast_keeps_the_weekly_pattern(monkeypatch):
     names = run_code(*blocks_of("docs/tables.md"))
     monkeypatch.chdir("examples/forecast")
     run_commands_of("docs/tables.md")
-    assert_allclose(names["ahead"][:, 0], ahead.y, rtol=1e-6)
-    assert_allclose(names["fitted"][:, 0], pd.read_csv("fitted.csv").y, rtol=1e-6)
-    assert (names["fitted"][:-1, 0] - names["visits"][28:]).std() < 0.25 * names["visits"].std()
+    fitted = names["fitted"]
+    assert_allclose(names["ahead"].Visits, ahead.y, rtol=1e-6)
+    assert_allclose(fitted.Visits, pd.read_csv("fitted.csv").Visits, rtol=1e-6)
+    assert fitted.attrs["scores"]["Visits"]["rmse"] < 0.25 * fitted.Visits_actual.std()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/sound.md"])

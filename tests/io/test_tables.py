@@ -77,6 +77,7 @@ def read(tmp_path):
         "\n".join([HEADER, ROWS[1], ROWS[2], ROWS[0]]),
         f"{HEADER}\n,USD,shares\n{BODY}",
         f"Price,Close,Volume\nTicker,ABC,ABC\nDate,,\n{BODY}",
+        f"{HEADER}\n,-,-\n{BODY}",
         CLEAN.encode("utf-16"),
         CLEAN.replace("Close", "Clôture à Paris").encode("cp1252"),
         CLEAN.replace("Close", "收盘价格").replace("Volume", "成交数量").encode("gbk"),

@@ -59,7 +59,7 @@ def _sign_first(cell: str) -> str:
 def kind_of(cell: str) -> Kind:
     if not cell:
         return "blank"
-    if marks_of(cell):
+    if cell.removeprefix("-").replace(".", "", 1).isdecimal() or marks_of(cell):
         return "number"
     return "date" if _DATE.fullmatch(cell) else "gap" if _GAP.fullmatch(cell) else "word"
 

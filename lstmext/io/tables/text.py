@@ -32,7 +32,7 @@ class TextSheet:
         """`separators` are those that such a file may have."""
         csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_LINE))
         data = text.replace("\r\n", "\n").replace("\r", "\n").encode()
-        lines = [line[:2000].decode(errors="ignore") for line in islice(filter(bytes.strip, io.BytesIO(data)), 60)]
+        lines = [line[:1000].decode(errors="ignore") for line in islice(filter(bytes.strip, io.BytesIO(data)), 60)]
         is_one_column = decimal == "," and all("," in cells.marks_of(line.strip()) for line in lines)
         self._separator = "\t" if is_one_column or not lines else separator_of(lines, separators)
         self._decimal = decimal
@@ -116,8 +116,7 @@ class TextSheet:
             place: frame[place].to_numpy() if place in plain else self._spelled(frame[place], place, rows)
             for place in numbers
         }
-        is_padded = f" {self._separator}".encode() in self._body or b" \n" in self._body or self._body.endswith(b" ")
-        return Cells(rows, values, {at: frame[at].str.strip() if is_padded else frame[at] for at in others})
+        return Cells(rows, values, {at: frame[at].str.strip() for at in others})
 
     def _parsed(self, places: set[int], plain: list[int], mark: Mark) -> Any:
         """The index counts the rows from the first step. Columns that are not `plain` numbers stay text."""
@@ -132,7 +131,7 @@ class TextSheet:
                 sep=r"\s+" if self._separator == " " else self._separator,
                 usecols=kept,
                 index_col=False,
-                dtype={str(at): np.float64 if at in plain else object for at in kept},
+                dtype={str(at): np.float64 if at in plain else str for at in kept},
                 decimal=mark,
                 na_values={str(at): _USUAL_GAPS if at in plain else [""] for at in kept},
                 keep_default_na=False,

@@ -2,28 +2,46 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import re
 from collections.abc import Iterable
 from typing import IO, Any
 
+from lstmext.io.extras import require
+
 _FORMULA = re.compile(r"\s*[-+=@]|\t")
 _PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
-_MAY_HOLD_A_FORMULA = re.compile(r"\r|\0[\s+=@-]")
+_NEEDS_CARE = r'^[^0-9A-Za-z]|[,"\t\n\r]'
 
 
 def write_csv(file: IO[bytes], name: str, frames: Iterable[Any]) -> None:
-    """The frames are the parts of one table. `name` says by its suffix what parts the columns."""
+    """The frames are the parts of one table. `name` says by its suffix what parts the columns.
+
+    Arrow writes numbers many times faster than pandas, but quotes either all text or none.
+    """
+    require("writing tables", "tables", "pyarrow")
+    import pyarrow as pa
+    import pyarrow.compute
+    import pyarrow.csv
+
     separator = "\t" if name.lower().endswith(".tsv") else ","
     for number, frame in enumerate(frames):
-        texts = {name: column.map(_as_text) for name, column in frame.items() if _may_hold_a_formula(column)}
-        header = not number and list(map(_as_text, frame.columns))
-        text = frame.assign(**texts).to_csv(sep=separator, index=False, header=header, lineterminator="\n")
-        file.write(text.encode())
-
-
-def _may_hold_a_formula(column: Any) -> bool:
-    """One search of all its text, since a search of each cell would take as long as writing it."""
-    return column.dtype.kind == "O" and bool(_MAY_HOLD_A_FORMULA.search("\0" + "\0".join(map(str, column.tolist()))))
+        if not number:
+            csv.writer(header := io.StringIO(), delimiter=separator, lineterminator="\n").writerow(map(_as_text, frame))
+            file.write(header.getvalue().encode())
+        columns, quoting = [], "none"
+        for _, column in frame.items():
+            if column.dtype.kind in "fiu":  # in a lone column, an empty cell would be an empty line
+                columns.append(pa.array(column.to_numpy(), from_pandas=frame.shape[1] > 1))
+                continue
+            texts = pa.array(column.astype(str).where(column.notna()), pa.large_string(), from_pandas=True)
+            if pa.compute.any(pa.compute.match_substring_regex(texts, _NEEDS_CARE)).as_py():
+                texts, quoting = pa.array(map(_as_text, texts.to_pylist()), pa.large_string()), "needed"
+            columns.append(texts)
+        options = pa.csv.WriteOptions(include_header=False, delimiter=separator, quoting_style=quoting)
+        pa.csv.write_csv(pa.table(columns, list(frame)), text := pa.BufferOutputStream(), options)
+        file.write(text.getvalue())
 
 
 def _as_text(cell: Any) -> Any:
