@@ -24,6 +24,33 @@ def graph(body, inputs="float[T,B,4] x", opset=17, **constants):
     return model
 
 
+def voice_detector():
+    """A small file with the inputs of Silero VAD's, and a branch for each of its two rates. It always hears speech."""
+
+    def branch(width):
+        return f"""branch () => (float[] result) {{
+            frame = Slice(input, zero, end{width}, one) result = MatMul(frame, wide{width}) }}"""
+
+    body = f"""h = Gather(state, first) c = Gather(state, second) is_wide = Equal(sr, rate)
+        taken = If<then_branch = {branch(576)}, else_branch = {branch(288)}>(is_wide)
+        held = MatMul(h, R) gates = Add(taken, held) i, f, g, o = Split<axis=1>(gates)
+        si = Sigmoid(i) sf = Sigmoid(f) tg = Tanh(g) so = Sigmoid(o) kept = Mul(sf, c) new = Mul(si, tg)
+        c1 = Add(kept, new) tc = Tanh(c1) h1 = Mul(so, tc) out = Gemm(h1, head, bias) y = Sigmoid(out)
+        h2 = Unsqueeze(h1, zero) c2 = Unsqueeze(c1, zero) stateN = Concat<axis=0>(h2, c2)"""
+    weights = {
+        "R": normal(128, 512) / 12,
+        "head": normal(128, 1) / 30,
+        "bias": np.float32([2]),
+        "first": 0,
+        "second": 1,
+    }
+    for width in (576, 288):
+        weights |= {f"wide{width}": normal(width, 512) / 9, f"end{width}": [width]}
+    model = graph(body, "float[B,N] input, float[2,B,128] state, int64 sr", rate=np.array(16000), **weights)
+    model.graph.output.append(onnx.helper.make_tensor_value_info("stateN", onnx.TensorProto.FLOAT, [2, "B", 128]))
+    return model
+
+
 def load(tmp_path, model, **options):
     onnx.save(model, tmp_path / "m.onnx")
     return lstmext.load(tmp_path / "m.onnx", **options)

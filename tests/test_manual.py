@@ -17,7 +17,7 @@ import pandas as pd
 import pytest
 import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
-from onnx_graphs import graph
+from onnx_graphs import voice_detector
 from scipy.signal import lfilter
 
 import lstmext
@@ -71,15 +71,6 @@ def copy_case(name, model):
     return x, y
 
 
-def save_voice_detector():
-    """A small file with the interface of the published one: frames of 576 samples, and an input for their rate."""
-    cell = "full, h = LSTM<hidden_size=4>(x, W, R) s = Squeeze(full, one) wide = Equal(sr, rate)"
-    branches = [f"branch () => (float[] result) {{ result = {function}(s) }}" for function in ("Sigmoid", "Relu")]
-    body = "{} y = If<then_branch = {}, else_branch = {}>(wide)".format(cell, *branches)
-    model = graph(body, "float[T,B,576] x, int64 sr", W=normal(1, 16, 576) / 9, rate=np.array(16000))
-    onnx.save(model, "silero_vad.onnx")
-
-
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -129,11 +120,12 @@ def test_the_amplifier_sounds_like_its_overdrive(page):
     assert (loud - wanted).std() < 0.03 * wanted.std()
 
 
-def test_frames_of_speech():
-    save_voice_detector()
-    soundfile.write("speech.wav", normal(5120) / 9, 16000)
-    run_commands_of("docs/sound.md", "speech.wav")
-    assert len(pd.read_csv("speech.csv")) == 10
+@pytest.mark.parametrize("page", ["README.md", "docs/sound.md"])
+def test_segments_of_speech(page):
+    onnx.save(voice_detector(), "silero_vad.onnx")
+    soundfile.write("talk.mp3", normal(44100) / 9, 44100)
+    assert run_commands_of(page, "talk.mp3")
+    assert pd.read_csv("speech.csv").values.tolist() == [[0, 1]]
 
 
 def test_the_calls_of_the_api_have_these_arguments():
@@ -221,8 +213,8 @@ def test_the_tflite_page():
 
 def test_constants_and_the_operator_of_onnx():
     _, constants, operator = blocks_of("docs/onnx.md")
-    save_voice_detector()
-    assert run_code(constants)["model"].sample_rate == 16000
+    onnx.save(voice_detector(), "silero_vad.onnx")
+    assert run_code(constants)["model"].sample_rate == 8000
     arrays = {
         "X": normal(6, 3, 5),
         "W": normal(2, 16, 5),

@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 import soundfile
+from onnx_graphs import voice_detector
 from scipy.signal import resample_poly
 
 import lstmext
@@ -116,6 +118,20 @@ def test_segments():
     soundfile.write("in.wav", SOUND, 2000, "FLOAT")
     lstmext_command("run m.npz in.wav --segments 0.1 -o o.csv --plot o.png")
     assert pd.read_csv("o.csv").to_dict("list") == {"channel": [1, 2], "start": [0, 0], "end": [0.5, 0.5]}
+
+
+def test_silero_needs_no_option_and_has_a_branch_for_8_khz():
+    onnx.save(voice_detector(), "vad.onnx")
+    Path("in").mkdir()
+    for rate in (8000, 16000, 48000):
+        soundfile.write(f"in/{rate}.wav", SOUND, rate, "FLOAT")
+    lstmext_command("run vad.onnx in -o out/")
+    for rate, own in ((8000, "8000 --frame 288 --hop 256"), (16000, "16000 --frame 576 --hop 512"), (48000, 16000)):
+        wanted = lstmext_command(f"run vad.onnx in/{rate}.wav --set sr={own} -o -").stdout
+        assert (
+            Path(f"out/{rate}.csv").read_text() == lstmext_command(f"run vad.onnx in/{rate}.wav -o -").stdout == wanted
+        )
+    assert "8000 or 16000" in lstmext_command("run vad.onnx in.wav --set sr=48000", 1).stderr
 
 
 def test_compare_takes_a_sound():

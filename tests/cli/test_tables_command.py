@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -193,6 +194,10 @@ def test_a_target_is_scored_alone_and_in_a_folder():
     assert all(words in Path("p.svg").read_text() for words in ("actual", "predicted"))
     assert f"p.csv: Close, {figures}" in lstmext_command(f"{line} -o out/").stderr
     assert Path("out/p.csv").read_text() == Path("out.csv").read_text()
+
+
+def test_the_help_is_in_groups():
+    assert re.search(r"Tables:.*--target.*Sound:.*--knobs", lstmext_command("run --help").stdout, re.DOTALL)
 
 
 def test_compare_takes_a_table():
