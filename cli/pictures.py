@@ -66,12 +66,16 @@ def _draw_table(run: TableRun, title: str, path: Path) -> None:
                     color="C3",
                 )
             if not columns:
-                above = _titled(next(free), table.title(number) * bool(table.ids), "")
+                above = _titled(next(free), table.title(number) * bool(table.ids), "standardised" * (len(features) > 1))
                 for name, values in list(features.items())[:MOST_LINES]:
-                    line(above, moments[own], values[own], name)
+                    line(above, moments[own], _standardised(values[own]) if len(features) > 1 else values[own], name)
                 below = _titled(next(free), "", "score" if options.score else "y")
                 below.set_prop_cycle(color=RESULT_COLOURS)
                 draw_over(below, times[mine], whole.y[mine], labeller.names(whole.y.shape[1]))
+
+
+def _standardised(values: Array) -> Array:
+    return np.asarray((values - np.nanmean(values)) / (np.nanstd(values) or 1))
 
 
 def _titled(axes: Any, title: str, label: str) -> Any:

@@ -61,10 +61,13 @@ class Labeller:
         for piece in map(self.scored, pieces):
             series, rows = self.places(piece)
             labels = self.times_at(series, rows, "labels")
+            counts_steps = self._options.forecast and self.table.ids and (labels is None or _has_gaps(labels))
             step = max(1, VALUES_IN_A_FRAME // piece.y.shape[1])
             for part in (slice(start, start + step) for start in range(0, max(1, len(rows)), step)):
                 columns = [(name, values[series[part]]) for name, values in self.table.ids.items()]
                 columns += [(self.table.times.name, labels[part])] if self.table.times and labels is not None else []
+                if counts_steps:
+                    columns.append(("step", np.arange(len(rows))[part] % (self._options.forecast or 1) + 1))
                 actual = {} if self._options.forecast else self.table.targets
                 for name, y in zip(self.names(piece.y.shape[1]), piece.y[part].T, strict=True):
                     columns.append((name, y))
@@ -107,6 +110,10 @@ class Labeller:
         bounds, series = self.table.bounds, self.table.series_of(rows)
         is_inside = (rows + shift >= bounds[series]) & (rows + shift < bounds[series + 1])
         return np.asarray(np.where(is_inside, values[(rows + shift) % len(values)], np.nan))
+
+
+def _has_gaps(labels: Array) -> bool:
+    return bool(frame_of([("", labels)]).isna().any(axis=None))
 
 
 def describe(scores: Scores) -> Iterator[str]:

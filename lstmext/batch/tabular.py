@@ -50,11 +50,17 @@ class TableRun:
         options, is_summary = self.options, self.core.program.is_summary
         if options.forecast:
             return self._forecast(options.forecast)
+        if set(self.table.fed) - {None} and len(self.core.program.outputs) == 1:
+            self._feed.check_scales_both_ways()
         if windows := self._windows():
             return self._of_windows(windows)
         if options.hop or options.score:
             reason = "--hop is the distance between windows" if options.hop else "a score is of a window"
             raise InputError(f"{reason}, so it needs --window")
+        if self.table.targets and is_summary and self.labeller.lead and not self._feed.is_stepped:
+            raise InputError(
+                "the model gives one result for a sequence, so a back-test needs the --window of its training"
+            )
         self.table.check_read()
         return self._at_each_step() if is_summary and self._feed.is_stepped else self._whole()
 
@@ -82,7 +88,8 @@ class TableRun:
         fed = [feature for feature in table.fed or range(table.values.shape[1]) if feature is not None]
         if fed and not scaling.x_scaler(self.core.spec, self._feed.main):
             recent = table.covered(np.maximum(starts - 100, table.bounds[:-1]), starts)
-            least, most = np.fmin.reduce(np.abs(table.values[recent][:, fed]).max(1)), np.abs(y).max()
+            lows = np.minimum.reduceat(np.where(recent, np.abs(table.values[:, fed]).max(1), np.inf), table.bounds[:-1])
+            least, most = np.median(lows), np.abs(y).max()
             if least > 20 * max(most, 1):
                 raise InputError(
                     f"the last rows are {least:.4g} or more, but the forecast stays within {most:.2g}, so a scaler is "

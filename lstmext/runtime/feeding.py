@@ -6,8 +6,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lstmext.arrays import Array
-from lstmext.errors import InputError
+from lstmext.errors import InputError, listed
+from lstmext.io.tables.columns import folded
 from lstmext.io.tables.table import Table
+from lstmext.ir import scaling
 from lstmext.options import Options
 from lstmext.runtime.core import Core
 from lstmext.runtime.windows import Windows
@@ -30,6 +32,10 @@ class Feed:
                 if static
                 else "--static is for a model with a second input, a vector, and this one has none"
             )
+        stored, features = core.spec.options, set(map(folded, core.spec.columns or core.spec.options.columns or ()))
+        new_targets = set(map(folded, options.target or ())) - set(map(folded, stored.target or options.target or ()))
+        if new_targets & features and scaling.y_scaler(core.spec, 0):
+            raise InputError(f"the model unscales y as {listed(stored.target or ())}, so it can't have another target")
         is_one_step = self.port.kind == "vector" or (self.port.kind, self.port.steps) == ("sequence", 1)
         self.may_lag = is_one_step and options.window == self.port.width > 1
 
@@ -41,6 +47,14 @@ class Feed:
     @property
     def is_stepped(self) -> bool:
         return is_stepped(self.core)
+
+    def check_scales_both_ways(self) -> None:
+        """For a y that predicts features, and so must be in their units."""
+        if bool(has_x := scaling.x_scaler(self.core.spec, self.main)) != bool(scaling.y_scaler(self.core.spec, 0)):
+            raise InputError(
+                f"y predicts a feature, but only {'x' if has_x else 'y'} has a scaler. Give both, as --scale-x and "
+                "--scale-y; one that changes nothing has offset 0 and scale 1"
+            )
 
     def window(self, keeps_length: bool) -> int | None:
         """With `keeps_length`, the default is the length that the file was built for."""

@@ -11,9 +11,8 @@ from lstmext import limits
 from lstmext.arguments import whole_number
 from lstmext.arrays import Array
 from lstmext.backends.signature import alone_or_all
-from lstmext.errors import InputError
+from lstmext.errors import InputError, listed
 from lstmext.io.tables.table import Table, of_array
-from lstmext.ir import scaling
 from lstmext.options import Options, options_of
 from lstmext.runtime import series
 from lstmext.runtime.core import Core
@@ -27,7 +26,7 @@ def forecast_of(core: Core, history: Any, steps: int, window: int | None, column
     """`LSTM.forecast`."""
     stored, steps = core.spec.options, whole_number("steps", steps, 0)
     is_frame = series.is_frame(history)
-    kept = Options(stored.columns, target=stored.target, lead=stored.lead, fill=stored.fill) if is_frame else Options()
+    kept = Options(target=stored.target, lead=stored.lead) if is_frame else Options()
     feed = Feed(core, options_of({"window": window, "columns": columns}).over(kept._replace(window=stored.window)))
     check_size(core, steps)
     if is_frame:
@@ -93,7 +92,7 @@ def forecast(
 
 
 def _check_feeds_back(feed: Feed, table: Table, lead: int) -> None:
-    spec, (port, *_), *others = feed.core.spec, *feed.core.program.outputs
+    (port, *_), *others = feed.core.program.outputs
     if others or feed.port.kind == "tokens":
         raise InputError("a forecast feeds y back as x, so it needs a model of one sequence of numbers and one output")
     if not table.targets and port.width != table.values.shape[1]:
@@ -108,11 +107,7 @@ def _check_feeds_back(feed: Feed, table: Table, lead: int) -> None:
         raise InputError(
             "a target that is a feature can't be forecast with --lead 0, since its own row would be needed"
         )
-    if bool(has_x := scaling.x_scaler(spec, feed.main)) != bool(scaling.y_scaler(spec, 0)):
-        raise InputError(
-            f"a forecast feeds y back as x, but only {'x' if has_x else 'y'} has a scaler. Give both, as --scale-x and "
-            "--scale-y; one that changes nothing has offset 0 and scale 1"
-        )
+    feed.check_scales_both_ways()
 
 
 def _rows_around(table: Table, known: int, steps: int, lead: int, is_all_read: bool) -> Array:
@@ -122,14 +117,16 @@ def _rows_around(table: Table, known: int, steps: int, lead: int, is_all_read: b
         name = table.title(short) if table.ids else "the history"
         raise InputError(
             f"{name} has {starts[short] - firsts[short]} steps, but the first prediction needs {max(known, 1)}"
+            + "; take its rows out of the table" * bool(table.ids)
         )
     reach = steps - lead  # the rows from the start on that a prediction reads
     table.check_read(table.covered(firsts if is_all_read else starts - known, starts + min(reach, 0)))
     if reach > 0 and table.targets and (others := sorted(set(range(len(table.names))) - set(table.fed))):
         for short in np.flatnonzero(ends - starts < reach)[:1]:
             raise InputError(
-                f"a forecast of {steps} steps needs {table.names[others[0]]} for those steps, but {table.title(short)} "
-                f"ends in {ends[short] - starts[short]} rows whose target is empty; add {steps} such rows"
+                f"a forecast of {steps} steps needs {listed(table.names[at] for at in others)} for those steps, but "
+                f"{table.title(short)} ends in {ends[short] - starts[short]} rows whose target is empty; "
+                f"make that {steps}"
             )
         table.check_read(table.covered(starts, starts + reach), others)
     return np.asarray(starts[:, None] + np.arange(-known, steps))

@@ -90,7 +90,7 @@ def _scalers(letter: str, given: Any, ports: Sequence[Port], usual: int | None) 
 def _for_targets(scaler: Scaler, options: Options, columns: Sequence[str], features: int, width: int) -> Scaler:
     """One that is as wide as x is cut to the targets, and then repeated for each step of a horizon."""
     targets = list(map(folded, options.target or ()))
-    if not targets or scaler.width == 1 or width % len(targets):
+    if not targets or (scaler.width == 1 and not scaler.columns) or width % len(targets):
         return scaler
     offset, scale = (np.broadcast_to(part, scaler.width) for part in (scaler.offset, scaler.scale))
     names = list(map(folded, scaler.columns))
@@ -103,6 +103,10 @@ def _for_targets(scaler: Scaler, options: Options, columns: Sequence[str], featu
             raise InputError(
                 f"the scaler of y is for the features, and the target {missing[0]} is none of them; give its own"
             )
+    if names and set(names) <= set(map(folded, columns)) and not set(targets) <= set(names):
+        raise InputError(
+            f"the scaler of y is for {listed(scaler.columns)}, but the target is {listed(options.target or ())}"
+        )
     if set(targets) <= set(names):
         places = [names.index(target) for target in targets]
         offset, scale = offset[places], scale[places]

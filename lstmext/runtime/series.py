@@ -9,6 +9,7 @@ from lstmext.arrays import Array, real_array
 from lstmext.backends.layouts import features_of, label
 from lstmext.errors import InputError
 from lstmext.io.extras import require
+from lstmext.io.tables.columns import folded
 from lstmext.io.tables.table import Table
 from lstmext.options import Options, options_of
 from lstmext.runtime.core import Core
@@ -25,28 +26,33 @@ def is_frame(value: object) -> bool:
     return bool(libraries & {"pandas", "polars", "pyarrow"} and kinds & _FRAMES)
 
 
-def table_in(core: Core, frame: Any, widths: Sequence[int], options: Options) -> Table:
-    """Its rows must be in order already, since an array of results could not show that they had moved."""
+def table_in(core: Core, frame: Any, widths: Sequence[int], given: Options) -> Table:
+    """One series, in order already, since an array of results could not show whose they are or that they had moved."""
     require("reading a frame", "tables", "pandas")
     from lstmext.io.tables.assembling import Wanted, table_of
     from lstmext.io.tables.frames import FrameSheet
 
-    sheet = FrameSheet(frame)
+    sheet, stored = FrameSheet(frame), core.spec.options
+    names = {folded(column.name) for column in sheet.columns}
+    ids = tuple(name for name in stored.id or () if folded(name) in names) or None
+    options = given.over(Options(stored.columns, id=ids, fill=stored.fill, keep_order=stored.keep_order))
     if sheet.is_one_series and 1 in widths:  # which is the one feature, whatever its name
         options = options._replace(columns=(sheet.columns[0].name,), target=options.target and (sheet.columns[0].name,))
-    return table_of(sheet, Wanted(widths, core.spec.columns, options), may_sort=False)
+    table = table_of(sheet, Wanted(widths, core.spec.columns, options), may_sort=False)
+    if len(table.bounds) > 2:
+        raise InputError(f"the frame holds {len(table.bounds) - 1} series; pass one, or use lstmext.run_table")
+    return table
 
 
 def arrays_of(core: Core, x: Any, columns: Columns = None, read: Callable[[int], Array] | None = None) -> list[Array]:
     """For each input. An array is not copied, and keeps its type. `read` says which of so many steps will be read."""
-    parts, stored = core.signature.each_input(x), core.spec.options
+    parts = core.signature.each_input(x)
     if columns is not None and not (len(parts) == 1 and is_frame(x)):
         raise InputError("columns goes with an x that is one DataFrame; index any other x yourself")
     arrays = []
     for number, (part, (port, *_)) in enumerate(zip(parts, core.program.inputs, strict=True)):
         if is_frame(part) and port.kind != "vector":
-            options = options_of({"columns": columns}).over(Options(stored.columns, fill=stored.fill))
-            table = table_in(core, part, [port.width], options._replace(keep_order=stored.keep_order))
+            table = table_in(core, part, [port.width], options_of({"columns": columns}))
             table.check_read(read(len(table.values)) if read else True)
             array = table.values[:, 0] if port.kind == "tokens" else table.values
         else:

@@ -74,7 +74,7 @@ def test_a_forecast_takes_its_other_features_from_the_last_rows(horizon, lead, w
     out = lstmext.run_table(model, table, target="Load", forecast=5, lead=lead)
     assert list(out) == ["Date", "Load"] and list(out.Date) == list(TABLE.Date[15:])
     close(out.Load, x[15:, 0])
-    with pytest.raises(InputError, match=r"needs Temp.*add 5 such rows"):
+    with pytest.raises(InputError, match=r"needs Temp, Wind .* 0 rows.*make that 5"):
         lstmext.run_table(model, TABLE, target="Load", forecast=5, lead=lead)
     with pytest.raises(InputError, match="row 16 of column Wind has no value"):
         lstmext.run_table(model, table.assign(Wind=table.Wind.mask(table.index == 16)), target="Load", forecast=5)
@@ -86,6 +86,8 @@ def test_a_forecast_takes_its_other_features_from_the_last_rows(horizon, lead, w
 def test_each_series_gives_what_it_gives_alone(monkeypatch, room, pooled, steps, options):
     for module in (windows, ragged):
         monkeypatch.setattr(module, "VALUES_IN_A_PIECE", room)
+    if pooled and not steps and "target" in options:
+        options = options | {"lead": 0}
     model, options = with_static(pooled, steps), options | {"columns": "Load", "static": "Area"}
     alone = [lstmext.run_table(model, SHOPS[name], **options).assign(Shop=name) for name in "abc"]
     out = lstmext.run_table(model, MIXED, id="Shop", **options)
@@ -151,6 +153,35 @@ def test_a_model_keeps_its_options(tmp_path):
     assert list(model.with_options(window=None, rate=None, target=None).options) == ["columns"]
     with pytest.raises(TypeError, match="no option windows"):
         model.with_options(windows=3)
+
+
+def test_a_target_needs_the_scaler_that_is_its_own():
+    model, scaler = headed_model(3, steps=4), {"offset": [1, 2, 3], "scale": [4, 5, 6], "columns": FEATURES}
+    with pytest.raises(InputError, match="unscales y as Load"):
+        lstmext.run_table(model.with_options(target="Load").with_scaling(scaler, scaler), TABLE, target="Temp")
+    with pytest.raises(InputError, match="is for Load, but the target is Temp"):
+        lstmext.run_table(
+            model, TABLE, scale_x=scaler, scale_y={"offset": 1, "scale": 4, "columns": "Load"}, target="Temp"
+        )
+    with pytest.raises(InputError, match="only x has a scaler"):
+        lstmext.run_table(model, TABLE, scale_x=scaler, target="Temp")
+
+
+def test_many_series_without_dates_do_not_run_as_one():
+    model, table = headed_model(steps=4), MIXED.sort_index()[["Shop", "Load"]]
+    with pytest.raises(InputError, match="--id Shop"):
+        lstmext.run_table(model, table)
+    with pytest.raises(InputError, match="holds 3 series"):
+        model.with_options(id="Place").predict(table.rename(columns={"Shop": "Place"}))
+    assert list(lstmext.run_table(model, table, id="Shop", forecast=2).step) == [1, 2] * 3
+
+
+@pytest.mark.parametrize("end", ["2024-03-31 00:00", "2024-10-27 00:00"])
+@pytest.mark.parametrize("pace", ["h", "D", "100ms"])
+def test_the_dates_of_a_forecast_keep_their_zone_and_their_pace(end, pace):
+    times = pd.date_range(end=end, periods=20, freq=pace, tz="Europe/Berlin")
+    out = lstmext.run_table(headed_model(steps=4), TABLE.assign(Date=times), columns="Load", forecast=5)
+    assert list(out.Date) == list(pd.date_range(times[-1], periods=6, freq=pace)[1:])
 
 
 def test_a_frame_of_any_library_and_a_path_give_the_same(tmp_path):

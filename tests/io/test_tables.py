@@ -269,7 +269,7 @@ def test_dates_that_run_backwards_are_put_in_order(read, form):
         (["2024-10", "2024-11", "2024-12"], "2025-01-01"),
         (["2023-12-31", "2024-01-31", "2024-02-29"], "2024-03-31"),
         (["2024-07-01", "2024-07-02", "2024-07-03", "2024-07-05"], "2024-07-08"),
-        (["2024-11-03 22:00-05:00", "2024-11-03 22:30-05:00", "2024-11-03 23:00-05:00"], "2024-11-03 23:30:00"),
+        (["2024-11-03 22:00-05:00", "2024-11-03 22:30-05:00", "2024-11-03 23:00-05:00"], "2024-11-03 23:30:00-05:00"),
         (["2024-01-01", "2024-01-09", "2024-01-30"], None),
         (["01/01/2024", "01/02/2024", "01/03/2024"], None),
     ],
@@ -285,6 +285,60 @@ def test_the_next_date(read, labels, wanted):
 def test_other_times_that_run_backwards(read, name, labels):
     assert read(dated(labels, name), 1).values.tolist() == [[1.5], [0.5]]
     assert read(dated(labels, name), 1, keep_order=True).values.tolist() == [[0.5], [1.5]]
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("Date", "12/30/68|12/31/68|01/01/69"),
+        ("Month", "Dec-49|Jan-50|Feb-50"),
+        ("Date", "2009 Q3|2009 Q4|2010 Q1"),
+        ("Date", "Q3 2009|Q4 2009|Q1 2010"),
+        ("Date", "2009M11|2009M12|2010M01"),
+        ("Date", "2004 Nov|2004 Dec|2005 Jan"),
+        ("Date", "2000年02月28日|2000年02月29日|2000年03月01日"),
+        ("Date", "Sat Dec 30 10:00:00 2023|Sun Dec 31 10:00:00 2023|Mon Jan 01 10:00:00 2024"),
+        ("Date", "2023-11-04 00:00:00 UTC|2023-11-05 00:00:00 UTC|2023-11-06 00:00:00 UTC"),
+        ("Date", "2023-11-04 23:00|2023-11-04 24:00|2023-11-05 01:00"),
+        ("Date", "14.03.2024 23:00|15.03.2024|15.03.2024 01:00"),
+        ("year,month,day", "99,12,30|99,12,31|0,1,1"),
+        ("year,quarter", "2009,3|2009,4|2010,1"),
+        ("Year,Week", "2020,52|2020,53|2021,1"),
+        ("YEAR,DOY", "2020,365|2020,366|2021,1"),
+        ("Date,Hour", "2024-01-01,2300|2024-01-01,2400|2024-01-02,0100"),
+        ("Date,hour,min", "2024-01-01,0,0|2024-01-01,0,30|2024-01-01,1,0"),
+        ("Date,Time", "14/03/2004,18.00.00|14/03/2004,19.00.00|15/03/2004,00.00.00"),
+        ("Shipped,Ordered", "2024-01-09,2024-01-01|2024-01-04,2024-01-02|2024-01-06,2024-01-03"),
+    ],
+)
+def test_times_in_any_form_run_forwards(read, header, rows):
+    lines = [f"{row},{number}.5" for number, row in enumerate(rows.split("|"))]
+    for order in (lines, lines[::-1]):
+        assert read("\n".join([f"{header},v", *order]), 1, columns="v").values.tolist() == [[0.5], [1.5], [2.5]]
+
+
+def test_a_fiscal_year_keeps_its_order(read):
+    lines = [f"{2020 + month // 12},{(month + 3) % 12 + 1},{month}.5" for month in range(15)]
+    assert (np.diff(read("\n".join(["Year,Month,v", *lines]), 1).values[:, 0]) == 1).all()
+
+
+def test_a_series_may_be_called_total(read):
+    assert len(read("id,Date,v\na,2024-01-01,.5\nTotal,2024-01-01,.5", 1, id="id").series) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("T (°C)", "cp1252"),
+        ("Température", "cp1252"),
+        ("收盘价", "gbk"),
+        ("売上高", "cp932"),
+        ("Объем продаж", "cp1251"),
+    ],
+)
+def test_a_name_is_found_in_any_encoding(read, name, encoding):
+    text = f"{name},other\n" + "1.25,2.5\n" * 500
+    assert read(text.encode(encoding), 1, columns=name).values[0] == 1.25
 
 
 def test_a_date_in_several_columns(read):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
@@ -17,6 +19,8 @@ from lstmext.io.tables.columns import Cells, Finder, Sheet
 from lstmext.io.tables.table import Table
 from lstmext.io.tables.timeline import KEEP_ORDER, Repeats, TimeColumns, Timeline
 from lstmext.options import Options
+
+_ID = re.compile(r"(.*[ _])?id|series|store|shop|item|sku|unit|engine|station|ticker|symbol", re.IGNORECASE)
 
 
 class Wanted(NamedTuple):
@@ -68,6 +72,8 @@ def table_of(sheet: Sheet, wanted: Wanted, may_sort: bool = True) -> Table:
         raise InputError("the table has no rows")
     series, ids = _series_of(sheet, cells, choice.ids)
     times = time and _timeline(time, sheet, cells, series, bool(options.keep_order), may_sort)
+    if not (ids or options.keep_order or (time and time.kind in ("dates", "split", "count"))):
+        _check_is_one_series(sheet, {place for places in choice for place in places}, may_sort)
     order = times.order if times else np.argsort(series, kind="stable")
     bounds = np.searchsorted(series[order], np.arange(series.max() + 2))
 
@@ -121,7 +127,7 @@ def _timeline(
     if time.kind == "words" and not pd.MultiIndex.from_arrays([series, cells.others[time.main]]).is_unique:
         return None  # they are a kind of thing, and label no row
     try:
-        times = Timeline(time, sheet, cells, series, keeps_order)
+        times = _by_any_column(time, sheet, cells, series, keeps_order)
     except Repeats as repeats:
         others = [at for at, column in enumerate(sheet.columns) if at not in time.places and column.role != "empty"]
         place = timeline.likely_id(sheet.columns, sheet.cells((), others), repeats.keys, series)
@@ -138,6 +144,25 @@ def _timeline(
     return times
 
 
+def _by_any_column(time: TimeColumns, sheet: Sheet, cells: Cells, series: Array, keeps_order: bool) -> Timeline:
+    """Of several columns of dates, one that the rows are sorted by is the one that they go by."""
+    for main in (time.main, *time.others) if time.others and not keeps_order else ():
+        with suppress(InputError):
+            if (times := Timeline(time._replace(main=main), sheet, cells, series, keeps_order)).runs_one_way:
+                return times
+    return Timeline(time, sheet, cells, series, keeps_order)
+
+
+def _check_is_one_series(sheet: Sheet, taken: Collection[int], is_command: bool) -> None:
+    """Without times that could repeat, only a column's name and its values show that there are several."""
+    named = [at for at, column in enumerate(sheet.columns) if at not in taken and _ID.fullmatch(column.name)]
+    for place, texts in sheet.cells((), named).others.items() if named and sheet.has_names else ():
+        if 1 < (count := texts.nunique()) <= len(texts) / 2:
+            raise InputError(
+                f"column {sheet.columns[place].name} has {count} values. {_advice(sheet, place, False, is_command)}"
+            )
+
+
 def _advice(sheet: Sheet, place: int | None, has_ids: bool, is_command: bool) -> str:
     name = "COLUMN" if place is None else sheet.columns[place].name
     if not is_command:
@@ -147,7 +172,8 @@ def _advice(sheet: Sheet, place: int | None, has_ids: bool, is_command: bool) ->
         if has_ids
         else f"say which column tells them apart, as in --id {shlex.quote(name)}"
     )
-    return f"If the table holds several series, {option}. If it is one, remove the repeats; or {KEEP_ORDER}"
+    alone = f"If it is one, remove any repeats, such as a change of the clocks makes; or {KEEP_ORDER}"
+    return f"If the table holds several series, {option}. {alone}"
 
 
 def _constant(table: Table, values: Array, names: Sequence[Any]) -> Array:

@@ -21,8 +21,9 @@ _SPACES = " '\u2019\u00a0\u202f\u2009"  # which group thousands beside either ma
 _CURRENCIES = "$€£¥₹"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
-    rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}([ T,].*)?|\d{{4}}[-/]\d\d?|\d\d?[-/]\d{{4}}|\d\d?:\d\d.*|\d{{4}}-?Q[1-4]"
-    rf"|([a-z]+, )?(\d+[-/ .]+)?{_MONTH}[-/ ,]+\d.*|\d+[-/ .]+{_MONTH}",
+    rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}([ T,].*)?|\d{{4}}[-/]\d\d?|\d\d?[-/]\d{{4}}|\d\d?:\d\d.*"
+    rf"|\d{{4}}[- ]?(Q[1-4]|M\d\d|{_MONTH})|Q[1-4][- ]\d{{4}}|\d{{4}} ?[年년] ?\d\d? ?[月월].*"
+    rf"|([a-z]+,? )?(\d+[-/ .]+)?{_MONTH}[-/ ,]+\d.*|\d+[-/ .]+{_MONTH}",
     re.IGNORECASE,
 )
 TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?", re.IGNORECASE)

@@ -100,7 +100,12 @@ def numeric_features(
 
 def check_count(names: Sequence[Any], widths: Sequence[int]) -> None:
     if len(names) not in widths:
-        raise InputError(f"the model takes {_count(widths[0], 'feature')}, but the columns named are {listed(names)}")
+        stacked = ". If each is a series, stack them in one column, as pandas.melt does, and use --id" * (
+            widths[0] == 1
+        )
+        raise InputError(
+            f"the model takes {_count(widths[0], 'feature')}, but the columns named are {listed(names)}{stacked}"
+        )
 
 
 def folded(name: Any) -> str:

@@ -1,7 +1,8 @@
-"""The ways in which a column of dates can be read, and the dates that come after some."""
+"""The ways in which a column of dates can be read, and the pace that they keep."""
 
 from __future__ import annotations
 
+import re
 import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -20,7 +21,15 @@ _DAYS = (
     *(mark.join(order) for mark in "/-." for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"), ("%y", "%m", "%d"))),
     *("%m/%d/%Y", "%d/%m/%Y", "%d-%b-%y", "%d %b %y"),
 )
-_MONTHS = ("%b-%y", "%b %Y", "%m/%Y", "%m-%Y", "%Y/%m")
+_REWRITINGS = {
+    r" ?UTC$": "Z",
+    r"^Q(\d)[- ](\d{4})$": r"\2Q\1",
+    r"^(\d{4})[- ]?M(\d\d)$": r"\1-\2",
+    r"^(\d{4}) ?[年년] ?(\d+) ?[月월] ?(\d+) ?[日일]": r"\1-\2-\3",
+    r"^(\d{4}) ?[年년] ?(\d+) ?[月월]$": r"\1-\2",
+}
+MONTH_AND_YEAR = "%b-%y"  # which is how a day without its year looks too
+_MONTHS = (MONTH_AND_YEAR, "%b %Y", "%Y %b", "%Y-%b", "%m/%Y", "%m-%Y", "%Y/%m")
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
@@ -35,11 +44,10 @@ def readings(labels: Any) -> list[Reading]:
         return [Reading(labels.dt.to_timestamp().to_numpy())]
     if labels.dtype.kind == "M":
         return [Reading(_in_utc(labels))]
-    texts = labels if isinstance(labels.iloc[0], str) else labels.astype(str)
-    found = []
+    texts, found = _in_usual_words(labels if isinstance(labels.iloc[0], str) else labels.astype(str)), []
     for form in forms_of(texts.iloc[0]):
         with suppress(ValueError, OverflowError):
-            found.append(Reading(_in_utc(texts, form), form))
+            found.append(Reading(_parsed(texts, form), form))
     with suppress(ValueError, TypeError):
         return found or [Reading(pd.to_numeric(labels).to_numpy())]
     return []
@@ -47,9 +55,60 @@ def readings(labels: Any) -> list[Reading]:
 
 def first_unreadable(labels: Any) -> int:
     """The place of the first that is not written as those before it are."""
-    texts, forms = labels.astype(str), forms_of(str(labels.iloc[0]))
+    forms = forms_of((texts := _in_usual_words(labels.astype(str))).iloc[0])
     failures = [pd.to_datetime(texts, format=form, utc=True, errors="coerce").isna() for form in forms]
     return max(int(failed.argmax()) for failed in [*failures, pd.to_numeric(texts, errors="coerce").isna()])
+
+
+def _in_usual_words(texts: Any) -> Any:
+    """With what pandas does not read rewritten, and with the midnight that a spreadsheet leaves out put back."""
+    for pattern, usual in _REWRITINGS.items():
+        if re.search(pattern, texts.iloc[0]):
+            texts = texts.str.replace(pattern, usual, regex=True)
+    for quarter in range(4) if re.fullmatch(r"\d{4}[- ]?Q\d", texts.iloc[0]) else ():
+        texts = texts.str.replace(f"[- ]?Q{quarter + 1}", f"-{3 * quarter + 1:02}", regex=True)
+    times = (re.search(r" \d\d?:\d\d(:\d\d)?$", text) for text in texts.iloc[:2])
+    if (time := next(filter(None, times), None)) and not (has_time := texts.str.contains(":", regex=False)).all():
+        return texts.where(has_time, texts + " 00:00" + ":00" * bool(time[1]))
+    return texts
+
+
+def _parsed(texts: Any, form: str) -> Array:
+    """Days and times of day repeat, so each is parsed once; and the day's end may be written 24:00."""
+    day, _, time = form.partition(" ")
+    if time in ("%H:%M", "%H:%M:%S") or (form == ISO and texts.str.contains(" 24:00", regex=False).any()):
+        codes, days = texts.str.replace(" .*", "", regex=True).factorize()
+        return np.asarray(
+            _parsed(pd.Series(days), day)[codes] + since_midnight(texts.str.replace("^[^ ]* +", "", regex=True))
+        )
+    moments = _in_utc(texts, form)
+    if "%y" not in form:
+        return moments
+    index = pd.DatetimeIndex(moments)
+    shifts = full_years(index.year.to_numpy() % 100) - index.year.to_numpy()
+    for years in np.unique(shifts).tolist():
+        moments = np.where(shifts == years, index + pd.DateOffset(years=years), moments)
+    return moments
+
+
+def full_years(years: Array) -> Array:
+    """Of two digits. They start after their widest gap, and end before 2050."""
+    distinct = np.unique(years)
+    last = distinct[np.diff(distinct, append=distinct[0] + 100).argmax()]
+    return np.asarray(years + (2000 if last < 50 else 1900) - 100 * (years > last))
+
+
+def since_midnight(texts: Any) -> Array:
+    """Raises ValueError for one that is no time of day."""
+    codes, distinct = texts.astype(str).factorize()
+    distinct = distinct.str.replace(r"^(\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3", regex=True)
+    if distinct.str.fullmatch(r"\d\d?:\d\d(:\d\d)?").all():
+        spans = pd.to_timedelta(distinct.where(distinct.str.len() > 5, distinct + ":00"))
+    else:
+        spans = pd.to_datetime("2000-01-01 " + distinct, format="mixed") - pd.Timestamp("2000-01-01")
+    if spans.isna().any() or (codes < 0).any():
+        raise ValueError("one is empty")
+    return np.asarray(spans.to_numpy()[codes])
 
 
 def _in_utc(values: Any, form: str | None = None) -> Array:
@@ -59,8 +118,6 @@ def _in_utc(values: Any, form: str | None = None) -> Array:
 def forms_of(example: str) -> list[str]:
     if example.isdecimal():
         return [_COMPACT[len(example)]] if len(example) in _COMPACT and example[:2] in ("19", "20") else []
-    if example[:4].isdecimal() and example[4:6].lstrip("-")[:1] == "Q":
-        return ["mixed"]
     if example[:4].isdecimal() and example[4:5] == "-" and example[5:6].isdecimal():
         return [ISO]
     _silence_pandas()  # that the example does not fit the order asked for
@@ -83,17 +140,6 @@ def pace_of(moments: Array) -> Any:
     are_trading_days = (days.day_of_week < 5).all() and gaps.median() == pd.Timedelta(days=1) and gaps.max().days < 6
     _silence_pandas()  # that it will give an offset instead of its name; either will do
     return pd.infer_freq(days) or ("B" if are_trading_days else None)
-
-
-def following(moments: Array, steps: int) -> Array | None:
-    """Those of the next steps, if the last keep a pace."""
-    if (pace := pace_of(moments)) is None:
-        return None
-    if moments.dtype.kind != "M":
-        return np.asarray(moments[-1] + pace * np.arange(1, steps + 1))
-    with suppress(ValueError, OverflowError):  # past the last date that pandas can hold
-        return np.asarray(pd.date_range(moments[-1], periods=steps + 1, freq=pace)[1:].to_numpy())
-    return None
 
 
 def _silence_pandas() -> None:

@@ -18,6 +18,10 @@ from lstmext.io.tables.columns import Sheet
 from lstmext.io.tables.frames import FrameSheet
 from lstmext.io.tables.text import TextSheet
 
+# Unicode, and what Windows saves in each language.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "gb18030", "big5hkscs", "cp932", "cp949", "cp874"]
+_ENCODINGS += [f"cp125{digit}" for digit in range(7)]
+
 
 def sheet_of(path: str, decimal: Mark | None = None) -> Sheet:
     with open(path, "rb") as file:  # given a name, pandas would take a URL too
@@ -30,8 +34,8 @@ def sheet_of(path: str, decimal: Mark | None = None) -> Sheet:
 
 
 def _text(file: IO[bytes]) -> str:
-    require("reading tables", "tables", "charset_normalizer")
-    from charset_normalizer import from_bytes
+    require("reading tables", "tables", "chardet")
+    import chardet
 
     blocks, unbroken = [], 0
     for block in iter(partial(file.read, limits.MOST_LINE), b""):
@@ -40,9 +44,13 @@ def _text(file: IO[bytes]) -> str:
             raise InputError(f"it has a line of more than {limits.MOST_LINE:,} bytes, which is past the limit")
         unbroken = len(block) - 1 - max(map(block.rfind, b"\n\r")) if ends else unbroken + len(block)
         blocks.append(block)
-    if (text := from_bytes(b"".join(blocks)).best()) is None:
-        raise InputError("it is not text, so it is no table")
-    return str(text)
+    data = b"".join(blocks)
+    words = data.translate(None, b"0123456789.,-\n")  # the numbers would drown the few letters that tell
+    encoding = chardet.detect(words or b" ", include_encodings=_ENCODINGS, max_bytes=len(data))["encoding"]
+    try:
+        return data.decode(encoding or "utf-8")
+    except UnicodeDecodeError as cause:
+        raise InputError("it is not text in any common encoding, so it is no table; save it as UTF-8") from cause
 
 
 def _parquet(file: IO[bytes]) -> Any:

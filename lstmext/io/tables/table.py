@@ -67,6 +67,8 @@ class Table(NamedTuple):
             raise InputError(
                 f"row {self.row_names[gaps[0]]} of column {name} has no value{others}. Fill it in or remove the row; "
                 "--fill linear fills a gap between two values, and --fill last one after a value"
+                + ". Last rows that lack only their target are for --forecast"
+                * bool(self.targets)
             )
 
 

@@ -88,7 +88,8 @@ class TextSheet:
     def _closes(self, row: Row) -> bool:
         first, has_label = row.cells[0], self.columns[0].role == "text"  # then a lone word is a step with gaps
         is_note = not has_label and not any(row.cells[1:]) and cells.kind_of(first) not in (*VALUES, "gap")
-        return not first[:1].isdigit() and bool(is_note or _SUMMARY.fullmatch(first))
+        is_dated = any(cells.kind_of(cell) == "date" for cell in row.cells[1:])  # so it is of a series called Total
+        return not first[:1].isdigit() and not is_dated and bool(is_note or _SUMMARY.fullmatch(first))
 
     def _check_last(self, row: Row, number: int) -> None:
         """A total may go by any word, or by none."""

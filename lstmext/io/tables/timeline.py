@@ -12,19 +12,23 @@ import pandas as pd
 
 from lstmext.arrays import Array
 from lstmext.errors import InputError
-from lstmext.io.tables import dates
+from lstmext.io.tables import dates, future
 from lstmext.io.tables.cells import shown
 from lstmext.io.tables.columns import Cells, Column, Sheet, folded
 from lstmext.io.tables.dates import Reading
 
 KEEP_ORDER = "--keep-order takes the rows as they stand"
-_UNITS = {"year": "yr", "month": "mo|mon|mnth", "day": "dy", "hour": "hr", "minute": "mn", "second": "sec"}
+_DAY_UNITS = {"year": "yr", "quarter": "qtr", "month": "mo|mon|mnth", "week": "wk", "doy": "day ?of ?year", "day": "dy"}
+_CLOCK_UNITS = {"hour": "hr", "minute": "min|mn", "second": "sec"}
+_UNITS = _DAY_UNITS | _CLOCK_UNITS
+_OF_TIME = re.compile(
+    rf"(.*[ _])?({'|'.join([*_UNITS, *_UNITS.values()])}|time|date|weekday|day_?of_?week|dow)s?([ _(].*)?"
+)
 _COUNT = re.compile(
     r"(t|time|(time[ _]?)?(step|idx|index)|(time[ _](in[ _])?)?cycles?|period|year|seconds)( ?[(\[].*)?"
 )
 _ROUND = re.compile(r"(quarter|month|week|day|hour|minute|second)s?( ?[(\[].*)?")  # which may start again
 _MONTHS = {name.lower(): number for number, name in enumerate(calendar.month_abbr)}
-_ZONE = re.compile(r"(?<=:\d\d)(\.\d+)?\s?(Z|UTC|[-+]\d\d:?\d\d)$")
 
 # A date or a count gives the rows their order. A round, such as the hour alone, and words only label them.
 Kind = Literal["dates", "split", "count", "round", "words"]
@@ -34,10 +38,11 @@ class TimeColumns(NamedTuple):
     kind: Kind
     main: int
     parts: Mapping[str, int] = {}  # the year, the month and so on; or a "time" of day
+    others: Sequence[int] = ()  # further columns of dates
 
     @property
     def places(self) -> set[int]:
-        return {self.main, *self.parts.values()}
+        return {self.main, *self.parts.values(), *self.others}
 
 
 def time_columns(sheet: Sheet, taken: Collection[int]) -> TimeColumns | None:
@@ -48,12 +53,12 @@ def time_columns(sheet: Sheet, taken: Collection[int]) -> TimeColumns | None:
         unit: at for unit, short in _UNITS.items() for at, name in named[::-1] if re.fullmatch(f"{unit}|{short}", name)
     }
     times = [place for place, column in columns if column.role == "times of day"]
-    clock: dict[str, int] = (
-        {"time": times[0]} if times else {unit: parts[unit] for unit in ("hour", "minute", "second") if unit in parts}
-    )
-    if dated := [place for place, column in columns if column.role == "dates"]:
-        return TimeColumns("dates", dated[0], clock)
-    if parts.keys() >= {"year", "month"}:
+    dated = [place for place, column in columns if column.role == "dates"]
+    times += [place for place, name in named if name == "time" and place in dated[1:]]  # such as 18.00.00
+    clock = {"time": times[0]} if times else {unit: parts[unit] for unit in _CLOCK_UNITS if unit in parts}
+    if dated:
+        return TimeColumns("dates", dated[0], clock, [place for place in dated[1:] if place not in times])
+    if "year" in parts and parts.keys() & {"quarter", "month", "week", "doy"}:
         return TimeColumns("split", parts["year"], parts | clock)
     numbers = [(at, name) for at, name in named if at not in taken and sheet.columns[at].role in ("numbers", "index")]
     candidates: dict[Kind, list[int]] = {
@@ -82,6 +87,7 @@ class Timeline:
         self._form: str | None = None
         self._ahead: dict[tuple[bytes, int, bool], tuple[Array, Array] | None] = {}
         self.moments: Array | None = None
+        self.runs_one_way = True  # as the table has its rows
         self.order = np.argsort(series, kind="stable")
         try:
             self._read(keeps_order)
@@ -110,13 +116,11 @@ class Timeline:
                 f"on that. Write them as 2024-03-14; or {KEEP_ORDER}"
             )
         self._check_distinct(keys, orders[0])
-        if (
-            kind in ("dates", "split")
-            or self._runs_one_way(keys)
-            or (kind == "count" and self._is_even(keys, orders[0]))
-        ):
+        self.runs_one_way = self._runs_one_way(keys)
+        is_doubtful = kind == "count" or readings[0].form == dates.MONTH_AND_YEAR
+        if self.runs_one_way or (kind != "round" and (not is_doubtful or self._is_even(keys, orders[0]))):
             self.order = orders[0]
-        elif kind == "count":
+        elif is_doubtful:
             raise InputError(
                 f"column {self.name} seems to count time, but it goes up and down. Sort the rows; or {KEEP_ORDER}"
             )
@@ -124,7 +128,7 @@ class Timeline:
     def _of_main(self) -> list[Reading]:
         texts = self._texts
         if self._columns[self._found.main].role == "times of day":
-            return [Reading(_since_midnight(texts) / np.timedelta64(1, "s"))]
+            return [Reading(self._clock(self._found.main) / np.timedelta64(1, "s"))]
         if texts.isna().any() or not (found := dates.readings(texts)):
             wrong = int(texts.isna().argmax()) if texts.isna().any() else dates.first_unreadable(texts)
             problem = (
@@ -151,9 +155,21 @@ class Timeline:
         return numbers
 
     def _of_parts(self) -> Reading:
-        parts = {unit: self._part(unit) for unit in ("year", "month", "day") if unit in self._found.parts}
-        parts["year"] = parts["year"].where(parts["year"] > 99, parts["year"] + 2000)  # as if it were counted from 0
-        moments = pd.to_datetime(pd.DataFrame({"day": 1} | parts), errors="coerce")
+        """A year that starts in another month than January, as a fiscal one does, is moved so that its months rise."""
+        known, year = self._found.parts, self._part("year")
+        year = year if (year > 99).any() else pd.Series(dates.full_years(year.to_numpy()), year.index)
+        unit = next(unit for unit in ("doy", "month", "week", "quarter") if unit in known)
+        month: Any = self._part(unit) if unit == "month" else 3 * self._part(unit) - 2 if unit == "quarter" else 1
+        day = self._part("day") if unit == "month" and "day" in known else 1
+        if unit == "month" and "day" not in known and (month.diff()[1:] % 12 == 1).all():
+            year = year + (month < month.iloc[np.argmax(year.diff() > 0)]) * bool(
+                (month.diff()[year.diff() == 0] < 0).any()
+            )
+        moments = pd.to_datetime(pd.DataFrame({"year": year, "month": month, "day": day}), errors="coerce")
+        if unit == "doy":
+            moments += pd.to_timedelta(self._part(unit) - 1, unit="D")
+        elif unit == "week":  # its Monday, as ISO counts
+            moments += pd.to_timedelta(7 * self._part(unit) - 4 - (moments.dt.day_of_week + 3) % 7, unit="D")
         if moments.isna().any():
             row = self._cells.row_names[moments.isna().argmax()]
             raise InputError(f"the year, month and day of row {row} are no date. Correct them; or {KEEP_ORDER}")
@@ -163,18 +179,33 @@ class Timeline:
     def _with_clock(self, readings: list[Reading]) -> list[Reading]:
         """Where the dates alone repeat, other columns may have the time of day."""
         parts, days = self._found.parts, readings[0].moments
-        units = [unit for unit in ("hour", "minute", "second") if unit in parts]
-        if not ("time" in parts or units) or not self._repeated(days, self._sorted(days)).size:
+        clock = np.zeros(len(days), "m8[s]")
+        for unit in (unit for unit in ("time", *_CLOCK_UNITS) if unit in parts):
+            if self._repeated(days + clock, self._sorted(days + clock)).size:
+                clock = clock + (self._clock(parts[unit]) if unit == "time" else self._spans(unit))
+        if not clock.any():
             return readings
-        if "time" in parts:
-            clock = _since_midnight(self._cells.others[parts["time"]])
-        else:
-            clock = np.sum([pd.to_timedelta(self._part(unit), unit=unit).to_numpy() for unit in units], axis=0)
         readings, _ = self._likeliest([Reading(one.moments + clock, dates.ISO) for one in readings])
         self._texts = (
             self._texts.astype(str) + " " + pd.Series(np.datetime64("2000-01-01") + clock).dt.strftime("%H:%M:%S")
         )
         return readings
+
+    def _clock(self, place: int) -> Array:
+        try:
+            return dates.since_midnight(self._cells.others[place])
+        except ValueError as error:
+            name = self._columns[place].name
+            raise InputError(
+                f"column {name} holds what is no time of day ({error}). Correct it; or {KEEP_ORDER}"
+            ) from None
+
+    def _spans(self, unit: str) -> Array:
+        """Hours may be written with their minutes, as 1330."""
+        numbers = self._part(unit)
+        if unit == "hour" and numbers.max() > 25:
+            numbers, unit = numbers // 100 * 60 + numbers % 100, "minute"
+        return np.asarray(pd.to_timedelta(numbers, unit=unit).to_numpy())
 
     def _likeliest(self, readings: list[Reading]) -> tuple[list[Reading], list[Array]]:
         """Of such as 01/02/2024, those that keep a pace, and then those that run one way. Also each one's order."""
@@ -221,47 +252,8 @@ class Timeline:
             return None
         recent = slice(max(series.start, series.stop - dates.ROWS_THAT_SHOW_THE_PACE), series.stop)
         if (key := (self.moments[recent].tobytes(), steps, as_written)) not in self._ahead:
-            ahead = dates.following(self._local(recent), steps)
-            self._ahead[key] = None if ahead is None else (self._as_labels(ahead, recent.stop - 1, as_written), ahead)
+            self._ahead[key] = future.after(self.labels[recent], self.moments[recent], steps, self._form, as_written)
         return self._ahead[key]
-
-    def _local(self, rows: slice) -> Array:
-        """Days keep their pace by the clock on the wall, and not by UTC."""
-        assert self.moments is not None
-        labels = self.labels[rows]
-        if getattr(labels[-1], "tzinfo", None) or (isinstance(labels[-1], str) and _ZONE.search(labels[-1])):
-            return np.array([pd.Timestamp(label).tz_localize(None).to_datetime64() for label in labels])
-        return np.asarray(self.moments[rows])
-
-    def _as_labels(self, ahead: Array, like: int, as_written: bool) -> Array:
-        """Of the same type as the table's own, and in ISO's form unless they are to be `as_written`."""
-        example = self.labels[like]
-        if ahead.dtype.kind != "M":
-            return ahead.round(12).astype(str).astype(object) if isinstance(example, str) else ahead
-        index = pd.DatetimeIndex(ahead)
-        if self._form is None:
-            if isinstance(example, pd.Period):
-                return np.asarray(index.to_period(example.freq).to_numpy())
-            zone = getattr(example, "tzinfo", None)
-            return np.asarray(index.tz_localize(zone, np.zeros(len(index), bool), "shift_forward").to_numpy())
-        form = self._form if self._form not in (dates.ISO, "mixed") else "%Y-%m" if len(str(example)) == 7 else None
-        has_time = len(str(example)) > 10 and self._form == dates.ISO
-        texts = (
-            index.strftime(form)
-            if as_written and form
-            else index.strftime("%Y-%m-%d %H:%M:%S")
-            if has_time
-            else index.astype(str)
-        )
-        return np.asarray(texts.to_numpy(object))
-
-
-def _since_midnight(texts: Any) -> Array:
-    codes, distinct = texts.astype(str).factorize()
-    moments = pd.to_datetime("2000-01-01 " + distinct, format="mixed", errors="coerce")
-    if moments.isna().any() or (codes < 0).any():
-        raise InputError(f"{shown(distinct[moments.isna().argmax()])} is no time of day. Correct it; or {KEEP_ORDER}")
-    return np.asarray((moments - pd.Timestamp("2000-01-01")).to_numpy()[codes])
 
 
 def likely_id(columns: Sequence[Column], cells: Cells, keys: Array, series: Array) -> int | None:
@@ -269,6 +261,8 @@ def likely_id(columns: Sequence[Column], cells: Cells, keys: Array, series: Arra
     times, ranks = pd.factorize(keys)[0] * (series.max() + 1) + series, {}
     for place, texts in cells.others.items():
         codes, distinct = texts.factorize()
+        if _OF_TIME.fullmatch(folded(columns[place].name)):
+            continue
         if 2 * len(distinct) <= len(codes) and pd.Series(times * (len(distinct) + 1) + codes).is_unique:
             ranks[place] = (
                 len(distinct),
