@@ -101,7 +101,7 @@ class Labeller:
         if undated and is_alone and sum(map(len, undated)) == len(rows):
             return None
         if undated:
-            found = found if found.dtype.kind in "fMO" else found.astype(object)
+            found = found if found.dtype.kind in "fmMO" else found.astype(object)
             found[np.concatenate(undated)] = None
         return np.asarray(found)
 

@@ -50,8 +50,6 @@ class TableRun:
         options, is_summary = self.options, self.core.program.is_summary
         if options.forecast:
             return self._forecast(options.forecast)
-        if set(self.table.fed) - {None} and len(self.core.program.outputs) == 1:
-            self._feed.check_scales_both_ways()
         if windows := self._windows():
             return self._of_windows(windows)
         if options.hop or options.score:

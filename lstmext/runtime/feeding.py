@@ -48,14 +48,6 @@ class Feed:
     def is_stepped(self) -> bool:
         return is_stepped(self.core)
 
-    def check_scales_both_ways(self) -> None:
-        """For a y that predicts features, and so must be in their units."""
-        if bool(has_x := scaling.x_scaler(self.core.spec, self.main)) != bool(scaling.y_scaler(self.core.spec, 0)):
-            raise InputError(
-                f"y predicts a feature, but only {'x' if has_x else 'y'} has a scaler. Give both, as --scale-x and "
-                "--scale-y; one that changes nothing has offset 0 and scale 1"
-            )
-
     def window(self, keeps_length: bool) -> int | None:
         """With `keeps_length`, the default is the length that the file was built for."""
         if self.options.window or self.port.kind == "vector":

@@ -13,6 +13,7 @@ from lstmext.arrays import Array
 from lstmext.backends.signature import alone_or_all
 from lstmext.errors import InputError, listed
 from lstmext.io.tables.table import Table, of_array
+from lstmext.ir import scaling
 from lstmext.options import Options, options_of
 from lstmext.runtime import series
 from lstmext.runtime.core import Core
@@ -107,7 +108,11 @@ def _check_feeds_back(feed: Feed, table: Table, lead: int) -> None:
         raise InputError(
             "a target that is a feature can't be forecast with --lead 0, since its own row would be needed"
         )
-    feed.check_scales_both_ways()
+    if bool(has_x := scaling.x_scaler(feed.core.spec, feed.main)) != bool(scaling.y_scaler(feed.core.spec, 0)):
+        raise InputError(
+            f"a forecast feeds y back as x, but only {'x' if has_x else 'y'} has a scaler. Give both, as --scale-x and "
+            "--scale-y; one that changes nothing has offset 0 and scale 1"
+        )
 
 
 def _rows_around(table: Table, known: int, steps: int, lead: int, is_all_read: bool) -> Array:

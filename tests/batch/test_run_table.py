@@ -163,8 +163,11 @@ def test_a_target_needs_the_scaler_that_is_its_own():
         lstmext.run_table(
             model, TABLE, scale_x=scaler, scale_y={"offset": 1, "scale": 4, "columns": "Load"}, target="Temp"
         )
-    with pytest.raises(InputError, match="only x has a scaler"):
-        lstmext.run_table(model, TABLE, scale_x=scaler, target="Temp")
+
+
+def test_an_index_of_durations_gives_the_order():
+    model, table = headed_model(steps=4), TABLE[["Load"]].set_axis(pd.to_timedelta(range(20), "s"))
+    close(lstmext.run_table(model, table[::-1], target="Load").Load, model.predict(X[:, :1], window=4)[:, 0])
 
 
 def test_many_series_without_dates_do_not_run_as_one():

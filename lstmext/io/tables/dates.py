@@ -42,6 +42,8 @@ def readings(labels: Any) -> list[Reading]:
     """Each way in which all of a Series can be read."""
     if isinstance(labels.dtype, pd.PeriodDtype):
         return [Reading(labels.dt.to_timestamp().to_numpy())]
+    if labels.dtype.kind == "m":
+        return [Reading(labels.dt.total_seconds().to_numpy())]
     if labels.dtype.kind == "M":
         return [Reading(_in_utc(labels))]
     texts, found = _in_usual_words(labels if isinstance(labels.iloc[0], str) else labels.astype(str)), []

@@ -68,6 +68,6 @@ def _column(sample: Any) -> Column:
 
 
 def _role_by_type(sample: Any) -> Role | None:
-    if sample.dtype.kind == "M" or isinstance(sample.dtype, pd.PeriodDtype):
+    if sample.dtype.kind in "mM" or isinstance(sample.dtype, pd.PeriodDtype):
         return "dates"
     return "numbers" if pd.api.types.is_numeric_dtype(sample) else None

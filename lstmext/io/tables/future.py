@@ -21,6 +21,8 @@ def after(labels: Array, moments: Array, steps: int, form: str | None, as_writte
         if (pace := dates.pace_of(moments)) is None:
             return None
         numbers = moments[-1] + pace * np.arange(1, steps + 1)
+        if labels.dtype.kind == "m":
+            return pd.to_timedelta(numbers, "s").to_numpy(), numbers
         return numbers.round(12).astype(str).astype(object) if isinstance(last, str) else numbers, numbers
     zone = pd.Timestamp(last).tzinfo if isinstance(last, str) and _ZONE.search(last) else getattr(last, "tzinfo", None)
     # Days keep their pace by the clock on the wall, and hours by UTC.
