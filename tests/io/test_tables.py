@@ -359,6 +359,7 @@ def test_a_time_that_repeats_names_the_column_of_the_series(read, name, times):
 def test_an_id_that_is_spelt_two_ways_is_refused(read):
     with pytest.raises(InputError, match="may be one series"):
         read("t,s,v\n1,north,.5\n2,North,.5\n3,north,.5", 1, id="s")
+    assert len(read("t,s,v\n1,\u00e9,.5\n2,e\u0301,.5", 1, id="s").series) == 1
     assert len(read("t,s,v\n1,aB,.5\n1,Ab,.5", 1, id="s").series) == 2
 
 

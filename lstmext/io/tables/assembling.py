@@ -100,8 +100,8 @@ def _series_of(sheet: Sheet, cells: Cells, places: Sequence[int]) -> tuple[Array
         codes, distinct = cells.others[place].factorize()
         if (codes < 0).any():
             raise InputError(f"row {cells.row_names[codes.argmin()]} has no {sheet.columns[place].name}; fill it in")
-        texts = np.asarray(distinct.astype(str), str)
-        ranks = np.lexsort((texts, pd.to_numeric(texts.astype(object), errors="coerce"))).argsort()
+        texts, alike = np.unique(np.asarray(distinct.astype(str).str.normalize("NFC"), str), return_inverse=True)
+        ranks = np.lexsort((texts, pd.to_numeric(texts.astype(object), errors="coerce"))).argsort()[alike]
         series = np.unique(series * len(distinct) + ranks[codes], return_inverse=True)[1]
     firsts = np.unique(series, return_index=True)[1] if places else series[:0]
     return series, {sheet.columns[place].name: cells.others[place].to_numpy()[firsts] for place in places}
