@@ -1,6 +1,7 @@
 """What the commands share: options, and turning a failure into one message."""
 
 import os
+import re
 import sys
 import time
 import warnings
@@ -14,6 +15,7 @@ import click
 from lstmext import InputError, ModelError
 from lstmext.backends import BACKENDS
 from lstmext.errors import printable
+from lstmext.options import SPEECH
 from lstmext.runtime.precisions import PRECISIONS
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -128,6 +130,15 @@ class Command(click.Command):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.context_settings["help_option_names"] = ["-h", "--help"]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """--segments may do without its number, and then a file that follows is no value of its."""
+        pairs = zip(args, [*args[1:], ""], strict=False)
+        args = [
+            f"{word}={SPEECH}" if word == "--segments" and not re.fullmatch(r"[-+.\de]+", after) else word
+            for word, after in pairs
+        ]
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}

@@ -42,12 +42,7 @@ sound_options = grouped(
     click.option("--knobs", metavar="A,B", help="The settings of a plug-in model's knobs."),
     click.option("--gain", type=float, metavar="DB", help="Change the level of the sound that comes out."),
     click.option(
-        "--segments",
-        type=float,
-        is_flag=False,
-        flag_value=SPEECH,
-        metavar="[P]",
-        help=f"Give the times at which a probability passes P, or {SPEECH}.",
+        "--segments", type=float, metavar="[P]", help=f"Give the times at which a probability passes P, or {SPEECH}."
     ),
     _switch("mono", "Mix the channels down."),
     click.option("--frame", type=COUNT, metavar="N", help="Make each step N samples; it needs --hop."),

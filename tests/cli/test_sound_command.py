@@ -131,6 +131,7 @@ def test_silero_needs_no_option_and_has_a_branch_for_8_khz():
         assert (
             Path(f"out/{rate}.csv").read_text() == lstmext_command(f"run vad.onnx in/{rate}.wav -o -").stdout == wanted
         )
+    assert "start" in lstmext_command("run vad.onnx --segments in.wav -o -").stdout
     assert "8000 or 16000" in lstmext_command("run vad.onnx in.wav --set sr=48000", 1).stderr
 
 
