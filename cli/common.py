@@ -14,7 +14,7 @@ import click
 
 from lstmext import InputError, ModelError
 from lstmext.backends import BACKENDS
-from lstmext.errors import printable
+from lstmext.errors import errors_go_to_a_terminal, printable
 from lstmext.options import SPEECH
 from lstmext.runtime.precisions import PRECISIONS
 
@@ -110,7 +110,7 @@ def note(message: object) -> None:
 def progress() -> Iterator[Callable[[float], None]]:
     """The function takes the share that is done. A bar appears on a terminal once a run has proved long."""
     start, bars = time.monotonic(), list[Any]()
-    is_seen = bool(sys.stderr) and not sys.stderr.closed and sys.stderr.isatty()
+    is_seen = errors_go_to_a_terminal()
     with ExitStack() as stack:
 
         def advance(done: float) -> None:

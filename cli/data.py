@@ -13,9 +13,8 @@ from lstmext.batch.labelling import describe
 from lstmext.batch.results import Piece
 from lstmext.batch.sounds import SoundRun, core_for
 from lstmext.batch.tabular import TableRun
-from lstmext.io.kinds import source_of
 from lstmext.options import Options
-from lstmext.runtime.forecasting import Pause
+from lstmext.runtime.core import Pause
 from lstmext.runtime.model import core_of
 
 from .common import echo, progress
@@ -25,8 +24,7 @@ ROWS_IN_A_PREVIEW = 10
 
 
 def started(model: LSTM, source: Path, options: Options, threads: int | None, pause: Pause) -> TableRun | SoundRun:
-    core = core_for(core_of(model), str(source), options) if source_of(source.name) == "sound" else core_of(model)
-    return data_files.start(core, str(source), options, threads, pause)
+    return data_files.start(core_for(core_of(model), str(source), options), str(source), options, threads, pause)
 
 
 def run_data(
@@ -35,6 +33,8 @@ def run_data(
     lines = list[str]()
     with naming(source), progress() as advance:
         run = started(model, source, options, threads, advance)
+        if picture and isinstance(run, TableRun):
+            run.keep()
         if output:
             with written(output) as file:
                 run.write(file, str(output))

@@ -22,7 +22,7 @@ RESULT_COLOURS = ["black", "teal", "crimson", "navy", "olive", "orchid", "peru",
 
 
 def draw(run: TableRun | SoundRun, title: str, path: Path) -> None:
-    """This takes a run of its own, so that one which is written need not be kept."""
+    """A sound is run again, since its results may be too long to keep."""
     if isinstance(run, SoundRun):
         _draw_sound(run, title + f", channel 1 of {run.channels}" * (run.channels > 1), path)
     else:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -38,6 +39,10 @@ def listed(names: Iterable[object], most: int = 12) -> str:
     """Join names for a message, cutting a long list short."""
     words = [str(name) for name in names]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def errors_go_to_a_terminal() -> bool:
+    return bool(sys.stderr) and not sys.stderr.closed and sys.stderr.isatty()
 
 
 def warn(message: str) -> None:

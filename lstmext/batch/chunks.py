@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from lstmext.backends.layouts import Layout, features_of
 from lstmext.backends.signature import each_output
 from lstmext.batch.inputs import Call, OnDisk
 from lstmext.io import npy
-from lstmext.runtime.core import Core
+from lstmext.runtime.core import Core, Pause
 from lstmext.state import parts_of, state_of
 
 CHUNK_BYTES = 8 << 20  # of x and y together
@@ -47,9 +47,9 @@ def is_worth_chunks(core: Core, call: Call) -> bool:
 
 
 def write_in_chunks(
-    core: Core, call: Call, file: IO[bytes], threads: int | None, keep_state: bool, pause: Callable[[float], None]
+    core: Core, call: Call, file: IO[bytes], threads: int | None, keep_state: bool, pause: Pause
 ) -> Carried:
-    """Write y as a .npy, and return the final state if it is to be kept. `pause` hears how much is done."""
+    """Write y as a .npy, and return the final state if it is to be kept."""
     layout = layout_of(core, call)
     lengths: Any = np.broadcast_to(layout.steps[0], layout.rows)
     if call.lengths is not None:

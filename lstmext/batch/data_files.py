@@ -14,8 +14,7 @@ from lstmext.errors import InputError
 from lstmext.io.files import FilePath, replacing
 from lstmext.io.kinds import WRITTEN_SOUNDS, source_of
 from lstmext.options import Options, options_of
-from lstmext.runtime.core import Core
-from lstmext.runtime.forecasting import Pause
+from lstmext.runtime.core import Core, Pause
 from lstmext.runtime.model import LSTM, core_of, scaled
 from lstmext.runtime.series import is_frame
 

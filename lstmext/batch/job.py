@@ -17,10 +17,9 @@ from lstmext.batch.labelling import Scores
 from lstmext.batch.ledger import Ledger
 from lstmext.batch.sounds import core_for
 from lstmext.batch.tasks import Item, Outcome, run_task
-from lstmext.errors import InputError, warn
+from lstmext.errors import InputError, errors_go_to_a_terminal, warn
 from lstmext.io import atomic
 from lstmext.io.files import FilePath, check_folder
-from lstmext.io.kinds import source_of
 from lstmext.options import Options, options_of
 from lstmext.runtime.core import Core
 from lstmext.runtime.model import LSTM, core_of
@@ -101,14 +100,16 @@ def run_job(
     atomic.sweep(out_dir)  # the work may need the room
     ledger.tidy()
 
-    by_core = {core: todo} if core.at_8_khz is None else _by_core(core, todo, options)
+    by_core: dict[Core, list[Item]] = {}
+    for item in todo:
+        by_core.setdefault(core_for(core, item.source, options), []).append(item)
     work = {one: planning.cut_tasks(own, workers) for one, own in by_core.items()}
     tasks = [task for own in work.values() for task in own]
     scores: dict[str, Scores] = {}
     failures: dict[str, Exception] = {}
     lost: list[tuple[list[Item], Exception]] = []
     threads = threads or max(1, cpu_threads.default_count() // max(1, min(workers, len(tasks))))
-    hidden = not (progress and sys.stderr and not sys.stderr.closed and sys.stderr.isatty())
+    hidden = not (progress and errors_go_to_a_terminal())
     unrecorded = {id(task): task for task in tasks}
     try:
         with (
@@ -138,14 +139,6 @@ def run_job(
         ignored,
         {item.source: scores[item.source] for item in todo if item.source in scores},
     )
-
-
-def _by_core(core: Core, items: list[Item], options: Options) -> dict[Core, list[Item]]:
-    found: dict[Core, list[Item]] = {}
-    for item in items:
-        own = core_for(core, item.source, options) if source_of(item.source) == "sound" else core
-        found.setdefault(own, []).append(item)
-    return found
 
 
 def _unwritten(lost: list[tuple[list[Item], Exception]]) -> dict[str, Exception]:

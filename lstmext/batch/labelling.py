@@ -22,9 +22,8 @@ class Labeller:
     def __init__(self, table: Table, options: Options) -> None:
         self.table, self._options = table, options
         self.lead = lead_of(table, options) if table.targets else 0
-        self._sums: dict[
-            str, Array
-        ] = {}  # of ones, absolute errors and squared errors; for the model, and the last value
+        # The sums of ones, of absolute errors and of squared errors: a row for the model, and one for the last value.
+        self._sums: dict[str, Array] = {}
 
     @property
     def scores(self) -> Scores:
@@ -88,9 +87,8 @@ class Labeller:
             return None
         beyond = rows - table.bounds[series + 1]
         found, late = known[np.minimum(rows, len(known) - 1)], np.flatnonzero(beyond >= 0)
-        is_alone = bool(self._options.forecast) and len(late) == len(
-            rows
-        )  # then there is no form of the table's to keep
+        # Dates that stand beside none of the table's own need not keep their form.
+        is_alone = bool(self._options.forecast) and len(late) == len(rows)
         undated = list[Array]()
         for places in np.split(late, np.flatnonzero(np.diff(series[late])) + 1) if late.size else ():
             own = slice(*table.bounds[series[places[0]] :][:2])

@@ -12,14 +12,14 @@ from lstmext.batch import chunks
 from lstmext.batch.chunks import Carried
 from lstmext.batch.inputs import Call
 from lstmext.io import npy
-from lstmext.runtime.core import Core
+from lstmext.runtime.core import Core, Pause
 
 Contents = Literal["y", "outputs", "outputs and state"]  # the first is a .npy
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 
 def run_and_write(
-    core: Core, call: Call, file: IO[bytes], contents: Contents, threads: int | None, pause: Callable[[float], None]
+    core: Core, call: Call, file: IO[bytes], contents: Contents, threads: int | None, pause: Pause
 ) -> None:
     if not chunks.is_worth_chunks(core, call):
         write(file, contents, *chunks.run_whole(core, call, threads))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import islice
 from stat import S_ISDIR, S_ISREG
 from typing import NamedTuple
 
@@ -119,8 +118,8 @@ def first_table(inputs: Iterable[FilePath]) -> str | None:
             if os.path.isdir(path)
             else [path]
         )
-        if tables := list(islice(filter(_is_table, names), 1)):
-            return tables[0]
+        if table := next(filter(_is_table, names), None):
+            return table
     return None
 
 

@@ -15,13 +15,12 @@ from lstmext.batch.results import Piece, by_step, frame_of, names_for
 from lstmext.batch.segments import segments_of
 from lstmext.errors import InputError
 from lstmext.io import npy, signals, sound
-from lstmext.io.kinds import WRITTEN_SOUNDS
+from lstmext.io.kinds import WRITTEN_SOUNDS, source_of
 from lstmext.io.tables.writing import write_csv
 from lstmext.ir.clocks import Clock
 from lstmext.ir.program import Program
 from lstmext.options import Options
-from lstmext.runtime.core import Core
-from lstmext.runtime.forecasting import Pause
+from lstmext.runtime.core import Core, Pause
 
 MOST_SAMPLES_IN_A_BLOCK = 1 << 18
 SECONDS_TO_SETTLE = 0.5
@@ -37,7 +36,7 @@ def gives_sound(program: Program, options: Options) -> bool:
 
 def core_for(core: Core, path: str, options: Options) -> Core:
     """Its file's own branch for 8 kHz, if it has one, the sound has that rate, and the user has not chosen."""
-    if core.at_8_khz and not (options.frame or options.hop or options.rate):
+    if core.at_8_khz and source_of(path) == "sound" and not (options.frame or options.hop or options.rate):
         with suppress(InputError, OSError):  # the run says what is wrong with the sound
             if sound.header_of(path).rate == 8000:
                 (other := core.at_8_khz()).observers = core.observers
@@ -139,11 +138,8 @@ class SoundRun:
         for x in [np.concatenate(list(self._steps()), axis=1)] if program.looks_ahead else self._steps():
             y, state = core.run(x, state, batch_first=True, threads=self._threads)
             rows, last_seen = by_step(core, each_output(y), x.shape[1])
-            rows = (
-                rows * 10 ** (self.options.gain / 20)
-                if self.options.gain and gives_sound(program, self.options)
-                else rows
-            )
+            if self.options.gain and gives_sound(program, self.options):
+                rows = rows * 10 ** (self.options.gain / 20)
             piece, done = Piece(rows.swapaxes(0, 1), done + last_seen), done + x.shape[1]
             if not program.is_summary:
                 yield piece

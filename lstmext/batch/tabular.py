@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from typing import IO, Any
 
@@ -24,9 +23,8 @@ from lstmext.io.tables.writing import write_csv
 from lstmext.ir import scaling
 from lstmext.options import Options
 from lstmext.runtime import forecasting, ragged
-from lstmext.runtime.core import Core
-from lstmext.runtime.feeding import Feed
-from lstmext.runtime.forecasting import Pause
+from lstmext.runtime.core import Core, Pause
+from lstmext.runtime.feeding import Feed, is_stepped
 from lstmext.runtime.series import arrays_of, check_is_one_sequence
 from lstmext.runtime.stream import open_stream
 from lstmext.runtime.windows import Windows
@@ -44,9 +42,15 @@ class TableRun:
             raise InputError("--lead says where a target lies, so it needs --target")
         forecasting.check_size(core, options.forecast or 0)
         self.table = _array(self._feed, source) if is_array else _table(self._feed, source)
-        self.labeller = Labeller(self.table, options)
+        self.labeller, self._kept = Labeller(self.table, options), list[Piece]()
+
+    def keep(self) -> None:
+        """Run now, for results that are wanted more than once."""
+        self._kept = list(self.pieces())
 
     def pieces(self) -> Iterator[Piece]:
+        if self._kept:
+            return iter(self._kept)
         options, is_summary = self.options, self.core.program.is_summary
         if options.forecast:
             return self._forecast(options.forecast)
@@ -55,15 +59,15 @@ class TableRun:
         if options.hop or options.score:
             reason = "--hop is the distance between windows" if options.hop else "a score is of a window"
             raise InputError(f"{reason}, so it needs --window")
-        if self.table.targets and is_summary and self.labeller.lead and not self._feed.is_stepped:
+        if self.table.targets and is_summary and self.labeller.lead and not is_stepped(self.core):
             raise InputError(
                 "the model gives one result for a sequence, so a back-test needs the --window of its training"
             )
         self.table.check_read()
-        return self._at_each_step() if is_summary and self._feed.is_stepped else self._whole()
+        return self._at_each_step() if is_summary and is_stepped(self.core) else self._whole()
 
-    def write(self, file: IO[bytes], name: str, pieces: Iterable[Piece] | None = None) -> None:
-        pieces = self.pieces() if pieces is None else pieces
+    def write(self, file: IO[bytes], name: str) -> None:
+        pieces = self.pieces()
         if name.lower().endswith(".npy"):
             npy.write(file, np.concatenate([self.labeller.scored(piece).y for piece in pieces]))
         else:
@@ -173,7 +177,7 @@ def _sheet(source: Any, options: Options) -> Sheet:
     from lstmext.io.tables.files import sheet_of
     from lstmext.io.tables.frames import FrameSheet
 
-    return sheet_of(os.fspath(source), options.decimal) if isinstance(source, str | os.PathLike) else FrameSheet(source)
+    return sheet_of(source, options.decimal) if isinstance(source, str) else FrameSheet(source)
 
 
 def _table(feed: Feed, source: Any) -> Table:
@@ -198,9 +202,9 @@ def _array(feed: Feed, path: str) -> Table:
         x = call.whole_x()
     if call.state or call.lengths is not None:
         raise InputError("windows, forecasts and CSV need one sequence, with no state or lengths")
-    if not (feed.port.kind == "vector" and x.shape[1:] == (feed.port.width,)) and not (
-        feed.may_lag and x.shape[1:] in ((), (1,))
-    ):
+    is_rows = feed.port.kind == "vector" and x.shape[1:] == (feed.port.width,)
+    is_lagged = feed.may_lag and x.shape[1:] in ((), (1,))
+    if not (is_rows or is_lagged):
         check_is_one_sequence(feed.core, xs := arrays_of(feed.core, x), ". Windows, forecasts and CSV need that")
         x = xs[0]
     if not x.size:

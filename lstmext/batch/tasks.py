@@ -28,7 +28,7 @@ from lstmext.io.files import replacing
 from lstmext.ir.program import Program
 from lstmext.locks import ForkSafeLock
 from lstmext.options import Options
-from lstmext.runtime.core import Core
+from lstmext.runtime.core import Core, Pause
 from lstmext.runtime.model import LSTM, core_of
 
 FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many like it
@@ -126,7 +126,7 @@ def _run_all(
     return failures, {place: one for place, one in scores.items() if one}
 
 
-def _run_alone(core: Core, item: Item, threads: int | None, pause: Callable[[float], None]) -> Scores:
+def _run_alone(core: Core, item: Item, threads: int | None, pause: Pause) -> Scores:
     if item.options:
         return data_files.run(core, item.source, item.output, item.options, threads, pause)
     with opened(item.source) as (file, size):

@@ -8,42 +8,9 @@ from lstmext.options import Source
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 WRITTEN_SOUNDS = (".wav", ".flac")
-SOUND_SUFFIXES = (
-    *WRITTEN_SOUNDS,
-    *(
-        ".mp3",
-        ".ogg",
-        ".oga",
-        ".opus",
-        ".aif",
-        ".aiff",
-        ".aifc",
-        ".au",
-        ".snd",
-        ".caf",
-        ".w64",
-        ".rf64",
-        ".wave",
-        ".bwf",
-    ),
-    *(
-        ".avr",
-        ".htk",
-        ".iff",
-        ".svx",
-        ".8svx",
-        ".ircam",
-        ".sf",
-        ".mp2",
-        ".nist",
-        ".sph",
-        ".paf",
-        ".pvf",
-        ".sd2",
-        ".sds",
-    ),
-    *(".voc", ".wve", ".xi"),
-)
+_OTHER_SOUNDS = """.mp3 .ogg .oga .opus .aif .aiff .aifc .au .snd .caf .w64 .rf64 .wave .bwf
+.avr .htk .iff .svx .8svx .ircam .sf .mp2 .nist .sph .paf .pvf .sd2 .sds .voc .wve .xi"""
+SOUND_SUFFIXES = (*WRITTEN_SOUNDS, *_OTHER_SOUNDS.split())
 _UNREAD = {
     ".m4a .aac .mp4 .wma .webm .mkv .mov .amr": "a kind of sound that is not read; convert it to .wav or .flac",
     ".raw .pcm": "sound with no header to give its rate and type; convert it to .wav",

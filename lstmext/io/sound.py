@@ -59,9 +59,8 @@ def header_of(path: str) -> Header:
     with _opened(path) as sound:
         limits.check("the sound's rate", sound.samplerate, limits.MOST_HERTZ, InputError)
         for stated, held in (map(int, sizes) for sizes in _CUT_SHORT.findall(sound.extra_info)):
-            if held + 1 < stated and not any(
-                stated in sizes for sizes in _UNKNOWN_SIZES
-            ):  # a byte of padding may be missing
+            is_unknown = any(stated in sizes for sizes in _UNKNOWN_SIZES)
+            if held + 1 < stated and not is_unknown:  # a byte of padding may be missing
                 raise InputError(
                     f"the sound is truncated: it holds {held:,} of the {stated:,} bytes that its header states"
                 )

@@ -48,7 +48,6 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.simplefilter("ignore", torch.jit.TracerWarning)  # `watching` finds those that matter
             warnings.filterwarnings("ignore", module="torch|lstmext")  # of batch sizes and such, which we lift
-            warnings.filterwarnings("ignore", ".*prim::Pa(ck|d)P")
             try:
                 # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
                 with traced_len(module) if free_axes else nullcontext():

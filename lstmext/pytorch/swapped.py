@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from torch import fx, nn
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
-from lstmext.arrays import Array
 from lstmext.errors import InputError, ModelError
+from lstmext.runtime import ragged
 from lstmext.runtime.model import LSTM
 from lstmext.runtime.precisions import Request
 
@@ -113,7 +112,7 @@ def _of_packed(model: LSTM, given: Any, state: Any) -> tuple[Any, Any]:
     if state and [part.shape for part in state] != shapes:
         raise InputError("the state does not fit the packed data")
     y, final = np.empty((len(data), model.output_size), data.dtype), [np.empty(shape, data.dtype) for shape in shapes]
-    for group in _like_lengths(lengths, data.shape[1] + y.shape[1]):
+    for group in map(np.array, ragged.groups(lengths.tolist(), _PADDED_VALUES // (data.shape[1] + y.shape[1]))):
         places = starts[: lengths[group[0]], None] + group
         is_real = np.arange(len(places))[:, None] < lengths[group]
         start = state and [part[:, rows[group]] for part in state]
@@ -122,15 +121,6 @@ def _of_packed(model: LSTM, given: Any, state: Any) -> tuple[Any, Any]:
         y[places[is_real]] = padded[is_real]
         final[0][:, rows[group]], final[1][:, rows[group]] = ended
     return given._replace(data=torch.from_numpy(y)), final
-
-
-def _like_lengths(lengths: Array, width: int) -> Iterator[Array]:
-    """Groups of rows, longest first, that are few enough to be padded to one length."""
-    first = 0
-    while first < len(lengths):
-        count = max(1, _PADDED_VALUES // (int(lengths[first]) * width))
-        yield np.arange(first, min(first + count, len(lengths)))
-        first += count
 
 
 class _Swapped:

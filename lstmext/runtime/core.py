@@ -15,6 +15,8 @@ from lstmext.ir.spec import Spec
 from lstmext.runtime.observers import Observers, observed
 from lstmext.runtime.precisions import Request, choose_precision
 
+Pause = Callable[[float], None]  # is told what share of the work is done, and may raise to stop it
+
 
 class Core:
     def __init__(self, spec: Spec, backend: str, path: str | None = None, precision: Request | None = None) -> None:

@@ -44,10 +44,6 @@ class Feed:
         """The numbers of columns that will do."""
         return [self.port.width, *[1] * self.may_lag]
 
-    @property
-    def is_stepped(self) -> bool:
-        return is_stepped(self.core)
-
     def window(self, keeps_length: bool) -> int | None:
         """With `keeps_length`, the default is the length that the file was built for."""
         if self.options.window or self.port.kind == "vector":
@@ -58,7 +54,7 @@ class Feed:
                 "can't carry that. To run each window from a fresh state, pass window= or --window"
             )
         # A stateful model's length is only how far it moved on in one call.
-        return self.port.steps if keeps_length and not self.is_stepped else None
+        return self.port.steps if keeps_length and not is_stepped(self.core) else None
 
     def steps(self, values: Array) -> Array:
         """Tokens have no axis of features."""

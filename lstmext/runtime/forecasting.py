@@ -16,11 +16,9 @@ from lstmext.io.tables.table import Table, of_array
 from lstmext.ir import scaling
 from lstmext.options import Options, options_of
 from lstmext.runtime import series
-from lstmext.runtime.core import Core
+from lstmext.runtime.core import Core, Pause
 from lstmext.runtime.feeding import Feed, horizon_of, lead_of
 from lstmext.runtime.stream import open_stream
-
-Pause = Callable[[float], None]  # is told what share of the work is done, and may raise to stop it
 
 
 def forecast_of(core: Core, history: Any, steps: int, window: int | None, columns: series.Columns) -> Array:

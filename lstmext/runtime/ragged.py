@@ -16,7 +16,8 @@ from lstmext.runtime.windows import VALUES_IN_A_PIECE
 def of_each(core: Core, sequences: Sequence[Array], vectors: Array | None = None, **options: Any) -> list[list[Array]]:
     """Each one's outputs. `vectors` has a row for each, if the model has such an input too."""
     program, results = core.program, [list[Array]() for _ in sequences]
-    for group in _groups(core, [len(sequence) for sequence in sequences]):
+    # Where a file itself takes lengths, padding shows in its results, so there must be none.
+    for group in groups(list(map(len, sequences)), steps_in_a_batch(core), pads=not program.takes_lengths):
         lengths, first = [len(sequences[place]) for place in group], sequences[group[0]]
         x = np.zeros((len(group), *first.shape), first.dtype)
         for row, place in zip(x, group, strict=True):
@@ -34,12 +35,12 @@ def steps_in_a_batch(core: Core) -> int:
     return max(1, VALUES_IN_A_PIECE // max(value.width for value in core.spec.values))
 
 
-def _groups(core: Core, lengths: list[int]) -> Iterator[list[int]]:
-    """Longest first. Where a file itself takes lengths, padding shows in its results, so there must be none."""
-    room, group = steps_in_a_batch(core), list[int]()
+def groups(lengths: list[int], room: int, pads: bool = True) -> Iterator[list[int]]:
+    """The places of rows that can share a batch of `room` steps, longest first."""
+    group = list[int]()
     for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
         longest = lengths[group[0]] if group else 0
-        if group and (longest * (len(group) + 1) > room or (core.program.takes_lengths and lengths[place] != longest)):
+        if group and (longest * (len(group) + 1) > room or (not pads and lengths[place] != longest)):
             yield group
             group = []
         group.append(place)

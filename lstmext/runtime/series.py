@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from lstmext.arrays import Array, real_array
 from lstmext.backends.layouts import features_of, label
 from lstmext.errors import InputError
@@ -21,9 +23,10 @@ _FRAMES = {"DataFrame", "LazyFrame", "Series", "Table", "RecordBatch"}
 
 def is_frame(value: object) -> bool:
     """Of pandas, Polars or Arrow, or one of its columns."""
-    libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    kinds = {kind.__name__ for kind in type(value).__mro__}
-    return bool(libraries & {"pandas", "polars", "pyarrow"} and kinds & _FRAMES)
+    return not isinstance(value, np.ndarray) and any(
+        kind.__name__ in _FRAMES and kind.__module__.partition(".")[0] in ("pandas", "polars", "pyarrow")
+        for kind in type(value).__mro__
+    )
 
 
 def table_in(core: Core, frame: Any, widths: Sequence[int], given: Options) -> Table:

@@ -3,8 +3,6 @@
 import io
 import json
 import os
-import tracemalloc
-from contextlib import contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,7 +14,7 @@ import soundfile
 import lstmext
 from lstmext import ModelError, limits
 
-from builders import headed_model, lstmext_command, normal, torch_weights
+from builders import headed_model, lstmext_command, normal, torch_weights, within_megabytes
 
 ESCAPES = "\x1b]0;title\x07\x9b2J"
 
@@ -28,16 +26,6 @@ def folder(tmp_path, monkeypatch):
     headed_model(pooled=False).save("m.npz")
     Path("t.csv").write_text("Date,Load\n2024-01-01,1\n2024-01-02,2\n2024-01-03,3\n")
     lstmext_command("run m.npz t.csv")  # for its imports
-
-
-@contextmanager
-def within_megabytes(most):
-    tracemalloc.start()
-    try:
-        yield
-        assert tracemalloc.get_traced_memory()[1] < most << 20
-    finally:
-        tracemalloc.stop()
 
 
 def test_a_forecast_that_is_too_long():

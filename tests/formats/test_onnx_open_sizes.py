@@ -1,15 +1,12 @@
 """A size that the file leaves open costs no memory."""
 
-import tracemalloc
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 from onnx_graphs import graph, load, oracle
 
 from lstmext import ModelError
 
-from builders import normal
+from builders import normal, within_megabytes
 
 H = 24
 X = normal(3, 5, 4)
@@ -37,16 +34,6 @@ def batch_first(state):
     """The first guess at the layout takes this file's rows for steps, and gives them the larger stand-in."""
     body = f'{SIZES} {state} t = Transpose<perm=[1,0,2]>(x) f0 = LSTM<hidden_size={H}>(t, W, R, "", "", h, h)'
     return graph(f"{body} s = Squeeze(f0, one) y = Transpose<perm=[1,0,2]>(s)", "float[B,T,4] x", **OPERANDS)
-
-
-@contextmanager
-def within_megabytes(most):
-    tracemalloc.start()
-    try:
-        yield
-        assert tracemalloc.get_traced_memory()[1] < most << 20
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("kind", STATES)

@@ -95,9 +95,8 @@ class Chain:
         return results[0]
 
     def _given_mask(self, name: Word, layer: Layer, x: Tensor, values: Values) -> Tensor | None:
-        if (given := leaves([call.options.get("mask") for call in layer.calls[:1]] or None)[0]) is None or name.flag(
-            "mask"
-        ) is False:
+        given = leaves([call.options.get("mask") for call in layer.calls[:1]] or None)[0]
+        if given is None or name.flag("mask") is False:
             return None
         if isinstance(given, Ref):
             with suppress(ModelError):

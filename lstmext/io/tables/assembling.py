@@ -64,7 +64,8 @@ def choose(sheet: Sheet, wanted: Wanted) -> Choice:
 
 def table_of(sheet: Sheet, wanted: Wanted, may_sort: bool = True) -> Table:
     options, choice = wanted.options, choose(sheet, wanted)
-    time = timeline.time_columns(sheet, {place for places in choice for place in places})
+    taken = {place for places in choice for place in places}
+    time = timeline.time_columns(sheet, taken)
     cells = sheet.cells(
         {*choice.features, *choice.targets, *choice.static}, {*choice.ids, *(time.places if time else ())}
     )
@@ -73,7 +74,7 @@ def table_of(sheet: Sheet, wanted: Wanted, may_sort: bool = True) -> Table:
     series, ids = _series_of(sheet, cells, choice.ids)
     times = time and _timeline(time, sheet, cells, series, bool(options.keep_order), may_sort)
     if not (ids or options.keep_order or (time and time.kind in ("dates", "split", "count"))):
-        _check_is_one_series(sheet, {place for places in choice for place in places}, may_sort)
+        _check_is_one_series(sheet, taken, may_sort)
     order = times.order if times else np.argsort(series, kind="stable")
     bounds = np.searchsorted(series[order], np.arange(series.max() + 2))
 

@@ -112,9 +112,8 @@ def _header_and_start(cells: list[list[str]], kinds: list[list[Kind]], usual: li
         above_dates = any(usual[place] == "date" and kinds[start][place] in ("word", "blank") for place in valued)
         above_labels = usual[0] == "word" and _UNIT_OF_TIME.fullmatch(cells[start][0])
         return ([start], start + 1) if above_dates or above_labels else ([], start)
-    while (
-        start < first_whole and not cells[start][0] and set(cells[start]) <= {"", "-"}
-    ):  # units that there are none of
+    # A row of units may have only dashes.
+    while start < first_whole and not cells[start][0] and set(cells[start]) <= {"", "-"}:
         start += 1
     top = named[-1]
     while top - 1 in named:
