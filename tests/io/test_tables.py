@@ -100,6 +100,11 @@ def test_spaces_and_a_workbook(read, tmp_path):
         read(CLEAN, name="t.xlsx")
 
 
+def test_a_decimal_mark_leaves_a_workbooks_numbers_as_they_are(tmp_path):
+    pd.DataFrame({"v": [1.234, 2.345, 3.456]}).to_excel(path := tmp_path / "t.xlsx", index=False)
+    assert read_table(path, 1, decimal=",").values[:, 0].tolist() == [1.234, 2.345, 3.456]
+
+
 def test_a_header_of_several_rows_is_named_by_its_words_together(read):
     text = f"Price,Close,Close\nTicker,AAA,BBB\nDate,,\n{BODY}"
     assert read(text, 1, columns="Close BBB").values[:, 0].tolist() == [3000, 41000, 5]

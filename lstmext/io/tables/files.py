@@ -29,7 +29,7 @@ def sheet_of(path: str, decimal: Mark | None = None) -> Sheet:
         if path.lower().endswith(".parquet"):
             return FrameSheet(_parquet(file))
         if path.lower().endswith(".xlsx"):
-            return TextSheet(_workbook(file), path, decimal, ",")
+            return TextSheet(_workbook(file, decimal), path, decimal, ",")
         return TextSheet(_text(file), path, decimal, ",;\t|" + " " * path.lower().endswith(SPACED_SUFFIXES))
 
 
@@ -63,7 +63,7 @@ def _parquet(file: IO[bytes]) -> Any:
         raise InputError(f"the file is damaged, or is no .parquet table ({cause})") from cause
 
 
-def _workbook(file: IO[bytes]) -> str:
+def _workbook(file: IO[bytes], decimal: Mark | None) -> str:
     """Its one sheet of numbers as CSV, in which a title and a header are found as in any other."""
     require("reading .xlsx files", "tables", "openpyxl")
     try:
@@ -77,6 +77,8 @@ def _workbook(file: IO[bytes]) -> str:
     if len(tables) > 1:
         raise InputError(f"the workbook has numbers on the sheets {listed(tables)}; save the one to use by itself")
     sheet = sheets[next(iter(tables or sheets))]
+    if decimal == ",":  # or the point in a true number would be read as marking thousands
+        sheet = sheet.map(lambda cell: str(cell).replace(".", ",") if _is_number(cell) else cell)
     return str(sheet.apply(_without_midnights).to_csv(header=False, index=False))
 
 
