@@ -56,7 +56,7 @@ def compare(shape: Workload, folder: Path) -> dict[str, float]:
         start = time.perf_counter()
         subprocess.run(commands[name], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         times[name].append(time.perf_counter() - start)
-        results[name] = np.concatenate([np.load(path) for path in sorted((folder / "out").iterdir())])
+        results[name] = np.concatenate([np.load(path) for path in sorted((folder / "out").glob("*.npy"))])
         shutil.rmtree(folder / "out")
     np.testing.assert_allclose(results["ours"], results["peer"], atol=1e-5)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
