@@ -55,7 +55,6 @@ engine = Extension(
     libraries=["m"],
     extra_compile_args=C_FLAGS,
 )
-small_files = Extension("lstmext.batch.small_files", ["lstmext/batch/small_files.pyx"], extra_compile_args=["-g0"])
 atomic = Extension("lstmext.io.atomic", ["lstmext/io/atomic.pyx"], extra_compile_args=["-g0"])
-extensions = cythonize([engine, small_files, atomic], build_dir="build/cython")
+extensions = cythonize([engine, atomic], build_dir="build/cython")
 setup(ext_modules=extensions, cmdclass={"build_ext": BuildEngine})

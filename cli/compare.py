@@ -11,7 +11,7 @@ from lstmext.backends.layouts import label
 from lstmext.backends.signature import alone_or_all
 from lstmext.formats import Constants
 from lstmext.io.kinds import source_of
-from lstmext.ir.narrowing import has_narrow_matrices
+from lstmext.ir.quantising import has_narrow_matrices
 from lstmext.options import options_of
 from lstmext.runtime import comparing
 from lstmext.runtime.comparing import Trial

@@ -16,8 +16,8 @@ from lstmext.backends import choose_backend, cpu
 from lstmext.backends.cpu import threads
 from lstmext.errors import printable
 from lstmext.formats import Constants, bundle
-from lstmext.formats.selection import SelectNeeded, foremost
-from lstmext.ir.narrowing import has_narrow_matrices, with_precision
+from lstmext.formats.common.selection import SelectNeeded, foremost
+from lstmext.ir.quantising import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.ir.summary import describe_spec
 from lstmext.options import options_of

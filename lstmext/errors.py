@@ -10,6 +10,8 @@ from contextvars import ContextVar
 
 # Control codes, the marks that reorder text, and what UTF-8 or XML can't hold, such as a stray byte of a file's name.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+OUR_FAULT = "lstmext met an error of its own"
+
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
@@ -33,6 +35,11 @@ class InputError(_Error):
     """An argument of a call does not fit the model."""
 
     __module__ = "lstmext"
+
+
+def our_fault(error: BaseException) -> str:
+    """Describe an error that no check foresaw. It is a bug in lstmext, and must never be blamed on the user's file."""
+    return f"{OUR_FAULT} ({type(error).__name__}: {error}). Please report it, with the file if you can"
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:

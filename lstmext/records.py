@@ -1,7 +1,7 @@
 """Frozen dataclasses that are quick to define.
 
-`dataclass` compiles up to six methods for each class, which came to a tenth of a short run. Here they share all but
-`__init__`. `fields`, `replace` and `match` work as usual, and type checkers see the original.
+`dataclass` compiles up to six methods for each class, and here they share all but `__init__`. With the standard one, a
+short `lstm-run` took 1.13 times as long. `fields`, `replace` and `match` work as usual, and mypy sees the original.
 """
 
 import dataclasses

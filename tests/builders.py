@@ -17,7 +17,7 @@ from lstmext.backends.cpu import engine
 from lstmext.backends.layouts import features_of, label
 from lstmext.backends.signature import alone_or_all
 from lstmext.batch import ledger
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import Dense, Input, Mask

@@ -11,8 +11,8 @@ import numpy as np
 from lstmext.backends.cpu import engine
 from lstmext.backends.cpu.describing import MATRICES, describe
 from lstmext.backends.signature import alone_or_all
-from lstmext.ir.narrow import Narrow
-from lstmext.ir.narrowing import with_precision
+from lstmext.ir.quantised import Quantised
+from lstmext.ir.quantising import with_precision
 from lstmext.ir.stages import Dense
 from lstmext.runtime.model import core_of
 
@@ -40,7 +40,7 @@ def counted(array):
 
 
 def encode_array(name, array):
-    if isinstance(array, Narrow):
+    if isinstance(array, Quantised):
         return [array.values.itemsize, *counted(array.values), *counted(array.scales), *counted(array.input_scales)]
     return [0, *counted(array), 0, 0] if name in MATRICES else counted(array)
 

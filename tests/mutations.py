@@ -21,7 +21,7 @@ import numpy as np
 import lstmext
 from lstmext.backends.layouts import features_of
 from lstmext.backends.signature import alone_or_all
-from lstmext.formats.keras import hdf5
+from lstmext.formats.keras.files import hdf5
 
 MOST_SECONDS, MOST_BYTES = 60, 2 << 30  # for each copy
 INTEGERS = [0, 1, 2, 3, -1, -2, 7, 255, 65_536, 2**22, 2**31 - 1, -(2**31)]

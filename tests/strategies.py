@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import FINAL, LAST, SIGMOID, TANH, Activation, Cell, Dense, Embedding, Recurrent, Softmax
 
 from networks import random_network

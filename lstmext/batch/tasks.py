@@ -19,10 +19,10 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.backends.layouts import features_of
-from lstmext.batch import chunks, data_files, outputs, small_files
+from lstmext.batch import chunks, data_files, outputs
 from lstmext.batch.inputs import opened, read_call
 from lstmext.batch.labelling import Scores
-from lstmext.errors import ModelError, collecting_warnings
+from lstmext.errors import InputError, ModelError, collecting_warnings
 from lstmext.io import atomic, npy
 from lstmext.io.files import replacing
 from lstmext.ir.program import Program
@@ -32,6 +32,9 @@ from lstmext.runtime.core import Core, Pause
 from lstmext.runtime.model import LSTM, core_of
 
 FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many like it
+
+# A file that fails in one of these ways is left to run alone.
+_BAD_FILE = (InputError, ModelError, OSError, MemoryError)
 
 Failures = dict[int, Exception]  # by place in the task
 
@@ -148,18 +151,17 @@ def _read_shorts(core: Core, items: Sequence[Item]) -> Iterator[_Short]:
     if not _can_share_a_batch(core.program):
         return
     most_bytes = chunks.CHUNK_BYTES // FEWEST_IN_A_BATCH
-    places = [place for place, item in enumerate(items) if 0 < item.size <= most_bytes and not item.options]
-    contents = small_files.read_all([(items[place].source, items[place].size) for place in places])
     most_steps, features = chunks.steps_in_a_chunk(core) // FEWEST_IN_A_BATCH, features_of(core.program.inputs[0].port)
-    for place, data in zip(places, contents, strict=True):
-        try:
-            call = read_call(io.BytesIO(data or b""), items[place].size, core.program)
+    for place, item in enumerate(items):
+        if item.options or not 0 < item.size <= most_bytes:
+            continue
+        with suppress(*_BAD_FILE):
+            with open(item.source, "rb", buffering=0) as file:
+                call = read_call(io.BytesIO(file.read(item.size)), item.size, core.program)
             layout = chunks.layout_of(core, call)
             if call.state is None and call.lengths is None and layout.rows == 1 and layout.steps[0] <= most_steps:
                 x = core.signature.convert_input(0, call.whole_x()).reshape(layout.steps[0], *features)
                 yield _Short(place, x, layout.y[0].shape)
-        except Exception:
-            continue
 
 
 def _batches(shorts: Iterator[_Short], room: int) -> Iterator[list[_Short]]:
@@ -199,7 +201,7 @@ def _run_together(
         state = [np.repeat(part, len(x), axis=1) for part in core.signature.default_state((1,))]
         y = _reused(core.signature.layout((x.shape,), True).y[0].shape, core.signature.dtype)
         core.run(x, state, lengths=lengths, batch_first=True, out=y, threads=threads, wants_memory=False)
-    except Exception:
+    except _BAD_FILE:
         return []
     check_stop()
     files = []

@@ -22,21 +22,22 @@ RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")  # fixing one of these says
 
 
 class Format(NamedTuple):
-    module: str  # has read(path, select); its name is also that of the extra
+    module: str  # It has read(path, select).
     suffixes: tuple[str, ...]
+    extra: str = ""
     libraries: tuple[str, ...] = ()
     is_graph: bool = False  # its read takes constants too
 
 
-NPZ = Format("npz", (".npz",))
-TORCH = Format("torch", (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar"), ("torch",))
+NPZ = Format("state_dict.npz", (".npz",))
+TORCH = Format("state_dict.pickles", (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar"), "torch", ("torch",))
 FORMATS = (
     NPZ,
-    Format("onnx", (".onnx",), ("onnx",), is_graph=True),
-    Format("safetensors", (".safetensors",), ("safetensors", "ml_dtypes")),
+    Format("onnx", (".onnx",), "onnx", ("onnx",), is_graph=True),
+    Format("state_dict.safetensors", (".safetensors",), "safetensors", ("safetensors", "ml_dtypes")),
     TORCH,
-    Format("keras", (".keras", ".h5", ".hdf5"), ("h5py",)),
-    Format("tflite", (".tflite",), ("tflite",), is_graph=True),
+    Format("keras", (".keras", ".h5", ".hdf5"), "keras", ("h5py",)),
+    Format("tflite", (".tflite",), "tflite", ("tflite",), is_graph=True),
     Format("json", (".json", ".nam", ".aidax")),
 )
 
@@ -51,12 +52,12 @@ def read(path: str | os.PathLike[str], select: str | None, constants: Constants 
     if not chosen and (source := source_of(file.name)) != "array" and not is_zip(file):
         raise ModelError(f"it is a {source}, and no model. The model comes first, as in lstm-run MODEL INPUT")
     if not chosen:
-        from lstmext.formats.torch_archive import is_from_torch
+        from lstmext.formats.state_dict.pickles.containers import is_from_torch
 
         chosen = TORCH if is_from_torch(file) else NPZ
     if missing := [library for library in chosen.libraries if not find_spec(library)]:
         raise ModelError(
-            f"reading {file.suffix} files needs lstmext's {chosen.module} extra: pip install {' '.join(missing)}"
+            f"reading {file.suffix} files needs lstmext's {chosen.extra} extra: pip install {' '.join(missing)}"
         )
     constants = {} if constants is None else constants
     if not isinstance(constants, Mapping) or not all(isinstance(one, Real | np.bool_) for one in constants.values()):

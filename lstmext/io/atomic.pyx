@@ -4,6 +4,9 @@
 A writer locks its partial file, and the lock dies with its process, so a file that can be locked is a leftover. Only
 the holder of a file's lock may rename or remove it. A target's partial files are numbered from zero, and a writer takes
 the first that is free, so leftovers are found without listing a folder that may be huge.
+
+This is Cython so that many small files share one release of the GIL. With the same calls made from Python, the two
+jobs of benchmarks/many_files.py took 1.21 and 1.11 times as long.
 """
 
 from libc.errno cimport EACCES, EAGAIN, EEXIST, EINVAL, ENAMETOOLONG, ENOENT, errno

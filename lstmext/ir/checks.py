@@ -13,7 +13,7 @@ from lstmext.arguments import check_flag
 from lstmext.arrays import real_array
 from lstmext.errors import InputError, ModelError
 from lstmext.ir.fields import check_choice, check_count, check_number, check_shape, narrow_weight, weight
-from lstmext.ir.narrow import Narrow, Precision
+from lstmext.ir.quantised import Precision, Quantised
 from lstmext.ir.spec import LengthRule, Node, Spec
 from lstmext.ir.stages import Input, Select
 from lstmext.options import Options
@@ -101,7 +101,7 @@ def _with_own_weights(spec: Spec) -> Spec:
             return Node(owned(part.stage, name), part.reads)
         if type(part) is tuple:
             return tuple(owned(item, name) for item in part)
-        key = tuple(map(id, vars(part).values())) if isinstance(part, Narrow) else id(part)  # a bundle shares arrays
+        key = tuple(map(id, vars(part).values())) if isinstance(part, Quantised) else id(part)  # a bundle shares arrays
         if key not in copies:
             copies[key] = copied(part, name)
         return copies[key]
@@ -109,7 +109,7 @@ def _with_own_weights(spec: Spec) -> Spec:
     def copied(part: Any, name: str) -> Any:
         if isinstance(part, Select):
             return Select(part.indices.astype(np.int64))
-        if isinstance(part, Narrow):
+        if isinstance(part, Quantised):
             return narrow_weight(name, part, spec.precision)
         if isinstance(part, np.ndarray):
             array = real_array(name, part, ModelError).astype(spec.dtype, order="C")

@@ -10,7 +10,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array, real_array
 from lstmext.errors import ModelError, listed
-from lstmext.ir.narrow import LARGEST, LONGEST_VECTOR, MOST_INPUTS, Narrow, Precision
+from lstmext.ir.quantised import LARGEST, LONGEST_VECTOR, MOST_INPUTS, Precision, Quantised
 
 Shape = tuple[int | str, ...]  # a string names an axis of any size but zero
 
@@ -36,20 +36,20 @@ def check_shape(name: str, array: Any, shape: Shape) -> None:
 
 
 def check_matrix(name: str, matrix: Any, shape: Shape) -> None:
-    """For the weights of a product, which alone may be a `Narrow`."""
-    if not isinstance(matrix, Narrow):
+    """For the weights of a product, which alone may be a `Quantised`."""
+    if not isinstance(matrix, Quantised):
         return check_shape(name, matrix, shape)
     check_shape(name, matrix.values, shape)
     check_shape(f"the scales of {name}", matrix.scales, (len(matrix),))
     check_shape(f"the input_scales of {name}", matrix.input_scales, (matrix.size // len(matrix),))
 
 
-def narrow_weight(name: str, matrix: Narrow, precision: Precision | None) -> Narrow:
+def narrow_weight(name: str, matrix: Quantised, precision: Precision | None) -> Quantised:
     """A private copy of one that passed `check_matrix`, refusing any that could overflow the kernels' sums."""
     if precision is None or matrix.values.dtype.name != precision:
         raise ModelError(f"{name} holds {matrix.values.dtype.name}, but the model's precision is {precision or 'full'}")
     limits.check(f"the number of inputs of {name} in {precision}", len(matrix.input_scales), MOST_INPUTS[precision])
-    matrix = Narrow(*map(_unchanging, (matrix.values, matrix.scales, matrix.input_scales)))
+    matrix = Quantised(*map(_unchanging, (matrix.values, matrix.scales, matrix.input_scales)))
     for field, most in (("scales", np.finfo(np.float32).max), ("input_scales", 1)):
         scales = getattr(matrix, field)
         if scales.dtype != np.float32 or not ((scales >= 0) & (scales <= most)).all():

@@ -118,7 +118,7 @@ class Copy(_Primitive):
 
 
 @record(frozen=True, eq=False)
-class Pick(_Primitive):
+class Gather(_Primitive):
     source: Part
     target: Part
     indices: Array  # int64, into the source
@@ -130,7 +130,7 @@ class Product(_Primitive):
 
     source: Part
     target: Part
-    weights: Array  # (outputs, inputs); for simd alone it may be a Narrow, as may a cell's matrices
+    weights: Array  # (outputs, inputs); for simd alone it may be a Quantised, as may a cell's matrices
     bias: Array | None
     groups: int = 1
     hop: int = 0
@@ -154,7 +154,7 @@ class Combine(_Primitive):
 
 
 @record(frozen=True, eq=False)
-class Fold(_Primitive):
+class ReduceGroups(_Primitive):
     """target[g * inner + i] is the sum or maximum, over k < size, of source[g * hop + k * inner + i]. NaN wins."""
 
     source: Part
@@ -178,7 +178,7 @@ class Normalize(_Primitive):
 
 
 @record(frozen=True, eq=False)
-class Exponentiate(_Primitive):
+class SoftmaxGroups(_Primitive):
     """The softmax of each of `groups` equal parts, or its logarithm."""
 
     source: Part
@@ -243,13 +243,13 @@ Primitive = (
     Read
     | Write
     | Copy
-    | Pick
+    | Gather
     | Product
     | Apply
     | Combine
-    | Fold
+    | ReduceGroups
     | Normalize
-    | Exponentiate
+    | SoftmaxGroups
     | Recall
     | Accumulate
     | Recur

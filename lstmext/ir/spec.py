@@ -11,7 +11,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError, located
 from lstmext.ir.clocks import Clock
 from lstmext.ir.fields import check_count
-from lstmext.ir.narrow import Precision
+from lstmext.ir.quantised import Precision
 from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recurrent, Stage, Value
 from lstmext.options import NO_OPTIONS, Options
 from lstmext.records import cached_property, record
@@ -60,7 +60,7 @@ class Spec:
     columns: tuple[str, ...] = ()  # the names of a lone input's features, where its scaler knew them
     stateful: bool = False  # the file says that it was trained with its state carried between calls
     dequantised: bool = False  # the file's weights were integers
-    precision: Precision | None = None  # the type of every matrix that is a `Narrow`, though there may be none
+    precision: Precision | None = None  # the type of every matrix that is a `Quantised`, though there may be none
     length_rule: LengthRule = "built"
     needs_state: bool = False  # it is part of a file that computes its initial state, so there is no default
     is_plug_in: bool = False  # its first feature is a sample of sound, and any others are knobs

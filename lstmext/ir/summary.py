@@ -1,9 +1,9 @@
 """Describes a spec in words."""
 
 from lstmext.ir.lowering import lower
-from lstmext.ir.narrow import Narrow
-from lstmext.ir.narrowing import has_narrow_matrices, matrices_of
 from lstmext.ir.program import Inlet, Port, Program
+from lstmext.ir.quantised import Quantised
+from lstmext.ir.quantising import has_narrow_matrices, matrices_of
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Stage
 
@@ -50,7 +50,7 @@ def _types(stage: Stage, spec: Spec) -> str:
     """What its products use, in a model that has a precision."""
     uses: dict[str, dict[str, None]] = {}
     for name, matrix in matrices_of(stage) if spec.precision else ():
-        kind = matrix.values.dtype.name if isinstance(matrix, Narrow) else spec.dtype
+        kind = matrix.values.dtype.name if isinstance(matrix, Quantised) else spec.dtype
         uses.setdefault(kind, {})[name.removesuffix("_weights")] = None
     return ", ".join(kind + f" ({', '.join(names)})" * (len(uses) > 1) for kind, names in uses.items())
 

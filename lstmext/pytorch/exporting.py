@@ -12,8 +12,8 @@ from typing import Any
 from unittest import mock
 
 from lstmext.errors import ModelError
-from lstmext.formats import named
-from lstmext.formats.onnx.layer import NO_PROJECTION
+from lstmext.formats import state_dict
+from lstmext.formats.onnx.recurrent_weights import NO_PROJECTION
 from lstmext.io.extras import require
 from lstmext.ir.spec import Spec
 from lstmext.pytorch.calling import outputs_of, restoring, tensors_in, traced_len
@@ -31,9 +31,9 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
     import torch
 
     if isinstance(module, torch.nn.LSTM) and module.proj_size:  # ONNX has no projection
-        return replace(named.read(module.state_dict(), None), batch_first=module.batch_first)
+        return replace(state_dict.read(module.state_dict(), None), batch_first=module.batch_first)
     require("from_torch", "onnx", "onnx")
-    from lstmext.formats.graph import reading
+    from lstmext.formats.graph import importer
     from lstmext.formats.onnx.file import graph_of
 
     ports = {
@@ -55,7 +55,7 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
             except Exception as cause:
                 raise NotExported(_export_problem(module, cause)) from cause
         try:
-            return reading.read(graph_of(path), None, {})
+            return importer.read(graph_of(path), None, {})
         except ModelError as error:
             raise ModelError(getattr(error, "reason", error)) from error
 

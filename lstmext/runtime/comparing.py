@@ -13,7 +13,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.backends.signature import alone_or_all
 from lstmext.ir.checks import prepare
-from lstmext.ir.narrowing import has_narrow_matrices
+from lstmext.ir.quantising import has_narrow_matrices
 from lstmext.runtime.core import Core
 from lstmext.runtime.precisions import Request
 

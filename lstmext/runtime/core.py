@@ -10,7 +10,7 @@ from lstmext.backends import choose_backend, make_engine
 from lstmext.errors import ModelError
 from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
-from lstmext.ir.narrowing import has_narrow_matrices, with_precision
+from lstmext.ir.quantising import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.runtime.observers import Observers, observed
 from lstmext.runtime.precisions import Request, choose_precision

@@ -15,7 +15,7 @@ from lstmext.io.files import FilePath, check_folder, replacing
 from lstmext.ir import scaling
 from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
-from lstmext.ir.narrowing import with_precision
+from lstmext.ir.quantising import with_precision
 from lstmext.runtime.model import LSTM, core_of
 
 _KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long

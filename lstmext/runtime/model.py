@@ -60,9 +60,9 @@ class LSTM:
         dtype: DTypeLike | None = None,
     ) -> LSTM:
         """Build a model from named arrays or CPU tensors, such as a PyTorch state dict. Weights are copied."""
-        from lstmext.formats import named
+        from lstmext.formats import state_dict
 
-        return model_of(prepare(named.read(mapping, select), dtype, batch_first), backend, precision, kind=cls)
+        return model_of(prepare(state_dict.read(mapping, select), dtype, batch_first), backend, precision, kind=cls)
 
     @classmethod
     def from_flat(
@@ -78,7 +78,7 @@ class LSTM:
         dtype: DTypeLike | None = None,
     ) -> LSTM:
         """Build a model from Caffe2's flat list: `w_ih, w_hh[, b_ih, b_hh]` for each layer and direction."""
-        from lstmext.formats import caffe2
+        from lstmext.formats.state_dict import caffe2
 
         spec = caffe2.read(params, num_layers, has_biases, bidirectional)
         return model_of(prepare(replace(spec, batch_first=False), dtype, batch_first), backend, precision, kind=cls)
@@ -336,9 +336,9 @@ def validate(
 ) -> None:
     """Raise what loading would raise, without packing anything."""
     if isinstance(path_or_mapping, Mapping):
-        from lstmext.formats import named
+        from lstmext.formats import state_dict
 
-        spec = prepare(named.read(path_or_mapping, select))
+        spec = prepare(state_dict.read(path_or_mapping, select))
     else:
         spec = read_spec(path_or_mapping, select, constants)
     choose_precision(spec, backend, precision)

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from lstmext.arrays import Array, real_array
 from lstmext.errors import InputError
-from lstmext.formats.chain import chain_of
-from lstmext.formats.onnx.layer import read_flag, read_layer
+from lstmext.formats.common.chain import chain_of
+from lstmext.formats.onnx.recurrent_weights import read_flag, read_layer
 from lstmext.ir.checks import prepare
 from lstmext.runtime.core import Core
 from lstmext.runtime.precisions import Request

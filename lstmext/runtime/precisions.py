@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, get_args
 
 from lstmext.errors import InputError, listed
-from lstmext.ir.narrow import Precision
+from lstmext.ir.quantised import Precision
 from lstmext.ir.spec import Spec
 
 Request = Literal["int16", "int8", "full"]

@@ -88,13 +88,13 @@ typedef enum {
     LSTMEXT_READ,
     LSTMEXT_WRITE,
     LSTMEXT_COPY,
-    LSTMEXT_PICK,
+    LSTMEXT_GATHER,
     LSTMEXT_PRODUCT,
     LSTMEXT_APPLY,
     LSTMEXT_COMBINE,
-    LSTMEXT_FOLD,
+    LSTMEXT_REDUCE,
     LSTMEXT_NORMALIZE,
-    LSTMEXT_EXPONENTIATE,
+    LSTMEXT_SOFTMAX,
     LSTMEXT_RECALL,
     LSTMEXT_ACCUMULATE,
     LSTMEXT_RECUR
@@ -143,7 +143,7 @@ typedef struct {
     lstmext_part other; /* a second operand, tokens, or a mask */
 
     size_t groups, hop;
-    size_t size, inner;          /* a product's inputs and outputs, a fold's, or a cell's H and its index */
+    size_t size, inner;          /* a product's inputs and outputs, a reduction's, or a cell's H and index */
     lstmext_operation operation; /* a sum is LSTMEXT_ADD */
     lstmext_activation activation;
     bool logarithm;

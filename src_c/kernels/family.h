@@ -48,9 +48,9 @@ const lstmext_kernels KERNEL(kernels) = {
 #endif
     .activate = KERNEL(activate),
     .combine = KERNEL(combine),
-    .fold = KERNEL(fold),
+    .reduce = KERNEL(reduce),
     .normalize = KERNEL(normalize),
-    .exponentiate = KERNEL(exponentiate),
+    .softmax = KERNEL(softmax),
     .accumulate = KERNEL(accumulate),
 };
 

@@ -24,7 +24,7 @@ INLINE void fold_group(const real *x, real *y, size_t size, size_t inner, bool s
     }
 }
 
-static void KERNEL(fold)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op) {
+static void KERNEL(reduce)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op) {
     const size_t groups = op->groups, hop = op->hop, size = op->size, inner = op->inner;
     const bool sums = op->operation == LSTMEXT_ADD;
     for (size_t row = 0; row < rows; row++)
@@ -68,7 +68,7 @@ static void softmax_row(const real *x, real *y, size_t width, bool logarithm) {
         vec_store(y + at, logarithm ? vec_load(y + at) - log_sum : vec_load(y + at) / sum);
 }
 
-static void KERNEL(exponentiate)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op) {
+static void KERNEL(softmax)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op) {
     for (size_t row = 0; row < rows; row++)
         for (size_t at = 0; at < op->source.width; at += op->size)
             softmax_row(row_of(in, row) + at, row_of(out, row) + at, op->size, op->logarithm);

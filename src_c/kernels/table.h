@@ -155,10 +155,10 @@ struct lstmext_kernels {
                      const lstmext_activation *how);
     void (*combine)(lstmext_operand a, lstmext_operand b, lstmext_rows out, size_t rows,
                     lstmext_operation how);
-    void (*fold)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op);
+    void (*reduce)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op);
     void (*normalize)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op,
                       const void *weights, const void *bias);
-    void (*exponentiate)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op);
+    void (*softmax)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op);
     /* Adds one step to each row of `totals`, whose compensation follows at the next whole vector. */
     void (*accumulate)(lstmext_rows in, lstmext_rows totals, size_t rows, size_t width,
                        lstmext_operation how);

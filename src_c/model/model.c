@@ -162,7 +162,7 @@ static bool build_op(lstmext_model *model, lstmext_pass *pass, lstmext_op *op, c
         op->plain = spec->clock == pass->clock && taps->size == 1 && taps->stride == 1 && !taps->offset &&
                     taps->anchor == LSTMEXT_START && !spec->hop;
         return true;
-    case LSTMEXT_PICK:
+    case LSTMEXT_GATHER:
         return (op->indices =
                     lstmext_keep_bytes(model, arrays->indices, spec->target.width * sizeof *op->indices));
     case LSTMEXT_PRODUCT:
@@ -185,8 +185,8 @@ static bool build_op(lstmext_model *model, lstmext_pass *pass, lstmext_op *op, c
     case LSTMEXT_COPY:
     case LSTMEXT_APPLY:
     case LSTMEXT_COMBINE:
-    case LSTMEXT_FOLD:
-    case LSTMEXT_EXPONENTIATE: break;
+    case LSTMEXT_REDUCE:
+    case LSTMEXT_SOFTMAX: break;
     }
     return true;
 }

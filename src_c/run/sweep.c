@@ -97,7 +97,7 @@ static size_t apply(const lstmext_sweep *sweep, const lstmext_op *op, const lstm
     case LSTMEXT_READ: lstmext_read(sweep, op, *run, out); break;
     case LSTMEXT_WRITE: lstmext_write(sweep, op, *run, in); break;
     case LSTMEXT_COPY: lstmext_copy_rows(lane->model, out, in, rows, width); break;
-    case LSTMEXT_PICK: lstmext_pick(lane->model, op, rows, in, out); break;
+    case LSTMEXT_GATHER: lstmext_gather(lane->model, op, rows, in, out); break;
     case LSTMEXT_PRODUCT: lstmext_run_product(lane, op, rows, in, out); break;
     case LSTMEXT_APPLY: kernels->activate(in, out, rows, width, &spec->activation); break;
     case LSTMEXT_COMBINE:
@@ -105,9 +105,9 @@ static size_t apply(const lstmext_sweep *sweep, const lstmext_op *op, const lstm
                          (lstmext_operand){rows_of(sweep, spec->other), spec->other.width}, out, rows,
                          spec->operation);
         break;
-    case LSTMEXT_FOLD: kernels->fold(in, out, rows, spec); break;
+    case LSTMEXT_REDUCE: kernels->reduce(in, out, rows, spec); break;
     case LSTMEXT_NORMALIZE: kernels->normalize(in, out, rows, spec, op->norm.weights, op->norm.bias); break;
-    case LSTMEXT_EXPONENTIATE: kernels->exponentiate(in, out, rows, spec); break;
+    case LSTMEXT_SOFTMAX: kernels->softmax(in, out, rows, spec); break;
     case LSTMEXT_RECALL: lstmext_recall(sweep, op, *run, in, out); break;
     case LSTMEXT_ACCUMULATE: lstmext_accumulate(sweep, op, *run, in, out); break;
     case LSTMEXT_RECUR: return recur(sweep, op, run, in, out);

@@ -64,8 +64,8 @@ void lstmext_sweep_in_stages(lstmext_sweep sweep, size_t stages);
 void lstmext_read(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run, lstmext_rows to);
 void lstmext_write(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run,
                    lstmext_rows from);
-void lstmext_pick(const lstmext_model *model, const lstmext_op *op, size_t rows, lstmext_rows from,
-                  lstmext_rows to);
+void lstmext_gather(const lstmext_model *model, const lstmext_op *op, size_t rows, lstmext_rows from,
+                    lstmext_rows to);
 
 /* memory.c */
 void lstmext_recall(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run,

@@ -122,8 +122,8 @@ void lstmext_write(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run
     }
 }
 
-void lstmext_pick(const lstmext_model *model, const lstmext_op *op, size_t rows, lstmext_rows from,
-                  lstmext_rows to) {
+void lstmext_gather(const lstmext_model *model, const lstmext_op *op, size_t rows, lstmext_rows from,
+                    lstmext_rows to) {
     const size_t width = op->spec.target.width;
     const int64_t *indices = op->indices;
     for (size_t row = 0; row < rows; row++) {

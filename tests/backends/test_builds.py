@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 from lstmext.backends import cpu
-from lstmext.ir.narrow import narrowed
+from lstmext.ir.quantised import narrowed
 
 from builders import (
     NARROW_TOLERANCE,

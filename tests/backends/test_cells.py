@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lstmext
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import FUNCTIONS, Activation, Cell, Input, Recurrent
 

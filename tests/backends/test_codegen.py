@@ -15,7 +15,7 @@ import lstmext
 from lstmext import InputError, ModelError, limits
 from lstmext.backends import cpu
 from lstmext.cli.main import main
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import FINAL, FUNCTIONS, LAST, Activation, Dense, Embedding, Input, Recurrent, Window

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import lstmext
 from lstmext import InputError
 from lstmext.cli.main import main
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import Activation, Dense, Embedding, Recurrent, Select
 
 import reference

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lstmext.backends import cpu
-from lstmext.ir.narrow import LARGEST, MOST_INPUTS, Narrow, narrowed
+from lstmext.ir.quantised import LARGEST, MOST_INPUTS, Quantised, narrowed
 
 from builders import in_each_precision, lone_product, normal
 
@@ -25,7 +25,7 @@ def product(weights, bias=None):
 
 
 def unscaled(values, precision):
-    return Narrow(values.astype(precision), np.ones(len(values), np.float32), np.ones(values.shape[1], np.float32))
+    return Quantised(values.astype(precision), np.ones(len(values), np.float32), np.ones(values.shape[1], np.float32))
 
 
 @pytest.mark.parametrize("spread", [8, 40, 1000], ids=["small", "some large pairs", "all at the ends"])
@@ -87,7 +87,7 @@ def test_zeros_give_exactly_the_bias(precision):
 def test_beside_a_huge_feature_the_others_have_its_step(precision, huge):
     x = normal(9, 50)
     x[4, 7] = huge
-    y = product(Narrow(np.eye(50, dtype=precision), np.full(50, 0.5, np.float32), np.ones(50, np.float32)))(x)
+    y = product(Quantised(np.eye(50, dtype=precision), np.full(50, 0.5, np.float32), np.ones(50, np.float32)))(x)
     steps = np.abs(x).max(axis=1, keepdims=True).astype(np.float64) / min(LARGEST[precision], 46_000 / 50**0.5)
     assert (np.abs(2 * y.astype(np.float64) - x) <= 0.501 * steps).all()
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import lstmext
 from lstmext import InputError, ModelError
 from lstmext.cli.main import main
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Output

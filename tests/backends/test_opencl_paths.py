@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lstmext import ModelError
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Output

@@ -5,7 +5,7 @@ import pytest
 
 import lstmext
 from lstmext.backends.cpu import engine
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import Dense
 
 from builders import (

@@ -9,7 +9,7 @@ from sklearn import compose, pipeline, preprocessing
 
 import lstmext
 from lstmext import InputError
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Output

@@ -16,7 +16,7 @@ from scipy.signal import resample_poly
 import lstmext
 from lstmext.batch import sounds
 from lstmext.batch.segments import segments_of
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 
 from builders import headed_model, lstmext_command, model_of, normal, spec_of, torch_layer, torch_weights

@@ -16,7 +16,7 @@ from sklearn.preprocessing import MinMaxScaler
 
 import lstmext
 from lstmext.batch import labelling
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.io import extras
 from lstmext.ir import stages
 from lstmext.runtime import windows

@@ -14,9 +14,9 @@ from lstmext import LSTM, ModelError
 from lstmext.backends.signature import alone_or_all
 from lstmext.formats import bundle
 from lstmext.formats.bundle import version3
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
-from lstmext.ir.narrow import LONGEST_VECTOR, MOST_INPUTS, Narrow
+from lstmext.ir.quantised import LONGEST_VECTOR, MOST_INPUTS, Quantised
 from lstmext.ir.spec import Spec
 from lstmext.options import Options
 
@@ -73,7 +73,7 @@ def test_the_scalers_of_a_version_2_bundle_are_not_applied_twice():
 def test_every_field_of_every_stage_is_stored():
     assert set(version3.RECORDS["options"].fields.values()) == set(Options._fields)
     stored = {record.make: set(record.fields.values()) for record in version3.RECORDS.values()}
-    for kind in (*get_args(stages.Stage), stages.Cell, stages.Window, Narrow, Spec):
+    for kind in (*get_args(stages.Stage), stages.Cell, stages.Window, Quantised, Spec):
         assert stored[kind] == {field.name for field in fields(kind)}, kind
 
 
@@ -183,7 +183,7 @@ def test_a_shared_narrow_matrix_is_stored_and_loaded_once(tmp_path):
     model_of(chain_of([layer, layer]), precision="int8").save(tmp_path / "model.npz")
     assert len(np.load(tmp_path / "model.npz")) == 1 + 2 * 3 + 1
     first, second = spec_of(lstmext.load(tmp_path / "model.npz")).cells
-    assert isinstance(first.input_weights, Narrow) and first.input_weights is second.input_weights
+    assert isinstance(first.input_weights, Quantised) and first.input_weights is second.input_weights
 
 
 MATRIX = "nodes.1.stage.cells.0.input_weights."

@@ -11,7 +11,7 @@ from onnx_graphs import LSTM, graph, load, oracle
 
 import lstmext
 from lstmext import InputError, ModelError
-from lstmext.formats.graph import formulas
+from lstmext.formats.trace import symbolic
 
 from builders import normal
 from generated import Generated
@@ -166,8 +166,8 @@ def value_of(expression, steps):
 
 def term_of(expression):
     if not isinstance(expression, tuple):
-        return formulas.of_axis(formulas.ROWS) if expression == "T" else expression
-    origin = formulas.origin_of(formulas.RULES[expression[0]], *map(term_of, expression[1:]))
+        return symbolic.of_axis(symbolic.ROWS) if expression == "T" else expression
+    origin = symbolic.origin_of(symbolic.RULES[expression[0]], *map(term_of, expression[1:]))
     return value_of(expression, 1009) if origin is None else origin
 
 
@@ -182,9 +182,9 @@ def test_what_a_formula_claims_holds_at_every_length(expression):
         term = term_of(expression)
         for steps in (*range(1, 14), 1000):
             value = value_of(expression, steps)
-            if not isinstance(term, formulas.Origin):
+            if not isinstance(term, symbolic.Origin):
                 assert value == term
                 continue
             assert term.low <= value <= term.high
-            assert not isinstance(term, formulas.Formula) or value == at(term, steps)
-            assert not isinstance(term, formulas.Positive) or value == (at(term.gap, steps) > 0)
+            assert not isinstance(term, symbolic.Formula) or value == at(term, steps)
+            assert not isinstance(term, symbolic.Positive) or value == (at(term.gap, steps) > 0)

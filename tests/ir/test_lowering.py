@@ -7,7 +7,7 @@ import pytest
 
 import lstmext
 from lstmext import ModelError, limits
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import program as ops
 from lstmext.ir import stages
 from lstmext.ir.building import Builder

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lstmext.ir import narrow
+from lstmext.ir import quantised
 from lstmext.ir.fields import narrow_weight
-from lstmext.ir.narrow import LARGEST, LONGEST_VECTOR, MOST_INPUTS, narrowed, repays
+from lstmext.ir.quantised import LARGEST, LONGEST_VECTOR, MOST_INPUTS, narrowed, repays
 
 from builders import in_each_precision, normal
 
@@ -58,7 +58,7 @@ def test_columns_of_very_different_sizes_keep_their_own_precision(precision, bou
 def test_pieces_and_axes_change_nothing(monkeypatch, precision):
     weights = normal(50, 3, 7)
     whole = narrowed(weights.reshape(50, 21), precision)
-    monkeypatch.setattr(narrow, "_PIECE", 100)
+    monkeypatch.setattr(quantised, "_PIECE", 100)
     pieces = narrowed(weights, precision)
     assert pieces.shape == pieces.widened().shape == weights.shape
     np.testing.assert_array_equal(pieces.widened().reshape(50, 21), whole.widened())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lstmext import InputError
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import Dense
 
 from builders import assert_close, assert_same_bits, masked_chain, model_of, normal, spec_of, torch_model

@@ -11,7 +11,7 @@ from onnx import helper
 
 import lstmext
 from lstmext import InputError, ModelError
-from lstmext.formats.onnx.layer import ACTIVATIONS
+from lstmext.formats.onnx.recurrent_weights import ACTIVATIONS
 
 from builders import assert_matches_reference, normal
 from peer_models import ONNX_INPUTS, onnx_lstm_model, onnxruntime_session

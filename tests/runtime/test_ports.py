@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from lstmext import InputError, ModelError
 from lstmext.cli.main import main
-from lstmext.formats.chain import FLATTEN, chain_of
+from lstmext.formats.common.chain import FLATTEN, chain_of
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Output

@@ -11,10 +11,10 @@ import pytest
 
 import lstmext
 from lstmext import LSTM, InputError, ModelError, limits
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import program as ops
-from lstmext.ir.narrow import MOST_INPUTS, Narrow, narrowed
-from lstmext.ir.narrowing import matrices_of
+from lstmext.ir.quantised import MOST_INPUTS, Quantised, narrowed
+from lstmext.ir.quantising import matrices_of
 from lstmext.ir.stages import TANH, Cell, Convolution, Dense, Embedding, Recurrent, Scale, Window
 
 import reference
@@ -61,7 +61,7 @@ def products(model):
 
 
 def types(model):
-    return [one.values.dtype.name if isinstance(one, Narrow) else one.dtype.name for one in products(model)]
+    return [one.values.dtype.name if isinstance(one, Quantised) else one.dtype.name for one in products(model)]
 
 
 CHAINS = {

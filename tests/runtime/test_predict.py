@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lstmext import InputError
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.spec import Node, Output
 from lstmext.ir.stages import LAST

@@ -12,7 +12,7 @@ from sklearn import preprocessing as scalers
 import lstmext
 from lstmext import InputError
 from lstmext.backends.signature import alone_or_all
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 
 from builders import (

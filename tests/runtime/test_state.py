@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import lstmext
 from lstmext import InputError
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import Convolution, Total, Window
 
 from builders import assert_close, each, model_of, normal, random_call, steps_of, torch_layer, torch_model

@@ -71,7 +71,7 @@ class PassWriter:
                 self._write_one(op, step)
             case ir.Write() | ir.Copy():
                 self.copy(self._places[op.target], self._places[op.source], op.source.width)
-            case ir.Pick():
+            case ir.Gather():
                 self._stepwise("pick", op, "pick", indices=indented([initialiser(op.indices)]))
             case ir.Product():
                 self._product(op)
@@ -83,7 +83,7 @@ class PassWriter:
                 )
             case ir.Combine():
                 self._combine(op)
-            case ir.Fold():
+            case ir.ReduceGroups():
                 sizes, sums = (
                     {key: getattr(op, key) for key in ("groups", "hop", "size", "inner")},
                     op.operation == "sum",
@@ -91,7 +91,7 @@ class PassWriter:
                 self._stepwise("fold", op, op.operation, sums=sums, sums_a_row=sums and op.inner == 1, **sizes)
             case ir.Normalize():
                 self._normalize(op)
-            case ir.Exponentiate():
+            case ir.SoftmaxGroups():
                 self._stepwise("softmax", op, "softmax", size=op.source.width // op.groups, logarithm=int(op.logarithm))
             case ir.Recall():
                 self._recall(op)

@@ -10,7 +10,7 @@ cdef check_packed(lstmext_status status):
 
 
 cdef lstmext_weights weights_of(matrix) except *:
-    if not isinstance(matrix, Narrow):
+    if not isinstance(matrix, Quantised):
         return lstmext_weights(data_of(matrix), 0, NULL, NULL)
     return lstmext_weights(
         data_of(matrix.values), matrix.values.itemsize,

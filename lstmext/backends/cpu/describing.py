@@ -10,8 +10,8 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.ir import program as ops
 from lstmext.ir.clocks import Clock
-from lstmext.ir.narrow import Narrow
 from lstmext.ir.program import Anchor, Part, Primitive, Program, Role, Taps
+from lstmext.ir.quantised import Quantised
 from lstmext.ir.stages import FUNCTIONS, IDENTITY, Activation, Cell, CellKind, Operation
 from lstmext.ir.unreachable import assert_never
 
@@ -24,7 +24,7 @@ class Sweep(NamedTuple):
     phase: int
     clock: int
     backward: bool
-    ops: list[tuple[Struct, dict[str, Array | Narrow | None]]]
+    ops: list[tuple[Struct, dict[str, Array | Quantised | None]]]
 
 
 class Description(NamedTuple):
@@ -107,7 +107,7 @@ _UNUSED: Struct = {
 }
 
 
-def _op(op: Primitive, for_state: bool, clocks: dict[Clock, int]) -> tuple[Struct, dict[str, Array | Narrow | None]]:
+def _op(op: Primitive, for_state: bool, clocks: dict[Clock, int]) -> tuple[Struct, dict[str, Array | Quantised | None]]:
     common = {"primitive": get_args(Primitive).index(type(op)), "stage": op.stage, "for_state": for_state}
     own = _own_fields(op, clocks)
     arrays = {name: own.pop(name, None) for name in ARRAYS}
@@ -115,9 +115,9 @@ def _op(op: Primitive, for_state: bool, clocks: dict[Clock, int]) -> tuple[Struc
     return spec, {name: None if array is None else _contiguous(array) for name, array in arrays.items()}
 
 
-def _contiguous(array: Array | Narrow) -> Array | Narrow:
-    if isinstance(array, Narrow):
-        return Narrow(*map(np.ascontiguousarray, (array.values, array.scales, array.input_scales)))
+def _contiguous(array: Array | Quantised) -> Array | Quantised:
+    if isinstance(array, Quantised):
+        return Quantised(*map(np.ascontiguousarray, (array.values, array.scales, array.input_scales)))
     return np.ascontiguousarray(array)
 
 
@@ -130,7 +130,7 @@ def _own_fields(op: Primitive, clocks: dict[Clock, int]) -> Struct:
             return {"one_step": op.step is not None, "step": op.step or 0}
         case ops.Copy():
             return {}
-        case ops.Pick():
+        case ops.Gather():
             return {"indices": op.indices}
         case ops.Product():
             sizes = {"groups": op.groups, "hop": op.hop, "size": op.weights.shape[1], "inner": len(op.weights)}
@@ -139,13 +139,13 @@ def _own_fields(op: Primitive, clocks: dict[Clock, int]) -> Struct:
             return {"activation": _activation(op.activation)}
         case ops.Combine():
             return {"other": _part(op.other), "operation": _operation(op.operation)}
-        case ops.Fold():
+        case ops.ReduceGroups():
             sizes = {"groups": op.groups, "hop": op.hop, "size": op.size, "inner": op.inner}
             return {"operation": _operation(op.operation), **sizes}
         case ops.Normalize():
             sizes = {"size": len(op.weights), "groups": op.source.width // len(op.weights)}
             return {"weights": op.weights, "bias": op.bias, "epsilon": op.epsilon, **sizes}
-        case ops.Exponentiate():
+        case ops.SoftmaxGroups():
             return {"logarithm": op.logarithm, "size": op.source.width // op.groups, "groups": op.groups}
         case ops.Recall():
             return {"taps": _taps(Taps(op.taps, dilation=op.dilation)), "memory": op.memory}

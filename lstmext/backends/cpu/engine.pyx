@@ -22,7 +22,7 @@ from lstmext.arguments import check_flag, distinct_rows, whole_number
 from lstmext.backends.cpu.describing import describe
 from lstmext.backends.layouts import check_chunk
 from lstmext.errors import InputError
-from lstmext.ir.narrow import Narrow
+from lstmext.ir.quantised import Quantised
 from lstmext.state import State, state_of
 
 cnp.import_array()

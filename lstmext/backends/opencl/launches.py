@@ -34,7 +34,7 @@ def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> 
             if isinstance(op, ir.Write):
                 return partial(_keep_step, op, clock)
             return partial(_read, op, clock, in_type(dtype, op.taps.fill))
-        case ir.Pick():
+        case ir.Gather():
             return _each_element("pick", clock, op.target, [op.source], device.constant(op.indices))
         case ir.Product():
             return _product(device, op, clock)
@@ -43,13 +43,13 @@ def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> 
             return _each_element("apply", clock, op.target, [op.source], NUMBERS[op.activation.function], alpha, beta)
         case ir.Combine():
             return _each_element("combine", clock, op.target, [op.source, op.other], NUMBERS[op.operation])
-        case ir.Fold():
+        case ir.ReduceGroups():
             sizes = op.size, op.inner, op.hop, op.operation == "sum"
             return _each_element("fold", clock, op.target, [op.source], sizes)
         case ir.Normalize():
             weights, epsilon = device.constant(np.stack([op.weights, op.bias])), in_type(dtype, op.epsilon)
             return _each_group(device, dtype, "standardize", clock, op, len(op.weights), weights, epsilon)
-        case ir.Exponentiate():
+        case ir.SoftmaxGroups():
             return _each_group(device, dtype, "softmax", clock, op, op.source.width // op.groups, int(op.logarithm))
         case ir.Recall():
             return partial(_recall, op, clock)
@@ -73,7 +73,7 @@ def _each_group(
     dtype: np.dtype[Any],
     name: str,
     clock: Clock,
-    op: ir.Normalize | ir.Exponentiate,
+    op: ir.Normalize | ir.SoftmaxGroups,
     size: int,
     *arguments: object,
 ) -> Launch:

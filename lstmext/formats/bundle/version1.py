@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lstmext.errors import ModelError
 from lstmext.formats.bundle.records import Record, Take, decode
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 from lstmext.ir.fields import check_choice
 from lstmext.ir.spec import Node, Output, Spec

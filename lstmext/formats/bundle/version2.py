@@ -11,14 +11,14 @@ import numpy as np
 
 from lstmext.formats.bundle.records import Record, Take, decode
 from lstmext.ir import stages
-from lstmext.ir.narrow import Narrow
+from lstmext.ir.quantised import Quantised
 from lstmext.ir.spec import Node, Output, Spec
 
 RECORDS = {
     "network": Record(
         Spec, "nodes outputs dtype batch_first initial_h initial_c sample_rate columns stateful dequantised precision"
     ),
-    "narrow": Record(Narrow, "values scales input_scales"),
+    "narrow": Record(Quantised, "values scales input_scales"),
     "node": Record(Node, "stage reads"),
     "output": Record(Output, "name node"),
     "input": Record(stages.Input, "name kind width steps step_shape=inner"),

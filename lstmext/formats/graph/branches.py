@@ -8,7 +8,7 @@ from functools import partial
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph.model import Graph, Node
-from lstmext.formats.graph.tensors import Value, known, truth
+from lstmext.formats.trace.tensors import Value, known, truth
 
 
 def inline_if(graph: Graph, condition: str, outputs: Sequence[str], when_true: Graph, when_false: Graph) -> None:

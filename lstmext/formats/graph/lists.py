@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from lstmext.errors import ModelError
-from lstmext.formats.graph import moves
-from lstmext.formats.graph.tensors import Tensor, Value, constant, ints, known, transpose, unsqueeze
+from lstmext.formats.trace.ops import array
+from lstmext.formats.trace.tensors import Tensor, Value, constant, ints, known, transpose, unsqueeze
 
 
 def reserved(count: int) -> Tensor:
@@ -27,14 +27,14 @@ def with_item(items: Value, index: int, value: Value) -> Tensor:
         values = old.values.reshape(-1, *[1] * (new.ndim - 1))
         shape, spans = (new.values.shape, new.spans) if old.is_data else (new.shape, ((),) * new.ndim)
         old = replace(old, values=np.broadcast_to(values, (len(values), *shape[1:])), spans=spans)
-    return moves.concatenate([moves.cut(old, 0, slice(index)), new, moves.cut(old, 0, slice(index + 1, None))], 0)
+    return array.concatenate([array.cut(old, 0, slice(index)), new, array.cut(old, 0, slice(index + 1, None))], 0)
 
 
 def with_rows_replaced(items: Value, rows: Value, starts: Value) -> Tensor:
     (index, *others), new = ints(starts), known(rows)
     if any(others) or new.shape != (1, *known(items).shape[1:]):
         raise ModelError("it is understood only where it replaces one whole row")
-    return with_item(items, index, moves.pick(new, 0, 0))
+    return with_item(items, index, array.pick(new, 0, 0))
 
 
 def moved_axis(value: Value, source: int, target: int) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph.outcomes import Outcome
+from lstmext.formats.trace.ops.deferred import Outcome
 from lstmext.records import cached_property, record
 
 # A lookup's second operand may be tokens, and an ordering's either operand may be the lengths.

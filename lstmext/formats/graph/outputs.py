@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from lstmext.errors import ModelError, located, warn
-from lstmext.formats.graph import steps
+from lstmext.formats.graph.interpreter import Trace
 from lstmext.formats.graph.model import Graph
-from lstmext.formats.graph.network import Network, places_in
-from lstmext.formats.graph.pairing import paired
-from lstmext.formats.graph.recurring import without_idle_masks
-from lstmext.formats.graph.tensors import Opaque, Tensor
-from lstmext.formats.graph.tracing import Trace
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.fuse.bidirectional import paired
+from lstmext.formats.trace.network import Network, places_in
+from lstmext.formats.trace.ops.recurrent import without_idle_masks
+from lstmext.formats.trace.tensors import Opaque, Tensor
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Output, Spec
@@ -102,12 +102,12 @@ def _is_state(y: Tensor) -> bool:
 
 def _shaped(graph: Graph, name: str, y: Tensor, batch_first: bool) -> int:
     """The node that gives an output, with all of a step's features side by side."""
-    y = steps.forwards(y)
+    y = time_axis.forwards(y)
     for axis in range(y.ndim):
         if y.labels(axis) and (y.values.shape[axis] > 1 or "phase" in y.labels(axis)):
             raise ModelError("it mixes steps or rows with features")
     if not y.time and y.network.is_vector(y.node()) and (horizon := _horizon(y)) is not None:
-        y = steps.as_steps(y, horizon)
+        y = time_axis.as_steps(y, horizon)
     if _is_transposed(y, batch_first) and graph.named[name][0].kind != "recurrent":
         warn(f"the file's output {name!r} is transposed, but here it has x's layout, with the features last")
     return y.sequence() if y.time else y.node()

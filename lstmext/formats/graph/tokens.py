@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from lstmext.formats.graph.interpreter import Trace
 from lstmext.formats.graph.model import Graph, Node
-from lstmext.formats.graph.tensors import Tensor
-from lstmext.formats.graph.tracing import Trace
+from lstmext.formats.trace.tensors import Tensor
 
 _ARITHMETIC, _LONGEST_WRAPPING = ("ADD", "CAST", "LESS", "MUL", "NOT", "SELECT", "SELECT_V2", "WHERE"), 32
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lstmext.errors import ModelError, listed
-from lstmext.formats.json import nam, rtneural, state_dict
+from lstmext.formats.json import nam, pytorch, rtneural
 from lstmext.formats.json.parts import sample_rate
 from lstmext.io import json_text
 from lstmext.ir.spec import Spec
@@ -47,12 +47,12 @@ def _read_document(document: dict[str, Any], select: str | None, is_aidax: bool)
         is_aidax = is_aidax or bool(document.keys() & _AIDAX_KEYS)
         return rtneural.read(document, select), AIDAX_RATE if is_aidax else None
     if "model_data" in document and select is None:
-        return state_dict.read_simple_rnn(document), SIMPLE_RNN_RATE
+        return pytorch.read_simple_rnn(document), SIMPLE_RNN_RATE
     if key := next((key for key in _WITHOUT_WEIGHTS if key in document), None):
         raise ModelError(f"the file has no weights: it is {_WITHOUT_WEIGHTS[key]}")
     tensors = document.get("state_dict", document.get("model_state_dict", document))
     if not any(isinstance(value, list) for value in tensors.values()):
         keys = listed(document, 6) or "no keys"
         raise ModelError(f"the file is no SimpleRNN, RTNeural, AIDA-X or NAM model, nor a state dict: it has {keys}")
-    spec = state_dict.read(tensors, select)
+    spec = pytorch.read(tensors, select)
     return (replace(spec, batch_first=False), SIMPLE_RNN_RATE) if "model_data" in document else (spec, None)

@@ -8,8 +8,8 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats import selection
-from lstmext.formats.chain import first_width
+from lstmext.formats.common import selection
+from lstmext.formats.common.chain import first_width
 from lstmext.ir.building import Builder, StoredStates
 from lstmext.ir.fields import check_count
 from lstmext.ir.spec import Output, Spec

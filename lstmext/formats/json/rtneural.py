@@ -8,9 +8,9 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array, real_array
 from lstmext.errors import ModelError, listed, located
-from lstmext.formats.gru import resetting_after
+from lstmext.formats.common.gru import resetting_after
+from lstmext.formats.common.selection import BUILT_IN
 from lstmext.formats.json.parts import Link, Slopes, effect, selected
-from lstmext.formats.selection import BUILT_IN
 from lstmext.ir.fields import Shape, check_count, check_number, weight
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Cell, Convolution, Dense, Recurrent, Scale, Window

@@ -8,19 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from lstmext.errors import ModelError
-from lstmext.formats import selection
-from lstmext.formats.keras import bare, containers, topology, whole
-from lstmext.formats.keras.config import RECURRENT, Layer, layer_of, release
+from lstmext.formats.common import selection
+from lstmext.formats.keras import topology, weights_only
+from lstmext.formats.keras.files import containers
+from lstmext.formats.keras.files.config import RECURRENT, Layer, layer_of, release
 from lstmext.formats.keras.layers.core import WITHOUT_EFFECT
-from lstmext.formats.keras.selecting import MOST_SUGGESTED, Chain
-from lstmext.formats.keras.tracing import Tracer
+from lstmext.formats.keras.model import read_model
+from lstmext.formats.keras.select import MOST_SUGGESTED, Chain
+from lstmext.formats.keras.walk import Tracer
 from lstmext.ir.spec import Spec
 
 
 def read(path: Path, select: str | None) -> Spec:
     saved = containers.read(path)
     if (model := saved.model) is None:
-        return bare.read(saved, select)
+        return weights_only.read(saved, select)
     return replace(_of_model(model, saved.version, select), stateful=any(map(_is_stateful, model.walk())))
 
 
@@ -33,7 +35,7 @@ def _of_model(model: Layer, version: str, select: str | None) -> Spec:
     tracer = Tracer(version)
     if select is None:
         try:
-            return whole.read(model, tracer)
+            return read_model(model, tracer)
         except ModelError as error:
             raise _refusal(model, tracer, str(error)) from None
     chain = Chain(model, names := selection.split(select), tracer)

@@ -7,7 +7,7 @@ from functools import partial
 
 from lstmext.errors import ModelError
 from lstmext.formats.keras.arithmetic import join, softmax
-from lstmext.formats.keras.config import release
+from lstmext.formats.keras.files.config import release
 from lstmext.formats.keras.shaping import sliced
 from lstmext.formats.keras.tensors import Tensor
 from lstmext.ir.stages import IDENTITY, SIGMOID, TANH, Activation

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from lstmext.errors import ModelError
-from lstmext.formats.keras.config import Layer, release
-from lstmext.formats.keras.containers import Saved
+from lstmext.formats.common.selection import Word
+from lstmext.formats.keras.files.config import Layer, release
+from lstmext.formats.keras.files.containers import Saved
+from lstmext.formats.keras.files.legacy_configs import CUDNN
+from lstmext.formats.keras.files.weights import Weights
 from lstmext.formats.keras.layers.cells import GATES
-from lstmext.formats.keras.old_configs import CUDNN
-from lstmext.formats.keras.weights import Weights
-from lstmext.formats.selection import Word
 
 _NORMS = ("batch_normalization", "layer_normalization")
 _CLASSES = (

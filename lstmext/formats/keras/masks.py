@@ -8,7 +8,7 @@ from functools import reduce
 
 from lstmext.errors import ModelError
 from lstmext.formats.keras import logic
-from lstmext.formats.keras.config import release
+from lstmext.formats.keras.files.config import release
 from lstmext.formats.keras.tensors import Tensor
 
 Mask = Tensor | str | None  # a string says why it is in doubt, which matters only if a layer uses it

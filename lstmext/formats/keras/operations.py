@@ -15,8 +15,8 @@ from lstmext.errors import ModelError, listed
 from lstmext.formats.keras import activations, arithmetic, logic, shaping, tensorflow_ops
 from lstmext.formats.keras.activations import NEGATIVE, applied
 from lstmext.formats.keras.arithmetic import Operand, join, reduced
-from lstmext.formats.keras.config import Call, Layer, decoded, leaves, release
-from lstmext.formats.keras.layers.reading import unsupported
+from lstmext.formats.keras.files.config import Call, Layer, decoded, leaves, release
+from lstmext.formats.keras.layers.settings import unsupported
 from lstmext.formats.keras.tensors import Tensor, as_tokens
 from lstmext.ir.stages import SIGMOID, Activation, Dense
 

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from lstmext.errors import ModelError
-from lstmext.formats.keras.config import Call, Layer, decoded, leaves
+from lstmext.formats.keras.files.config import Call, Layer, decoded, leaves
 
 KINDS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _MODULES = re.compile(r"(compat\.v[12]\.)?(math\.|nn\.|__operators__\.|linalg\.(?=matmul|l2_))?")

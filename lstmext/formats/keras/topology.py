@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from lstmext.formats.keras.config import Layer, Ref, refs_in
+from lstmext.formats.keras.files.config import Layer, Ref, refs_in
 
 
 def between(model: Layer, names: list[str]) -> list[str]:

@@ -8,10 +8,10 @@ from lstmext.ir.spec import Spec
 
 
 def read(path: Path, select: str | None, constants: Constants) -> Spec:
-    from lstmext.formats.graph import reading
+    from lstmext.formats.graph import importer
     from lstmext.formats.onnx.file import graph_of
 
-    spec = reading.read(graph_of(path), select, constants)
+    spec = importer.read(graph_of(path), select, constants)
     if spec.dequantised:
         warn(
             f"{path} has integer weights, which were dequantised to run in float32. Where the file also rounds the "

@@ -15,25 +15,25 @@ from lstmext import limits
 from lstmext.errors import ModelError
 from lstmext.formats.graph.branches import inline_if
 from lstmext.formats.graph.model import Graph, Node, NodeKind
-from lstmext.formats.graph.outcomes import Outcome
-from lstmext.formats.graph.tensors import Value
-from lstmext.formats.onnx import layer
-from lstmext.formats.onnx.computing import COMPUTING
-from lstmext.formats.onnx.control import LOOPS, SEQUENCES, unchanged
+from lstmext.formats.onnx import recurrent_weights
+from lstmext.formats.onnx.array_ops import MAKING, MOVING
+from lstmext.formats.onnx.contrib_ops import FUSIONS
+from lstmext.formats.onnx.control_flow import LOOPS, SEQUENCES, unchanged
+from lstmext.formats.onnx.dequantisation import rewritten
 from lstmext.formats.onnx.external import load_external_data
-from lstmext.formats.onnx.fusions import FUSIONS
-from lstmext.formats.onnx.moving import MAKING, MOVING
-from lstmext.formats.onnx.pairs import join_pairs, quantise
+from lstmext.formats.onnx.math_ops import COMPUTING
+from lstmext.formats.onnx.packed_sequences import leave_rows_in_place
 from lstmext.formats.onnx.protos import GraphProto, ModelProto, NodeProto, array_of, dtype_of, value_of
-from lstmext.formats.onnx.quantised import QUANTISED
-from lstmext.formats.onnx.rewriting import rewritten
-from lstmext.formats.onnx.sorting import leave_rows_in_place
+from lstmext.formats.onnx.qdq import join_pairs, quantise
+from lstmext.formats.onnx.quantised_ops import QUANTISED
+from lstmext.formats.trace.ops.deferred import Outcome
+from lstmext.formats.trace.tensors import Value
 
 _OPERATORS = MOVING | MAKING | COMPUTING | SEQUENCES | FUSIONS | QUANTISED | {"QuantizeLinear": quantise}
 _QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(MOVING, "move"),
-    **dict.fromkeys((*layer.GATES, _QUANTISED_LSTM), "recurrent"),
+    **dict.fromkeys((*recurrent_weights.GATES, _QUANTISED_LSTM), "recurrent"),
     **dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "ordering"),
     **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SplitToSequence"), "move"),
     **dict.fromkeys(("Concat", "SequenceConstruct", "SequenceInsert"), "join"),
@@ -164,4 +164,4 @@ def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None
 def _check_no_projection(hidden_size: int | None, c_shapes: list[Sequence[int | None] | None]) -> None:
     """PyTorch exports proj_size without an error, as a smaller LSTM. Only the width of its c shows that."""
     if hidden_size and any(shape and shape[-1] not in (None, hidden_size) for shape in c_shapes):
-        raise ModelError(f"its initial_c is not hidden_size ({hidden_size}) wide. {layer.NO_PROJECTION}")
+        raise ModelError(f"its initial_c is not hidden_size ({hidden_size}) wide. {recurrent_weights.NO_PROJECTION}")

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from lstmext.errors import warn
-from lstmext.formats import Constants, selection
-from lstmext.formats.graph import reading
+from lstmext.formats import Constants
+from lstmext.formats.common import selection
+from lstmext.formats.graph import importer
 from lstmext.formats.tflite.file import File
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Activation
@@ -16,7 +17,7 @@ _WORDS = selection.BUILT_IN | {"leaky_relu": Activation("leaky_relu", 0.2)}  # T
 
 def read(path: Path, select: str | None, constants: Constants) -> Spec:
     file = File(path.read_bytes())
-    spec = reading.read(file.main_graph(), select, constants, _WORDS)
+    spec = importer.read(file.main_graph(), select, constants, _WORDS)
     if spec.dequantised:
         warn(
             f"{path} has int8 weights, which were dequantised to run in float32. TFLite also rounds the data as it "

@@ -13,12 +13,10 @@ import tflite
 from lstmext import limits
 from lstmext.errors import ModelError
 from lstmext.formats.graph.model import Graph, Node, NodeKind
-from lstmext.formats.graph.outcomes import Outcome
-from lstmext.formats.graph.tensors import Value
-from lstmext.formats.tflite.computing import COMPUTING, RECURRENT
-from lstmext.formats.tflite.control import FILLING, LISTS, while_loop, without_variables
-from lstmext.formats.tflite.integers import as_real_numbers
-from lstmext.formats.tflite.moving import MAKING, MOVING
+from lstmext.formats.tflite.array_ops import MAKING, MOVING
+from lstmext.formats.tflite.control_flow import FILLING, LISTS, while_loop, without_variables
+from lstmext.formats.tflite.math_ops import COMPUTING, RECURRENT
+from lstmext.formats.tflite.quantisation import as_real_numbers
 from lstmext.formats.tflite.tensors import (
     bounds,
     check_integers,
@@ -29,6 +27,8 @@ from lstmext.formats.tflite.tensors import (
     type_of,
     vector,
 )
+from lstmext.formats.trace.ops.deferred import Outcome
+from lstmext.formats.trace.tensors import Value
 
 _OPERATOR_NAMES, _OPTION_NAMES = names_in(tflite.BuiltinOperator), names_in(tflite.BuiltinOptions)
 _OPERATORS = RECURRENT | MOVING | MAKING | COMPUTING | LISTS | FILLING

@@ -10,8 +10,8 @@ import tflite
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph.saturating import Bounds, bounds_of
-from lstmext.formats.graph.sizes import check_size
+from lstmext.formats.graph.quantisation_bounds import Bounds, bounds_of
+from lstmext.formats.trace.sizes import check_size
 
 
 def names_in(enumeration: type) -> dict[int, str]:

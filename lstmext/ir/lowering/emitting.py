@@ -10,7 +10,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE
 from lstmext.ir.lowering.scheduling import Features, Schedule, side_by_side
-from lstmext.ir.program import Apply, Combine, Fold, Part, Pick, Primitive, Product
+from lstmext.ir.program import Apply, Combine, Gather, Part, Primitive, Product, ReduceGroups
 from lstmext.ir.stages import IDENTITY, Activation, Operation, Reduction
 
 MOST_PIECES = 8  # past this, one copy or pick costs less than a read for each
@@ -47,14 +47,16 @@ def fold(
     """For a mean, this gives the sum."""
     if size == 1 and x.width == groups * inner and (groups == 1 or hop == inner):
         return x
-    op = partial(Fold, operation="max" if reduction == "max" else "sum", size=size, inner=inner, groups=groups, hop=hop)
+    op = partial(
+        ReduceGroups, operation="max" if reduction == "max" else "sum", size=size, inner=inner, groups=groups, hop=hop
+    )
     return each_step(schedule, x, groups * inner, op)
 
 
 def select(schedule: Schedule, x: Features, indices: Array) -> Features:
     starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
     if len(starts) > MOST_PIECES:
-        return each_step(schedule, x, len(indices), partial(Pick, indices=indices.astype(np.int64)))
+        return each_step(schedule, x, len(indices), partial(Gather, indices=indices.astype(np.int64)))
     widths = np.diff(starts, append=len(indices))
     return concatenate(schedule, [x.columns(int(indices[at]), int(n)) for at, n in zip(starts, widths, strict=True)])
 

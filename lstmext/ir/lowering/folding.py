@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.ir.narrow import Narrow
+from lstmext.ir.quantised import Quantised
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import IDENTITY, Convolution, Dense, Recurrent, Scale, Stage
 
@@ -16,7 +16,7 @@ LARGEST_CANCELLING = 8.0
 
 
 def with_scalings_folded(spec: Spec, forwards: bool = True) -> list[Stage]:
-    """Each node's stage. A scaling that was folded is the identity. None is folded into a `Narrow`.
+    """Each node's stage. A scaling that was folded is the identity. None is folded into a `Quantised`.
 
     Without `forwards`, none is folded into a product that follows it.
     """
@@ -56,7 +56,7 @@ def _rounded(like: Array, weights: Array, bias: Array) -> tuple[Array, Array] | 
 
 
 def _after(product: Stage, scaling: Scale) -> Stage | None:
-    if not isinstance(product, Dense | Convolution) or isinstance(product.weights, Narrow):
+    if not isinstance(product, Dense | Convolution) or isinstance(product.weights, Quantised):
         return None
     if not (parts := _parts(scaling, len(product.weights))):
         return None
@@ -82,7 +82,7 @@ def _before(scaling: Scale, product: Stage) -> Stage | None:
 
 
 def _scaled(scaling: Scale, weights: Array, bias: Array | None) -> tuple[Array, Array] | None:
-    if isinstance(weights, Narrow) or not (parts := _parts(scaling, weights.shape[-1])):
+    if isinstance(weights, Quantised) or not (parts := _parts(scaling, weights.shape[-1])):
         return None
     scale, shift, centre = parts
 

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE, Clock
-from lstmext.ir.narrow import Narrow
 from lstmext.ir.program import Buffer, Copy, Part, Pass, Primitive, Read, Recur, Taps, Write
+from lstmext.ir.quantised import Quantised
 
 
 @dataclass(eq=False)
@@ -105,7 +105,7 @@ class Schedule:
         self.constants.append(Buffer("constant", array.shape[-1], number=len(self.constants), values=array))
         return in_store(ONCE, self.constants[-1].whole)
 
-    def _hold(self, arrays: Iterable[Array | Narrow]) -> None:
+    def _hold(self, arrays: Iterable[Array | Quantised]) -> None:
         """A small file can ask for many large tables, or for one matrix to be packed again and again."""
         self._held += sum(array.nbytes for array in arrays)
         limits.check("the size in bytes of the weights and tables that its stages use", self._held, limits.MOST_BYTES)
@@ -140,7 +140,7 @@ class Schedule:
 
     def emit(self, where: OpenPass, op: Primitive) -> None:
         owner = op.cell if isinstance(op, Recur) else op
-        self._hold(value for value in vars(owner).values() if isinstance(value, np.ndarray | Narrow))
+        self._hold(value for value in vars(owner).values() if isinstance(value, np.ndarray | Quantised))
         where.ops.append(replace(op, stage=self.stage))
 
     def result(self, where: OpenPass, width: int) -> tuple[Part, Features]:

@@ -14,7 +14,7 @@ from lstmext.ir.clocks import ONCE, Clock
 from lstmext.ir.lowering import emitting, recurrence, windows
 from lstmext.ir.lowering.scheduling import Features, Schedule, in_store
 from lstmext.ir.lowering.timing import Timing
-from lstmext.ir.program import Buffer, Exponentiate, Normalize, Taps
+from lstmext.ir.program import Buffer, Normalize, SoftmaxGroups, Taps
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Activation, Stage
 from lstmext.ir.unreachable import assert_never
@@ -94,7 +94,7 @@ class Translator:
             case stages.L2Norm():
                 return _l2_norm(schedule, stage, reads[0])
             case stages.Softmax():
-                softmax = partial(Exponentiate, logarithm=stage.logarithm, groups=stage.groups)
+                softmax = partial(SoftmaxGroups, logarithm=stage.logarithm, groups=stage.groups)
                 return emitting.each_step(schedule, reads[0], reads[0].width, softmax)
             case stages.Reduce():
                 return _reduce(schedule, stage, reads[0])

@@ -25,7 +25,7 @@ class Cell:
     """The G blocks of an LSTM run input, forget, candidate, output, less `derived_gate`.
 
     A GRU's run update, reset, candidate. A plain RNN has only the candidate.
-    In a spec that has a precision, each of the three matrices may be a `Narrow`.
+    In a spec that has a precision, each of the three matrices may be a `Quantised`.
     """
 
     input_weights: Array  # (G*H, I)

@@ -60,7 +60,7 @@ IDENTITY, SIGMOID, TANH = Activation("identity"), Activation("sigmoid"), Activat
 
 @record(frozen=True, eq=False)
 class Dense(BaseStage):
-    weights: Array  # (outputs, inputs); may be a Narrow
+    weights: Array  # (outputs, inputs); may be a Quantised
     bias: Array | None = None  # (outputs,)
     groups: int = 1
 

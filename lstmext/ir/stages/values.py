@@ -12,7 +12,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.ir.clocks import ONCE, Clock
 from lstmext.ir.fields import check_count
-from lstmext.ir.narrow import Narrow
+from lstmext.ir.quantised import Quantised
 
 Kind = Literal["sequence", "vector", "tokens"]
 Reach = Literal["step", "past", "whole"]  # of the steps that a result reads: its own, earlier ones too, or any
@@ -55,7 +55,7 @@ def weights_in(part: object) -> list[Array]:
 
 
 def _is_weight(value: object) -> bool:
-    return isinstance(value, Narrow) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")
+    return isinstance(value, Quantised) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")
 
 
 def numbers(reads: Sequence[Value], count: int) -> Sequence[Value]:

@@ -110,7 +110,7 @@ def _checked(window: object, may_crop: bool) -> Window:
 class Convolution(BaseStage):
     """Its padding is zeros."""
 
-    weights: Array  # (outputs, window's size, channels); may be a Narrow
+    weights: Array  # (outputs, window's size, channels); may be a Quantised
     bias: Array | None
     window: Window
 

@@ -14,15 +14,15 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph import steps
-from lstmext.formats.graph.cells.carrying import Carried, Closed
-from lstmext.formats.graph.cells.counting import NOT_STEP_BY_STEP, Counters
-from lstmext.formats.graph.network import Network, Turn
-from lstmext.formats.graph.outcomes import Iterate, Run
-from lstmext.formats.graph.recurring import AddLayer
-from lstmext.formats.graph.rolling import alike
-from lstmext.formats.graph.sizes import Size, Span
-from lstmext.formats.graph.tensors import Opaque, Tensor, Value, is_data, known, unsqueeze
+from lstmext.formats.graph.cells.loop_counters import NOT_STEP_BY_STEP, Counters
+from lstmext.formats.graph.cells.loop_state import Carried, Closed
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.fuse.reroll import alike
+from lstmext.formats.trace.network import Network, Turn
+from lstmext.formats.trace.ops.deferred import Iterate, Run
+from lstmext.formats.trace.ops.recurrent import AddLayer
+from lstmext.formats.trace.sizes import Size, Span
+from lstmext.formats.trace.tensors import Opaque, Tensor, Value, is_data, known, unsqueeze
 from lstmext.ir.stages import Input
 
 _MOST_ROWS = 4096  # of a tensor that collects the steps; a longer one is stood in for by its first few
@@ -128,7 +128,7 @@ def _first_rows(value: Value, count: int) -> Tensor:
 def _with_steps(value: Value, count: int) -> Value:
     """A vector that the file repeats or cuts up for the loop becomes a sequence."""
     x = value if isinstance(value, Tensor) and is_data(value) and value.ndim == 3 else None
-    return steps.as_steps(x, 0) if x and not x.time and not x.spans[0] and x.shape[0] == count else value
+    return time_axis.as_steps(x, 0) if x and not x.time and not x.spans[0] and x.shape[0] == count else value
 
 
 def _written(before: Tensor, after: Tensor, k: int) -> tuple[Tensor, bool]:

@@ -16,14 +16,14 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph.cells.algebra import Found, cells_among
+from lstmext.formats.graph.cells.equations import Found, cells_among
 from lstmext.formats.graph.cells.probing import checked
-from lstmext.formats.graph.cells.replaying import NO_CELL, Replacement, Replay
+from lstmext.formats.graph.cells.replay import NO_CELL, Replacement, Replay
+from lstmext.formats.graph.interpreter import Trace
 from lstmext.formats.graph.model import Graph
-from lstmext.formats.graph.network import Network, places_in
 from lstmext.formats.graph.numerics import among
 from lstmext.formats.graph.outputs import data_outputs
-from lstmext.formats.graph.tracing import Trace
+from lstmext.formats.trace.network import Network, places_in
 from lstmext.ir.spec import Output, Spec
 from lstmext.ir.stages import Cell, Input, Kind, Recurrent
 

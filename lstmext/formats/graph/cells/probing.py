@@ -8,10 +8,10 @@ from random import Random
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.formats.graph.cells.algebra import Found
-from lstmext.formats.graph.evaluating import EVALUATED, evaluate
-from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
+from lstmext.formats.graph.cells.equations import Found
 from lstmext.formats.graph.numerics import random_normal
+from lstmext.formats.trace.evaluation import EVALUATED, evaluate
+from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
 from lstmext.ir.stages import Activation, Cell, Step
 
 # A row for each. Under the first, some gates saturate and some don't. The second finds any clip or threshold.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.formats.graph.evaluating import evaluate
-from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
+from lstmext.formats.trace.evaluation import evaluate
+from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
 from lstmext.ir.stages import IDENTITY, Activation, Constant, Dense, Join, Scale, Stage, Step
 
 _LONGEST = 12  # stages between a cell's products and a gate

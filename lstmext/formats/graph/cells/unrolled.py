@@ -9,11 +9,11 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.formats.graph.cells import probing
-from lstmext.formats.graph.cells.algebra import Found, cells_among
-from lstmext.formats.graph.network import NODE_STRIDE, Network, places_in
-from lstmext.formats.graph.recurring import AddLayer, layer_over
-from lstmext.formats.graph.rolling import Roller, alike
-from lstmext.formats.graph.tensors import Tensor
+from lstmext.formats.graph.cells.equations import Found, cells_among
+from lstmext.formats.trace.fuse.reroll import Roller, alike
+from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
+from lstmext.formats.trace.ops.recurrent import AddLayer, layer_over
+from lstmext.formats.trace.tensors import Tensor
 from lstmext.ir.stages import Cell, Recurrent, Step
 
 

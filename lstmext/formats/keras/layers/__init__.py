@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lstmext.formats.keras.config import Layer
-from lstmext.formats.keras.layers import core, merging, norms, recurrent, reshaping, windows
-from lstmext.formats.keras.layers.reading import Apply, Reading, unsupported
+from lstmext.formats.keras.files.config import Layer
+from lstmext.formats.keras.layers import convolution, core, merging, norms, recurrent, reshaping
+from lstmext.formats.keras.layers.settings import Apply, Reading, unsupported
 
-READERS = core.READERS | norms.READERS | merging.READERS | reshaping.READERS | windows.READERS | recurrent.READERS
+READERS = core.READERS | norms.READERS | merging.READERS | reshaping.READERS | convolution.READERS | recurrent.READERS
 
 
 class Runnable(NamedTuple):

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from lstmext.formats.gru import resetting_after
-from lstmext.formats.keras.config import Layer
+from lstmext.formats.common.gru import resetting_after
+from lstmext.formats.keras.files.config import Layer
 from lstmext.formats.keras.layers.core import activation
-from lstmext.formats.keras.layers.reading import Reading, unsupported
+from lstmext.formats.keras.layers.settings import Reading, unsupported
 from lstmext.ir.stages import Activation, Cell
 
 GATES = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}

@@ -11,8 +11,8 @@ import numpy as np
 from lstmext.errors import ModelError
 from lstmext.formats.keras import activations, arithmetic, logic, masks
 from lstmext.formats.keras.activations import Function, applied
-from lstmext.formats.keras.config import layer_of, release
-from lstmext.formats.keras.layers.reading import Apply, Readers, Reading, Use, ending_mask, unsupported
+from lstmext.formats.keras.files.config import layer_of, release
+from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, Use, ending_mask, unsupported
 from lstmext.formats.keras.shaping import expanded
 from lstmext.formats.keras.tensors import Tensor, as_tokens
 from lstmext.ir.stages import Activation, Dense, Embedding, Flatten

@@ -8,8 +8,8 @@ from functools import partial, reduce
 from lstmext.errors import ModelError
 from lstmext.formats.keras import arithmetic, logic, masks
 from lstmext.formats.keras.arithmetic import join
-from lstmext.formats.keras.config import release
-from lstmext.formats.keras.layers.reading import Apply, Readers, Reading, Use
+from lstmext.formats.keras.files.config import release
+from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, Use
 from lstmext.formats.keras.shaping import expanded, indexed
 from lstmext.formats.keras.tensors import Tensor
 from lstmext.ir.stages import Operation

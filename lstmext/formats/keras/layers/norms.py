@@ -12,8 +12,8 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.keras import arithmetic
-from lstmext.formats.keras.config import release
-from lstmext.formats.keras.layers.reading import Apply, Readers, Reading, ending_mask, unsupported
+from lstmext.formats.keras.files.config import release
+from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, ending_mask, unsupported
 from lstmext.formats.keras.tensors import Tensor, as_vector
 from lstmext.ir.stages import LayerNorm
 

@@ -8,10 +8,11 @@ from itertools import accumulate, pairwise
 from typing import Any, cast
 
 from lstmext.errors import ModelError, listed
-from lstmext.formats.keras import arithmetic, logic, masks, owners
-from lstmext.formats.keras.config import RECURRENT, layer_of, release
+from lstmext.formats.keras import arithmetic, logic, masks
+from lstmext.formats.keras.files import weight_owners
+from lstmext.formats.keras.files.config import RECURRENT, layer_of, release
 from lstmext.formats.keras.layers.cells import cells_of
-from lstmext.formats.keras.layers.reading import Apply, Readers, Reading, Use, unsupported
+from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, Use, unsupported
 from lstmext.formats.keras.shaping import expanded, sliced
 from lstmext.formats.keras.tensors import Tensor, run_along, vector, with_time
 from lstmext.ir.stages import FINAL, Cell, Final, Input, Join, Merge, Recurrent, Reverse, Step, Total
@@ -177,7 +178,7 @@ def _bidirectional(reading: Reading) -> Apply:
         raise unsupported(f"merge_mode={mode!r}", f"; these are: {listed(_MERGES)}")
     loops = []
     for half, weights in zip(halves, reading.layer.weights.halves(), strict=True):
-        owners.hand_down(half, weights, reading.version)
+        weight_owners.hand_down(half, weights, reading.version)
         loops.append(_one_way(inner := Reading(half, reading.version)))
         inner.finish()
     first, second = (loop.stacks[0] for loop in loops)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lstmext.formats.keras import arithmetic, shaping
-from lstmext.formats.keras.layers.reading import Apply, Readers, Reading, ending_mask
+from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, ending_mask
 
 
 def is_channels_first(reading: Reading) -> bool:

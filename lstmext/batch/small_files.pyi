@@ -1,3 +1,0 @@
-from collections.abc import Sequence
-
-def read_all(files: Sequence[tuple[str, int]]) -> list[bytes | None]: ...

@@ -1,0 +1,223 @@
+"""Proves that what a loop carries is its cells' state, maybe under a mask, and puts recurrent layers in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.graph.cells.equations import Found, cells_among, plain_rnn
+from lstmext.formats.graph.cells.probing import EXTREME, Probe, checked
+from lstmext.formats.graph.cells.replay import NO_CELL, Replay
+from lstmext.formats.trace.broadcasting import with_rows
+from lstmext.formats.trace.evaluation import evaluate
+from lstmext.formats.trace.network import NODE_STRIDE, Network, Turn, places_in
+from lstmext.formats.trace.ops.recurrent import AddLayer, layer_over
+from lstmext.formats.trace.sizes import Span
+from lstmext.formats.trace.tensors import Opaque, Tensor, Value, is_given, is_zero
+from lstmext.ir import stages
+from lstmext.ir.stages import LAST, Cell, Recurrent, Step
+
+_NONE = -1  # in place of an id
+
+
+class Carried(NamedTuple):
+    stand_in: Tensor
+    next: Tensor
+    initial: Value
+
+
+class _Proven(NamedTuple):
+    found: Found
+    cell: Cell
+    x: Array
+    h: Array
+
+
+class _Wiring:
+    """Which of the cells' results, or of the stand-ins, some features merely pass on. Random values show it."""
+
+    def __init__(self, network: Network, cells: Sequence[Found], stand_ins: Array, mask: int | None) -> None:
+        results = [ids for found in cells for ids in (found.new_h, found.new_c) if ids is not None]
+        self._ids = np.concatenate([stand_ins, *results])
+        self._probes = [Probe(network, [self._ids], EXTREME) for _ in range(2)]
+        for value, probe in enumerate(self._probes):
+            if mask is not None:
+                probe.hold(mask, value)
+
+    def invert(self) -> None:
+        """The mask is 1 where a step is hidden."""
+        self._probes.reverse()
+
+    def __call__(self, ids: Array, visible: bool = True) -> Array:
+        probe = self._probes[visible]
+        known = dict(zip(map(tuple, probe(self._ids).T.tolist()), self._ids.tolist(), strict=True))
+        return np.array([known.get(tuple(column), _NONE) for column in probe(ids.ravel()).T.tolist()], np.int64)
+
+    def hides(self, ids: Array) -> bool:
+        """Whether these features are zeros at a hidden step."""
+        return not self._probes[False](ids.ravel()).any()
+
+
+class Closed:
+    """A loop's body with layers for its cells."""
+
+    def __init__(
+        self,
+        network: Network,
+        carried: Sequence[Carried],
+        outputs: Sequence[Tensor],
+        turn: Turn,
+        time: Span,
+        add: AddLayer,
+    ) -> None:
+        self._network, self._carried, self._turn, self._time, self._add = network, carried, turn, time, add
+        self._old = np.concatenate([np.zeros(0, np.int64), *(one.stand_in.values.ravel() for one in carried)])
+        self._finals: dict[int, int] = {}  # for the features that the last iteration leaves as a cell's state
+        ends = [*(one.next for one in carried), *outputs]
+        body = _inside(network, (place for x in ends for place in places_in(x.values)), self._turn.read)
+        states = set(places_in(self._old))
+        cells = [found for found in cells_among(network, body) if states.intersection(places_in(found.operands))]
+        cells = cells or list(self._plain_rnns(body, states))[-1:]
+        self._mask = self._find_mask(cells)
+        self._wiring = _Wiring(network, cells, self._old, self._mask)
+        if self._mask is not None and not any(np.isin(self._wiring(x.values), cells[0].new_h).any() for x in ends):
+            self._wiring.invert()
+            self._mask = network.add(stages.Scale(-np.ones(1), np.ones(1)), self._mask)
+        self._nexts = {
+            old: new
+            for one in self._carried
+            if one.stand_in.values.size == one.next.values.size
+            for old, new in zip(one.stand_in.values.ravel().tolist(), one.next.values.ravel().tolist(), strict=True)
+        }
+        self._proven = list(map(self._prove, cells))
+        self._repeats = self._mask is not None and not any(self._wiring.hides(x.values) for x in ends)
+        layers = {proven.found.place: partial(self._layer, proven) for proven in self._proven}
+        self._replay = Replay(network, body, states, layers)
+
+    def sequence(self, ids: Array) -> Array:
+        """These features at every step."""
+        if self._mask is None:
+            return self._replay(ids)
+        shown = self._wiring(ids)
+        if not np.isin(shown, self._proven[0].found.new_h).all() or not self._holds(ids, shown):
+            raise ModelError("at a masked step, it gives neither zeros nor the output before")
+        return self._replay(shown).reshape(ids.shape)
+
+    def final(self, ids: Array) -> Array:
+        """These features after the last step."""
+        if self._finals.keys() >= set(features := ids.ravel().tolist()):
+            return np.array([self._finals[one] for one in features]).reshape(ids.shape)
+        last = Step(0) if self._turn.backward else LAST
+        return self._network.mapped(self.sequence(ids), lambda place: self._network.step(last, place))
+
+    def _plain_rnns(self, body: Iterable[int], states: set[int]) -> Iterator[Found]:
+        for place in sorted(body):
+            found = isinstance(self._network.stage(place), stages.Activation) and plain_rnn(self._network, place)
+            if found and states.intersection(places_in(found.operands)):
+                yield found
+
+    def _find_mask(self, cells: Sequence[Found]) -> int | None:
+        """The sequence that decides, after a cell has run, whether its new state is kept."""
+        results = {
+            place for one in cells for ids in (one.new_h, one.new_c) if ids is not None for place in places_in(ids)
+        }
+        nexts = (place for one in self._carried for place in places_in(one.next.values))
+        read = set(map(self._unscaled, self._turn.read))
+        masks = _inside(self._network, nexts, read | results) & read
+        if not cells or not masks:
+            return None
+        if len(masks) > 1 or len(cells) > 1 or len(self._network.ids(mask := masks.pop())) > 1:
+            raise ModelError(NO_CELL)
+        if not _is_flag(self._network, mask):
+            raise ModelError("it blends the old state with the new, by something that is not a mask of 0 and 1")
+        return mask
+
+    def _unscaled(self, place: int) -> int:
+        """A negation in the body may have been merged with one before the loop."""
+        while isinstance(self._network.stage(place), stages.Scale):
+            (place,) = self._network.reads(place)
+        return place
+
+    def _next(self, ids: Array) -> Array:
+        if not self._nexts.keys() >= set(ids.tolist()):
+            raise ModelError(NO_CELL)
+        return np.array([self._nexts[old] for old in ids.tolist()], np.int64)
+
+    def _prove(self, found: Found) -> _Proven:
+        candidates = np.intersect1d(found.operands, self._old)
+        becomes = self._wiring(self._next(candidates))
+        h = candidates[np.argsort(becomes)][np.isin(np.sort(becomes), found.new_h)]
+        if not (reading := checked(self._network, found, h)):
+            raise ModelError(NO_CELL)
+        for old, new in ((h, found.new_h), (found.c, found.new_c)):
+            if old is not None and new is not None:
+                is_kept = self._mask is None or np.array_equal(self._wiring(self._next(old), visible=False), old)
+                if not is_kept or not np.array_equal(self._wiring(self._next(old)), new):
+                    raise ModelError(NO_CELL)
+        return _Proven(found, *reading, h)
+
+    def _holds(self, ids: Array, shown: Array) -> bool:
+        """Whether a hidden step gives what the layer does: zeros, or the last output, which is zeros at first."""
+        if not self._repeats:
+            return self._wiring.hides(ids)
+        held = self._wiring(ids, visible=False)
+        if not np.isin(held, self._old).all() or not np.array_equal(self._wiring(self._next(held)), shown):
+            return False
+        initial, is_state = self._initial(held), np.isin(held, self._proven[0].h).any()
+        stays = np.array_equal(self._wiring(self._next(held), visible=False), held)
+        return stays and (is_zero(initial) or (is_given(initial) and not is_state))
+
+    def _initial(self, ids: Array) -> Value:
+        """(rows, features): what these stand-ins are before the first iteration."""
+        (place, *others) = places_in(ids)
+        initial = next(one.initial for one in self._carried if places_in(one.stand_in.values) == [place])
+        if others:
+            raise ModelError(NO_CELL)
+        if isinstance(initial, Opaque):
+            return initial
+        x = with_rows(initial, -2, self._network) if initial.is_data else initial
+        values = np.moveaxis(np.atleast_2d(x.values), -2, 0)
+        rows = values if values.strides[0] else values[:1]  # a state for any number of rows is kept once
+        picked = np.broadcast_to(rows.reshape(len(rows), -1)[:, ids % NODE_STRIDE], (len(values), len(ids)))
+        return Tensor(picked, (x.spans[-2] if x.ndim > 1 else (), ()), x.is_data, x.home)
+
+    def _layer(self, proven: _Proven, replay: Replay) -> int:
+        found = proven.found
+        state = self._initial(proven.h), None if found.c is None else self._initial(found.c)
+        layer = Recurrent((proven.cell,), masked=None if self._mask is None else "repeat" if self._repeats else "zero")
+        operator = layer_over(self._network, layer, replay(proven.x), self._time, self._turn.backward, state)
+        y, *finals = self._add(replace(operator, mask=self._mask))
+        for old, final in zip((proven.h, found.c), finals, strict=True):
+            if old is not None:
+                self._finals |= zip(self._next(old).tolist(), final.values.ravel().tolist(), strict=True)
+        return y.node()
+
+
+def _inside(network: Network, ends: Iterable[int], boundary: set[int]) -> set[int]:
+    """These nodes and all that they depend on, as far back as the boundary."""
+    found, waiting = set(), list(ends)
+    while waiting:
+        if (place := waiting.pop()) not in found:
+            found.add(place)
+            waiting += () if place in boundary else network.reads(place)
+    return found
+
+
+def _is_flag(network: Network, place: int, depth: int = 0) -> bool:
+    """Whether a node can give only 0 and 1."""
+    stage = network.stage(place)
+    if isinstance(stage, stages.AnyMask) or (isinstance(stage, stages.Activation) and stage.function == "differs"):
+        return True
+    if isinstance(stage, stages.Scale):
+        keeps = bool(np.isin(evaluate(stage, [np.array([[0], [1]])]), (0, 1)).all())
+    elif isinstance(stage, stages.Join | stages.Reduce):
+        keeps = stage.operation in ("multiply", "minimum", "maximum", "max", "where")
+    else:
+        keeps = isinstance(stage, stages.Select | stages.Concatenate | stages.Reverse | stages.Crop)
+    return keeps and depth < 12 and all(_is_flag(network, read, depth + 1) for read in network.reads(place))

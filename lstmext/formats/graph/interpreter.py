@@ -1,0 +1,266 @@
+"""Follows the data through a graph, under one assumption about its inputs' axes, and finds the best assumption."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from enum import IntEnum
+
+import numpy as np
+
+from lstmext.errors import ModelError
+from lstmext.formats.graph.cells import loop_counters, loops, unrolled
+from lstmext.formats.graph.cells.decomposition import spelled_out
+from lstmext.formats.graph.inputs import Reading, Roles, beside
+from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.trace.network import Network, places_in
+from lstmext.formats.trace.ops import recurrent
+from lstmext.formats.trace.ops.deferred import Compute, Iterate, Outcome, Recur
+from lstmext.formats.trace.ops.stagewise import carry_out
+from lstmext.formats.trace.tensors import (
+    Opaque,
+    Tensor,
+    Value,
+    constant,
+    is_constant,
+    is_data,
+    is_given,
+    is_zero,
+    truth,
+)
+from lstmext.ir.stages import Final, LengthMask, Scale, Total
+
+
+class Fit(IntEnum):
+    """What the first recurrent operator that the data reaches says of a reading."""
+
+    WRONG = 0
+    UNKNOWN = 1
+    LOOSE = 2  # its steps are made from a vector
+    EXACT = 3  # its steps are an input's
+
+
+class Trace:
+    """Every tensor's value. What can't be understood becomes Opaque, and matters only if an output needs it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        readings: Mapping[str, Reading] = {},
+        lengths: Mapping[str, str] = {},
+        is_one_step: bool = False,
+        holds_length: bool = False,
+    ) -> None:
+        """The first of the readings is that of the main input."""
+        self.readings, self.fit, self._is_one_step = readings, Fit.UNKNOWN, is_one_step
+        self.network = Network(
+            next((reading.rows for reading in readings.values()), 1), graph.numbers_ends, holds_length
+        )
+        self.layers = recurrent.Layers(self.network)
+        self._shows_time = False  # the axis that is read as time arrives as such at the first recurrent operator
+        self.states: set[int] = set()  # the inputs that turned out to be where unrolled cells start
+        self._rolled: set[str] = set()  # the tensors that now come from such a cell's layer
+        self._gone: set[int] = set()  # and the nodes that gave them before
+        self.outcomes: dict[Node, Outcome] = {}
+        self.values: dict[str, Value] = {name: constant(array) for name, array in graph.constants.items()}
+        for name in graph.inputs:
+            self.values[name] = Opaque(f"the input {name!r} is not an x, an initial state or the lengths", given=True)
+        self.inputs = {name: self._input(name, name in graph.integers) for name in graph.inputs if name in readings}
+        for name, x in lengths.items():
+            if x in self.inputs and not readings[x].is_vector:
+                self._lengths(name, self.inputs[x])
+        with np.errstate(all="ignore"):
+            self._run_all(graph.nodes, self.values)
+            while self.network.picked > 1 and self._roll_up(graph):
+                pass
+        self.failures = sum(isinstance(self.value(name), Opaque) for node in graph.nodes for name in node.outputs[:1])
+        self.is_whole = not any(isinstance(y := self.value(name), Opaque) and not y.given for name in graph.outputs)
+        main = next(iter(readings.values()), None)
+        could_be_rows = main and main.is_one_step and not main.tokens and (main.time is None or not self._shows_time)
+        if self.is_whole and could_be_rows and not self.carries_state(graph):
+            self.fit = min(self.fit, Fit.UNKNOWN)  # each row starts afresh, so the rows are vectors and not steps
+
+    @property
+    def batch_first(self) -> bool:
+        sequence = next((reading for reading in self.readings.values() if not reading.is_vector), None)
+        return sequence is None or (sequence.batch == 0 and sequence.time is not None)
+
+    @property
+    def score(self) -> tuple[int, ...]:
+        return self.fit, self.is_whole, -self.failures, -self.network.unflattened
+
+    def value(self, name: str) -> Value:
+        return _value(self.values, name)
+
+    def carries_state(self, graph: Graph) -> bool:
+        """Whether the file takes a state from the call before, even if it changes that before a cell reads it."""
+        outputs = (y for y in map(self.value, graph.outputs) if isinstance(y, Tensor) and y.is_data)
+        stages = (self.network.stage(place) for y in outputs for place in places_in(y.values) if place >= 0)
+        gives_state = any(isinstance(stage, Final) for stage in stages)
+        return self.layers.takes_state or (self.layers.computes_state and gives_state)
+
+    def places(self, names: Iterable[str]) -> set[int]:
+        """The nodes of the network that these tensors depend on."""
+        tensors = (x for x in map(self.value, names) if isinstance(x, Tensor) and x.is_data)
+        return self.network.builder.ancestors(place for x in tensors for place in places_in(x.values) if place >= 0)
+
+    def is_stage(self, node: Node) -> bool:
+        """Whether `select` may name it."""
+        match self.outcomes.get(node):
+            case Compute(source=Opaque(), stages=[Scale() as scaling, *_]):  # it may only work out a size
+                return max(map(len, scaling.parameters)) > 1
+            case Compute(source=source) | Recur(source=source):
+                return not is_constant(source)
+        return False
+
+    def _input(self, name: str, whole: bool) -> int:
+        network, reading = self.network, self.readings[name]
+        place = network.add_input(reading.stage(name), reading.steps)
+        marks = {reading.batch: network.batch} | ({} if reading.is_vector else {reading.time: network.span(place)})
+        shape = [1 if axis in marks else size or 1 for axis, size in enumerate(reading.shape)]
+        spans = tuple((marks[axis],) if axis in marks else () for axis in range(len(shape)))
+        self.values[name] = Tensor(network.ids(place).reshape(shape), spans, True, network, whole=whole)
+        return place
+
+    def _lengths(self, name: str, x: int) -> None:
+        network = self.network
+        place = network.builder.add(Total("sum"), network.add(LengthMask(), x))
+        network.lengths[place] = name
+        self.values[name] = Tensor(network.ids(place), ((network.batch,),), True, network, whole=True)
+
+    def _run_all(self, nodes: Iterable[Node], values: dict[str, Value]) -> None:
+        for node in nodes:
+            if all(truth(_value(values, name)) is wanted for name, wanted in node.guards):
+                results = self._run(node, [_value(values, name) if name else None for name in node.inputs])
+            else:
+                results = [Opaque("its branch is not taken", given=True)] * len(node.outputs)
+            values.update(zip(node.outputs, results, strict=False))
+
+    def _run_inside(self, graph: Graph, given: Mapping[str, Value], wanted: Sequence[str]) -> list[Value]:
+        values: dict[str, Value] = {name: constant(array) for name, array in graph.constants.items()}
+        values.update(given)
+        self._run_all(graph.giving(wanted), values)
+        return [_value(values, name) for name in wanted]
+
+    def _roll_up(self, graph: Graph) -> bool:
+        """Put layers in the place of unrolled cells, and trace what follows them again. Whether there were any."""
+        names = (name for node in graph.giving(graph.outputs, self._rolled) for name in node.outputs)
+        try:
+            new = unrolled.rolled_up(self.network, self.places(names) - self._gone, self._add_unrolled)
+        except ModelError:  # the steps stay as they are, which is right too
+            return False
+        self._gone |= new.keys()
+        replaced = {}
+        for name, x in self.values.items() if new else ():
+            if isinstance(x, Tensor) and x.is_data and len(places := places_in(x.values)) == 1 and places[0] in new:
+                replaced[name] = replace(x, values=self.network.mapped(x.values, new.__getitem__))
+        self.values.update(replaced)
+        self._rolled |= (changed := set(replaced))
+        for node in graph.giving(graph.outputs, self._rolled):
+            if changed.intersection(node.inputs):
+                self._run_all([node], self.values)
+                changed.update(node.outputs)
+        return bool(replaced)
+
+    def _add_unrolled(self, operator: Recur) -> tuple[Tensor, Tensor, Tensor]:
+        (state,) = operator.states
+        places = {place for part in state if isinstance(part, Tensor) for place in places_in(part.values)}
+        if places and places <= {*self.inputs.values()}:
+            self.states |= places
+            operator = replace(operator, states=[(Opaque("a state", given=True),) * 2])
+        return self._recur(operator)
+
+    def _run(self, node: Node, operands: Sequence[Value | None]) -> list[Value]:
+        opaque = sorted((value for value in operands if isinstance(value, Opaque)), key=lambda value: value.given)
+        try:
+            if opaque and node.kind in ("move", "lookup") and isinstance(operands[0], Opaque):
+                return [operands[0]] * len(node.outputs)
+            if opaque and node.kind == "join":
+                if not all(is_given(value) or is_zero(value) for value in operands):
+                    raise ModelError(f"it joins data or a constant with something else: {opaque[0].reason}")
+                return [opaque[0]]
+            outcome = self.outcomes[node] = node.describe(*operands)
+            results = self._carry_out(outcome)
+            if self.network.turn:
+                loop_counters.check_in_body(self.network.turn, node, operands, results)
+        except (ValueError, IndexError, ArithmeticError) as error:  # NumPy's, too, for operands that don't fit
+            failure = Opaque(f"{node.op} {node.name!r} can't be run: {error}")
+            self.outcomes.setdefault(node, failure)
+            results = [opaque[0] if opaque and not opaque[0].given else failure] * len(node.outputs)
+        return results
+
+    def _carry_out(self, outcome: Outcome) -> list[Value]:
+        match outcome:
+            case Compute():
+                return [carry_out(outcome)]
+            case Recur():
+                is_in_a_step = self._is_one_step or self.network.turn
+                return list(outcome.shape_outputs(*(spelled_out if is_in_a_step else self._recur)(outcome)))
+            case Iterate() if self._is_one_step:
+                return loops.once(outcome, self._run_inside)
+            case Iterate():
+                return loops.iterate(self.network, outcome, self._run_inside, self._recur)
+            case list():
+                return list(outcome)
+        return [outcome]
+
+    def _recur(self, operator: Recur) -> tuple[Tensor, Tensor, Tensor]:
+        is_first = self.fit is Fit.UNKNOWN
+        if is_first and recurrent.has_states_over_time(operator):
+            self.fit = Fit.WRONG
+        fits = recurrent.fits(operator, self.network, hints=is_first)
+        if is_first and is_data(operator.source):
+            x = recurrent.time_major(operator)
+            # An x that is not in the file's own shape must have its steps taken as such.
+            loose = Fit.LOOSE if all(reading.features_last for reading in self.readings.values()) else Fit.WRONG
+            is_exact = fits and x.values.shape[0] == 1 and not self.network.is_vector(x.node())
+            is_exact = is_exact and self.network.builder.values[x.node()].clock.input is not None
+            self.fit = Fit.EXACT if is_exact else loose if fits else Fit.WRONG
+            fits, self._shows_time = self.fit is not Fit.WRONG, x.is_time(0)
+        if not fits:
+            raise ModelError(recurrent.MISPLACED)
+        return self.layers.add(operator)
+
+
+def _value(values: Mapping[str, Value], name: str) -> Value:
+    return values.get(name) or Opaque(f"nothing makes the tensor {name!r}")
+
+
+def best_trace(graph: Graph, first: Node | None) -> Trace:
+    """What can't be followed for any length may still be right at the length that the file fixes."""
+    trace = _best_reading(graph, first, holds_length=False)
+    if trace.is_whole or not any(node.kind == "shape" for node in graph.nodes):
+        return trace
+    held = _best_reading(graph, first, holds_length=True)
+    return held if held.is_whole and held.fit >= trace.fit else trace
+
+
+def _best_reading(graph: Graph, first: Node | None, holds_length: bool) -> Trace:
+    """Only a recurrent operator says which axis is which, so try readings of the inputs until one suits the first.
+
+    Each reading of the main input is tried with the others read alike, and then each other input's in turn.
+    """
+    roles, width = Roles(graph, first), 1
+    if not roles.main:
+        return Trace(graph)
+    is_open = not (graph.inputs[roles.main] or [None])[-1]
+    if first and is_open and isinstance(operator := Trace(graph).outcomes.get(first), Recur):
+        width = operator.layer.input_size
+    others = {name: roles.readings(name, width) for name in roles.data if name != roles.main}
+
+    def alike(main: Reading) -> dict[str, Reading]:
+        return {roles.main: main} | {name: x for name, readings in others.items() for x in beside(main, readings)[:1]}
+
+    def best_of(tries: Iterable[Mapping[str, Reading]], best: Trace | None = None) -> Trace:
+        for readings in tries:
+            if best and best.fit is Fit.EXACT and best.is_whole and not best.network.unflattened:
+                break
+            trace = Trace(graph, readings, roles.lengths, holds_length=holds_length)
+            best = best if best and best.score >= trace.score else trace
+        return best or Trace(graph)
+
+    best = best_of(map(alike, roles.readings(roles.main, width)))
+    for name in [name for name in others if name in best.readings]:
+        further = beside(best.readings[roles.main], others[name])[1:]
+        best = best_of([{**best.readings, name: reading} for reading in further], best)
+    return best

@@ -1,0 +1,1 @@
+"""Reads each kind of Keras file into a tree of layers and their arrays. Nothing here traces a model."""

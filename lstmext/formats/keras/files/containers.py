@@ -1,0 +1,149 @@
+"""Keras's three kinds of file, read into one form."""
+
+from __future__ import annotations
+
+import io
+import re
+import zipfile
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+from lstmext import limits
+from lstmext.errors import ModelError, listed
+from lstmext.formats import is_zip
+from lstmext.formats.keras.files import hdf5, legacy_configs, legacy_weights, shards, weight_owners
+from lstmext.formats.keras.files.config import Layer, layer_of, release
+from lstmext.formats.keras.files.weights import Weights
+from lstmext.io import json_text
+
+_INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
+_MASKING = re.compile(r"(?:^|/)masking(?:_\d+)?$")
+
+
+@dataclass(frozen=True)
+class Group:
+    """What a file says of a layer apart from any config. `.keras` and `.weights.h5` files have these."""
+
+    own_name: str  # the group's, where the file has no other
+    kind: str | None  # its class in snake case; None if it is stored under an attribute's name
+
+
+@dataclass
+class Saved:
+    version: str  # of Keras; just "1", "2" or "3" if only the layout shows it, and empty if nothing does
+    weights: dict[str, Weights]  # by layer; in the model's order, unless there are `groups`
+    groups: dict[str, Group] = field(default_factory=dict)  # where `weights` goes by the names of groups
+    has_masking: bool = False  # a layer without weights is a Masking, going by its name
+    model: Layer | None = None  # None if the file has weights alone, or a subclassed model
+
+
+def read(path: Path) -> Saved:
+    if is_zip(path):
+        return _read_archive(path)
+    contents = shards.read_whole(path)
+    top = contents.attributes[""]
+    root = "model_weights" if "model_weights" in contents.attributes else ""
+    if not contents.attributes[root].keys() & {"layer_names", "layer_names0"}:
+        return _by_group(_text(top.get("keras_version", "")), contents)
+    return _read_legacy(contents, root)
+
+
+def _read_legacy(contents: hdf5.Contents, root: str) -> Saved:
+    top, stored = contents.attributes[""], {}
+    for name in _names(contents.attributes[root], "layer_names"):
+        group = f"{root}/{name}".lstrip("/")
+        paths = _names(contents.attributes[group], "weight_names")
+        stored[name] = Weights({path: contents.arrays[f"{group}/{path}"] for path in paths})
+    paths = [path for weights in stored.values() for path in weights.arrays]
+    saved = Saved(
+        _text(top.get("keras_version", "1" if any(map(legacy_weights.NAME.fullmatch, paths)) else "2")), stored
+    )
+    saved.has_masking = any(map(_MASKING.search, stored))
+    on_theano = _text(top.get("backend", "")) == "theano"
+    if release(saved.version) < (2,):
+        saved.weights = {name: legacy_weights.upgraded(weights) for name, weights in stored.items()}
+        on_theano = not any(":" in path for path in paths)  # it records no back end, but TensorFlow's names end in :0
+    if "model_config" in top:
+        model = layer_of(legacy_configs.parsed(top["model_config"], saved.version, on_theano))
+        if model.is_model:
+            _hand_out(model, saved)
+    return saved
+
+
+def _hand_out(model: Layer, saved: Saved) -> None:
+    """Before Keras 2.2.3, a Sequential's config has no name, so one inside another is known by its place."""
+    unnamed = [name for name, layer in model.parts.items() if layer.is_model and name not in saved.weights]
+    spare = [name for name in saved.weights if name not in model.parts]
+    stored_as = dict(zip(unnamed, spare, strict=True)) if len(unnamed) == len(spare) else {}
+    for name, layer in model.parts.items():
+        weight_owners.hand_down(layer, saved.weights.get(stored_as.get(name, name), Weights()), saved.version)
+    weight_owners.share(model)
+    saved.model = model
+
+
+def _read_archive(path: Path) -> Saved:
+    with zipfile.ZipFile(path) as archive:
+
+        def read_member(name: str, most_bytes: int) -> hdf5.Contents:
+            return hdf5.read(io.BytesIO(archive.read(name)), most_bytes)  # the zip's checksum has vouched for it
+
+        config, metadata = (
+            json_text.parse(archive.read(name), ModelError) for name in ("config.json", "metadata.json")
+        )
+        members = archive.namelist()
+        if "model.weights.h5" in members:
+            contents = read_member("model.weights.h5", limits.MOST_BYTES)
+        elif "model.weights.json" in members:
+            mapped = shards.mapped(archive.read("model.weights.json"))
+            contents = shards.joined(mapped, members.__contains__, read_member)
+        else:
+            raise ModelError(f"the archive has no model.weights.h5, and no map of shards; it holds {listed(members)}")
+    version, model = metadata["keras_version"], layer_of(config)
+    if not model.is_model:
+        return _by_group(version, contents)
+    arrays = {
+        path: contents.arrays[path] for path in _weight_paths(contents) if path.startswith(weight_owners.CONTAINERS)
+    }
+    weight_owners.hand_down(model, Weights(arrays, numbered=True), version)
+    weight_owners.share(model)
+    return Saved(version, {}, model=model)
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _names(attributes: dict[str, Any], key: str) -> list[str]:
+    """A list too long for one attribute is cut into numbered ones."""
+    keys = [key] if key in attributes else takewhile(attributes.__contains__, (f"{key}{n}" for n in count()))
+    return [_text(name) for each in keys for name in attributes[each]]
+
+
+def _natural_order(path: str) -> list[object]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path)]
+
+
+def _weight_paths(contents: hdf5.Contents) -> list[str]:
+    paths = (path for path in contents.arrays if "seed_generator" not in path and not path.startswith("metrics"))
+    return sorted(paths, key=_natural_order)
+
+
+def _by_group(version: str, contents: hdf5.Contents) -> Saved:
+    by_folder: dict[str, Weights] = {}
+    for path in _weight_paths(contents):
+        folder, inside = _INSIDE_A_LAYER.split(path)[:2] if _INSIDE_A_LAYER.search(path) else (path, "")
+        by_folder.setdefault(folder, Weights(numbered=True)).arrays[inside] = contents.arrays[path]
+
+    has_names = any("name" in values for values in contents.attributes.values())  # which Keras 2 never wrote
+    saved = Saved(version or "3" * has_names, {}, has_masking=any(map(_MASKING.search, contents.attributes)))
+    for folder, weights in by_folder.items():
+        parts = folder.split("/")
+        name = ".".join(part for part in parts if part not in weight_owners.CONTAINERS) or "model"
+        if name in saved.weights or (name != folder and name in by_folder):  # an attribute has that name
+            name = ".".join(parts)
+        kind = re.sub(r"_\d+$", "", parts[-1]) if len(parts) > 1 and parts[-2] in weight_owners.CONTAINERS else None
+        saved.weights[name] = weights
+        saved.groups[name] = Group(_text(contents.attributes.get(f"{folder}/vars", {}).get("name", name)), kind)
+    return saved

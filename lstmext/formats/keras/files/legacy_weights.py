@@ -1,0 +1,55 @@
+"""Keras 1's arrays, as Keras 2 names and joins them."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from lstmext.formats.keras.files.weights import Weights
+
+_ROLES = {
+    "W": "kernel",
+    "U": "recurrent_kernel",
+    "b": "bias",
+    "gamma": "gamma",
+    "beta": "beta",
+    "running_mean": "moving_mean",
+    "running_std": "moving_variance",  # which it has been since 1.0.7, the first to save whole models
+    "alphas": "alpha",
+}
+_GATES = {"i": "ifco", "z": "zrh"}  # in Keras 2's order, by the first
+_PLACES = {12: (0, 6, 3, 9), 9: (0, 3, 6)}  # of each gate's W, U and b, by the number of arrays
+_NAMELESS = re.compile(r"(param|Variable)(_\d+)?(:\d+)?")
+
+# The layer, the role, a gate, and what TensorFlow adds: lstm_1_W_i_2:0
+NAME = re.compile(rf"(.+?)_({'|'.join(_ROLES)})(?:_([ifcozrh]))?((?:_\d+)?(?::\d+)?)")
+
+
+def upgraded(weights: Weights) -> Weights:
+    """Of a top-level layer or model. What is not understood stays, so that its layer is refused."""
+    if any(map(_NAMELESS.fullmatch, weights.arrays)):  # an initialiser of the user's own may drop a name
+        return _by_place(weights)
+    found = {path: NAME.fullmatch(path) for path in weights.arrays}
+    with_bias = {match[1] for match in found.values() if match and match[2] == "b"}
+    arrays = {}
+    for path, match in found.items():
+        if not match:
+            arrays[path] = weights.arrays[path]
+            continue
+        layer, role, gate, ending = match.groups()
+        name = "param" if role == "W" and layer not in with_bias else _ROLES[role]  # a lone W may be a table
+        if not gate:
+            arrays[f"{layer}/{name}{ending}"] = weights.arrays[path]
+        elif gate in _GATES:
+            blocks = [weights.arrays[f"{layer}_{role}_{each}{ending}"] for each in _GATES[gate]]
+            arrays[f"{layer}/{name}{ending}"] = np.hstack(blocks)
+    return Weights(arrays)
+
+
+def _by_place(weights: Weights) -> Weights:
+    arrays = list(weights.arrays.values())
+    shapes = [array.shape for array in arrays]
+    if len(arrays) in _PLACES and shapes[3:] == shapes[:-3]:
+        arrays = [np.hstack([arrays[place + role] for place in _PLACES[len(shapes)]]) for role in range(3)]
+    return Weights({f"param_{number}": array for number, array in enumerate(arrays)})

@@ -1,0 +1,93 @@
+"""QuantizeLinear and DequantizeLinear in pairs. The tensors between them hold real numbers, and may only be moved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lstmext.errors import ModelError
+from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.quantisation_bounds import Saturate, Saturation, bounds_of
+from lstmext.formats.onnx.protos import dtype_of
+from lstmext.formats.onnx.quantised_ops import dequantise, spread
+from lstmext.formats.trace.ops.deferred import Compute, Outcome
+from lstmext.formats.trace.tensors import Tensor, Value, constant, fixed, is_constant, known
+
+_SQUASHING = ("Sigmoid", "Softmax", "Tanh")
+_NEVER_NEGATIVE = ("Abs", "Clip", "HardSigmoid", "Mul", "Relu", "Sqrt")
+
+
+def quantise(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    saturation: Saturate | None = None,
+    /,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> Outcome:
+    """Weights are rounded, and data is not."""
+    unstated = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8)
+    dtype: Any = fixed(zero, "its zero point").dtype if zero else unstated
+    if dtype.kind not in "iu":
+        raise ModelError(f"it converts to {dtype.name}")
+    if isinstance(x, Tensor) and is_constant(x) and not x.stretched:
+        factor, offset = (spread(part, x, axis, block_size) for part in (scale, zero))
+        integers = np.clip(np.rint(fixed(x, "it") / factor.astype(np.float32)) + offset, *bounds_of(dtype, 1, 0))
+        return dequantise(constant(integers), scale, zero, axis=axis, block_size=block_size)
+    if known(scale).values.size != 1:
+        raise ModelError("its data must have a single scale")
+    bounds = bounds_of(dtype, fixed(scale, "its scale").item(), fixed(zero, "its zero point").item() if zero else 0)
+    outcome = saturation(Compute(x, []), bounds) if saturation else x
+    return x if isinstance(outcome, Compute) and not outcome.stages else outcome
+
+
+def join_pairs(graph: Graph) -> None:
+    saturation = Saturation(graph, _SQUASHING, _NEVER_NEGATIVE)
+    scalings: dict[str, Sequence[str]] = {}  # the scale and zero point of each tensor that stands for integers
+    for place, node in enumerate(graph.nodes):
+        held = [scalings.get(name) for name in node.data]
+        if node.op == "QuantizeLinear":
+            scalings[node.outputs[0]], apply = _scaling(node), saturation.of(node.inputs[0])
+            operands, describe = [node.inputs[0], *_scaling(node)], partial(_with_last, node, apply)
+            graph.nodes[place] = replace(node, inputs=operands, describe=describe, kind="other" if apply else "move")
+        elif node.op == "DequantizeLinear" and held[0]:
+            operands = [node.inputs[0], *_scaling(node), *held[0]]
+            graph.nodes[place] = replace(node, inputs=operands, describe=_unchanged, kind="move")
+        elif (
+            any(held)
+            and _only_moves(node)
+            and all(one == held[0] for one in held[: None if node.kind == "join" else 1])
+        ):
+            scalings.update(dict.fromkeys(node.outputs, held[0] or ()))
+        elif any(held):
+            graph.nodes[place] = replace(node, describe=_refused, kind="other")
+
+
+def _scaling(node: Node) -> list[str]:
+    return [*node.inputs, ""][1:3]
+
+
+def _only_moves(node: Node) -> bool:
+    return (node.moves and node.op not in ("Cast", "CastLike", "If")) or node.op == "MaxPool"
+
+
+def _with_last(node: Node, last: Any, *operands: Value | None) -> Outcome:
+    return node.describe(*operands, last)
+
+
+def _unchanged(x: Value, *scalings: Value | None) -> Value:
+    numbers = [fixed(part, "its scales and zero points").ravel() if part else 0 for part in scalings]
+    if not all(np.all(mine == theirs) for mine, theirs in zip(numbers[:2], numbers[2:], strict=True)):
+        raise ModelError("its scale or zero point is not the one that the data was quantised with")
+    return x
+
+
+def _refused(*_: Value | None) -> Value:
+    raise ModelError("it computes on the integers that QuantizeLinear gives")

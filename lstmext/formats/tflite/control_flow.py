@@ -1,0 +1,67 @@
+"""TFLite's loop, the lists that it fills, and its variables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from lstmext.errors import ModelError
+from lstmext.formats.graph import lists
+from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.trace.ops import array
+from lstmext.formats.trace.ops.deferred import Iterate, Outcome, Run
+from lstmext.formats.trace.tensors import Value, ints
+
+
+def while_loop(condition: Graph, body: Graph, *initial: Value) -> Iterate:
+    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> list[Value]:
+        return run(condition, dict(zip(condition.inputs, at(k), strict=True)), condition.outputs)
+
+    def step(run: Run, values: list[Value], _: Callable[[Value], Value]) -> list[Value]:
+        return run(body, dict(zip(body.inputs, values, strict=True)), body.outputs)
+
+    unchanged = {at for at, name in enumerate(body.inputs) if name == body.outputs[at]}
+    return Iterate(initial, list(body.inputs.values()), unchanged, goes_on, step, list)
+
+
+def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[Node, str]) -> None:
+    """A variable that starts at zero becomes an input and an output, and any other its first value."""
+    setup = setup or Graph()
+    variables, starts = (
+        {node.outputs[0]: handles[node] for node in one.nodes if node in handles} for one in (graph, setup)
+    )
+    setters = [node.inputs for node in setup.nodes if node.op == "ASSIGN_VARIABLE"]
+    first = {starts[handle]: setup.constants.get(value) for handle, value in setters}
+    latest: dict[str, str] = {}
+    nodes, needed = [], set(graph.needed())  # a dropout's seed is not
+    for node in graph.nodes:
+        if node.op == "ASSIGN_VARIABLE":
+            latest[variables[node.inputs[0]]] = node.inputs[1]
+        elif node.op == "READ_VARIABLE" and node in needed:
+            if (value := first.get(name := variables[node.inputs[0]])) is None:
+                raise ModelError(f"its variable {name!r} has no first value in the file")
+            if value.any():
+                graph.constants[name] = value
+            else:
+                graph.inputs[name], graph.variables = list(value.shape), graph.variables | {name}
+            nodes.append(replace(node, inputs=[latest.get(name, name)]))
+        elif node.op not in ("VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE"):
+            nodes.append(node)
+    graph.nodes = nodes
+    # Without a loop, each call is a step, so what one call leaves for the next matters.
+    if (lost := latest.keys() & graph.constants.keys()) and not any(node.kind == "loop" for node in nodes):
+        raise ModelError(f"it keeps {min(lost)!r} from call to call, and starts it at something other than zero")
+    graph.outputs += [value for name, value in latest.items() if name in graph.variables and value not in graph.outputs]
+
+
+LISTS: dict[str, Callable[..., Outcome]] = {
+    "CUSTOM FlexTensorListFromTensor": lambda _, x, shape: x,
+    "CUSTOM FlexTensorListGetItem": lambda _, items, index, shape: array.pick(items, 0, ints(index)[0]),
+    "CUSTOM FlexTensorListStack": lambda _, items, shape: items,
+    "READ_VARIABLE": lambda _, x: x,
+}
+FILLING: dict[str, Callable[..., Outcome]] = {
+    "CUSTOM FlexTensorListReserve": lambda _, shape, count: lists.reserved(ints(count)[0]),
+    "CUSTOM FlexTensorListSetItem": lambda _, items, index, item: lists.with_item(items, ints(index)[0], item),
+    "DYNAMIC_UPDATE_SLICE": lambda _, *operands: lists.with_rows_replaced(*operands),
+}

@@ -1,0 +1,94 @@
+"""Brings the operands of one operator to the same axes, and refuses those whose steps or rows don't line up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import itemgetter
+
+import numpy as np
+
+from lstmext.errors import ModelError
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.network import Network
+from lstmext.formats.trace.sizes import GROWS, OPEN_BATCH, Span, check_size
+from lstmext.formats.trace.tensors import Spans, Tensor, constant, distinct, fixed, is_uniform, with_rank
+from lstmext.ir.fields import weight
+from lstmext.ir.stages import Activation, Constant
+
+_VARIES = "it is not the same for every step and row"
+
+
+def aligned(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
+    """Each with the spans of all, so that their values broadcast. `apart` is an axis along which they may differ."""
+    network, rank = next(x.network for x in parts if x.is_data), max(x.ndim for x in parts)
+    parts = [with_rank(as_data(x, network) if x.from_sizes else x, rank) for x in parts]
+    spans = _without_doubles([() if axis == apart else _common_spans(parts, axis) for axis in range(rank)])
+    parts = [_fitted(x, spans, network) for x in parts]
+    if len({x.reversed for x in parts if x.is_data}) > 1:
+        parts = list(map(time_axis.forwards, parts))
+    return parts
+
+
+def as_data(x: Tensor, network: Network) -> Tensor:
+    """A constant as a node of the network."""
+    if x.is_data:
+        return x
+    if x.origins is not None and x.from_sizes and x.values.size == 1:
+        ids = network.ids(network.count_of_steps(x.origins.item()))
+        return Tensor(ids.reshape(x.values.shape), x.spans, True, network)
+    values = distinct(fixed(replace(x, stretched=False), "its operand"))
+    if values.size == 1 and values.item() == -math.inf:  # as a mask fills in; no stage may hold it
+        place = network.add(Activation("log"), network.add(Constant(np.zeros(1))))
+    else:
+        place = network.add(Constant(weight("its constant", values.astype(np.float64).ravel(), ("values",))))
+    ids = np.broadcast_to(network.ids(place).reshape(values.shape), x.values.shape)
+    return Tensor(ids, x.spans, True, network, whole=values.dtype.kind in "biu")
+
+
+def with_rows(x: Tensor, axis: int, network: Network) -> Tensor:
+    """Data whose rows lie along this axis, where a constant must be the same for each."""
+    rows = replace(constant(np.zeros((1,) * x.ndim, np.int64)), is_data=True, home=network, reversed=x.reversed)
+    return as_data(aligned([x, replace(rows, spans=rows.spans_with(axis, network.batch))])[0], network)
+
+
+def _common_spans(parts: Sequence[Tensor], axis: int) -> tuple[Span, ...]:
+    marked = [x for x in parts if x.labels(axis)]
+    if not marked:
+        is_unit = all(x.shape[axis] == 1 for x in parts)
+        return next((x.spans[axis] for x in parts if x.spans[axis] and is_unit), ())
+    if len({(x.values.shape[axis], *(span[:2] for span in x.spans[axis])) for x in marked}) > 1:
+        raise ModelError("it joins tensors whose steps or rows don't line up")
+    if any(x.shape[axis] not in (1, marked[0].shape[axis]) for x in parts):
+        raise ModelError(f"an operand does not fit the {marked[0].labels(axis)[0]} axis: {_VARIES}")
+    return max((x.spans[axis] for x in marked), key=lambda spans: sum(bool(span.formula) for span in spans))
+
+
+def _without_doubles(spans: Sequence[tuple[Span, ...]]) -> Spans:
+    labels = [span.label for held in spans for span in held if span.size != 1]
+    if labels.count("time") > 1:
+        raise ModelError("it pairs every step with every other, as self-attention does")
+    if len(set(labels)) < len(labels):
+        raise ModelError("it pairs every row with every other")
+    kept = []
+    for held in spans:
+        kept.append(tuple(span for span in held if span.size != 1 or span.label not in labels))
+        labels += [span.label for span in held]
+    return tuple(kept)
+
+
+def _fitted(x: Tensor, spans: Spans, network: Network) -> Tensor:
+    time = None
+    for axis, held in enumerate(spans):
+        if held and not x.labels(axis) and x.shape[axis] != 1:
+            if is_uniform(x.values, axis):
+                x = x.moved(itemgetter((slice(None),) * axis + (slice(1),)), x.spans)
+            elif [span[:2] for span in held] == [("time", x.shape[axis])]:
+                time = axis
+            else:
+                raise ModelError(f"an operand varies along the {held[0].label} axis: {_VARIES}")
+    if x.stretched and max(x.values.shape, default=1) >= OPEN_BATCH:
+        raise ModelError(GROWS)
+    check_size(x.values.shape)
+    return replace(x if time is None else time_axis.as_steps(as_data(x, network), time), spans=spans)

@@ -1,0 +1,254 @@
+"""The stages that a trace has found so far. Each feature that one gives has an id: its node and its column."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.graph.numerics import unique
+from lstmext.formats.trace import symbolic
+from lstmext.formats.trace.fuse import idioms
+from lstmext.formats.trace.sizes import NOT_FOLLOWED, OPEN_BATCH, OPEN_STEPS, Size, Span
+from lstmext.formats.trace.symbolic import Formula, Origin
+from lstmext.ir import stages
+from lstmext.ir.building import Builder
+from lstmext.ir.spec import Node
+from lstmext.ir.stages import Stage
+
+NODE_STRIDE = 1 << 32  # an id is a node's place times this, plus a column
+STEP_NUMBERS = -NODE_STRIDE  # the id of 0, 1, 2 and so on over time, which no stage gives; plus n, of n, n + 1...
+
+
+def places_in(ids: Array) -> list[int]:
+    places = ids // NODE_STRIDE
+    is_one = places.size and not np.count_nonzero(places != places.flat[0])  # as is usual, and far quicker
+    return [int(places.flat[0])] if is_one else unique(places).tolist()
+
+
+@dataclass
+class Turn:
+    """The iteration of a loop whose body is being traced, and what that has read so far."""
+
+    index: int
+    count: int
+    counted: set[object]  # the constants that follow from its counters
+    read: set[int] = field(default_factory=set)  # the sequences whose step it takes
+    time: Span | None = None
+    backward: bool = False
+
+
+class Network:
+    def __init__(self, rows: int | None = 1, numbers_ends: bool = False, holds_length: bool = False) -> None:
+        """With `holds_length`, the length that the file fixes is a plain number."""
+        self.builder = Builder()
+        formula = symbolic.of_axis(symbolic.ROWS, rows, rows) if rows else symbolic.of_axis(symbolic.ROWS)
+        self.batch = Span("batch", rows or OPEN_BATCH, formula, not rows)
+        self.numbers_ends, self.holds_length = numbers_ends, holds_length
+        self.needs_own_length = holds_length  # the stages are known to be right only at the file's own length
+        self.lengths: dict[int, str] = {}  # the nodes that stand for the file's inputs of lengths, and their names
+        self.unflattened = 0  # how often features had to be taken for steps
+        self.picked = 0  # how often a single step was taken
+        self.turn: Turn | None = None
+        self._steps: dict[int, int | None] = {}  # of each input that is a sequence, if the file fixes them
+        self._along: dict[Formula, int] = {}  # a sequence of each length
+        self._added: dict[Node, int] = {}
+        self._gathered: dict[bytes, int] = {}
+        self._sources: dict[int, Array] = {}
+
+    @property
+    def takes_one_step(self) -> bool:
+        return set(self._steps.values()) == {1}
+
+    @property
+    def fixed_lengths(self) -> set[int]:
+        """Of the inputs that have several steps."""
+        return {steps for steps in self._steps.values() if steps and steps > 1}
+
+    def stage(self, place: int) -> Stage:
+        return self.builder.nodes[place].stage
+
+    def reads(self, place: int) -> tuple[int, ...]:
+        return self.builder.nodes[place].reads
+
+    def is_vector(self, place: int) -> bool:
+        return self.builder.values[place].kind == "vector"
+
+    def ids(self, place: int) -> Array:
+        return np.arange(self.builder.values[place].width) + place * NODE_STRIDE
+
+    def is_whole(self, ids: Array) -> bool:
+        """Whether these are all of one node's features, in order."""
+        return np.array_equal(ids, self.ids(int(ids[0] // NODE_STRIDE)))
+
+    def add_input(self, stage: stages.Input, steps: int | None) -> int:
+        place = self.builder.add(stage)
+        if stage.kind != "vector":
+            self._steps[place] = steps
+        return place
+
+    def add(self, stage: Stage, *reads: int) -> int:
+        """The place of a node that gives the stage's result."""
+        node = Node(stage, reads)
+        if node not in self._added:
+            if fused := idioms.fused(node, self.builder):
+                place, chain = fused
+                for simpler in chain:
+                    place = self.add(simpler, place)
+            else:
+                place = self.builder.add(stage, *reads)
+            self._added[node] = place
+        return self._added[node]
+
+    def step(self, step: stages.Step, place: int) -> int:
+        return place if self.is_vector(place) else self.add(step, place)
+
+    def sources(self, place: int) -> Array:
+        """A node's features, as the ids of the nodes that compute them."""
+        if place not in self._sources:
+            self._sources[place] = self._find_sources(place)
+        return self._sources[place]
+
+    def traced_back(self, ids: Array) -> Array:
+        result = np.array(ids)
+        for place in places_in(ids):
+            own = ids // NODE_STRIDE == place
+            result[own] = self.sources(place)[ids[own] % NODE_STRIDE]
+        return result
+
+    def _find_sources(self, place: int) -> Array:
+        stage, reads = self.builder.nodes[place]
+        match stage:
+            case stages.Select():
+                return np.asarray(self.sources(reads[0])[stage.indices])
+            case stages.Concatenate():
+                return np.concatenate(list(map(self.sources, reads)))
+            case stages.Final(part="h") if isinstance(layer := self.stage(reads[0]), stages.Recurrent):
+                if not layer.masked:
+                    first, last = (self.sources(self.add(end, reads[0])) for end in (stages.Step(0), stages.LAST))
+                    return np.where(np.repeat([cell.backward for cell in layer.cells], layer.widths("h")), first, last)
+        return self.ids(place)
+
+    def span(self, place: int) -> Span:
+        """The time axis of a sequence."""
+        clock = self.builder.values[place].clock
+        if clock.input is None:
+            return Span("time", clock.offset)
+        steps = self._steps[clock.input]
+        if (size := clock.steps(steps or OPEN_STEPS)) < 1:
+            raise ModelError("it leaves no steps")
+        if clock.most == 1 or (steps and self.holds_length):
+            return Span("time", size)
+        self._along.setdefault(formula := symbolic.of_axis(clock), place)
+        return Span("time", size, formula, not steps and size != clock.most)
+
+    def follows_a_fixed_length(self, place: int) -> bool:
+        """Whether a sequence's steps come from an input whose length the file fixes."""
+        source = self.builder.values[place].clock.input
+        return source is not None and bool(self._steps[source])
+
+    def span_of(self, size: int) -> Span | None:
+        """The axis from which the graph took a size, if it did."""
+        formula = size.origin if isinstance(size, Size) else None
+        if isinstance(formula, Formula) and formula in self._along:
+            return self.span(self._along[formula])
+        return self.batch if formula == self.batch.formula else None
+
+    def count_of_steps(self, number: Origin) -> int:
+        """A node for a number that the graph made by scaling and shifting a sequence's length."""
+        for length, along in self._along.items():
+            if isinstance(number, Formula) and number.clock == length.clock:
+                ones = self.add(stages.Repeat(), self.add(stages.Constant(np.ones(1))), along)
+                scale, shift = (
+                    np.array([x], float) for x in (number.scale, number.shift - number.scale * length.shift)
+                )
+                scaling = stages.Scale(None if number.scale == 1 else scale, shift)
+                return self.add(scaling, self.add(stages.Total("sum"), ones))
+        raise ModelError(NOT_FOLLOWED)
+
+    def sequence(self, place: int, time: Span | None) -> int:
+        """A vector is repeated for every step."""
+        if not self.is_vector(place):
+            return place
+        if time and time.formula:
+            return self.add(stages.Repeat(), place, self._along[time.formula])
+        return self.add(stages.Repeat(time.size if time else 1), place)
+
+    def node(self, ids: Array, time: Span | None) -> int:
+        """The node that gives these features of a tensor that has this time axis."""
+        return self.gathered(self._with_final_states(self.settled(ids.ravel(), time)))
+
+    def gathered(self, ids: Array) -> int:
+        if not ids.size:
+            raise ModelError("it leaves no features")
+        if self.is_whole(ids):
+            return int(ids[0] // NODE_STRIDE)
+        if (key := ids.tobytes()) not in self._gathered:
+            places, columns = np.divmod(ids, NODE_STRIDE)
+            starts = np.flatnonzero(np.diff(places)) + 1
+            distinct = list(dict.fromkeys(places[[0, *starts]].tolist()))
+            if len(starts) < 2 * len(distinct):
+                runs = zip(places[[0, *starts]].tolist(), np.split(columns, starts), strict=True)
+                parts = [self._columns(*run) for run in runs]
+                place = self.add(stages.Concatenate(), *parts) if starts.size else parts[0]
+            else:  # interleaved
+                whole = np.concatenate([self.ids(place) for place in sorted(distinct)])
+                place = self._columns(self.add(stages.Concatenate(), *sorted(distinct)), np.searchsorted(whole, ids))
+            self._gathered[key] = place
+        return self._gathered[key]
+
+    def _columns(self, place: int, columns: Array) -> int:
+        is_whole = np.array_equal(columns, np.arange(self.builder.values[place].width))
+        return place if is_whole else self.add(stages.Select(columns), place)
+
+    def mapped(self, ids: Array, change: Callable[[int], int]) -> Array:
+        """The same columns of other nodes."""
+        if len(places := places_in(ids)) == 1:
+            return np.asarray(ids + (change(places[0]) - places[0]) * NODE_STRIDE)
+        old = np.array(places, np.int64)
+        new = np.array([change(place) for place in old.tolist()], np.int64)
+        return np.asarray(ids + (new - old)[np.searchsorted(old, ids // NODE_STRIDE)] * NODE_STRIDE)
+
+    def settled(self, ids: Array, time: Span | None) -> Array:
+        """A sequence of one step is a vector once the graph has dropped its time axis, or broadcast it."""
+        if (ids < 0).any():
+            raise ModelError(
+                "it computes with the numbers of the steps, which can only choose steps or be compared with the lengths"
+            )
+
+        def settle(place: int) -> int:
+            if self.is_vector(place) or self.span(place).size != 1:
+                return place
+            if time.size == 1 if time else self.takes_one_step and self._grows(place):
+                return place
+            stage, reads = self.builder.nodes[place]
+            if isinstance(stage, stages.Pool) and stage.window.size == self.span(reads[0]).size:
+                window = stage.window  # exporters write a global pooling so
+                if not (window.positions or window.is_same or window.before or window.after):
+                    return self.add(stages.Total(stage.operation), reads[0])
+            return self.add(stages.Flatten(1), place)
+
+        return self.mapped(ids, settle)
+
+    def _grows(self, place: int) -> bool:
+        clock = self.builder.values[place].clock
+        return clock.input is not None and clock.most != 1
+
+    def _with_final_states(self, ids: Array) -> Array:
+        """A forward cell's last output is its final h, and so is a backward cell's first. Neither needs y stored."""
+        is_alone = len(places_in(ids)) == 1
+
+        def final(place: int) -> int:
+            stage, reads = self.builder.nodes[place]
+            if stage != stages.Step(0) and (is_alone or stage != stages.LAST):
+                return place
+            if not isinstance(layer := self.stage(reads[0]), stages.Recurrent) or layer.masked:
+                return place
+            backward = np.repeat([cell.backward for cell in layer.cells], layer.widths("h"))
+            used = backward[ids[ids // NODE_STRIDE == place] % NODE_STRIDE]
+            return self.add(stages.FINAL, reads[0]) if (used == (stage != stages.LAST)).all() else place
+
+        return self.mapped(ids, final)

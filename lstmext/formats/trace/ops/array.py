@@ -1,0 +1,281 @@
+"""The operators that only move elements about. One that mixes steps, rows and features is refused."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from operator import mul
+from typing import Literal
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError, listed
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.broadcasting import aligned, as_data
+from lstmext.formats.trace.network import STEP_NUMBERS
+from lstmext.formats.trace.sizes import GROWS, NOT_FOLLOWED, Size, Span, check_size
+from lstmext.formats.trace.tensors import (
+    Opaque,
+    Spans,
+    Tensor,
+    Value,
+    constant,
+    distinct,
+    fixed,
+    ints,
+    is_uniform,
+    is_zero,
+    known,
+    only_constant,
+    rearranged,
+    squeeze,
+    with_rank,
+)
+from lstmext.ir.stages import Crop, Pad
+
+PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
+
+
+def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
+    """Joining time with features flattens the steps. Whatever joins the rows is only folded, to be taken out again."""
+    if min(target, default=0) < -1 or target.count(-1) > 1:
+        raise ModelError(f"its shape {list(target)} may leave only one size open, as -1")
+    total, known = math.prod(x.shape), math.prod(size for size in target if size != -1)
+    shape = [total // known if size == -1 else int(size) for size in target]
+    if math.prod(shape) != total:
+        raise ModelError(f"its shape {list(target)} does not fit the tensor")
+    if tuple(shape) == x.shape:
+        return x
+
+    spans, buried = _spans_in(x, shape)
+    sizes = [size // math.prod(span.size for span in held) for held, size in zip(spans, shape, strict=True)]
+    if x.time and not x.time.open and any(held == (x.time,) and n > 1 for held, n in zip(spans, sizes, strict=True)):
+        x = _unfolded(x)
+        return reshape(time_axis.as_features(x, next(filter(x.is_time, range(x.ndim)))), shape)
+    if buried:
+        raise ModelError("it mixes steps or rows with features")
+    if _reshaping_copies(x.values, sizes):
+        check_size(sizes, x.stretched)
+    return x.moved(lambda values: values.reshape(sizes), spans)
+
+
+def _spans_in(x: Tensor, shape: Sequence[int]) -> tuple[Spans, bool]:
+    """A span goes to the axis that holds its place in memory. Also whether features come before one on its axis."""
+    places = list(pairwise(accumulate(shape, mul, initial=1)))
+    spans: list[tuple[Span, ...]] = [()] * len(shape)
+    start, buried = 1, False
+    for size, old_spans in zip(x.values.shape, x.spans, strict=True):
+        for span in old_spans:
+            end = start * span.size
+            if span.size == 1:
+                homes = [axis for axis, place in enumerate(places) if place == (start, end) and not spans[axis]]
+            else:
+                homes = [axis for axis, (low, high) in enumerate(places) if start % low == 0 and high % end == 0]
+            if homes:
+                buried |= start != places[homes[0]][0] * math.prod(outer.size for outer in spans[homes[0]])
+                spans[homes[0]] += (span,)
+            elif span.size != 1:
+                raise ModelError(f"it splits the {span.label} axis, and so mixes steps or rows with features")
+            start = end
+        start *= size
+    return tuple(spans), buried
+
+
+def _unfolded(x: Tensor) -> Tensor:
+    """Each span on an axis of its own."""
+    sizes = [size for n, held in zip(x.values.shape, x.spans, strict=True) for size in (*[1] * len(held), n)]
+    spans = tuple(spans for held in x.spans for spans in (*((span,) for span in held), ()))
+    return x.moved(lambda values: values.reshape(sizes), spans)
+
+
+def _reshaping_copies(values: Array, shape: Sequence[int]) -> bool:
+    """Whether it joins two axes that memory keeps apart, such as one that repeats and one that does not."""
+    borders = set(accumulate(shape, mul))
+    axes = [(size, stride) for size, stride in zip(values.shape, values.strides, strict=True) if size != 1]
+    places = accumulate((size for size, _ in axes), mul)
+    return any(
+        place not in borders and outer != size * inner
+        for place, ((_, outer), (size, inner)) in zip(places, pairwise(axes), strict=False)
+    )
+
+
+def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
+    """x[..., bounds, ...]"""
+    axis = x.axis(axis)
+    taken = range(x.shape[axis])[bounds]
+    if x.is_time(axis) and (taken or x.labels(axis)):
+        return time_axis.cut(x, axis, bounds)
+    if x.spans[axis] and (taken or x.labels(axis)):
+        is_far = any(bound and x.shape[axis] + 1 < abs(bound) < 2**30 for bound in (bounds.start, bounds.stop))
+        if len(taken) < x.shape[axis] or taken.step < 0 or (is_far and any(span.open for span in x.spans[axis])):
+            raise ModelError(f"it takes or reorders part of the {' and '.join(x.labels(axis, hints=True))} axis")
+        return x
+    _check_stored(x, axis, [bounds.start, bounds.stop, bounds.step])
+    return x.moved(lambda values: values[(slice(None),) * axis + (bounds,)], x.spans_with(axis))
+
+
+def _check_stored(x: Tensor, axis: int, indices: Sequence[int | None]) -> None:
+    """An index that follows the input's shape has only the value that it has in this trace."""
+    origins = [index.origin for index in indices if isinstance(index, Size)]
+    if origins and x.is_data:
+        raise ModelError("it picks features by the number of steps or rows")
+    if any(origin.low != origin.high for origin in origins) and not (x.stretched and is_uniform(x.values, axis)):
+        raise ModelError(NOT_FOLLOWED)
+
+
+def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
+    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+        raise ModelError(f"its sizes {listed(sizes)} don't divide the axis among its outputs")
+    if len(sizes) > 1 and any(span.open for span in x.spans[axis]) and not isinstance(sum(sizes), Size):
+        raise ModelError(f"it splits the {x.labels(axis)[0]} axis, whose size is open")
+    return [cut(x, axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def pick(x: Tensor, axis: int, index: int) -> Tensor:
+    """x[..., index, ...]"""
+    return gather(x, axis, [index], ())
+
+
+def gather(x: Tensor, axis: int, indices: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """`shape` is that of the indices."""
+    axis = x.axis(axis)
+    if len(indices) and not -x.shape[axis] <= min(indices) <= max(indices) < x.shape[axis]:
+        raise ModelError("an index lies outside its axis")
+    if x.spans[axis] and len(indices) == 1 and len(shape) <= 1:
+        picked = cut(x, axis, slice(indices[0], indices[0] + 1 or None))
+        return picked if shape else squeeze(picked, [axis])
+    _check_stored(x, axis, indices)
+    x, places = time_axis.as_features(x, axis), np.array(indices, np.int64).reshape(shape)
+
+    def take(values: Array) -> Array:
+        part, before, after = distinct(values), values.shape[:axis], values.shape[axis + 1 :]
+        check_size([*part.shape[:axis], places.size, *part.shape[axis + 1 :]], x.stretched)
+        return np.broadcast_to(part.take(places % part.shape[axis], axis), (*before, *shape, *after))
+
+    return x.moved(take, x.spans[:axis] + ((),) * len(shape) + x.spans[axis + 1 :])
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    axis = parts[0].axis(axis)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+        raise ModelError("it joins tensors whose other axes differ")
+    parts = [x for x in parts if x.shape[axis]] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    check_size([sum(distinct(x.values).size for x in parts)])
+    if not any(x.is_data for x in parts):
+        stretched = any(x.stretched for x in parts)
+        joined = rearranged(lambda *arrays: _joined(arrays, axis, stretched), parts)
+        if stretched and joined.values.size == joined.shape[axis] and not is_uniform(joined.values, axis):
+            raise ModelError(NOT_FOLLOWED)  # where one part ends would depend on the input's size
+        return replace(joined, stretched=stretched)
+
+    if sequence := time_axis.stacked(parts, axis):
+        return sequence
+    network = next(x.network for x in parts if x.is_data)
+    parts = aligned([time_axis.as_features(x, axis) for x in parts], apart=axis)
+    parts = [as_data(x, network) for x in parts]
+    values = _joined([x.values for x in parts], axis, False)
+    return replace(parts[0], values=values, reversed=any(x.reversed for x in parts), whole=all(x.whole for x in parts))
+
+
+def _joined(arrays: Sequence[Array], axis: int, stretched: bool) -> Array:
+    """np.concatenate, except that what repeats in every array still takes no memory."""
+    shape, parts = list(map(max, zip(*(array.shape for array in arrays), strict=True))), list(map(distinct, arrays))
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    if all(part.shape[axis] == 1 and np.array_equal(part, parts[0]) for part in parts):
+        return np.broadcast_to(parts[0], shape)
+    sizes = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+    before, after = sizes[:axis], sizes[axis + 1 :]
+    check_size([*before, shape[axis], *after], stretched)
+    blocks = [np.broadcast_to(p, (*before, a.shape[axis], *after)) for p, a in zip(parts, arrays, strict=True)]
+    return np.broadcast_to(np.concatenate(blocks, axis), shape)
+
+
+def pad(x: Tensor, axis: int, before: int, after: int, mode: PadMode = "constant", value: float = 0.0) -> Tensor:
+    """A negative amount crops."""
+    if not (before or after):
+        return x
+    if x.is_time(axis) and mode == "constant":
+        x = time_axis.over_time(x, axis, Pad(max(before, 0), max(after, 0), value))
+        return time_axis.over_time(x, axis, Crop(-min(before, 0), min(after, 0) or None))
+    if x.is_time(axis) and x.spans[axis][0].open:
+        raise ModelError(f"it pads time in the mode {mode}, which needs a file with a fixed number of steps")
+    x = cut(time_axis.as_features(x, axis), axis, slice(-min(before, 0), min(after, 0) or None))
+    size, ends = x.shape[axis], (max(before, 0), max(after, 0))
+    check_size([size + sum(ends)])
+    if mode != "constant":
+        return gather(x, axis, np.pad(np.arange(size), ends, mode).tolist(), [size + sum(ends)])
+    filling = np.array(value, np.float64 if x.is_data else x.values.dtype)
+    first, last = (np.broadcast_to(filling, (*x.shape[:axis], n, *x.shape[x.axis(axis) + 1 :])) for n in ends)
+    return concatenate([constant(first), x, constant(last)], axis)
+
+
+def broadcast(value: Value, shape: Value) -> Value:
+    """This is how a state gets its batch size, so that need not be known."""
+    if isinstance(shape, Opaque):
+        if is_zero(value):
+            return replace(shape, given=True)
+        if only_constant(value).ndim == 3:
+            return value
+    x = with_rank(known(value), len(sizes := ints(shape)))
+    sizes = [1] * (x.ndim - len(sizes)) + sizes
+    np.broadcast_shapes(x.shape, tuple(sizes))
+    return _repeated(x, [size if n == 1 else 1 for n, size in zip(x.shape, sizes, strict=True)], known(shape))
+
+
+def tile(value: Value, repeats: Value) -> Value:
+    if isinstance(repeats, Opaque):
+        return broadcast(value, repeats)
+    x, counts = known(value), ints(repeats)
+    if len(counts) != x.ndim:
+        raise ModelError(f"it has {len(counts)} repeats for {x.ndim} axes")
+    return _repeated(x, counts, repeats)
+
+
+def _repeated(x: Tensor, counts: Sequence[int], source: Tensor) -> Tensor:
+    """A count that the graph took from a time axis makes another, and a constant that gets one becomes data."""
+    spans = {
+        axis: span
+        for axis, count in enumerate(counts)
+        if x.shape[axis] == 1 and source.home and (span := source.home.span_of(count))
+    }
+    if any(span.label == "time" and span.size > 1 for span in spans.values()):
+        x = as_data(x, source.network)
+    if x.is_data:
+        for axis, count in enumerate(counts):
+            if axis in spans and count == 1 and any(spans[axis].label in x.labels(at, True) for at in range(x.ndim)):
+                continue
+            if axis in spans:
+                x = aligned([x, replace(x, spans=((),) * axis + ((spans[axis],),) + ((),) * (x.ndim - axis - 1))])[0]
+            elif isinstance(count, Size) and count != 1:
+                raise ModelError(GROWS)
+            elif count != 1:
+                x = replace(time_axis.as_features(x, axis), spans=x.spans_with(axis))
+        counts = [1 if axis in spans else count for axis, count in enumerate(counts)]
+
+    stretched = not x.is_data and (x.stretched or source.from_sizes)
+    shape = [size * count for size, count in zip(x.values.shape, counts, strict=True)]
+
+    def repeat(values: Array) -> Array:
+        part = distinct(values)
+        copies = [1 if size == 1 else count for size, count in zip(part.shape, counts, strict=True)]
+        check_size([*part.shape, *copies] if stretched else shape, stretched)
+        return np.broadcast_to(np.tile(part, copies), shape)
+
+    return replace(x.moved(repeat, x.spans), stretched=stretched)
+
+
+def count_up(start: Value, limit: Value, delta: Value) -> Tensor:
+    """A range. The numbers of the steps are data, from which a mask can be made."""
+    end, (first, step) = only_constant(limit), (fixed(part, "its start and step").item() for part in (start, delta))
+    if not end.from_sizes:
+        check_size([math.ceil((end.values.item() - first) / step)])
+        return constant(np.arange(first, end.values.item(), step, dtype=end.values.dtype))
+    time = end.network.span_of(ints(end)[0])
+    if not time or time.label != "time" or (first, step) != (0, 1):
+        raise ModelError(GROWS)
+    return Tensor(np.array([STEP_NUMBERS]), ((time,),), True, end.network, whole=True)

@@ -1,0 +1,107 @@
+"""The operators that `select` may name. They are described without their data, which a trace may not have reached."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from lstmext.errors import ModelError
+from lstmext.formats.trace.network import STEP_NUMBERS
+from lstmext.formats.trace.ops import array, elementwise
+from lstmext.formats.trace.sizes import OPEN_BATCH
+from lstmext.formats.trace.tensors import (
+    Tensor,
+    Value,
+    constant,
+    fixed,
+    folded,
+    ints,
+    is_constant,
+    is_data,
+    known,
+    only_constant,
+    squeeze,
+    with_rank,
+)
+from lstmext.ir.fields import weight
+from lstmext.ir.stages import Embedding, Operation, Recurrent, Stage
+from lstmext.records import record
+
+
+@record(frozen=True)
+class Compute:
+    """A chain of stages. The features that they mix or tell apart lie along `axes`, and a window slides `along` one."""
+
+    source: Value
+    stages: Sequence[Stage]
+    axes: Sequence[int] = ()
+    along: int | None = None
+
+
+@record(frozen=True)
+class Recur:
+    """A recurrent operator. `shape_outputs` turns y, h and c into the operator's own outputs."""
+
+    source: Value  # (T,B,I), (B,T,I) or (B,I)
+    layer: Recurrent
+    layout: Literal["time-major", "batch-first", "step"]
+    shape_outputs: Callable[[Tensor, Tensor, Tensor], list[Tensor]]  # y is like source; h and c are (B, all cells)
+    states: Sequence[tuple[Value | None, Value | None]]  # for each cell, h and c of shape (B, width)
+    lengths: Value | None = None
+    mask: int | None = None  # the node that a masked layer reads
+
+
+Run = Callable[[Any, Mapping[str, Value], Sequence[str]], list[Value]]  # a Graph, its inputs, and what is wanted
+
+
+class Iterate(NamedTuple):
+    """A loop. An iteration gives the next of each value that it carries, and then any that are stacked."""
+
+    initial: Sequence[Value]
+    shapes: Sequence[Sequence[int | None] | None]  # as its body declares them
+    unchanged: set[int]
+    goes_on: Callable[[Run, Callable[[int], list[Value]], int], list[Value]]  # the conditions for one to run
+    step: Callable[[Run, list[Value], Callable[[Value], Value]], list[Value]]  # the last is for values from outside
+    finish: Callable[[list[Value]], list[Value]]  # makes the operator's own outputs
+
+
+Outcome = Value | list[Tensor] | Compute | Recur | Iterate
+
+
+def axes_from(x: Value, axis: int) -> Sequence[int]:
+    """This axis and all after it."""
+    return range(x.axis(axis), x.ndim) if isinstance(x, Tensor) else [-1]
+
+
+def gather(x: Tensor, indices: Value, axis: int) -> Outcome:
+    """An embedding, if the indices are the data."""
+    if is_constant(x) and not is_constant(indices) and x.axis(axis) == 0:
+        return Compute(indices, [Embedding(weight("the table", fixed(x, "the table"), ("tokens", "width")))])
+    numbers = known(indices) if is_data(indices) and known(indices).values.tolist() == [STEP_NUMBERS] else None
+    if numbers and x.is_time(axis) and x.time == numbers.time and not numbers.reversed:
+        return x
+    return array.gather(x, axis, ints(indices), only_constant(indices).shape)
+
+
+def gather_nd(x: Tensor, indices: Value, batch_dims: int = 0) -> Outcome:
+    if batch_dims or known(indices).shape[-1:] != (1,):
+        raise ModelError("it is understood only where it picks along the first axis alone")
+    return gather(x, squeeze(known(indices), [-1]), 0)
+
+
+def arithmetic(operation: Operation, a: Value, b: Value) -> Outcome:
+    """With one stored number, or a vector of them, it is a stage."""
+    source, other = (b, a) if is_constant(a) else (a, b)
+    if isinstance(other, Tensor) and is_constant(other) and not (is_constant(source) or other.from_sizes):
+        axes = [axis - other.ndim for axis, size in enumerate(other.shape) if size != 1]
+        is_vector = len(axes) <= 1 and not (other.stretched and other.values.size >= OPEN_BATCH)
+        if is_vector and (stages := elementwise.with_constant(operation, other.values.ravel(), other is b)):
+            elementwise.check_exact(operation, source, other)
+            return Compute(with_rank(source, other.ndim) if isinstance(source, Tensor) else source, stages, axes)
+    return elementwise.combine(operation, a, b)
+
+
+def negated(x: Value) -> Outcome:
+    return folded(np.negative, x) if is_constant(x) else arithmetic("multiply", x, constant(-1.0))

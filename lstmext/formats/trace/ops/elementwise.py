@@ -1,0 +1,194 @@
+"""The operators that treat each element alone, on data and on constants. A truth value is 0 or 1."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.graph.numerics import unique
+from lstmext.formats.trace import evaluation, symbolic
+from lstmext.formats.trace.broadcasting import aligned, as_data
+from lstmext.formats.trace.network import STEP_NUMBERS, places_in
+from lstmext.formats.trace.tensors import Tensor, Value, constant, folded, is_constant, known, with_rank
+from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
+
+LARGEST = float(np.finfo(np.float32).max)
+
+
+def activate(value: Value, activation: Activation) -> Tensor:
+    x = known(value)
+    if x.is_data:
+        (ids,), spread = _distinct([x])
+        return replace(x, values=x.network.ids(x.network.add(activation, x.node(ids)))[spread])
+    return folded(lambda values: evaluation.evaluate(activation, [values]).astype(values.dtype), x)
+
+
+def combine(operation: Operation, first: Value | float, second: Value | float) -> Tensor:
+    a, b = (constant(float(x)) if isinstance(x, float | int) else known(x) for x in (first, second))
+    if not (a.is_data or b.is_data):
+        return _of_constants(operation, a, b)
+    check_exact(operation, a, b)
+    if operation == "multiply" and (_has_several_steps(a, b) or _has_several_steps(b, a)):
+        return a if a.is_data else b
+    whole, (a, b) = _is_whole(a) and _is_whole(b), aligned([a, b])
+    x, other = (a, b) if a.is_data else (b, a)
+    network = x.network
+    if not other.is_data and other.values.size == 1 and (x.values < 0).all():  # the numbers of the steps
+        number = other.values.item()
+        if (operation, number) == ("multiply", 1) or (operation == "add" and number in range(1 << 16)):
+            return replace(x, values=x.values + int(number) * (operation == "add"))
+    if not other.is_data and (x.values.size > 1 or other.values.size == 1):
+        (ids, numbers), spread = _distinct([x, other])
+        if stages := with_constant(operation, numbers[: 1 if other.values.size == 1 else None], x is a):
+            place = x.node(ids)
+            for stage in stages:
+                place = network.add(stage, place)
+            return replace(x, values=network.ids(place)[spread], whole=whole)
+    columns, spread = _distinct([as_data(a, network), as_data(b, network)])
+    place = network.add(Join(operation), *(x.node(ids[:1] if (ids == ids[0]).all() else ids) for ids in columns))
+    return replace(x, values=network.ids(place)[spread], whole=whole)
+
+
+def _has_several_steps(truth: Tensor, numbers: Tensor) -> bool:
+    """Whether these are T > 1 and the steps' numbers. TensorFlow multiplies them, to no effect: a lone step is 0."""
+    if truth.origins is None or truth.ndim or not numbers.is_data or numbers.values.tolist() != [STEP_NUMBERS]:
+        return False
+    steps = numbers.time and numbers.time.formula
+    return steps is not None and truth.origins.item() == symbolic.RULES[np.greater](steps, 1)
+
+
+def with_constant(operation: Operation, values: Array, data_first: bool) -> list[Stage]:
+    """The stages for data and a number for each feature, or one for all. Empty if that takes a join."""
+    numbers = values.astype(np.float64)
+    bound = float(np.clip(numbers[0], -LARGEST, LARGEST)) if len(numbers) == 1 else None
+    match operation:
+        case "add":
+            return [Scale(shift=numbers)]
+        case "subtract":
+            return [Scale(shift=-numbers), *[Scale(-np.ones(1))] * (not data_first)]
+        case "multiply":
+            return [Scale(numbers)]
+        case "divide" if data_first:
+            return [Scale(1 / numbers)]
+        case "maximum" if bound is not None:
+            return [Activation("clamp", bound, LARGEST) if bound else Activation("relu")]
+        case "minimum" if bound is not None:
+            return [Activation("clamp", -LARGEST, bound)]
+        case "prelu" if bound is not None and data_first:
+            return [Activation("leaky_relu", bound)]
+    return []
+
+
+def check_exact(operation: Operation, *operands: Value) -> None:
+    """All data is computed in floats, so integers must neither round nor wrap."""
+    for x in operands:
+        if isinstance(x, Tensor) and _is_whole(x):
+            name = "integers" if x.is_data else x.values.dtype.name
+            if operation == "divide" or name not in ("integers", "bool", "int32", "int64"):
+                raise ModelError(f"it computes in {name}, which rounds or wraps the data")
+
+
+def _is_whole(x: Tensor) -> bool:
+    return x.whole if x.is_data else x.values.dtype.kind in "biu"
+
+
+def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
+    """The operands' elements in the order in which a node has them, without repeats, and the place of each result."""
+    arrays, first = np.broadcast_arrays(*(x.values for x in parts)), parts[0].values.ravel()
+    if first.size == arrays[0].size and parts[0].is_data and (first[1:] > first[:-1]).all():
+        return [array.ravel() for array in arrays], np.arange(first.size).reshape(arrays[0].shape)
+    lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(unique(ids)))
+    can_sort = lead.size == arrays[0].size and len(places_in(lead)) == 1
+    order = np.argsort(lead, axis=None, kind="stable") if can_sort else np.arange(arrays[0].size)
+    columns = [array.ravel()[order] for array in arrays]
+    fresh = np.ones(len(order), bool)
+    fresh[1:] = np.any([column[1:] != column[:-1] for column in columns], axis=0)
+    spread = np.empty_like(order)
+    spread[order] = np.cumsum(fresh) - 1
+    return [column[fresh] for column in columns], spread.reshape(arrays[0].shape)
+
+
+def _of_constants(operation: Operation, a: Tensor, b: Tensor) -> Tensor:
+    if operation in ("prelu", "where"):
+        return folded(lambda *arrays: evaluation.evaluate(Join(operation), arrays), a, b)
+    if operation != "divide":
+        return folded(getattr(np, operation), a, b)
+    rounds = a.values.dtype.kind in "iu"
+    return folded(
+        _divide, a, b, rule=(lambda *terms: symbolic.truncate(symbolic.divide(*terms))) if rounds else symbolic.divide
+    )
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers round towards zero, and stay exact past 2**53."""
+    if a.dtype.kind not in "iu":
+        return np.asarray(a / b)
+    if not b.all():
+        raise ModelError("it divides an integer by zero")
+    return np.asarray((a - np.fmod(a, b)) // b)
+
+
+def power(base: Value, exponent: Value) -> Tensor:
+    x, p = known(base), known(exponent)
+    if not (x.is_data or p.is_data):
+        return folded(lambda x, p: np.power(x.astype(np.result_type(x, p)), p).astype(x.dtype), x, p)
+    check_exact("divide", x)
+    if not x.is_data and not x.from_sizes and (x.values > 0).all():
+        return activate(combine("multiply", p, folded(np.log, x)), Activation("exp"))
+    if p.is_data or p.from_sizes or p.values.size != 1 or not 0 < abs(number := float(p.values.item())) < math.inf:
+        raise ModelError("its exponent must be one number other than 0, stored in the file")
+    return with_rank(_raised(x, number), p.ndim)
+
+
+def _raised(x: Tensor, exponent: float) -> Tensor:
+    if exponent < 0:
+        return combine("divide", 1, _raised(x, -exponent))
+    if exponent % 1:
+        if exponent == 0.5:
+            return activate(x, Activation("sqrt"))
+        return activate(combine("multiply", activate(x, Activation("log")), exponent), Activation("exp"))
+    if exponent == 1:
+        return x
+    even = activate(_raised(x, exponent // 2), Activation("square"))
+    return combine("multiply", even, x) if exponent % 2 else even
+
+
+def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
+    """Data stays as it is: all floats are computed in the model's type, and tokens are whole already."""
+    is_float = dtype.name in ("float16", "bfloat16", "float32", "float64")
+    if not x.is_data:
+        if not is_float and dtype.kind not in "biu":  # each format has its own way to saturate a narrower type
+            raise ModelError(f"it converts to {dtype.name}")
+        return folded(lambda values: values.astype(dtype), x, rule=symbolic.cast(dtype))
+    if dtype.kind == "b":
+        return differs(x, constant(0))
+    is_wide = dtype.name in ("float32", "float64", "int32", "int64")
+    if is_wide if is_tokens(x) else is_float or (is_wide and x.whole):
+        return replace(x, whole=not is_float)
+    raise ModelError(f"it rounds the data to {dtype.name}")
+
+
+def is_tokens(x: Tensor) -> bool:
+    return x.is_data and any(at >= 0 and x.network.builder.values[at].kind == "tokens" for at in places_in(x.values))
+
+
+def negation(value: Value) -> Tensor:
+    return folded(np.logical_not, value) if is_constant(value) else replace(combine("subtract", 1, value), whole=True)
+
+
+def differs(first: Value, second: Value) -> Tensor:
+    a, b = sorted(map(known, (first, second)), key=is_constant)
+    if not a.is_data:
+        return folded(np.not_equal, a, b)
+    if b.is_data or b.values.size != 1 or b.from_sizes:
+        return replace(activate(combine("subtract", a, b), Activation("differs")), whole=True)
+    a, number = with_rank(a, b.ndim), float(b.values.item())
+    if is_tokens(a):
+        ids = a.network.mapped(a.values, lambda place: a.network.add(Mask(number), place))
+        return replace(a, values=ids, whole=True)
+    return replace(activate(a, Activation("differs", number)), whole=True)

@@ -1,0 +1,97 @@
+"""Comparisons and choices, and what a file does with its lengths besides giving them to a cell."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from lstmext.errors import ModelError
+from lstmext.formats.trace.broadcasting import aligned
+from lstmext.formats.trace.network import NODE_STRIDE, STEP_NUMBERS, places_in
+from lstmext.formats.trace.ops import reduction
+from lstmext.formats.trace.ops.elementwise import activate, combine, differs, is_tokens, negation
+from lstmext.formats.trace.tensors import Tensor, Value, constant, folded, is_constant, is_zero, known, with_rank
+from lstmext.ir.stages import Activation, Convolution, Scale, Window
+
+Ordering = Literal["less", "less_equal", "greater", "greater_equal"]
+_MOST_SPECIAL_TOKENS = 16  # that a comparison may hide; each takes a mask of its own
+
+
+def compare(ordering: Ordering, first: Value, second: Value) -> Tensor:
+    a, b = known(first), known(second)
+    if not (a.is_data or b.is_data):
+        return folded(getattr(np, ordering), a, b)
+    (low, high), strict = (a, b) if "less" in ordering else (b, a), "equal" not in ordering
+    if _is_lengths(high if strict else low):
+        return _within(low, high) if strict else negation(_within(high, low))
+    if is_tokens(high) and _is_number(low):
+        bound = low.values.item()
+        return _at_least(with_rank(high, low.ndim), math.floor(bound) + 1 if strict else math.ceil(bound))
+    if is_tokens(low) and _is_number(high):
+        return negation(compare("greater_equal" if strict else "greater", low, high))
+    gap = combine("subtract", high, low)
+    at_least = negation(activate(combine("minimum", gap, 0), Activation("differs")))  # false for NaN
+    return combine("multiply", at_least, differs(gap, constant(0))) if strict else at_least
+
+
+def _is_number(x: Tensor) -> bool:
+    return not x.is_data and not x.from_sizes and x.values.size == 1
+
+
+def _at_least(tokens: Tensor, least: int) -> Tensor:
+    """No token is negative, so one that is at least n is none of the first n."""
+    if least > _MOST_SPECIAL_TOKENS:
+        raise ModelError(f"it sets apart the first {least} tokens, where a mask may hide up to {_MOST_SPECIAL_TOKENS}")
+    shown = differs(tokens, constant(min(least, 1) - 1))
+    for token in range(1, least):
+        shown = combine("multiply", shown, differs(tokens, constant(token)))
+    return shown
+
+
+def _is_lengths(x: Tensor) -> bool:
+    return x.is_data and (places := places_in(x.values))[0] in x.network.lengths and len(places) == 1
+
+
+def _within(numbers: Tensor, lengths: Tensor) -> Tensor:
+    """numbers < lengths, where the numbers are those of the steps."""
+    network = lengths.network
+    (mask,) = network.reads(int(lengths.values.flat[0] // NODE_STRIDE))
+    time = network.span(mask)
+    if not numbers.is_data and max(numbers.shape, default=0) == time.size:
+        axis = numbers.shape.index(time.size)
+        if (np.moveaxis(numbers.values, axis, -1) == np.arange(time.size)).all():
+            ids = np.full_like(numbers.values.take([0], axis), STEP_NUMBERS, np.int64)
+            numbers = Tensor(ids, numbers.spans_with(axis, time), True, network)
+    if not numbers.is_data or numbers.reversed or numbers.time != time or (numbers.values != STEP_NUMBERS).any():
+        raise ModelError("it compares the lengths with something other than the numbers of the steps")
+    a, b = aligned([numbers, lengths])
+    return replace(a, values=np.full(np.broadcast(a.values, b.values).shape, network.ids(mask)[0]), whole=True)
+
+
+def choose(condition: Value, a: Value, b: Value) -> Tensor:
+    """a where the condition holds, and b elsewhere."""
+    if all(map(is_constant, (condition, a, b))):
+        return folded(np.where, condition, a, b)
+    chosen = [combine("where", a, condition), combine("where", b, negation(condition))]
+    for kept, dropped, value in zip(chosen, chosen[::-1], (b, a), strict=True):
+        if is_zero(value) and kept.is_data and kept.shape == np.broadcast_shapes(kept.shape, dropped.shape):
+            return kept
+    return combine("add", *chosen)
+
+
+def last_within(value: Value, indices: Value, axis: int) -> Tensor:
+    """Each row's step at lengths - 1. The indices have the shape of the result."""
+    x, at = known(value), known(indices)
+    places = places_in(at.values) if at.is_data and x.is_time(axis) and not x.reversed else []
+    stage, reads = x.network.builder.nodes[places[0]] if len(places) == 1 else (None, ())
+    is_one_less = isinstance(stage, Scale) and stage.shift is not None and np.array_equal(stage.parameters, [[-1]])
+    shape = tuple(1 if place == x.axis(axis) else size for place, size in enumerate(x.shape))
+    if not is_one_less or reads[0] not in x.network.lengths or at.shape != shape:
+        raise ModelError("it is understood only where it takes each row's step at lengths - 1")
+    drop = Convolution(np.array([[[1.0], [-1.0]]]), None, Window(2, after=1))  # of the mask, after its last 1
+    ids = x.network.ids(x.network.add(drop, *x.network.reads(reads[0])))
+    ends = replace(aligned([x, at])[1], values=ids.reshape((1,) * x.ndim))
+    return reduction.reduce("sum", combine("where", x, ends), [axis])

@@ -1,0 +1,91 @@
+"""The operators that reduce some axes, of features or of time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.ops import array
+from lstmext.formats.trace.ops.elementwise import activate, check_exact, combine
+from lstmext.formats.trace.sizes import check_size
+from lstmext.formats.trace.symbolic import Lost
+from lstmext.formats.trace.tensors import Tensor, Value, computed, known, squeeze
+from lstmext.ir.stages import Activation, Operation, Reduce, Reduction, Total
+
+Reducer = Reduction | Literal["min", "prod"]
+REDUCERS: tuple[Reducer, ...] = ("sum", "mean", "max", "min", "prod")
+_FOLDS: dict[Reducer, Operation] = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "multiply"}
+
+
+def time_among(x: Tensor, axes: Sequence[int]) -> int | None:
+    """The time axis, if an operator along these axes runs over it. Beside features, a unit axis is no hint."""
+    is_unit = all(x.shape[axis] == 1 for axis in axes)
+    time = next((axis for axis in axes if x.is_time(axis) and (is_unit or x.labels(axis))), None)
+    for axis in axes:
+        if axis != time and (labels := x.labels(axis, hints=is_unit and time is None)):
+            raise ModelError(f"it works across the {' and '.join(labels)} axis, but each row must stand alone")
+    return time
+
+
+def in_groups(x: Tensor, axes: Sequence[int]) -> Array:
+    """The ids, with a row for each group of features along these axes."""
+    size = math.prod(x.values.shape[axis] for axis in axes)
+    return np.moveaxis(x.values, axes, range(-len(axes), 0)).reshape(-1, size)
+
+
+def reduce(operation: Reducer, value: Value, axes: Sequence[int], keep: bool = True) -> Tensor:
+    x = known(value)
+    axes = sorted(set(map(x.axis, axes)))
+    if not x.is_data:
+        check_size(x.shape, x.stretched)
+        result = computed(lambda v: getattr(np, operation)(v, tuple(axes), keepdims=True).astype(v.dtype), [x])
+        if x.stretched:
+            result = replace(result, origins=np.full(result.shape, Lost()))
+        elif x.from_sizes and x.ndim == 1 and operation in _FOLDS and len(axes) == 1:
+            elements = (array.cut(x, 0, slice(at, at + 1)) for at in range(x.shape[0]))
+            result = functools.reduce(functools.partial(combine, _FOLDS[operation]), elements)
+    elif operation == "prod":
+        raise ModelError("this operator is understood only on constants")
+    elif operation == "min":
+        result = replace(combine("multiply", reduce("max", combine("multiply", x, -1), axes), -1), whole=x.whole)
+    else:
+        result = _of_data(operation, x, axes)
+    return result if keep else squeeze(result, axes)
+
+
+def _of_data(operation: Reduction, x: Tensor, axes: Sequence[int]) -> Tensor:
+    if operation == "mean":
+        check_exact("divide", x)
+    time, groups = time_among(x, axes), in_groups(x, axes)
+    if (size := groups.shape[1]) > 1:
+        if (np.diff(groups.T.ravel()) > 0).all():  # the node has them so, and they need no shuffle
+            place = x.network.add(Reduce(operation, size, len(groups)), x.node(groups.T))
+        else:
+            place = x.network.add(Reduce(operation, size), x.node(groups))
+        shape = [1 if axis in axes else n for axis, n in enumerate(x.values.shape)]
+        x = replace(x, values=x.network.ids(place).reshape(shape))
+    return x if time is None else time_axis.over_time(replace(x, reversed=False), time, Total(operation))
+
+
+def log_sum_exp(value: Value, axes: Sequence[int], keep: bool = True) -> Tensor:
+    most = reduce("max", value, axes)
+    total = reduce("sum", activate(combine("subtract", value, most), Activation("exp")), axes)
+    result = combine("add", activate(total, Activation("log")), most)
+    return result if keep else squeeze(result, axes)
+
+
+def length(order: int, value: Value, axes: Sequence[int], keep: bool = True) -> Tensor:
+    """The L1 or L2 norm."""
+    if order not in (1, 2):
+        raise ModelError(f"its order is {order}, but must be 1 or 2")
+    check_exact("divide", value)
+    total = reduce("sum", activate(value, Activation("square" if order == 2 else "abs")), axes, keep)
+    return activate(total, Activation("sqrt")) if order == 2 else total

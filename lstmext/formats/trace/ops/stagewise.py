@@ -1,0 +1,93 @@
+"""Carries out a described chain of stages on a tensor, wherever its features lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lstmext.errors import ModelError
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.ops import conv, reduction
+from lstmext.formats.trace.ops.deferred import Compute
+from lstmext.formats.trace.ops.elementwise import activate, combine
+from lstmext.formats.trace.tensors import Tensor, computed, constant, distinct, known
+from lstmext.ir import stages
+from lstmext.ir.stages import Operation, Stage
+
+_Grouped = stages.Dense | stages.Softmax | stages.LayerNorm | stages.L2Norm
+
+
+def carry_out(outcome: Compute) -> Tensor:
+    x = known(outcome.source)
+    axes = list(map(x.axis, outcome.axes))
+    for stage in outcome.stages:
+        x = _apply(x, stage, axes, outcome.along)
+    return x
+
+
+def _apply(x: Tensor, stage: Stage, axes: Sequence[int], along: int | None) -> Tensor:
+    match stage:
+        case stages.Activation():
+            return activate(x, stage)
+        case stages.Scale():
+            return _scale(x, stage, axes)
+        case stages.Dense() if not x.is_data:
+            products = computed(lambda values: np.moveaxis(values, axes[0], -1) @ stage.weights.T, [x])
+            result = combine("add", products, 0 if stage.bias is None else constant(stage.bias))
+            return computed(lambda values: np.moveaxis(values, -1, axes[0]), [result])
+        case stages.Dense():
+            x = time_axis.as_features(x, axes[0])
+            if x.shape[axes[0]] != stage.inputs:
+                raise ModelError(f"it takes {stage.inputs} features, but is given {x.shape[axes[0]]}")
+            return _each_group(x, stage, axes)
+        case stages.Softmax():
+            return _softmax(x, stage, axes)
+        case _ if not x.is_data:
+            raise ModelError("it computes on a constant, not on the input")
+        case stages.LayerNorm() | stages.L2Norm():
+            return _each_group(x, stage, axes)
+        case stages.Embedding():
+            ids = x.network.mapped(x.values, lambda place: x.network.add(stage, place))
+            return replace(
+                x, values=ids[..., None] + np.arange(stage.table.shape[1]), spans=(*x.spans, ()), whole=False
+            )
+        case stages.Convolution() | stages.Pool() if along is not None:
+            return conv.slide(x, stage, axes[0], x.axis(along))
+    raise TypeError(stage)
+
+
+def _scale(x: Tensor, scaling: stages.Scale, axes: Sequence[int]) -> Tensor:
+    shape, whole = [-1 if axis in axes else 1 for axis in range(x.ndim)], x.whole
+    parts: list[tuple[Operation, object]] = [
+        ("subtract", scaling.centre),
+        ("multiply", scaling.scale),
+        ("add", scaling.shift),
+    ]
+    for operation, values in parts:
+        x = combine(operation, x, constant(values.reshape(shape))) if isinstance(values, np.ndarray) else x
+    return replace(x, whole=whole)
+
+
+def _each_group(x: Tensor, stage: _Grouped, axes: Sequence[int]) -> Tensor:
+    last = range(-len(axes), 0)
+    ids = np.moveaxis(x.values, axes, last)
+    outer, own = ids.shape[: -len(axes)], ids.shape[-len(axes) :]
+    part = np.broadcast_to(distinct(ids), (*distinct(ids).shape[: len(outer)], *own))
+    groups = part.shape[: len(outer)]
+    place = x.network.add(replace(stage, groups=int(np.prod(groups))), x.node(part))
+    result = x.network.ids(place).reshape(*groups, *own[:-1], -1)
+    values = np.moveaxis(np.broadcast_to(result, (*outer, *result.shape[len(outer) :])), last, axes)
+    spans = tuple(() if axis in axes and values.shape[axis] > 1 else held for axis, held in enumerate(x.spans))
+    return replace(x, values=values, spans=spans)
+
+
+def _softmax(x: Tensor, stage: stages.Softmax, axes: Sequence[int]) -> Tensor:
+    time = reduction.time_among(x, axes)
+    if time is not None and any(x.values.shape[axis] > 1 for axis in axes):
+        raise ModelError("it works across steps and features at once")
+    if not x.is_data or (time is not None and stage.logarithm):
+        logarithm = combine("subtract", x, reduction.log_sum_exp(x, axes))
+        return logarithm if stage.logarithm else activate(logarithm, stages.Activation("exp"))
+    return _each_group(x, stage, axes) if time is None else time_axis.over_time(x, time, stages.TimeSoftmax())

@@ -1,0 +1,64 @@
+"""The sizes that a call may change: the number of steps and of rows.
+
+A trace runs with the file's own sizes, or stand-ins for those that it leaves open. `formulas` says what each would be
+for another input.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lstmext.errors import ModelError
+from lstmext.formats.trace import symbolic
+from lstmext.formats.trace.symbolic import Formula, Origin, Term
+
+MOST_ELEMENTS = 1 << 27  # in a tensor that the graph computes
+MOST_STRETCHED = 1_000_000  # in one whose size follows the input's, which is only a stand-in
+
+# Primes, so that reshapes can be followed. Steps times rows fit an int32.
+OPEN_STEPS, OPEN_BATCH = 1_000_003, 1009
+GROWS = "it needs a constant that grows with the input's steps or rows"
+NOT_FOLLOWED = "it depends on the input's shape in a way that can't be followed; export the model with fixed sizes"
+
+
+class Span(NamedTuple):
+    """Time or batch. One of size 1 is only a hint, since a graph may drop it, or use it as any other unit axis."""
+
+    label: str
+    size: int
+    formula: Formula | None = None  # None if every input gives this size
+    open: bool = False  # the size is a stand-in
+
+
+class Size(int):
+    """A number that the graph computed from the steps or rows."""
+
+    origin: Origin
+
+    def __new__(cls, value: int, origin: Origin) -> Size:
+        size = super().__new__(cls, value)
+        size.origin = origin
+        return size
+
+    def __add__(self, other: int) -> int:
+        return size_of(int(self) + int(other), symbolic.origin_of(symbolic.add, self.origin, term_of(other)))
+
+    __radd__ = __add__
+
+
+def size_of(value: int, origin: Origin | None) -> int:
+    return value if origin is None else Size(value, origin)
+
+
+def term_of(size: int) -> Term:
+    return size.origin if isinstance(size, Size) else size
+
+
+def check_size(shape: Sequence[int], stretched: bool = False) -> None:
+    """Call this before a tensor's elements are written out."""
+    if stretched and math.prod(shape) > MOST_STRETCHED:
+        raise ModelError(GROWS)
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise ModelError(f"it makes a tensor of shape {tuple(shape)}, past the limit of {MOST_ELEMENTS:,} elements")

@@ -1,0 +1,88 @@
+"""Gives a spec a precision: makes its matrices narrow, or wide again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from lstmext.arrays import Array
+from lstmext.ir.fields import weight
+from lstmext.ir.lowering.folding import with_scalings_folded
+from lstmext.ir.quantised import Precision, Quantised, narrowed, repays
+from lstmext.ir.spec import Node, Spec
+from lstmext.ir.stages import Cell, Convolution, Dense, Recurrent, Scale, Stage
+
+Matrix = Array | Quantised
+Change = Callable[[Any, int | None], Matrix]  # of a matrix, and the H of its cell if it has one
+
+
+def with_precision(spec: Spec, precision: Precision | None) -> Spec:
+    """`spec` comes from `checks.prepare`. One that has this precision already is left as it is, and keeps its bits."""
+    if spec.precision == precision:
+        return spec
+    wide = _widened(spec) if spec.precision else spec
+    return _narrowed(wide, precision) if precision else wide
+
+
+def matrices_of(part: Stage | Cell) -> list[tuple[str, Matrix]]:
+    """Those that could be narrow, each with the name of its field."""
+    if isinstance(part, Recurrent):
+        return [pair for cell in part.cells for pair in matrices_of(cell)]
+    if isinstance(part, Cell):
+        names = ("input_weights", "recurrent_weights", "projection")
+        return [(name, matrix) for name in names if (matrix := getattr(part, name)) is not None]
+    return [("weights", part.weights)] if isinstance(part, Dense | Convolution) else []
+
+
+def has_narrow_matrices(spec: Spec) -> bool:
+    return any(isinstance(matrix, Quantised) for stage, _ in spec.nodes for _, matrix in matrices_of(stage))
+
+
+def _widened(spec: Spec) -> Spec:
+    @cache
+    def widened(matrix: Quantised) -> Array:
+        with np.errstate(over="ignore"):
+            return weight("a widened matrix", matrix.widened(), matrix.shape).astype(spec.dtype, copy=False)
+
+    wide = _changed(spec, lambda matrix, _: widened(matrix) if isinstance(matrix, Quantised) else matrix)
+    return replace(wide, precision=None, dequantised=spec.dequantised or has_narrow_matrices(spec))
+
+
+def _narrowed(spec: Spec, precision: Precision) -> Spec:
+    made: dict[int, Matrix] = {}  # by identity, so that a shared matrix stays shared
+
+    def narrow(matrix: Array, cells: int | None) -> Matrix:
+        if not repays(len(matrix), matrix.size // len(matrix), precision, cells):
+            return matrix
+        if id(matrix) not in made:
+            made[id(matrix)] = narrowed(matrix, precision) or matrix
+        return made[id(matrix)]
+
+    result = _changed(_folded(spec), narrow)
+    return replace(result if has_narrow_matrices(result) else spec, precision=precision)
+
+
+def _folded(spec: Spec) -> Spec:
+    """Nothing folds into integers later. An empty scaling stays behind, so that the stages keep their names.
+
+    A scaling before a product stays. Unscaled, a large feature would round the small ones beside it to zero.
+    """
+    nodes = (
+        Node(Scale() if isinstance(old, Scale) and new is not old else new, reads)
+        for (old, reads), new in zip(spec.nodes, with_scalings_folded(spec, forwards=False), strict=True)
+    )
+    return replace(spec, nodes=tuple(nodes))
+
+
+def _changed(spec: Spec, change: Change) -> Spec:
+    def changed(part: Any) -> Any:
+        if isinstance(part, Recurrent):
+            return replace(part, cells=tuple(map(changed, part.cells)))
+        cells = part.hidden_size if isinstance(part, Cell) else None
+        return replace(part, **{name: change(matrix, cells) for name, matrix in matrices_of(part)})
+
+    return replace(spec, nodes=tuple(Node(changed(stage), reads) for stage, reads in spec.nodes))
