@@ -4,9 +4,10 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 # Control codes, the marks that reorder text, and what UTF-8 or XML can't hold, such as a stray byte of a file's name.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -46,6 +47,13 @@ def listed(names: Iterable[object], most: int = 12) -> str:
     """Join names for a message, cutting a long list short."""
     words = [str(name) for name in names]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def zipped(*parts: Collection[Any]) -> Iterator[Any]:
+    """Zip lists that a file gives, which must be equally long."""
+    if len(set(map(len, parts))) > 1:
+        raise ModelError(f"it has lists of {listed(map(len, parts))} entries, which must be equally long")
+    return zip(*parts, strict=True)
 
 
 def errors_go_to_a_terminal() -> bool:

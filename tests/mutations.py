@@ -21,6 +21,7 @@ import numpy as np
 import lstmext
 from lstmext.backends.layouts import features_of
 from lstmext.backends.signature import alone_or_all
+from lstmext.errors import OUR_FAULT
 from lstmext.formats.keras.files import hdf5
 
 MOST_SECONDS, MOST_BYTES = 60, 2 << 30  # for each copy
@@ -160,7 +161,9 @@ def is_refused(path, select, data, seed):
     try:
         with mock.patch.object(hdf5, "read_apart", hdf5.read_apart if is_raw else read_here):
             model = lstmext.load(path, select=select)
-    except lstmext.ModelError:
+    except lstmext.ModelError as error:
+        if OUR_FAULT in str(error):
+            raise
         return True
     run_briefly(model)
     return False

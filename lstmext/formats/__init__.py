@@ -1,7 +1,7 @@
 """One module for each file format. Each returns a spec and knows no back end."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmext import limits
-from lstmext.errors import InputError, ModelError, listed
+from lstmext.errors import InputError, ModelError, listed, our_fault
 from lstmext.io.files import check_archive, check_start
 from lstmext.io.kinds import source_of
 from lstmext.ir.spec import Spec
 
 Constants = Mapping[str, float]  # for a file's scalar inputs
 RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")  # fixing one of these says what sound the model is for
+_PARSERS = ("flatbuffers", "google", "zipfile", "tarfile")  # The formats' own libraries read bytes with these.
 
 
 class Format(NamedTuple):
@@ -72,12 +73,21 @@ def read(path: str | os.PathLike[str], select: str | None, constants: Constants 
         spec: Spec = reader.read(file, select, *[constants] * chosen.is_graph)
     except (ModelError, InputError, MemoryError, Warning):
         raise
-    except Exception as cause:  # a library can fail in any way on a damaged file, and so can code that trusts it
-        raise ModelError(
-            f"the file is damaged, or is no {file.suffix} model ({type(cause).__name__}: {cause})"
-        ) from cause
+    except Exception as cause:
+        if not _is_raised_by(cause, (*chosen.libraries, *_PARSERS)):
+            raise ModelError(our_fault(cause)) from cause
+        detail = f"{type(cause).__name__}: {cause}"
+        raise ModelError(f"the file is damaged, or is no {file.suffix} model ({detail})") from cause
     rates = [float(value) for name, value in constants.items() if name in RATE_INPUTS and 1 <= value < np.inf]
     return replace(spec, sample_rate=rates[0]) if rates else spec
+
+
+def _is_raised_by(error: Exception, packages: Collection[str]) -> bool:
+    """A format's library may fail in any way on damaged bytes. Our own code must refuse them with a ModelError."""
+    from traceback import walk_tb  # It is slow to import.
+
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return any(module.partition(".")[0] in packages for module in (type(error).__module__, *callers))
 
 
 def is_zip(path: Path) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from lstmext.errors import ModelError
-from lstmext.formats.graph.model import Graph, Node
-from lstmext.formats.trace.tensors import Value, known, truth
+from lstmext.formats.graph.model import Graph, GraphNode
+from lstmext.formats.trace.tensors import Operand, known, truth
 
 
 def inline_if(graph: Graph, condition: str, outputs: Sequence[str], when_true: Graph, when_false: Graph) -> None:
@@ -17,7 +17,9 @@ def inline_if(graph: Graph, condition: str, outputs: Sequence[str], when_true: G
     ]
     for place, (output, *choices) in enumerate(zip(outputs, *results, strict=True)):
         same_values = len({_unsqueezed(branch, branch.outputs[place]) for branch in (when_true, when_false)}) == 1
-        graph.nodes.append(Node(output, "If", [condition, *choices], [output], partial(_choose, same_values), "branch"))
+        graph.nodes.append(
+            GraphNode(output, "If", [condition, *choices], [output], partial(_select, same_values), "branch")
+        )
 
 
 def _unsqueezed(branch: Graph, name: str) -> object:
@@ -45,7 +47,7 @@ def _inline(graph: Graph, branch: Graph, guard: tuple[str, bool], owner: str) ->
     return named(branch.outputs)
 
 
-def _choose(same_values: bool, condition: Value, when_true: Value, when_false: Value) -> Value:
+def _select(same_values: bool, condition: Operand, when_true: Operand, when_false: Operand) -> Operand:
     if (holds := truth(condition)) is None:
         raise ModelError("its condition is not settled by constants")
     if known(condition).from_sizes and not same_values:

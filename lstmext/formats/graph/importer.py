@@ -81,7 +81,7 @@ def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
     try:
         spec = spec_of(graph, trace)
         # With one row of one step, a converter drops the transpose that would show the layout.
-        is_unclear = not has_operator and next(iter(trace.readings.values())).shape[:2] == (1, 1)
+        is_unclear = not has_operator and next(iter(trace.layout.values())).shape[:2] == (1, 1)
         return replace(spec, batch_first=True) if is_unclear else spec
     except ModelError as error:
         unsupported = [node.op for node in graph.needed() if not node.supported]

@@ -4,57 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from lstmext import limits
-from lstmext.formats.graph.model import Graph, Node
-from lstmext.ir.stages import Input, Kind
-
-
-class Reading(NamedTuple):
-    """An assumption about an input. Its other axes hold the features."""
-
-    shape: tuple[int | None, ...]
-    time: int | None
-    batch: int | None
-    tokens: bool = False
-    is_vector: bool = False  # otherwise, with no time axis, the file takes one step
-
-    @property
-    def features(self) -> list[int]:
-        return [size or 0 for axis, size in enumerate(self.shape) if axis not in (self.time, self.batch)]
-
-    @property
-    def steps(self) -> int | None:
-        return 1 if self.time is None else self.shape[self.time]
-
-    @property
-    def rows(self) -> int | None:
-        return 1 if self.batch is None else self.shape[self.batch]
-
-    @property
-    def features_last(self) -> bool:
-        marked = [axis for axis in (self.time, self.batch) if axis is not None]
-        return max(marked, default=-1) < len(marked)
-
-    @property
-    def is_one_step(self) -> bool:
-        """Whether a batch of these has no axis for time, or one of them has a single step."""
-        return not self.is_vector and (self.time is None or (self.batch is None and self.steps == 1))
-
-    def stage(self, name: str) -> Input:
-        inner = tuple(self.features) if len(self.features) > 1 and self.features_last and not self.tokens else ()
-        steps = None if self.time is None else self.steps
-        kind: Kind = "tokens" if self.tokens else "vector" if self.is_vector else "sequence"
-        return Input(
-            name, kind, math.prod(self.features), steps, inner, self.time is not None and not self.features_last
-        )
+from lstmext.formats.graph.model import Graph, GraphNode
+from lstmext.formats.trace.layouts import InputAxes
 
 
 class Roles:
     """An input is an x, or the lengths of one, or else left to be a state."""
 
-    def __init__(self, graph: Graph, first: Node | None) -> None:
+    def __init__(self, graph: Graph, first: GraphNode | None) -> None:
         self._graph, self._sources = graph, _sources(graph)
         self.tokens = {
             name
@@ -76,7 +35,7 @@ class Roles:
         shape = self._graph.inputs[name]
         return 3 * (name not in self._graph.scalars) if shape is None else len(shape) + (name in self.tokens)
 
-    def _main_input(self, node: Node | None) -> str:
+    def _main_input(self, node: GraphNode | None) -> str:
         found = self._graph.inputs if node is None else {name for data in node.data for name in self._reaching(data)}
         return max((name for name in self._graph.inputs if name in found), key=self._rank, default="")
 
@@ -93,43 +52,43 @@ class Roles:
             if is_candidate and found[0] in graph.integers and self._rank(found[0]) == 1:
                 yield found[0], self.main
 
-    def readings(self, name: str, width: int) -> list[Reading]:
+    def possible_axes(self, name: str, width: int) -> list[InputAxes]:
         """The likeliest first. `width` stands in for a last axis that the file leaves open."""
         tokens, declared = name in self.tokens, self._graph.inputs[name]
         shape = tuple([None] * (2 if tokens else self._rank(name)) if declared is None else declared)
         filled, rank = (*shape[:-1], shape[-1] or width) if shape else shape, len(shape)
-        both = [Reading(shape if rank == 2 else filled, *axes, tokens) for axes in ((0, 1), (1, 0))] * (rank > 1)
-        one = [Reading(filled if rank == 2 else shape, time, batch, tokens) for time, batch in ((0, None), (None, 0))]
+        both = [InputAxes(shape if rank == 2 else filled, *axes, tokens) for axes in ((0, 1), (1, 0))] * (rank > 1)
+        one = [InputAxes(filled if rank == 2 else shape, time, batch, tokens) for time, batch in ((0, None), (None, 0))]
         one *= rank == 1 or (rank == 2 and not tokens)
         found = [*one, *both] if shape and shape[-1] else [*both, *one]
-        found += [Reading(shape, time, 0, tokens) for time in range(rank - 1, 1, -1)]
+        found += [InputAxes(shape, time, 0, tokens) for time in range(rank - 1, 1, -1)]
         if not tokens:
-            found += [Reading(shape, 1, None)] * (rank == 2)
-            found += [Reading(shape, None, batch, is_vector=True) for batch in (*range(min(rank, 2)), None)]
+            found += [InputAxes(shape, 1, None)] * (rank == 2)
+            found += [InputAxes(shape, None, batch, is_vector=True) for batch in (*range(min(rank, 2)), None)]
         found = [one for one in found if all(one.features) and (not tokens or math.prod(one.features) == 1)]
         found = [one for one in found if not one.is_vector or name != self.main or _is_flat(one)]
         return [one for one in found if math.prod(one.features) <= limits.MOST_FEATURES] or found
 
 
-def beside(main: Reading, readings: list[Reading]) -> list[Reading]:
+def beside(main: InputAxes, choices: list[InputAxes]) -> list[InputAxes]:
     """Those of a further input's readings that suit the main input's, the most alike first."""
 
-    def suits(one: Reading) -> bool:
+    def suits(one: InputAxes) -> bool:
         same_rows = main.rows == 1 if one.batch is None else None in (one.rows, main.rows) or one.rows == main.rows
         is_step = one.time is None and not one.is_vector and not one.tokens
         hides_time = main.rows == 1 and one.batch == 1 and one.shape == (1, None)  # it has one row, not T
         return same_rows and not hides_time and (main.time is None or not is_step)
 
-    def distance(one: Reading) -> tuple[bool, ...]:
+    def distance(one: InputAxes) -> tuple[bool, ...]:
         could_be_vector = not (one.tokens or one.features) and one.shape != main.shape
         alike = (one.time, one.batch, one.is_vector) == (main.time, main.batch, main.is_vector) and not could_be_vector
         return not alike, not (one.is_vector and _is_flat(one)), one.batch != main.batch, one.is_vector
 
-    return sorted(filter(suits, readings), key=distance)
+    return sorted(filter(suits, choices), key=distance)
 
 
-def _is_flat(reading: Reading) -> bool:
-    return sum(size > 1 for size in reading.features) <= 1
+def _is_flat(axes: InputAxes) -> bool:
+    return sum(size > 1 for size in axes.features) <= 1
 
 
 def _sources(graph: Graph) -> dict[str, frozenset[str]]:

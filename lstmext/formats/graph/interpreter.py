@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph.cells import loop_counters, loops, unrolled
 from lstmext.formats.graph.cells.decomposition import spelled_out
-from lstmext.formats.graph.inputs import Reading, Roles, beside
-from lstmext.formats.graph.model import Graph, Node
-from lstmext.formats.trace.network import Network, places_in
+from lstmext.formats.graph.inputs import Roles, beside
+from lstmext.formats.graph.model import Graph, GraphNode
+from lstmext.formats.trace.layouts import InputAxes, search
+from lstmext.formats.trace.network import Dialect, Network, places_in
 from lstmext.formats.trace.ops import recurrent
-from lstmext.formats.trace.ops.deferred import Compute, Iterate, Outcome, Recur
-from lstmext.formats.trace.ops.stagewise import carry_out
+from lstmext.formats.trace.ops.deferred import LoopOp, OpResult, RecurrentOp, StageOp
+from lstmext.formats.trace.ops.stagewise import apply_stages
 from lstmext.formats.trace.tensors import (
     Opaque,
+    Operand,
     Tensor,
-    Value,
     constant,
     is_constant,
     is_data,
@@ -46,50 +48,56 @@ class Trace:
     def __init__(
         self,
         graph: Graph,
-        readings: Mapping[str, Reading] = {},
+        layout: Mapping[str, InputAxes] = {},
         lengths: Mapping[str, str] = {},
         is_one_step: bool = False,
         holds_length: bool = False,
     ) -> None:
         """The first of the readings is that of the main input."""
-        self.readings, self.fit, self._is_one_step = readings, Fit.UNKNOWN, is_one_step
-        self.network = Network(
-            next((reading.rows for reading in readings.values()), 1), graph.numbers_ends, holds_length
-        )
+        self.layout, self.fit, self._is_one_step = layout, Fit.UNKNOWN, is_one_step
+        rows = next((axes.rows for axes in layout.values()), 1)
+        self.network = Network(rows, Dialect(numbers_ends=graph.numbers_ends, holds_length=holds_length))
         self.layers = recurrent.Layers(self.network)
         self._shows_time = False  # the axis that is read as time arrives as such at the first recurrent operator
         self.states: set[int] = set()  # the inputs that turned out to be where unrolled cells start
         self._rolled: set[str] = set()  # the tensors that now come from such a cell's layer
         self._gone: set[int] = set()  # and the nodes that gave them before
-        self.outcomes: dict[Node, Outcome] = {}
-        self.values: dict[str, Value] = {name: constant(array) for name, array in graph.constants.items()}
+        self.results: dict[GraphNode, OpResult] = {}
+        self.values: dict[str, Operand] = {name: constant(array) for name, array in graph.constants.items()}
         for name in graph.inputs:
             self.values[name] = Opaque(f"the input {name!r} is not an x, an initial state or the lengths", given=True)
-        self.inputs = {name: self._input(name, name in graph.integers) for name in graph.inputs if name in readings}
+        self.inputs: dict[str, int] = {}
+        for name in filter(layout.__contains__, graph.inputs):
+            self.values[name] = given = layout[name].tensor(self.network, name, name in graph.integers)
+            (self.inputs[name],) = places_in(given.values)
         for name, x in lengths.items():
-            if x in self.inputs and not readings[x].is_vector:
+            if x in self.inputs and not layout[x].is_vector:
                 self._lengths(name, self.inputs[x])
         with np.errstate(all="ignore"):
             self._run_all(graph.nodes, self.values)
             while self.network.picked > 1 and self._roll_up(graph):
                 pass
         self.failures = sum(isinstance(self.value(name), Opaque) for node in graph.nodes for name in node.outputs[:1])
-        self.is_whole = not any(isinstance(y := self.value(name), Opaque) and not y.given for name in graph.outputs)
-        main = next(iter(readings.values()), None)
+        self.is_complete = not any(isinstance(y := self.value(name), Opaque) and not y.given for name in graph.outputs)
+        main = next(iter(layout.values()), None)
         could_be_rows = main and main.is_one_step and not main.tokens and (main.time is None or not self._shows_time)
-        if self.is_whole and could_be_rows and not self.carries_state(graph):
+        if self.is_complete and could_be_rows and not self.carries_state(graph):
             self.fit = min(self.fit, Fit.UNKNOWN)  # each row starts afresh, so the rows are vectors and not steps
 
     @property
     def batch_first(self) -> bool:
-        sequence = next((reading for reading in self.readings.values() if not reading.is_vector), None)
+        sequence = next((axes for axes in self.layout.values() if not axes.is_vector), None)
         return sequence is None or (sequence.batch == 0 and sequence.time is not None)
 
     @property
     def score(self) -> tuple[int, ...]:
-        return self.fit, self.is_whole, -self.failures, -self.network.unflattened
+        return self.fit, self.is_complete, -self.failures, -self.network.unflattened
 
-    def value(self, name: str) -> Value:
+    @property
+    def is_certain(self) -> bool:
+        return self.fit is Fit.EXACT and self.is_complete and not self.network.unflattened
+
+    def value(self, name: str) -> Operand:
         return _value(self.values, name)
 
     def carries_state(self, graph: Graph) -> bool:
@@ -104,31 +112,22 @@ class Trace:
         tensors = (x for x in map(self.value, names) if isinstance(x, Tensor) and x.is_data)
         return self.network.builder.ancestors(place for x in tensors for place in places_in(x.values) if place >= 0)
 
-    def is_stage(self, node: Node) -> bool:
+    def is_stage(self, node: GraphNode) -> bool:
         """Whether `select` may name it."""
-        match self.outcomes.get(node):
-            case Compute(source=Opaque(), stages=[Scale() as scaling, *_]):  # it may only work out a size
+        match self.results.get(node):
+            case StageOp(source=Opaque(), stages=[Scale() as scaling, *_]):  # it may only work out a size
                 return max(map(len, scaling.parameters)) > 1
-            case Compute(source=source) | Recur(source=source):
+            case StageOp(source=source) | RecurrentOp(source=source):
                 return not is_constant(source)
         return False
-
-    def _input(self, name: str, whole: bool) -> int:
-        network, reading = self.network, self.readings[name]
-        place = network.add_input(reading.stage(name), reading.steps)
-        marks = {reading.batch: network.batch} | ({} if reading.is_vector else {reading.time: network.span(place)})
-        shape = [1 if axis in marks else size or 1 for axis, size in enumerate(reading.shape)]
-        spans = tuple((marks[axis],) if axis in marks else () for axis in range(len(shape)))
-        self.values[name] = Tensor(network.ids(place).reshape(shape), spans, True, network, whole=whole)
-        return place
 
     def _lengths(self, name: str, x: int) -> None:
         network = self.network
         place = network.builder.add(Total("sum"), network.add(LengthMask(), x))
         network.lengths[place] = name
-        self.values[name] = Tensor(network.ids(place), ((network.batch,),), True, network, whole=True)
+        self.values[name] = Tensor(network.ids(place), ((network.batch,),), True, network, is_integer=True)
 
-    def _run_all(self, nodes: Iterable[Node], values: dict[str, Value]) -> None:
+    def _run_all(self, nodes: Iterable[GraphNode], values: dict[str, Operand]) -> None:
         for node in nodes:
             if all(truth(_value(values, name)) is wanted for name, wanted in node.guards):
                 results = self._run(node, [_value(values, name) if name else None for name in node.inputs])
@@ -136,8 +135,8 @@ class Trace:
                 results = [Opaque("its branch is not taken", given=True)] * len(node.outputs)
             values.update(zip(node.outputs, results, strict=False))
 
-    def _run_inside(self, graph: Graph, given: Mapping[str, Value], wanted: Sequence[str]) -> list[Value]:
-        values: dict[str, Value] = {name: constant(array) for name, array in graph.constants.items()}
+    def _run_inside(self, graph: Graph, given: Mapping[str, Operand], wanted: Sequence[str]) -> list[Operand]:
+        values: dict[str, Operand] = {name: constant(array) for name, array in graph.constants.items()}
         values.update(given)
         self._run_all(graph.giving(wanted), values)
         return [_value(values, name) for name in wanted]
@@ -162,7 +161,7 @@ class Trace:
                 changed.update(node.outputs)
         return bool(replaced)
 
-    def _add_unrolled(self, operator: Recur) -> tuple[Tensor, Tensor, Tensor]:
+    def _add_unrolled(self, operator: RecurrentOp) -> tuple[Tensor, Tensor, Tensor]:
         (state,) = operator.states
         places = {place for part in state if isinstance(part, Tensor) for place in places_in(part.values)}
         if places and places <= {*self.inputs.values()}:
@@ -170,7 +169,7 @@ class Trace:
             operator = replace(operator, states=[(Opaque("a state", given=True),) * 2])
         return self._recur(operator)
 
-    def _run(self, node: Node, operands: Sequence[Value | None]) -> list[Value]:
+    def _run(self, node: GraphNode, operands: Sequence[Operand | None]) -> list[Operand]:
         opaque = sorted((value for value in operands if isinstance(value, Opaque)), key=lambda value: value.given)
         try:
             if opaque and node.kind in ("move", "lookup") and isinstance(operands[0], Opaque):
@@ -179,32 +178,32 @@ class Trace:
                 if not all(is_given(value) or is_zero(value) for value in operands):
                     raise ModelError(f"it joins data or a constant with something else: {opaque[0].reason}")
                 return [opaque[0]]
-            outcome = self.outcomes[node] = node.describe(*operands)
-            results = self._carry_out(outcome)
-            if self.network.turn:
-                loop_counters.check_in_body(self.network.turn, node, operands, results)
-        except (ValueError, IndexError, ArithmeticError) as error:  # NumPy's, too, for operands that don't fit
+            result = self.results[node] = node.describe(*operands)
+            results = self._apply(result)
+            if self.network.iteration:
+                loop_counters.check_in_body(self.network.iteration, node, operands, results)
+        except ModelError as error:
             failure = Opaque(f"{node.op} {node.name!r} can't be run: {error}")
-            self.outcomes.setdefault(node, failure)
+            self.results.setdefault(node, failure)
             results = [opaque[0] if opaque and not opaque[0].given else failure] * len(node.outputs)
         return results
 
-    def _carry_out(self, outcome: Outcome) -> list[Value]:
-        match outcome:
-            case Compute():
-                return [carry_out(outcome)]
-            case Recur():
-                is_in_a_step = self._is_one_step or self.network.turn
-                return list(outcome.shape_outputs(*(spelled_out if is_in_a_step else self._recur)(outcome)))
-            case Iterate() if self._is_one_step:
-                return loops.once(outcome, self._run_inside)
-            case Iterate():
-                return loops.iterate(self.network, outcome, self._run_inside, self._recur)
+    def _apply(self, result: OpResult) -> list[Operand]:
+        match result:
+            case StageOp():
+                return [apply_stages(result)]
+            case RecurrentOp():
+                is_in_a_step = self._is_one_step or self.network.iteration
+                return list(result.shape_outputs(*(spelled_out if is_in_a_step else self._recur)(result)))
+            case LoopOp() if self._is_one_step:
+                return loops.once(result, self._run_inside)
+            case LoopOp():
+                return loops.iterate(self.network, result, self._run_inside, self._recur)
             case list():
-                return list(outcome)
-        return [outcome]
+                return list(result)
+        return [result]
 
-    def _recur(self, operator: Recur) -> tuple[Tensor, Tensor, Tensor]:
+    def _recur(self, operator: RecurrentOp) -> tuple[Tensor, Tensor, Tensor]:
         is_first = self.fit is Fit.UNKNOWN
         if is_first and recurrent.has_states_over_time(operator):
             self.fit = Fit.WRONG
@@ -212,7 +211,7 @@ class Trace:
         if is_first and is_data(operator.source):
             x = recurrent.time_major(operator)
             # An x that is not in the file's own shape must have its steps taken as such.
-            loose = Fit.LOOSE if all(reading.features_last for reading in self.readings.values()) else Fit.WRONG
+            loose = Fit.LOOSE if all(axes.features_last for axes in self.layout.values()) else Fit.WRONG
             is_exact = fits and x.values.shape[0] == 1 and not self.network.is_vector(x.node())
             is_exact = is_exact and self.network.builder.values[x.node()].clock.input is not None
             self.fit = Fit.EXACT if is_exact else loose if fits else Fit.WRONG
@@ -222,20 +221,20 @@ class Trace:
         return self.layers.add(operator)
 
 
-def _value(values: Mapping[str, Value], name: str) -> Value:
+def _value(values: Mapping[str, Operand], name: str) -> Operand:
     return values.get(name) or Opaque(f"nothing makes the tensor {name!r}")
 
 
-def best_trace(graph: Graph, first: Node | None) -> Trace:
+def best_trace(graph: Graph, first: GraphNode | None) -> Trace:
     """What can't be followed for any length may still be right at the length that the file fixes."""
-    trace = _best_reading(graph, first, holds_length=False)
-    if trace.is_whole or not any(node.kind == "shape" for node in graph.nodes):
+    trace = _best_layout(graph, first, holds_length=False)
+    if trace.is_complete or not any(node.kind == "shape" for node in graph.nodes):
         return trace
-    held = _best_reading(graph, first, holds_length=True)
-    return held if held.is_whole and held.fit >= trace.fit else trace
+    held = _best_layout(graph, first, holds_length=True)
+    return held if held.is_complete and held.fit >= trace.fit else trace
 
 
-def _best_reading(graph: Graph, first: Node | None, holds_length: bool) -> Trace:
+def _best_layout(graph: Graph, first: GraphNode | None, holds_length: bool) -> Trace:
     """Only a recurrent operator says which axis is which, so try readings of the inputs until one suits the first.
 
     Each reading of the main input is tried with the others read alike, and then each other input's in turn.
@@ -244,23 +243,18 @@ def _best_reading(graph: Graph, first: Node | None, holds_length: bool) -> Trace
     if not roles.main:
         return Trace(graph)
     is_open = not (graph.inputs[roles.main] or [None])[-1]
-    if first and is_open and isinstance(operator := Trace(graph).outcomes.get(first), Recur):
+    if first and is_open and isinstance(operator := Trace(graph).results.get(first), RecurrentOp):
         width = operator.layer.input_size
-    others = {name: roles.readings(name, width) for name in roles.data if name != roles.main}
+    others = {name: roles.possible_axes(name, width) for name in roles.data if name != roles.main}
 
-    def alike(main: Reading) -> dict[str, Reading]:
-        return {roles.main: main} | {name: x for name, readings in others.items() for x in beside(main, readings)[:1]}
+    def alike(main: InputAxes) -> dict[str, InputAxes]:
+        return {roles.main: main} | {name: x for name, choices in others.items() for x in beside(main, choices)[:1]}
 
-    def best_of(tries: Iterable[Mapping[str, Reading]], best: Trace | None = None) -> Trace:
-        for readings in tries:
-            if best and best.fit is Fit.EXACT and best.is_whole and not best.network.unflattened:
-                break
-            trace = Trace(graph, readings, roles.lengths, holds_length=holds_length)
-            best = best if best and best.score >= trace.score else trace
-        return best or Trace(graph)
-
-    best = best_of(map(alike, roles.readings(roles.main, width)))
-    for name in [name for name in others if name in best.readings]:
-        further = beside(best.readings[roles.main], others[name])[1:]
-        best = best_of([{**best.readings, name: reading} for reading in further], best)
+    attempt = partial(Trace, graph, lengths=roles.lengths, holds_length=holds_length)
+    if not (layouts := list(map(alike, roles.possible_axes(roles.main, width)))):
+        return Trace(graph)
+    best = search(attempt, attempt(layouts[0]), layouts[1:])
+    for name in [name for name in others if name in best.layout]:
+        further = beside(best.layout[roles.main], others[name])[1:]
+        best = search(attempt, best, [{**best.layout, name: axes} for axes in further])
     return best

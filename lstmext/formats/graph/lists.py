@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.tensors import Tensor, Value, constant, ints, known, transpose, unsqueeze
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, ints, known, unsqueeze
 
 
 def reserved(count: int) -> Tensor:
@@ -16,7 +16,7 @@ def reserved(count: int) -> Tensor:
     return constant(np.broadcast_to(np.float32(0), (count, 1, 1)))
 
 
-def with_item(items: Value, index: int, value: Value) -> Tensor:
+def with_item(items: Operand, index: int, value: Operand) -> Tensor:
     """The list with an item replaced, or added at its end."""
     old, new = known(items), unsqueeze(known(value), [0])
     if not 0 <= index <= old.shape[0] or old.spans[0]:
@@ -27,18 +27,13 @@ def with_item(items: Value, index: int, value: Value) -> Tensor:
         values = old.values.reshape(-1, *[1] * (new.ndim - 1))
         shape, spans = (new.values.shape, new.spans) if old.is_data else (new.shape, ((),) * new.ndim)
         old = replace(old, values=np.broadcast_to(values, (len(values), *shape[1:])), spans=spans)
-    return array.concatenate([array.cut(old, 0, slice(index)), new, array.cut(old, 0, slice(index + 1, None))], 0)
+    return array.concatenate(
+        [array.slice_axis(old, 0, slice(index)), new, array.slice_axis(old, 0, slice(index + 1, None))], 0
+    )
 
 
-def with_rows_replaced(items: Value, rows: Value, starts: Value) -> Tensor:
+def with_rows_replaced(items: Operand, rows: Operand, starts: Operand) -> Tensor:
     (index, *others), new = ints(starts), known(rows)
     if any(others) or new.shape != (1, *known(items).shape[1:]):
         raise ModelError("it is understood only where it replaces one whole row")
-    return with_item(items, index, array.pick(new, 0, 0))
-
-
-def moved_axis(value: Value, source: int, target: int) -> Tensor:
-    x = known(value)
-    order = [axis for axis in range(x.ndim) if axis != x.axis(source)]
-    order.insert(x.axis(target), x.axis(source))
-    return transpose(x, order)
+    return with_item(items, index, array.index_axis(new, 0, 0))

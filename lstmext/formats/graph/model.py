@@ -11,7 +11,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.trace.ops.deferred import Outcome
+from lstmext.formats.trace.ops.deferred import OpResult
 from lstmext.records import cached_property, record
 
 # A lookup's second operand may be tokens, and an ordering's either operand may be the lengths.
@@ -19,12 +19,12 @@ NodeKind = Literal["recurrent", "loop", "branch", "lookup", "move", "join", "sha
 
 
 @record(frozen=True, eq=False)
-class Node:
+class GraphNode:
     name: str
     op: str
     inputs: Sequence[str]  # "" is an absent operand
     outputs: Sequence[str]
-    describe: Callable[..., Outcome]  # takes the operands' values, with None for an absent one
+    describe: Callable[..., OpResult]  # takes the operands' values, with None for an absent one
     kind: NodeKind
     supported: bool = True  # the format knows this kind of operator
     lengths: str = ""  # the operand that gives a recurrent operator its rows' lengths
@@ -46,7 +46,7 @@ class Node:
 
 @dataclass
 class Graph:
-    nodes: list[Node] = field(default_factory=list)  # each after those that it reads
+    nodes: list[GraphNode] = field(default_factory=list)  # each after those that it reads
     constants: dict[str, Array] = field(default_factory=dict)
     inputs: dict[str, list[int | None] | None] = field(default_factory=dict)  # shapes, with None for what is open
     outputs: list[str] = field(default_factory=list)
@@ -59,9 +59,9 @@ class Graph:
     numbers_ends: bool = False  # its converter writes the end of a fixed axis as a number, whatever the model had
 
     @cached_property
-    def named(self) -> dict[str, list[Node]]:
+    def named(self) -> dict[str, list[GraphNode]]:
         """The nodes that have each name, or else the one that makes the tensor of that name."""
-        own: dict[str, list[Node]] = {}
+        own: dict[str, list[GraphNode]] = {}
         for node in self.nodes:
             own.setdefault(node.name, []).append(node)
         return {name: [node] for node in self.nodes for name in node.outputs} | own
@@ -83,20 +83,20 @@ class Graph:
         read = [*(name for node in self.nodes for name in node.inputs), *self.outputs]
         return [name for name in dict.fromkeys(read) if name not in own]
 
-    def needed(self) -> list[Node]:
+    def needed(self) -> list[GraphNode]:
         """The nodes that the outputs depend on in any way, in order."""
         return self.giving(self.outputs)
 
-    def giving(self, names: Iterable[str], known: Container[str] = ()) -> list[Node]:
+    def giving(self, names: Iterable[str], known: Container[str] = ()) -> list[GraphNode]:
         """The nodes that these tensors depend on, as far back as the known ones, in order."""
         wanted = [name for name in names if name not in known]
         return self._before(wanted, lambda node: [name for name in node.inputs if name not in known])
 
-    def upstream(self, end: Node) -> list[Node]:
+    def upstream(self, end: GraphNode) -> list[GraphNode]:
         """The nodes whose values reach this one, in order."""
         return self._before(end.data, lambda node: node.data)
 
-    def _before(self, names: Iterable[str], operands: Callable[[Node], Sequence[str]]) -> list[Node]:
+    def _before(self, names: Iterable[str], operands: Callable[[GraphNode], Sequence[str]]) -> list[GraphNode]:
         needed, found = set(names), []
         for node in reversed(self.nodes):
             if needed.intersection(filter(None, node.outputs)):
@@ -104,7 +104,7 @@ class Graph:
                 found.append(node)
         return found[::-1]
 
-    def downstream(self, start: Node) -> list[Node]:
+    def downstream(self, start: GraphNode) -> list[GraphNode]:
         """The nodes that this one's values reach, in order."""
         reached, found = set(start.outputs), []
         for node in self.nodes:
@@ -113,7 +113,7 @@ class Graph:
                 found.append(node)
         return found
 
-    def handle(self, node: Node) -> str:
+    def handle(self, node: GraphNode) -> str:
         """A name that selects this node: its own if that will do, else an output's."""
         names = [name for name in (node.name, *node.outputs) if name and name == name.strip() and "," not in name]
         return next((name for name in names if self.named.get(name) == [node]), node.name)

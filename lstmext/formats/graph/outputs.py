@@ -11,9 +11,10 @@ from lstmext.errors import ModelError, located, warn
 from lstmext.formats.graph.interpreter import Trace
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.trace import time_axis
-from lstmext.formats.trace.fuse.bidirectional import paired
+from lstmext.formats.trace.fuse.bidirectional import fuse_bidirectional
 from lstmext.formats.trace.network import Network, places_in
 from lstmext.formats.trace.ops.recurrent import without_idle_masks
+from lstmext.formats.trace.sizes import Axis
 from lstmext.formats.trace.tensors import Opaque, Tensor
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
@@ -32,7 +33,7 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
         raise ModelError(
             f"the {trace.network.stage(min(both)).describe([])} is a cell's state, and is used elsewhere too"
         )
-    builder, found = paired(trace.network.builder, found)
+    builder, found = fuse_bidirectional(trace.network.builder, found)
     places = dict(zip(tensors, found, strict=True))
 
     ys = {name: place for name, place in places.items() if name not in states}
@@ -101,16 +102,12 @@ def _is_state(y: Tensor) -> bool:
 
 
 def _shaped(graph: Graph, name: str, y: Tensor, batch_first: bool) -> int:
-    """The node that gives an output, with all of a step's features side by side."""
-    y = time_axis.forwards(y)
-    for axis in range(y.ndim):
-        if y.labels(axis) and (y.values.shape[axis] > 1 or "phase" in y.labels(axis)):
-            raise ModelError("it mixes steps or rows with features")
-    if not y.time and y.network.is_vector(y.node()) and (horizon := _horizon(y)) is not None:
-        y = time_axis.as_steps(y, horizon)
+    place = time_axis.output_node(y)
+    if not y.time and y.network.is_vector(place) and (horizon := _horizon(y)) is not None:
+        place = time_axis.output_node(y := time_axis.as_steps(y, horizon))
     if _is_transposed(y, batch_first) and graph.named[name][0].kind != "recurrent":
         warn(f"the file's output {name!r} is transposed, but here it has x's layout, with the features last")
-    return y.sequence() if y.time else y.node()
+    return place
 
 
 def _horizon(y: Tensor) -> int | None:
@@ -133,12 +130,14 @@ def _holds_directions(y: Tensor) -> bool:
 
 def _is_transposed(y: Tensor, batch_first: bool) -> bool:
     """Channels-first is a layout of its own, and no surprise."""
-    axes = [label for axis in range(y.ndim) for label in y.labels(axis) or ["features"] * (y.shape[axis] > 1)]
-    if axes in (["batch", "features", "time"], ["features", "time"]):
+    axes: list[Axis | None] = []  # None stands for features.
+    for axis in range(y.ndim):
+        axes += y.labels(axis) or [None] * (y.shape[axis] > 1)
+    if axes in ([Axis.BATCH, None, Axis.TIME], [None, Axis.TIME]):
         return False
-    order = [label for label in axes if label != "features"]
-    swapped = order == (["time", "batch"] if batch_first else ["batch", "time"])
-    return swapped or not (y.values.size == 1 or axes[-1] == "features")
+    order = list(filter(None, axes))
+    swapped = order == ([Axis.TIME, Axis.BATCH] if batch_first else [Axis.BATCH, Axis.TIME])
+    return swapped or not (y.values.size == 1 or axes[-1] is None)
 
 
 def _among_states(

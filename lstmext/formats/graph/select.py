@@ -14,11 +14,11 @@ from lstmext.errors import ModelError, located
 from lstmext.formats.common import selection
 from lstmext.formats.common.chain import chain_of
 from lstmext.formats.graph.interpreter import Fit, Trace
-from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
-from lstmext.formats.trace.ops.deferred import Compute, Recur
+from lstmext.formats.trace.ops.deferred import RecurrentOp, StageOp
 from lstmext.formats.trace.ops.recurrent import stored_state, without_idle_masks
-from lstmext.formats.trace.tensors import Opaque, Tensor, Value, is_constant, is_given
+from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, is_constant, is_given
 from lstmext.ir.building import StoredStates
 from lstmext.ir.spec import Output, Spec
 from lstmext.ir.stages import LAST, Activation, Cell, Dense, Flatten, LengthMask, Recurrent, Reverse, Scale, Stage, Step
@@ -27,19 +27,19 @@ from lstmext.ir.stages import LAST, Activation, Cell, Dense, Flatten, LengthMask
 def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select: str) -> Spec:
     stages: list[Stage] = []
     stored: dict[Cell, tuple[Array, Array]] = {}
-    parts: list[Node | Stage] = []
+    parts: list[GraphNode | Stage] = []
     layouts, takes_lengths, needs_state = [], False, False
     for name in selection.split(select):
         nodes = graph.named.get(name, [])
         if len(nodes) > 1:
             raise ModelError(f"select names {name!r}, but {len(nodes)} nodes have that name; name an output instead")
-        match trace.outcomes.get(nodes[0]) if nodes else None:
-            case Compute() as operator:
+        match trace.results.get(nodes[0]) if nodes else None:
+            case StageOp() as operator:
                 with located(f"{nodes[0].op} {name!r}"):
                     _check_axes(operator)
                 name.only()
                 stages += operator.stages
-            case Recur() as operator:
+            case RecurrentOp() as operator:
                 stages += [Reverse()] * _reverses(name, operator) + [operator.layer]
                 stored |= _stored_states(operator)
                 states = (part for state in operator.states for part in state if part is not None)
@@ -61,7 +61,7 @@ def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select
     return replace(spec, needs_state=needs_state)
 
 
-def _check_axes(operator: Compute) -> None:
+def _check_axes(operator: StageOp) -> None:
     """In a chain, a stage takes all of a step's features, and a window slides over time."""
     if not isinstance(x := operator.source, Tensor):
         return
@@ -84,7 +84,7 @@ def _rebuilt(chain: Spec, stored: StoredStates, takes_lengths: bool) -> Spec:
     return without_idle_masks(network.builder.spec([x], [Output("y", place)], chain.batch_first, stored))
 
 
-def _reverses(name: selection.Word, operator: Recur) -> bool:
+def _reverses(name: selection.Word, operator: RecurrentOp) -> bool:
     """Whether time is to be reversed before a selected layer."""
     name.only(["reverse"])
     if name.flag("reverse") is None and isinstance(operator.source, Tensor) and operator.source.reversed:
@@ -95,17 +95,17 @@ def _reverses(name: selection.Word, operator: Recur) -> bool:
     return bool(name.flag("reverse"))
 
 
-def _stored_states(operator: Recur) -> dict[Cell, tuple[Array, Array]]:
+def _stored_states(operator: RecurrentOp) -> dict[Cell, tuple[Array, Array]]:
     return {
         cell: stored_state(cell, (h if is_constant(h) else None, c if is_constant(c) else None))
         for cell, (h, c) in zip(operator.layer.cells, operator.states, strict=True)
     }
 
 
-def _skipped(graph: Graph, trace: Trace, parts: Sequence[Node | Stage]) -> list[Node]:
+def _skipped(graph: Graph, trace: Trace, parts: Sequence[GraphNode | Stage]) -> list[GraphNode]:
     """What changes values between the selected operators, and the biases of selected products."""
-    named = [(place, part) for place, part in enumerate(parts) if isinstance(part, Node)]
-    skipped: list[Node] = []
+    named = [(place, part) for place, part in enumerate(parts) if isinstance(part, GraphNode)]
+    skipped: list[GraphNode] = []
     for (start, first), (end, second) in pairwise(named):
         changes = _changes_between(graph, trace, first, second)
         for word in parts[start + 1 : end]:
@@ -116,15 +116,15 @@ def _skipped(graph: Graph, trace: Trace, parts: Sequence[Node | Stage]) -> list[
     return [node for node in skipped if node not in parts]
 
 
-def _changes_between(graph: Graph, trace: Trace, first: Node, second: Node) -> list[Node]:
+def _changes_between(graph: Graph, trace: Trace, first: GraphNode, second: GraphNode) -> list[GraphNode]:
     """The operators that change values on the way from one node to another."""
-    operator, before = trace.outcomes[second], set(graph.upstream(second))
-    assert isinstance(operator, Compute | Recur)
+    operator, before = trace.results[second], set(graph.upstream(second))
+    assert isinstance(operator, StageOp | RecurrentOp)
     # Moves may take the features apart and put them back, so they count only if the order is different at the end.
     jumbled = not is_in_order(operator.source)
 
-    def changes(node: Node) -> bool:
-        if not node.moves or isinstance(trace.outcomes.get(node), Compute | Opaque):
+    def changes(node: GraphNode) -> bool:
+        if not node.moves or isinstance(trace.results.get(node), StageOp | Opaque):
             return True
         given, made = trace.value(node.inputs[0]), trace.value(node.outputs[0])
         if not (isinstance(given, Tensor) and isinstance(made, Tensor) and given.is_data):
@@ -136,7 +136,7 @@ def _changes_between(graph: Graph, trace: Trace, first: Node, second: Node) -> l
     return [node for node in graph.downstream(first) if node in before and changes(node)]
 
 
-def is_in_order(x: Value) -> bool:
+def is_in_order(x: Operand) -> bool:
     """Whether x, if it is known, holds all of one stage's features as that stage gives them."""
     if not isinstance(x, Tensor) or not x.is_data:
         return True
@@ -145,7 +145,7 @@ def is_in_order(x: Value) -> bool:
     )
 
 
-def _stages_made(trace: Trace, node: Node) -> list[Stage]:
+def _stages_made(trace: Trace, node: GraphNode) -> list[Stage]:
     """Those that give an operator's result, and none of its operands."""
     given, made = (
         {place for x in map(trace.value, names) if isinstance(x, Tensor) and x.is_data for place in places_in(x.values)}
@@ -154,9 +154,9 @@ def _stages_made(trace: Trace, node: Node) -> list[Stage]:
     return [trace.network.stage(place) for place in made - given]
 
 
-def _stands_for(word: Node | Stage, trace: Trace, node: Node) -> bool:
-    outcome = trace.outcomes.get(node)
-    match outcome.stages if isinstance(outcome, Compute) else _stages_made(trace, node), word:
+def _stands_for(word: GraphNode | Stage, trace: Trace, node: GraphNode) -> bool:
+    result = trace.results.get(node)
+    match result.stages if isinstance(result, StageOp) else _stages_made(trace, node), word:
         case [Activation() as own], Activation(function=function, alpha=alpha, beta=beta):
             return own.function == function and np.allclose([own.alpha, own.beta], [alpha, beta], 1e-6, 0)
         case [Flatten()], Flatten():
@@ -166,13 +166,13 @@ def _stands_for(word: Node | Stage, trace: Trace, node: Node) -> bool:
     return False
 
 
-def _bias_of(graph: Graph, trace: Trace, product: Node) -> Node | None:
+def _bias_of(graph: Graph, trace: Trace, product: GraphNode) -> GraphNode | None:
     """The operator that adds a constant to a bare matrix product, at most a few moves later."""
-    match trace.outcomes[product]:
-        case Compute(stages=[Dense(bias=None)]):
+    match trace.results[product]:
+        case StageOp(stages=[Dense(bias=None)]):
             for node in graph.downstream(product):
-                match trace.outcomes.get(node):
-                    case Compute(stages=[Scale(scale=None)] | [Scale(scale=None), Activation()]):
+                match trace.results.get(node):
+                    case StageOp(stages=[Scale(scale=None)] | [Scale(scale=None), Activation()]):
                         return node
                 if not node.moves:
                     break

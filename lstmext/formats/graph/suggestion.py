@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph.interpreter import Trace, best_trace
-from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.graph.select import is_in_order
-from lstmext.formats.trace.ops.deferred import Compute, Recur
+from lstmext.formats.trace.ops.deferred import RecurrentOp, StageOp
 from lstmext.formats.trace.tensors import Tensor, is_data
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import FINAL, LAST, Flatten, Input, LengthMask, Recurrent, Stage, Total
@@ -21,7 +21,7 @@ _WORDS: dict[Stage, str] = {LAST: "last", FINAL: "final", Total("mean"): "mean",
 
 def candidates(graph: Graph, trace: Trace, read: Callable[[str], Spec]) -> Iterator[str]:
     """The longest first. If the data can't be followed as far as an LSTM, it is followed again from there."""
-    lstms = [node for node in graph.nodes if isinstance(trace.outcomes.get(node), Recur)]
+    lstms = [node for node in graph.nodes if isinstance(trace.results.get(node), RecurrentOp)]
     for lstm in lstms[:_MOST_STARTS]:
         followed = trace if isinstance(trace.value(lstm.inputs[0]), Tensor) else _trace_from(graph, trace, lstm)
         stages = [node for node in (lstm, *graph.downstream(lstm)) if _is_followed(followed, node)]
@@ -32,15 +32,15 @@ def candidates(graph: Graph, trace: Trace, read: Callable[[str], Spec]) -> Itera
     yield from (f"{graph.handle(lstm)}:reverse=True" for lstm in lstms)
 
 
-def _trace_from(graph: Graph, trace: Trace, lstm: Node) -> Trace:
-    operator, x = trace.outcomes[lstm], lstm.inputs[0]
-    assert isinstance(operator, Recur)
+def _trace_from(graph: Graph, trace: Trace, lstm: GraphNode) -> Trace:
+    operator, x = trace.results[lstm], lstm.inputs[0]
+    assert isinstance(operator, RecurrentOp)
     shape = graph.shapes.get(x) or [None, None, operator.layer.input_size]
     nodes = [node for node in graph.nodes if x not in node.outputs]
     return best_trace(replace(graph, nodes=nodes, inputs={x: shape} | graph.inputs), lstm)
 
 
-def _is_on_the_way(graph: Graph, lstm: Node, stage: Node) -> bool:
+def _is_on_the_way(graph: Graph, lstm: GraphNode, stage: GraphNode) -> bool:
     """Attention's scores are no head, as the data also goes round them. Nor are its queries, which meet their keys."""
     later = graph.downstream(stage)
     others = {lstm, *graph.downstream(lstm)} - {stage, *later}
@@ -50,15 +50,15 @@ def _is_on_the_way(graph: Graph, lstm: Node, stage: Node) -> bool:
     return not meets_itself and not any(around.intersection(node.data) for node in later)
 
 
-def _is_followed(trace: Trace, node: Node) -> bool:
+def _is_followed(trace: Trace, node: GraphNode) -> bool:
     return trace.is_stage(node) and any(is_data(trace.value(name)) for name in node.outputs if name)
 
 
-def _output(trace: Trace, node: Node) -> Tensor:
+def _output(trace: Trace, node: GraphNode) -> Tensor:
     return next(value for name in node.outputs if name and isinstance(value := trace.value(name), Tensor))
 
 
-def _faithful_select(graph: Graph, trace: Trace, end: Node, read: Callable[[str], Spec]) -> str | None:
+def _faithful_select(graph: Graph, trace: Trace, end: GraphNode, read: Callable[[str], Spec]) -> str | None:
     """The select that gives a node's output, if there is one."""
     with suppress(ModelError):
         select = _select_up_to(graph, trace, end)
@@ -78,12 +78,12 @@ def _chain_to(x: Tensor) -> list[Stage]:
     return [network.stage(place) for place in reversed(places)]
 
 
-def _select_up_to(graph: Graph, trace: Trace, end: Node) -> str:
+def _select_up_to(graph: Graph, trace: Trace, end: GraphNode) -> str:
     names: list[str] = []
     words: list[str] = []
     for node in (*graph.upstream(end), end):
-        operator = trace.outcomes.get(node)
-        if not (isinstance(operator, Compute | Recur) and _is_followed(trace, node)):
+        operator = trace.results.get(node)
+        if not (isinstance(operator, StageOp | RecurrentOp) and _is_followed(trace, node)):
             continue
         if names and isinstance(source := operator.source, Tensor):
             if source.reversed or not is_in_order(source):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from lstmext.formats.graph.interpreter import Trace
-from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.trace.tensors import Tensor
 
 _ARITHMETIC, _LONGEST_WRAPPING = ("ADD", "CAST", "LESS", "MUL", "NOT", "SELECT", "SELECT_V2", "WHERE"), 32
@@ -19,7 +19,7 @@ def skip_wrapping(graph: Graph) -> None:
     graph.nodes = [_direct(graph, makers, node) for node in graph.nodes]
 
 
-def _direct(graph: Graph, makers: Mapping[str, int], node: Node) -> Node:
+def _direct(graph: Graph, makers: Mapping[str, int], node: GraphNode) -> GraphNode:
     if node.op.upper() != "GATHER" or (table := graph.constants.get(node.inputs[0])) is None or table.ndim != 2:
         return node
     names, places = [node.inputs[1]], set[int]()

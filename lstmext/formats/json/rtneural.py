@@ -15,7 +15,7 @@ from lstmext.ir.fields import Shape, check_count, check_number, weight
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Cell, Convolution, Dense, Recurrent, Scale, Window
 
-Layer = Mapping[str, Any]
+JsonLayer = Mapping[str, Any]
 _ACTIVATIONS = ("tanh", "relu", "sigmoid", "softmax", "elu")
 
 
@@ -39,7 +39,7 @@ def _factor(document: Mapping[str, Any], name: str) -> float:
     return float(10 ** (decibels / 20))
 
 
-def _stages(layer: Layer) -> list[Link]:
+def _stages(layer: JsonLayer) -> list[Link]:
     if layer["type"] not in _READERS:
         raise ModelError(f"this kind of layer is not supported; those that are: {listed(_READERS)}")
     stages, activation = _READERS[layer["type"]](layer), layer.get("activation")
@@ -53,7 +53,7 @@ def _stages(layer: Layer) -> list[Link]:
     return stages
 
 
-def _weights(layer: Layer, **shapes: Shape) -> list[Array]:
+def _weights(layer: JsonLayer, **shapes: Shape) -> list[Array]:
     """Those whose names come last may be absent."""
     if not 0 < len(layer["weights"]) <= len(shapes):
         raise ModelError(f"it has {len(layer['weights'])} arrays of weights, but takes {listed(shapes)}")
@@ -61,23 +61,23 @@ def _weights(layer: Layer, **shapes: Shape) -> list[Array]:
     return [weight(name, values, shape).astype(float) for (name, shape), values in found]
 
 
-def _dense(layer: Layer) -> list[Link]:
+def _dense(layer: JsonLayer) -> list[Link]:
     kernel, *bias = _weights(layer, kernel=("inputs", "outputs"), bias=("outputs",))
     return [Dense(kernel.T, bias[0] if bias else None)]
 
 
-def _lstm(layer: Layer) -> list[Link]:
+def _lstm(layer: JsonLayer) -> list[Link]:
     kernel, recurrent, *bias = _weights(layer, kernel=("inputs", "4H"), recurrent=("H", "4H"), bias=("4H",))
     return [Recurrent((Cell(kernel.T, recurrent.T, bias[0] if bias else np.zeros(kernel.shape[1])),))]
 
 
-def _gru(layer: Layer) -> list[Link]:
+def _gru(layer: JsonLayer) -> list[Link]:
     kernel, recurrent, *biases = _weights(layer, kernel=("inputs", "3H"), recurrent=("H", "3H"), bias=(2, "3H"))
     first, second = biases[0] if biases else np.zeros((2, kernel.shape[1]))
     return [Recurrent((resetting_after(Cell(kernel.T, recurrent.T, first), first, second),))]
 
 
-def _convolution(layer: Layer) -> list[Link]:
+def _convolution(layer: JsonLayer) -> list[Link]:
     """RTNeural's is always causal."""
     if layer.get("groups", 1) != 1:
         raise ModelError("a convolution in groups is not supported")
@@ -87,7 +87,7 @@ def _convolution(layer: Layer) -> list[Link]:
     return [Convolution(kernel.transpose(2, 0, 1), bias[0] if bias else None, window)]
 
 
-def _batch_norm(layer: Layer) -> list[Link]:
+def _batch_norm(layer: JsonLayer) -> list[Link]:
     arrays = weight("weights", layer["weights"], ("arrays", "features"))
     if len(arrays) not in (2, 4):
         raise ModelError(f"it has {len(arrays)} arrays of weights, but takes a mean and a variance, or four")
@@ -97,11 +97,11 @@ def _batch_norm(layer: Layer) -> list[Link]:
         return [Scale(weight("its scale", gamma / np.sqrt(variance + layer["epsilon"]), mean.shape), beta, mean)]
 
 
-def _prelu(layer: Layer) -> list[Link]:
+def _prelu(layer: JsonLayer) -> list[Link]:
     return [Slopes(real_array("weights", layer["weights"], ModelError).ravel())]
 
 
-_READERS: dict[str, Callable[[Layer], list[Link]]] = {
+_READERS: dict[str, Callable[[JsonLayer], list[Link]]] = {
     "dense": _dense,
     "time-distributed-dense": _dense,
     "lstm": _lstm,

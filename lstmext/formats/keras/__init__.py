@@ -14,8 +14,8 @@ from lstmext.formats.keras.files import containers
 from lstmext.formats.keras.files.config import RECURRENT, Layer, layer_of, release
 from lstmext.formats.keras.layers.core import WITHOUT_EFFECT
 from lstmext.formats.keras.model import read_model
-from lstmext.formats.keras.select import MOST_SUGGESTED, Chain
-from lstmext.formats.keras.walk import Tracer
+from lstmext.formats.keras.select import MOST_SUGGESTED, Selection
+from lstmext.formats.keras.walk import Walker
 from lstmext.ir.spec import Spec
 
 
@@ -32,13 +32,13 @@ def _is_stateful(layer: Layer) -> bool:
 
 
 def _of_model(model: Layer, version: str, select: str | None) -> Spec:
-    tracer = Tracer(version)
+    walker = Walker(version)
     if select is None:
         try:
-            return read_model(model, tracer)
+            return read_model(model, walker)
         except ModelError as error:
-            raise _refusal(model, tracer, str(error)) from None
-    chain = Chain(model, names := selection.split(select), tracer)
+            raise _refusal(model, walker, str(error)) from None
+    chain = Selection(model, names := selection.split(select), walker)
     spec, matter = chain.spec(), _that_matter(model, version)
     skipped = {name: model.parts[name] for name in topology.between(model, list(names)) if name in matter}
     selection.check_skipped(select, {name: one.kind for name, one in skipped.items() if _word_for(one) not in names})
@@ -58,14 +58,16 @@ def _that_matter(model: Layer, version: str) -> set[str]:
     return {name for name, layer in model.parts.items() if layer.kind not in idle}
 
 
-def _refusal(model: Layer, tracer: Tracer, reason: str) -> ModelError:
-    problems = {name: list(tracer.problems(layer)) for name, layer in model.parts.items()}
+def _refusal(model: Layer, walker: Walker, reason: str) -> ModelError:
+    problems = {name: list(walker.problems(layer)) for name, layer in model.parts.items()}
     if unsupported := [problem for each in problems.values() for problem in each]:
         reason += f". In all, these are not supported: {selection.counted(unsupported)}"
     usable = [name for name in problems if not problems[name]]
     alone = (f"{name}:mask=False" for name in usable if _is_recurrent(model.parts[name]))  # lengths can stand in
-    candidates = itertools.chain(_candidates(model, usable, tracer), alone)
-    suggestion = selection.first_working(lambda text: Chain(model, selection.split(text), tracer).spec(), candidates)
+    candidates = itertools.chain(_candidates(model, usable, walker), alone)
+    suggestion = selection.first_working(
+        lambda text: Selection(model, selection.split(text), walker).spec(), candidates
+    )
     parts = {name: layer.kind for name, layer in model.parts.items() if layer.kind != "InputLayer"}
     return selection.needed(reason, parts, suggestion) if suggestion else ModelError(reason)
 
@@ -74,9 +76,9 @@ def _is_recurrent(layer: Layer) -> bool:
     return any(part.kind in RECURRENT for part in layer.walk())
 
 
-def _candidates(model: Layer, usable: list[str], tracer: Tracer) -> Iterator[str]:
+def _candidates(model: Layer, usable: list[str], walker: Walker) -> Iterator[str]:
     """Each unbroken stretch around an LSTM, with as much of the head as possible."""
-    matter = _that_matter(model, tracer.version)
+    matter = _that_matter(model, walker.version)
     for whole_run in topology.runs(model, usable):
         run = [name for name in whole_run if name in matter]
         for first in [number for number, name in enumerate(run) if _is_recurrent(model.parts[name])]:

@@ -10,7 +10,7 @@ from lstmext.formats.common.selection import Word
 from lstmext.formats.keras.files.config import Layer, release
 from lstmext.formats.keras.files.containers import Saved
 from lstmext.formats.keras.files.legacy_configs import CUDNN
-from lstmext.formats.keras.files.weights import Weights
+from lstmext.formats.keras.files.weights import LayerWeights
 from lstmext.formats.keras.layers.cells import GATES
 
 _NORMS = ("batch_normalization", "layer_normalization")
@@ -63,7 +63,7 @@ def with_settings(layer: Layer, word: Word, version: str) -> Layer:
     return replace(layer, config=halves | merge)
 
 
-def cell_in(weights: Weights) -> str | None:
+def cell_in(weights: LayerWeights) -> str | None:
     """The kind of cell whose recurrent kernel it has, if any. Without names, that is the second array."""
     by_name = zip(weights.arrays.items(), weights.names, strict=True)
     found = [array for (path, array), name in by_name if name == "recurrent_kernel" or path.endswith("cell/vars/1")]
@@ -72,7 +72,7 @@ def cell_in(weights: Weights) -> str | None:
     return next((kind for kind, gates in GATES.items() if ratios == {gates}), None)
 
 
-def is_cudnn(weights: Weights) -> bool:
+def is_cudnn(weights: LayerWeights) -> bool:
     """Its bias is flat, and twice as long as its kernels are wide."""
     shapes = [array.shape for array in weights.arrays.values()]
     return cell_in(weights) in ("LSTM", "GRU") and any(
@@ -107,7 +107,7 @@ def with_defaults(saved: Saved, name: str, is_first: bool) -> Layer:
     return Layer(called, config, weights=weights)
 
 
-def _cell(kind: str, weights: Weights, version: str) -> dict[str, Any]:
+def _cell(kind: str, weights: LayerWeights, version: str) -> dict[str, Any]:
     config = {"activation": "tanh", "return_sequences": True, "use_bias": len(weights) > 2}
     if is_cudnn(weights):
         return config | CUDNN

@@ -1,54 +1,163 @@
-"""A whole model."""
+"""Traces a whole model: gives it inputs in the layout that suits it, and makes a spec of its outputs."""
 
 from __future__ import annotations
 
-from lstmext.errors import ModelError
-from lstmext.formats.keras import ports
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmext import limits
+from lstmext.errors import ModelError, located
+from lstmext.formats.keras import masks
+from lstmext.formats.keras.calls import Context, Retrace
 from lstmext.formats.keras.files.config import Layer, Ref, input_shape, refs_in
-from lstmext.formats.keras.ports import Port
-from lstmext.formats.keras.tensors import Network, Tensor
-from lstmext.formats.keras.walk import Tracer
-from lstmext.ir.spec import Spec
+from lstmext.formats.keras.masks import KerasTensor
+from lstmext.formats.keras.walk import Walker
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.layouts import InputAxes, InputLayout, search
+from lstmext.formats.trace.network import Dialect, Network, places_in
+from lstmext.formats.trace.sizes import Axis
+from lstmext.formats.trace.tensors import Tensor
+from lstmext.ir.spec import Output, Spec
+from lstmext.ir.stages import Recurrent
+
+Body = Callable[[Context, list[KerasTensor]], dict[str, KerasTensor]]  # It gives the outputs by name.
 
 
-def read_model(model: Layer, tracer: Tracer) -> Spec:
+class ModelInput(NamedTuple):
+    shape: list[int | None]  # It includes the batch.
+    is_boolean: bool = False
+
+
+def read_model(model: Layer, walker: Walker) -> Spec:
     inputs, outputs = _named(model.inputs), _named(model.outputs)
 
-    def body(network: Network, xs: list[Tensor]) -> list[tuple[str, Tensor]]:
-        ys = tracer.evaluate(network, model, dict(zip(inputs, xs, strict=True)), list(outputs))
+    def body(context: Context, xs: list[KerasTensor]) -> dict[str, KerasTensor]:
+        ys = walker.evaluate(context, model, dict(zip(inputs, xs, strict=True)), list(outputs))
         results = list(zip(outputs, ys, strict=True))
-        if all(y.is_state and ref.position for ref, y in results):  # the first will be y: the last layer's h
+        if results and all(y.is_state and ref.position for ref, y in results):  # The last layer's h comes first, as y.
             results.insert(0, min(reversed(results), key=lambda result: result[0].position))
-        return [(outputs[ref], y) for ref, y in results]
+        return {outputs[ref]: y for ref, y in results}
 
-    return ports.spec_of([_port(model, ref, name, tracer) for ref, name in inputs.items()], body)
+    return spec_of({name: _input(model, ref, name, walker) for ref, name in inputs.items()}, body)
 
 
 def _named(ends: object) -> dict[Ref, str]:
-    """In the file's order, each once, and with names that differ."""
-    keyed = ends.items() if isinstance(ends, dict) else [(None, ends)]
+    """Give each of a model's inputs or outputs a name of its own, in the file's order."""
     found: dict[Ref, str] = {}
-    taken = set()
-    for key, part in keyed:
+    for key, part in ends.items() if isinstance(ends, dict) else [(None, ends)]:
         for ref in refs_in(part):
             name = key or ref.layer
-            taken.add(found.setdefault(ref, f"{name}:{len(found)}" if name in taken else name))
+            found.setdefault(ref, f"{name}:{len(found)}" if name in found.values() else name)
     return found
 
 
-def _port(model: Layer, ref: Ref, name: str, tracer: Tracer) -> Port:
-    source = model.parts[ref.layer]
+def _input(model: Layer, ref: Ref, name: str, walker: Walker) -> ModelInput:
+    source = model.part(ref)
     shape = input_shape(source)
     if model.kind == "Sequential" and (not shape or (len(shape) == 3 and shape[1:] == [None, None])):
-        shape = sequence_for([layer for layer in model.parts.values() if layer is not source], tracer)
+        shape = sequence_for([layer for layer in model.parts.values() if layer is not source], walker)
     if not shape:
         raise ModelError(f"the input {name!r} has no shape")
-    return Port(name, shape, source.config.get("dtype") == "bool")
+    return ModelInput(shape, source.config.get("dtype") == "bool")
 
 
-def sequence_for(chain: list[Layer], tracer: Tracer) -> list[int | None]:
-    """The shape of what the first weights in some layers take, at any number of steps."""
+def sequence_for(chain: list[Layer], walker: Walker) -> list[int | None]:
+    """Return the shape that the first weights in these layers take, with any number of steps."""
     first = next((part for layer in chain for part in layer.walk() if part.weights and not part.parts), None)
     if first and first.kind == "Embedding":
         return [None, None]
-    return [None, None, next(filter(None, map(tracer.width, chain)), 1)]
+    return [None, None, next(filter(None, map(walker.width, chain)), 1)]
+
+
+def spec_of(inputs: Mapping[str, ModelInput], body: Body) -> Spec:
+    """Time is an input's second axis, unless the cells and windows that read it all run along its last or its first."""
+    limits.check("the number of inputs", len(inputs), 4 * limits.MOST_PORTS)  # Some of them may be states.
+    usual = _Attempt(inputs, body, {})
+    best = search(lambda layout: _Attempt(inputs, body, layout), usual, _other_layouts(inputs, usual.context.crossed))
+    if isinstance(best.result, ModelError):
+        raise best.result
+    return best.result
+
+
+def _other_layouts(inputs: Mapping[str, ModelInput], crossed: set[str]) -> Iterator[InputLayout]:
+    if shapes := {name: tuple(one.shape) for name, one in inputs.items() if len(one.shape) == 3}:
+        yield {name: InputAxes(shapes[name], time=2, batch=0) for name in crossed & shapes.keys() or shapes}
+        yield {name: InputAxes(shape, time=0, batch=1) for name, shape in shapes.items()}
+
+
+class _Attempt:
+    """A trace in which some inputs have an unusual layout."""
+
+    def __init__(self, inputs: Mapping[str, ModelInput], body: Body, unusual: InputLayout) -> None:
+        self.result: Spec | ModelError
+        try:
+            self.result = self._trace(inputs, body, unusual)
+        except ModelError as error:
+            self.result = error
+        fits = isinstance(self.result, Spec) and unusual.keys() <= self.context.followed - self.context.crossed
+        self.is_certain = fits and bool(unusual or not self.context.crossed)
+        self.score = (fits, self.is_certain)
+
+    def _trace(self, inputs: Mapping[str, ModelInput], body: Body, unusual: InputLayout) -> Spec:
+        tokens, data = set[str](), set[str]()
+        while True:  # Each round that ends early has added an input to one of those sets.
+            layout = {name: unusual.get(name) or _usual_axes(one.shape) for name, one in inputs.items()}
+            rows = next((axes.rows for axes in layout.values() if axes.rows), None)
+            self.context = context = Context(Network(None, Dialect(is_exported=False)), rows, tokens, data)
+            xs = {name: _tensor(context, name, axes) for name, axes in layout.items()}
+            given = [KerasTensor(masks.truth(x) if inputs[name].is_boolean else x) for name, x in xs.items()]
+            with suppress(Retrace), np.errstate(all="ignore"):
+                return _finished(context, xs, body(context, given), not any(axes.batch for axes in layout.values()))
+
+
+def _usual_axes(shape: list[int | None]) -> InputAxes:
+    is_sequence = len(shape) > 2 or shape[1:] == [None]
+    return InputAxes(tuple(shape), 1 if is_sequence else None, 0, is_vector=not is_sequence)
+
+
+def _tensor(context: Context, name: str, axes: InputAxes) -> Tensor:
+    if name in context.tokens:
+        axes = axes._replace(tokens=True, is_vector=False, time=1 if len(axes.shape) == 2 else axes.time)
+    with located(f"the input {name!r}"):
+        if not all(axes.features):
+            raise ModelError(f"its shape is {axes.shape}, but only the rows and the steps may vary in number")
+        if axes.tokens and math.prod(axes.features) > 1:
+            raise ModelError("several tokens in each step are not supported")
+        return axes.tensor(context.network, name)
+
+
+def _finished(context: Context, xs: dict[str, Tensor], ys: dict[str, KerasTensor], batch_first: bool) -> Spec:
+    """What return_state gives is left to h and c, unless the model has no other output."""
+    network, states = context.network, [name for name, y in ys.items() if y.is_state]
+    outputs = []
+    for name in [name for name in ys if name not in states] or states[:1]:
+        with located(f"the output {name!r}"):
+            outputs.append(Output(name, _output(ys[name].tensor)))
+    behind_states = network.builder.ancestors(ys[name].tensor.node() for name in states)
+    layers = [place for place in behind_states if isinstance(network.stage(place), Recurrent)]
+    needed = network.builder.ancestors([*(output.node for output in outputs), *layers])
+    if used := context.states & context.inputs_among(needed):
+        context.data |= used
+        raise Retrace
+    given = [places_in(x.values)[0] for name, x in xs.items() if name not in context.states]
+    spec = network.builder.spec(given, outputs, batch_first, also=layers)
+    if not spec.layers:
+        raise ModelError("there is no LSTM layer, nor a GRU or plain RNN")
+    return replace(spec, length_rule="only") if network.needs_own_length else spec
+
+
+def _output(y: Tensor) -> int:
+    """Return a node that gives y in Keras's shape, as far as a sequence or a vector can have that."""
+    batch = next((axis for axis in range(y.ndim) if Axis.BATCH in y.labels(axis)), None)
+    if batch is None or len(y.spans[batch]) > 1:
+        raise ModelError("it mixes steps or rows with features")
+    if y.ndim == 2 and y.time and not y.time.open:
+        y = time_axis.flattened(y)
+    elif y.ndim > 2 and not y.time:
+        y = time_axis.with_time(y, int(batch == 0))
+    return time_axis.output_node(y)

@@ -3,210 +3,243 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from lstmext.errors import ModelError, listed
-from lstmext.formats.keras import activations, arithmetic, logic, shaping, tensorflow_ops
+from lstmext.formats.keras import activations, masks, tensorflow_ops
 from lstmext.formats.keras.activations import NEGATIVE, applied
-from lstmext.formats.keras.arithmetic import Operand, join, reduced
-from lstmext.formats.keras.files.config import Call, Layer, decoded, leaves, release
+from lstmext.formats.keras.arguments import integer, integers, number, operand
+from lstmext.formats.keras.calls import Context
+from lstmext.formats.keras.files.config import Layer, SavedCall, decoded, leaves, release, substituted
 from lstmext.formats.keras.layers.settings import unsupported
-from lstmext.formats.keras.tensors import Tensor, as_tokens
-from lstmext.ir.stages import SIGMOID, Activation, Dense
+from lstmext.formats.keras.masks import Doubt, KerasTensor
+from lstmext.formats.trace.ops import array, deferred, elementwise, logic, matmul, norm, reduction
+from lstmext.formats.trace.ops.elementwise import activate, combine, power, true_divide
+from lstmext.formats.trace.ops.stagewise import as_tensor
+from lstmext.formats.trace.tensors import (
+    Tensor,
+    constant,
+    fold,
+    ints,
+    move_axis,
+    shape_of,
+    squeeze,
+    transpose,
+    unsqueeze,
+)
+from lstmext.ir.stages import Activation
 
-_PARAMETERS = {
-    **dict.fromkeys(("y", "x2", "other", "bias"), "b"),
-    **dict.fromkeys(("dim", "squeeze_dims"), "axis"),
-    **dict.fromkeys(("perm", "axes"), "order"),
-    **dict.fromkeys(("clip_value_min", "x_min"), "least"),
-    **dict.fromkeys(("clip_value_max", "x_max", "max_value"), "most"),
-    **dict.fromkeys(("negative_slope", "alpha"), "slope"),
-    **dict.fromkeys(("newshape", "shape"), "sizes"),
-    **dict.fromkeys(("multiples", "repeats"), "counts"),
-    **dict.fromkeys(("num_or_size_splits", "indices_or_sections"), "parts"),
-    "keep_dims": "keepdims",
-    "slice_spec": "key",
-    "DstT": "dtype",
+# Each parameter of the functions below, with what reads its argument, and the other names that files give it.
+_PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    **dict.fromkeys(("x", "condition", "ends", "strides"), (operand, "")),
+    "begins": (operand, "begin"),
+    "a": (operand, "x1"),
+    "b": (operand, "y x2 other bias indices"),
+    "xs": (lambda values: [operand(x) for x in (values if isinstance(values, list) else [values])], ""),
+    "low": (operand, "clip_value_min x_min"),
+    "high": (operand, "clip_value_max x_max"),
+    "amounts": (operand, "pad_width paddings"),
+    "counts": (operand, "multiples repeats"),
+    "parts": (operand, "num_or_size_splits indices_or_sections"),
+    "sizes": (lambda value: value, "newshape shape size"),
+    "axis": (integers, "dim squeeze_dims perm axes axis1 source"),
+    "target": (integer, "axis2 destination"),
+    "keepdims": (bool, "keep_dims"),
+    "slope": (number, "negative_slope alpha"),
+    "most": (number, "max_value"),
+    "order": (number, "ord"),
+    "filling": (number, "constant_values fill_value"),
+    **dict.fromkeys(("threshold", "beta", "epsilon"), (number, "")),
+    "key": (lambda value: value, "slice_spec"),
+    "dtype": (str, "DstT"),
+    "equation": (str, "subscripts"),
 }
+_ALIASES = {alias: name for name, (_, aliases) in _PARAMETERS.items() for alias in aliases.split()}
+
+Axes = Sequence[int] | None
 
 
-def _power(a: Tensor, b: Any) -> Tensor:
-    functions = {1: "identity", 2: "square", 0.5: "sqrt"}
-    if isinstance(b, Tensor) or np.ndim(b) or float(b) not in (*functions, 3):
-        raise ModelError("only the powers 0.5, 1, 2 and 3 are supported")
-    return join("multiply", a, _power(a, 2)) if b == 3 else a.then(Activation(functions[float(b)]))
+def _all_or(x: Tensor, axis: Axes) -> Sequence[int]:
+    return range(x.ndim) if axis is None else axis
 
 
-def _clip(x: Tensor, least: Operand, most: Operand) -> Tensor:
-    if isinstance(least, int | float) and isinstance(most, int | float):
-        return x.then(Activation("clamp", float(least), float(most)))
-    return join("minimum", join("maximum", x, least), most)
+def _reducing(function: Callable[[Tensor, Sequence[int], bool], Tensor]) -> Callable[..., Tensor]:
+    return lambda x, axis=None, keepdims=False: function(x, _all_or(x, axis), keepdims)
 
 
-def _cast(x: Tensor, dtype: Any) -> Tensor:
-    if dtype == "bool":
-        return logic.truth(x)
-    if dtype in ("int32", "int64"):
-        return x if x.is_boolean else as_tokens(x)
-    if dtype not in ("float32", "float64"):
+def _norm(x: Tensor, order: float = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    if axis is None or len(axis) != 1:
+        raise unsupported("a norm of matrices")
+    return reduction.vector_norm(order, x, axis, keepdims)
+
+
+def _normalize(x: Tensor, axis: Axes = (-1,), order: float = 2, epsilon: float = 1e-7) -> Tensor:
+    return as_tensor(norm.unit_norm(x, _all_or(x, axis), order, epsilon))
+
+
+def _clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    if low.ndim or high.ndim:
+        return combine("minimum", combine("maximum", x, low), high)
+    return activate(x, Activation("clamp", number(low), number(high)))
+
+
+def _cast(x: Tensor, dtype: str, *, context: Context) -> Tensor:
+    if dtype not in ("bool", "int32", "int64", "float32", "float64"):
         raise unsupported(f"a cast to {dtype}")
-    return x
+    if dtype == "bool":
+        return masks.truth(x)
+    if x.is_data and dtype.startswith("int") and not masks.is_boolean(x):
+        return context.as_tokens(x)
+    return elementwise.cast(x, np.dtype(dtype))
 
 
-def _reshape(x: Tensor, sizes: list[int]) -> Tensor:
-    if not isinstance(sizes, list) or not all(type(size) is int for size in sizes):
-        raise ModelError("a shape that is a tensor is not supported")
-    if sizes[0] not in (-1, x.network.rows):
-        raise ModelError("it works across the rows of a batch, which is not supported")
-    return shaping.reshaped(x, sizes[1:])
+def _reshape(x: Tensor, sizes: Any, *, context: Context) -> Tensor:
+    target = integers(sizes)
+    return array.regroup(x, [x.size(0), *target[1:]] if target[:1] == [context.rows] else target)
 
 
-def _squeeze(x: Tensor, axis: Any = None) -> Tensor:
-    ones = [each for each in range(x.rank) if each != x.batch and x.size(each) == 1]
-    return shaping.squeezed(x, ones if axis is None else x.axes(axis))
+def _broadcast_to(x: Tensor, sizes: Any, *, context: Context) -> Any:
+    """A size of None, and the file's own batch size, stand for whatever x has there."""
+    if isinstance(sizes, list):
+        sizes = [1 if size is None or (not axis and size == context.rows) else size for axis, size in enumerate(sizes)]
+    return array.expand(x, operand(sizes))
 
 
-def _swap(x: Tensor, axis1: int, axis2: int) -> Tensor:
-    order = list(range(x.rank))
-    order[axis1], order[axis2] = order[axis2], order[axis1]
-    return shaping.transposed(x, order)
+def _get_item(x: Tensor, key: Any) -> Tensor:
+    def bound(value: Any) -> int | None:
+        if isinstance(value, list) or (value is not None and operand(value).ndim):
+            raise ModelError("an index that is a list or a tensor is not supported")
+        return None if value is None else integer(value)
+
+    def part(each: Any) -> array.Key:
+        if isinstance(each, slice):
+            return slice(bound(each.start), bound(each.stop), bound(each.step))
+        return ... if each is ... else bound(each)
+
+    return array.index(x, list(map(part, key if isinstance(key, list) else [key])))
 
 
-def _flip(x: Tensor, axis: Any = None) -> Tensor:
-    for each in x.axes(axis):
-        x = shaping.sliced(x, each, slice(None, None, -1))
-    return x
+def _swap_axes(x: Tensor, axis: Sequence[int], target: int) -> Tensor:
+    order, first, second = list(range(x.ndim)), x.axis(integer(axis)), x.axis(target)
+    order[first], order[second] = second, first
+    return transpose(x, order)
 
 
-def _tile(x: Tensor, counts: list[int]) -> Tensor:
-    if not isinstance(counts, list) or len(counts) != x.rank or not all(type(count) is int for count in counts):
-        raise ModelError("it needs a fixed count for each axis")
-    for axis, count in enumerate(counts):
-        x = x if count == 1 else shaping.repeated(x, x.axis(axis), count, whole=True)
-    return x
+def _split(x: Tensor, parts: Tensor, axis: Sequence[int] = (0,)) -> list[Tensor]:
+    """Cut x into so many equal parts, or at these places."""
+    if not parts.ndim:
+        return array.split_evenly(x, integer(axis), integer(parts))
+    return [array.slice_axis(x, integer(axis), slice(*ends)) for ends in pairwise([0, *ints(parts), None])]
 
 
-def _repeat(x: Tensor, counts: int, axis: int | None = None) -> Tensor:
-    if type(counts) is not int:
-        raise ModelError("it needs one fixed count")
-    return shaping.repeated(x, x.axis(axis), counts)
+def _split_by_size(x: Tensor, parts: Tensor, axis: Sequence[int] = (0,)) -> list[Tensor]:
+    if parts.ndim and x.is_time(integer(axis)) and ints(parts)[-1:] == [-1]:  # The last part may have any length.
+        return _split(x, constant(np.cumsum(ints(parts)[:-1], dtype=int)), axis)
+    return array.split(x, integer(axis), ints(parts)) if parts.ndim else _split(x, parts, axis)
 
 
-def _broadcast_to(x: Tensor, sizes: list[int | None]) -> Tensor:
-    same = [size is None or axis == x.batch or size == x.size(axis) for axis, size in enumerate(sizes[: x.rank])]
-    return _tile(x, [1 if axis >= x.rank or same[axis] else size or 1 for axis, size in enumerate(sizes)])
+def _pad(x: Tensor, amounts: Tensor, mode: Any = "constant", filling: float = 0.0) -> Tensor:
+    name: Any = str(mode).lower()
+    if name not in ("constant", "reflect", "symmetric"):
+        raise unsupported(f"padding in the mode {mode}")
+    return array.pad(x, amounts, name, constant(filling))
 
 
-def _split(x: Tensor, parts: int | list[int], axis: int = 0) -> list[Tensor]:
-    """Into so many equal parts, or at these places."""
-    size = x.size(x.axis(axis))
-    if isinstance(parts, int) and (not size or parts < 1 or size % parts):
-        raise ModelError(f"it makes {parts} equal parts of {size or 'any number of steps'}")
-    cuts = [(size or 0) // parts * number for number in range(1, parts)] if isinstance(parts, int) else parts
-    return [shaping.sliced(x, axis, slice(start, stop)) for start, stop in pairwise([0, *cuts, None])]
+def _take(x: Tensor, b: Tensor, axis: Axes = None, *, context: Context) -> Tensor:
+    if axis is None:
+        raise ModelError("it needs an axis")
+    return as_tensor(deferred.gather(x, context.as_tokens(b) if b.is_data else b, integer(axis)))
 
 
-def _split_by_size(x: Tensor, parts: int | list[int], axis: int = 0) -> list[Tensor]:
-    if isinstance(parts, int):
-        return _split(x, parts, axis)
-    if -1 in parts[:-1]:
-        raise ModelError("only the last of its sizes may be -1")
-    return _split(x, list(accumulate(parts[:-1])), axis)
+def _matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    a, b = (move_axis(x, -1, -2) if is_swapped else x for x, is_swapped in ((a, transpose_a), (b, transpose_b)))
+    return as_tensor(matmul.matmul(a, b))
 
 
-def _stack(xs: list[Tensor], axis: int = 0) -> Tensor:
-    if not all(isinstance(x, Tensor) for x in xs):
-        raise ModelError("stacking a constant is not supported")
-    return arithmetic.concatenated([shaping.expanded(x, axis) for x in xs], axis)
-
-
-def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.rank == b.rank == 3:
-        return arithmetic.dot(a, b, 2 - transpose_a, 1 + transpose_b)
-    if isinstance(b, Tensor) or np.ndim(b) != 2 or transpose_a:
-        raise ModelError("only a product with a constant matrix, or of two matrices for each row, is supported")
-    matrix = arithmetic.array_of(b)
-    return arithmetic.along(a, -1, partial(Dense, matrix if transpose_b else matrix.T, None))
-
-
-def _normalize(x: Tensor, axis: Any = -1, order: int = 2, epsilon: float | None = None) -> Tensor:
-    if order != 2:
-        raise unsupported(f"a norm of order {order}")
-    return arithmetic.unit_length(x, axis, (epsilon or 1e-7) ** 2)
-
-
-def _minimum_along(x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return reduced("max", x.then(NEGATIVE), axis, keepdims).then(NEGATIVE)
-
-
-def _plain(function: activations.Function) -> Callable[[Tensor], Tensor]:
+def _elementwise(function: activations.ActivationFunction) -> Callable[[Tensor], Tensor]:
     return lambda x: applied(function, x)
 
 
+def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: function(a, b)
+
+
+# A key is the names of one operation, in lower case and without underscores.
 _BY_NAMES: dict[str, Callable[..., Tensor | list[Tensor]]] = {
-    **{name.replace("_", ""): _plain(function) for name, function in activations.FUNCTIONS.items()},
-    **{name: _plain(Activation(name)) for name in ("exp", "log", "square", "sqrt", "erf")},
-    "abs absolute": _plain(Activation("abs")),
-    "negative neg": _plain(NEGATIVE),
-    "identity stopgradient": lambda x: x,
-    "log1p": lambda x: join("add", x, 1.0).then(Activation("log")),
-    "reciprocal": lambda x: join("divide", 1.0, x),
-    "rsqrt": lambda x: join("divide", 1.0, x.then(Activation("sqrt"))),
+    **{name.replace("_", ""): _elementwise(function) for name, function in activations.FUNCTIONS.items()},
+    **{name: _elementwise(Activation(name)) for name in ("exp", "log", "square", "sqrt", "erf")},
+    "abs absolute": _elementwise(Activation("abs")),
+    "negative neg": lambda x: activate(x, NEGATIVE) if x.is_data else fold(np.negative, x),
+    "identity stopgradient copy": lambda x: x,
+    "erfc": elementwise.erfc,
+    "log1p": lambda x: activate(combine("add", x, 1), Activation("log")),
+    "reciprocal": lambda x: power(x, constant(-1)),
+    "rsqrt": lambda x: power(x, constant(-0.5)),
     "relu": lambda x, slope=0.0, most=None, threshold=0.0: applied(activations.rectifier(slope, most, threshold), x),
-    "leakyrelu": lambda x, slope=0.2: x.then(Activation("leaky_relu", float(slope))),
-    "elu": lambda x, slope=1.0: x.then(Activation("elu", float(slope))),
-    "gelu": lambda x, approximate=False: x.then(Activation("gelu_tanh" if approximate else "gelu")),
-    "silu swish": lambda x, beta=1.0: (
-        x.then(Activation("silu")) if beta == 1 else join("multiply", x, join("multiply", x, beta).then(SIGMOID))
-    ),
-    "softmax": lambda x, axis=-1: arithmetic.softmax(x, axis),
-    "logsoftmax": lambda x, axis=-1: arithmetic.softmax(x, axis, logarithm=True),
+    "leakyrelu": lambda x, slope=0.2: activate(x, Activation("leaky_relu", slope)),
+    "elu": lambda x, slope=1.0: activate(x, Activation("elu", slope)),
+    "celu": lambda x, slope=1.0: as_tensor(deferred.celu(x, slope)),
+    "gelu": lambda x, approximate=False: activate(x, Activation("gelu_tanh" if approximate else "gelu")),
+    "silu swish": lambda x, beta=1.0: elementwise.swish(x, beta),
+    "softmax": lambda x, axis=(-1,): activations.softmax(x, _all_or(x, axis)),
+    "logsoftmax": lambda x, axis=(-1,): activations.softmax(x, _all_or(x, axis), logarithm=True),
     "normalize": _normalize,
-    "l2normalize": lambda x, axis=None, epsilon=1e-12: arithmetic.unit_length(x, axis, epsilon),
+    "l2normalize": lambda x, axis=None, epsilon=1e-12: _normalize(x, axis, 2, abs(epsilon) ** 0.5),
     "clip clipbyvalue": _clip,
-    "power pow": _power,
-    "add addv2 biasadd": partial(join, "add"),
-    "subtract sub": partial(join, "subtract"),
-    "multiply mul": partial(join, "multiply"),
-    "divide truedivide truediv realdiv": partial(join, "divide"),
-    "maximum": partial(join, "maximum"),
-    "minimum": partial(join, "minimum"),
-    "squareddifference": lambda a, b: _power(join("subtract", a, b), 2),
+    "power pow": _binary(power),
+    "add addv2 biasadd": _binary(partial(combine, "add")),
+    "subtract sub": _binary(partial(combine, "subtract")),
+    "multiply mul": _binary(partial(combine, "multiply")),
+    "divide truedivide truediv realdiv": true_divide,
+    "floordivide floordiv": _binary(partial(fold, np.floor_divide)),
+    "maximum": _binary(partial(combine, "maximum")),
+    "minimum": _binary(partial(combine, "minimum")),
+    "squareddifference": elementwise.squared_difference,
     "matmul batchmatmul batchmatmulv2": _matmul,
-    "sum reducesum": partial(reduced, "sum"),
-    "mean reducemean": partial(reduced, "mean"),
-    "max amax reducemax": partial(reduced, "max"),
-    "min amin reducemin": _minimum_along,
-    "notequal ne": logic.differs,
-    "equal eq": lambda a, b: logic.negated(logic.differs(a, b)),
-    "greater": logic.greater,
-    "less": lambda a, b: logic.greater(b, a),
-    "logicalnot": logic.negated,
-    "logicaland": logic.both,
-    "logicalor": logic.either,
-    "any reduceany": logic.any_of,
-    "all reduceall": logic.all_of,
-    "zeroslike": lambda x, dtype=None: logic.filled(x, 0.0),
-    "oneslike": lambda x, dtype=None: logic.filled(x, 1.0),
+    "einsum": lambda *x, equation: matmul.einsum(equation, x),
+    "sum reducesum": _reducing(partial(reduction.reduce, "sum")),
+    "mean reducemean": _reducing(partial(reduction.reduce, "mean")),
+    "max amax reducemax": _reducing(partial(reduction.reduce, "max")),
+    "min amin reducemin": _reducing(partial(reduction.reduce, "min")),
+    "logsumexp reducelogsumexp": _reducing(reduction.log_sum_exp),
+    "any reduceany": _reducing(partial(masks.reduced, "max")),
+    "all reduceall": _reducing(partial(masks.reduced, "min")),
+    "norm": _norm,
+    "notequal ne": _binary(elementwise.not_equal),
+    "equal eq": _binary(elementwise.equal),
+    **{name.replace("_", ""): _binary(partial(logic.compare, name)) for name in logic.ORDERINGS},
+    "logicalnot": lambda x: elementwise.logical_not(masks.truth(x)),
+    "logicaland": masks.both,
+    "logicalor": masks.either,
+    "where select selectv2": lambda condition, x, b: logic.where(masks.truth(condition), x, b),
+    "zeroslike": lambda x, dtype=None: masks.filled(x, 0.0),
+    "oneslike": lambda x, dtype=None: masks.filled(x, 1.0),
+    "fulllike": lambda x, filling, dtype=None: masks.filled(x, filling),
     "cast": _cast,
-    "getitem stridedslice": shaping.indexed,
-    "expanddims": shaping.expanded,
-    "squeeze": _squeeze,
+    "shape": lambda x: shape_of(x),
+    "getitem": _get_item,
+    "stridedslice": array.strided_slice,
+    "slice": lambda x, begins, sizes: array.slice_by_size(x, begins, operand(sizes)),
+    "take gather": _take,
+    "expanddims": lambda x, axis: unsqueeze(x, axis),
+    "squeeze": lambda x, axis=None: squeeze(x, axis),
     "reshape": _reshape,
-    "transpose": lambda x, order=None: shaping.transposed(x, order or range(x.rank)[::-1]),
-    "swapaxes": _swap,
-    "flip reverse reversev2": _flip,
-    "tile": _tile,
-    "repeat": _repeat,
+    "transpose": lambda x, axis=None: transpose(x, axis or range(x.ndim)[::-1]),
+    "swapaxes": _swap_axes,
+    "moveaxis": lambda x, axis, target: move_axis(x, integer(axis), target),
+    "flip reverse reversev2": lambda x, axis=None: array.flip(x, _all_or(x, axis)),
+    "tile": lambda x, counts: as_tensor(array.tile(x, counts)),
+    "repeat": lambda x, counts, axis=None: array.repeat(x, integer(axis), integer(counts)),
     "broadcastto": _broadcast_to,
-    "concatenate concat concatv2": lambda xs, axis=0: arithmetic.concatenated(xs, axis),
-    "stack pack": _stack,
+    "pad": _pad,
+    "concatenate concat concatv2": lambda xs, axis=(0,): array.concatenate(xs, integer(axis)),
+    "stack pack": lambda xs, axis=(0,): array.stack(xs, integer(axis)),
+    "unstack unpack": lambda x, num=None, axis=(0,): array.unstack(x, integer(axis)),
     "split": _split,
     "splitbysize splitv": _split_by_size,
 }
@@ -228,26 +261,36 @@ def function_of(layer: Layer) -> Callable[..., Tensor | list[Tensor]]:
     return _OPERATIONS[name]
 
 
-def apply(layer: Layer, call: Call) -> list[Tensor]:
-    function = function_of(layer)
+def apply(context: Context, layer: Layer, call: SavedCall) -> list[KerasTensor]:
+    function, has_mask = function_of(layer), any(isinstance(x, KerasTensor) and x.mask for x in leaves(call))
+    call = substituted(call, lambda x: x.tensor, KerasTensor)
     if layer.kind in tensorflow_ops.KINDS:
-        args, options = tensorflow_ops.arguments(layer, call)
-    else:  # whose config may also have the type that the operation computes in
+        call = tensorflow_ops.arguments(layer, call)
+    else:  # The config holds further arguments, and may also hold the policy that the operation computes under.
         settings = {key: value for key, value in layer.config.items() if key != "dtype" or isinstance(value, str)}
-        args, options = call.args, decoded(settings) | call.options
+        call = SavedCall(call.args, {key: decoded(value) for key, value in settings.items()} | call.options)
+    bound = _bound(function, call, context)
+    # A cast with nothing to do may give back the very tensor that it took, mask and all.
+    mask = Doubt("a cast keeps it on some back ends") if function is _cast and has_mask else None
+    return [KerasTensor(y, mask) for y in leaves(function(*bound.args, **bound.kwargs))]
+
+
+def _bound(function: Callable[..., object], call: SavedCall, context: Context) -> inspect.BoundArguments:
+    """Match a saved call's arguments to a function's parameters, and read each as that parameter needs."""
     signature = inspect.signature(function)
-    options = {_PARAMETERS.get(key, key): value for key, value in options.items() if key != "name"}
-    if unknown := [key for key, value in options.items() if key not in signature.parameters and not _is_unset(value)]:
+    options = {_ALIASES.get(key, key): value for key, value in call.options.items() if key != "name"}
+    is_set = [key for key, value in options.items() if value is not None and value is not False]
+    if unknown := [key for key in is_set if key not in signature.parameters]:
         raise ModelError(f"it is called with {listed(unknown)}, which is not supported")
+    options["context"] = context
     try:
-        bound = signature.bind(*args, **{key: options[key] for key in options if key in signature.parameters})
+        bound = signature.bind(*call.args, **{key: options[key] for key in options if key in signature.parameters})
     except TypeError as error:
         raise ModelError(f"its arguments are not supported: {error}") from None
-    results = leaves(function(*bound.args, **bound.kwargs))
-    # An operation with nothing to do may give back the very tensor that it took, mask and all.
-    may_keep = function is _cast and args[0].mask
-    return [replace(y, mask="a cast keeps it on some back ends" if may_keep else None) for y in results]
-
-
-def _is_unset(value: Any) -> bool:
-    return value is None or value is False
+    for name, value in bound.arguments.items():
+        read, default = _PARAMETERS.get(name, (None,))[0], signature.parameters[name].default
+        if value is None and default is not inspect.Parameter.empty:
+            bound.arguments[name] = None if name == "axis" else default  # No axis means every axis.
+        elif read:
+            bound.arguments[name] = tuple(map(read, value)) if type(value) is tuple else read(value)
+    return bound

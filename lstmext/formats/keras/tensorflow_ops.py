@@ -6,12 +6,13 @@ import re
 from typing import Any
 
 from lstmext.errors import ModelError
-from lstmext.formats.keras.files.config import Call, Layer, decoded, leaves
+from lstmext.formats.keras.files.config import Layer, SavedCall, decoded, leaves
 
 KINDS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _MODULES = re.compile(r"(compat\.v[12]\.)?(math\.|nn\.|__operators__\.|linalg\.(?=matmul|l2_))?")
 _DIFFERENT_IN_KERAS_3 = {"split": "splitbysize"}
 _ATTRIBUTES = {"keep_dims", "alpha", "axis", "squeeze_dims", "DstT", "adj_x", "adj_y", "transpose_a", "transpose_b"}
+_SLICE_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 _TYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_BOOL": "bool", "DT_INT32": "int32", "DT_INT64": "int64"}
 
 
@@ -25,9 +26,9 @@ def name_of(layer: Layer) -> str:
     return _DIFFERENT_IN_KERAS_3.get(name, name)
 
 
-def arguments(layer: Layer, call: Call) -> Call:
+def arguments(layer: Layer, call: SavedCall) -> SavedCall:
     if layer.kind != "TensorFlowOpLayer":
-        return Call(call.args, {key: value for key, value in call.options.items() if value is not None})
+        return SavedCall(call.args, {key: value for key, value in call.options.items() if value is not None})
     node, args = layer.config["node_def"], leaves(call.args)
     for place, value in sorted((int(place), value) for place, value in (layer.config.get("constants") or {}).items()):
         args.insert(place, decoded(value))
@@ -35,7 +36,7 @@ def arguments(layer: Layer, call: Call) -> Call:
     options = {key: value for key, value in attributes.items() if key in _ATTRIBUTES and value != []}
     match node["op"]:
         case "StridedSlice":
-            args = [args[0], _key(*args[1:], masks=attributes)]
+            args.append([attributes.get(f"{name}_mask", 0) for name in _SLICE_MASKS])
         case "ConcatV2":
             args = [args[:-1], args[-1]]
         case "Pack":
@@ -44,7 +45,7 @@ def arguments(layer: Layer, call: Call) -> Call:
             args = [args[1], attributes["num_split"], args[0]]
         case "BiasAdd" if attributes.get("data_format", "TkhXQw==") != "TkhXQw==":  # NHWC, in base 64
             raise ModelError("BiasAdd with the channels first is not supported")
-    return Call(args, options)
+    return SavedCall(args, options)
 
 
 def _value(attribute: dict[str, Any]) -> Any:
@@ -57,17 +58,3 @@ def _value(attribute: dict[str, Any]) -> Any:
         case {"type": name}:
             return _TYPES.get(name, name)
     return next(iter(attribute.values()), None)
-
-
-def _key(*bounds: Any, masks: dict[str, Any]) -> list[Any]:
-    """What stood between the brackets of a StridedSlice."""
-    if not all(isinstance(each, list) for each in bounds):
-        raise ModelError("an index that is a tensor is not supported")
-    key: list[Any] = []
-    for place, (start, stop, stride) in enumerate(zip(*bounds, strict=True)):
-        flags = {name.removesuffix("_mask") for name in masks if name.endswith("_mask") and masks[name] >> place & 1}
-        part = slice(None if "begin" in flags else start, None if "end" in flags else stop, stride)
-        key += [
-            ... if "ellipsis" in flags else None if "new_axis" in flags else start if "shrink_axis" in flags else part
-        ]
-    return key

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
+
+import numpy as np
 
 from lstmext import limits
 from lstmext.errors import ModelError, listed, located
-from lstmext.formats.keras import arithmetic, layers, masks, operations, shaping
-from lstmext.formats.keras.files.config import RECURRENT, Call, Layer, Ref, leaves, refs_in, substituted
-from lstmext.formats.keras.layers.settings import Reading, Unsupported, Use, unsupported
-from lstmext.formats.keras.tensors import Network, Tensor, with_time
-from lstmext.ir.stages import Repeat
+from lstmext.formats.keras import layers, masks, operations
+from lstmext.formats.keras.arguments import operand
+from lstmext.formats.keras.calls import Context, LayerCall
+from lstmext.formats.keras.files.config import RECURRENT, Layer, Ref, SavedCall, leaves, refs_in, substituted
+from lstmext.formats.keras.layers.settings import Settings, Unsupported, unsupported
+from lstmext.formats.keras.masks import Doubt, KerasTensor
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.network import places_in
+from lstmext.formats.trace.ops.elementwise import is_tokens
+from lstmext.formats.trace.sizes import Axis
+from lstmext.formats.trace.tensors import Tensor, distinct
 
-Values = dict[Ref, Tensor]
+Values = dict[Ref, KerasTensor]
 
 
-class Tracer:
+class Walker:
     """Reads each layer once, however often it is called, so that the calls share its arrays."""
 
     def __init__(self, version: str) -> None:
@@ -48,14 +57,22 @@ class Tracer:
         except ModelError as error:
             yield error.what if isinstance(error, Unsupported) else f"unreadable {layer.kind}"
 
-    def evaluate(self, network: Network, model: Layer, values: Values, wanted: list[Ref]) -> list[Tensor]:
-        """Makes the calls that lead to `wanted`, in the file's order as far as it allows. `values` is added to."""
+    def evaluate(self, context: Context, model: Layer, values: Values, wanted: list[Ref]) -> list[KerasTensor]:
+        """Make the calls that lead to `wanted`, in the file's order as far as it allows, and add them to `values`."""
+
+        def value_of(ref: Ref) -> KerasTensor:
+            if ref not in values:
+                raise ModelError(f"the file is damaged: the layer {ref.layer!r} has no output {ref.position}")
+            return values[ref]
+
         done, needed, waiting = {ref[:2] for ref in values}, {}, list(wanted)
         while waiting:
-            if (key := waiting.pop()[:2]) not in done and key not in needed:
-                if model.parts[key[0]].kind == "InputLayer":
-                    raise ModelError(f"the input {key[0]!r} is not given")
-                needed[key] = refs_in(model.parts[key[0]].calls[key[1]])
+            if (key := (ref := waiting.pop())[:2]) not in done and key not in needed:
+                if model.part(ref).kind == "InputLayer":
+                    raise ModelError(f"the input {ref.layer!r} is not given")
+                if not 0 <= ref.call < len(model.part(ref).calls):
+                    raise ModelError(f"the file is damaged: the layer {ref.layer!r} has no call {ref.call}")
+                needed[key] = refs_in(model.part(ref).calls[ref.call])
                 waiting += needed[key]
         places, opened = {name: place for place, name in enumerate(model.parts)}, set()
         stack = sorted(needed, key=lambda key: (places[key[0]], key[1]), reverse=True)
@@ -71,62 +88,86 @@ class Tracer:
             else:
                 layer = model.parts[name]
                 with located(f"the layer {name!r} ({layer.kind})"):
-                    results = self.call(network, layer, substituted(layer.calls[number], values.__getitem__))
+                    results = self.call(context, layer, substituted(layer.calls[number], value_of))
                 values |= {Ref(name, number, position): y for position, y in enumerate(results)}
                 done.add(key)
-        return [values[ref] for ref in wanted]
+        return list(map(value_of, wanted))
 
-    def call(self, network: Network, layer: Layer, call: Call) -> list[Tensor]:
+    def call(self, context: Context, layer: Layer, saved: SavedCall) -> list[KerasTensor]:
         if operations.is_operation(layer, self.version):
-            _count_call(network)
-            return operations.apply(layer, call)
-        inputs, given_masks = ([_tensor(network, each) for each in part] for part in arguments(layer, call))
-        xs = [x for x in inputs if x]
-        if layer.is_model:  # which takes a mask for each input
-            xs = [replace(x, mask=mask or x.mask) for x, mask in zip(xs, given_masks + [None] * len(xs), strict=False)]
-        return self.use(layer, Use(xs, None if layer.is_model else given_masks[0]))
+            _count_call(context)
+            given = [x for x in leaves(saved) if isinstance(x, KerasTensor)]
+            return [_tidied(y, given) for y in operations.apply(context, layer, saved)]
+        inputs, given_masks = ([_keras_tensor(each) for each in part] for part in _arguments(layer, saved))
+        xs, given_tensors = [x for x in inputs if x], [mask and mask.tensor for mask in given_masks]
+        if not xs:
+            raise ModelError("it is called with no input")
+        if layer.is_model:  # A model takes a mask for each input.
+            xs = [x._replace(mask=mask or x.mask) for x, mask in zip_longest(xs, given_tensors[: len(xs)])]
+        return self.forward(layer, LayerCall(context, xs, None if layer.is_model else given_tensors[0]))
 
-    def use(self, layer: Layer, use: Use) -> list[Tensor]:
-        _count_call(network := use.inputs[0].network)
+    def forward(self, layer: Layer, call: LayerCall) -> list[KerasTensor]:
+        _count_call(call.context)
         if layer.kind == "TimeDistributed":
-            return [self._at_each_step(layer, use)]
+            return [self._at_each_step(layer, call)]
         if not layer.is_model:
-            return self.runnable(layer).apply(use)
-        if len(sources := refs_in(layer.inputs)) != len(use.inputs):
-            raise ModelError(f"it takes {len(sources)} inputs, but is given {len(use.inputs)}")
-        return self.evaluate(network, layer, dict(zip(sources, use.inputs, strict=True)), refs_in(layer.outputs))
+            return [_tidied(y, call.inputs) for y in self.runnable(layer).forward(call)]
+        if len(sources := refs_in(layer.inputs)) != len(call.inputs):
+            raise ModelError(f"it takes {len(sources)} inputs, but is given {len(call.inputs)}")
+        return self.evaluate(call.context, layer, dict(zip(sources, call.inputs, strict=True)), refs_in(layer.outputs))
 
-    def _at_each_step(self, layer: Layer, use: Use) -> Tensor:
-        (reading := Reading(layer, self.version)).get("layer")
-        reading.finish()
+    def _at_each_step(self, layer: Layer, call: LayerCall) -> KerasTensor:
+        """Run TimeDistributed's layer with time folded into the batch axis."""
+        (settings := Settings(layer, self.version)).get("layer")
+        settings.finish()
         if inside := [part.kind for part in layer.wrapped.walk() if part.kind in (*RECURRENT, "Masking")]:
             raise unsupported(f"TimeDistributed({inside[0]})")
-        if use.x.rank < 3 and use.x.time is None:  # as after `last` in a select
-            return self.use(layer.wrapped, use)[0]
-        x = use.x if {use.x.batch, use.x.time} == {0, 1} else with_time(use.x, use.x.axis(1))
-        if isinstance(use.mask, Tensor) and use.mask.rank != 2:
+        if (x := call.x).ndim < 3 and not x.time:  # This is so after `last` in a select.
+            return self.forward(layer.wrapped, call)[0]
+        x = x if x.is_time(0) and x.labels(1) == [Axis.BATCH] else time_axis.with_time(x, 1)
+        if isinstance(call.mask, Tensor) and call.mask.ndim != 2:
             raise ModelError("a mask inside each step is not supported")
-        doubt = use.mask and "Keras hands the layer inside TimeDistributed the mask of its step"
-        step = Tensor(x.network, x.node, x.index[0], mask=doubt)
-        y, *others = self.use(layer.wrapped, Use([step]))
-        if others or isinstance(y.mask, Tensor) or y.time is not None or y.batch:
+        if len(x.spans[0]) > 1 or x.values.shape[0] > 1:
+            raise ModelError("a sequence inside each step of another is not supported")
+        doubt = call.mask and Doubt("Keras hands the layer inside TimeDistributed the mask of its step")
+        step = replace(x, values=x.values[0], spans=(x.spans[0] + x.spans[1], *x.spans[2:]))
+        (y, mask, _), *others = self.forward(layer.wrapped, LayerCall(call.context, [KerasTensor(step, doubt)]))
+        if others or isinstance(mask, Tensor) or y.spans[:1] != step.spans[:1]:
             raise unsupported("TimeDistributed of a layer that makes a mask, or several outputs,")
-        node = y.node if y.is_inside_a_step else x.network.add(Repeat(), y.node, x.node)
-        mask = masks.after_a_loop(use.mask_passed(self.version), self.version)
-        return Tensor(x.network, node, shaping.expanded(y, 1).index, x.batch, x.time, mask)
+        y = replace(y, values=y.values[None], spans=(*x.spans[:2], *y.spans[1:]))
+        return KerasTensor(y, masks.after_a_loop(call.mask_passed(self.version), self.version))
+
+
+def _tidied(result: KerasTensor, inputs: list[KerasTensor]) -> KerasTensor:
+    """Settle a layer's result at once, since Keras's shapes, unlike an exporter's, leave nothing to guess."""
+    y, is_state = result.tensor, result.is_state
+    if 0 in y.shape:
+        raise ModelError("it leaves an empty tensor")
+    if all(x.is_state for x in inputs) and inputs and y.is_data:  # A state that is only moved about is still one.
+        is_state = np.array_equal(np.unique(y.values), np.unique(np.hstack([x.tensor.values.ravel() for x in inputs])))
+    return KerasTensor(_settled(y), _settled(result.mask) if isinstance(result.mask, Tensor) else result.mask, is_state)
+
+
+def _settled(x: Tensor) -> Tensor:
+    """Keras computes truth values in floats, and a single step without a time axis is a vector."""
+    if not x.is_data:
+        return x
+    if not (x.time or is_tokens(x) or all(map(x.network.is_vector, places_in(distinct(x.values))))):
+        x = replace(x, values=x.network.settled(x.values, None))
+    return replace(x, is_integer=False)
 
 
 def _is_container(layer: Layer) -> bool:
     return layer.is_model or (layer.kind == "TimeDistributed" and bool(layer.parts))
 
 
-def _count_call(network: Network) -> None:
+def _count_call(context: Context) -> None:
     """Shared models inside one another can double the calls at each level."""
-    network.calls += 1
-    limits.check("the number of calls of layers", network.calls, limits.MOST_ENTRIES)
+    context.calls += 1
+    limits.check("the number of calls of layers", context.calls, limits.MOST_ENTRIES)
 
 
-def arguments(layer: Layer, call: Call) -> tuple[list[Any], list[Any]]:
+def _arguments(layer: Layer, call: SavedCall) -> tuple[list[Any], list[Any]]:
     """A call's inputs, followed by any initial states, and its masks. Either may have Nones."""
     order = ["inputs", *["initial_state"] * (layer.kind in RECURRENT), *["training"] * layer.is_model, "mask"]
     options = dict(zip(order, call.args, strict=False)) | call.options
@@ -141,7 +182,7 @@ def arguments(layer: Layer, call: Call) -> tuple[list[Any], list[Any]]:
     return inputs + (leaves(states) if len(inputs) == 1 else []), given_masks or [None]
 
 
-def _tensor(network: Network, value: Any) -> Tensor | None:
-    if isinstance(value, int | float):  # Keras 2 writes a constant as lists, in which no tensor's shape survives
+def _keras_tensor(value: Any) -> KerasTensor | None:
+    if isinstance(value, int | float):  # Keras 2 writes a constant as lists, in which no tensor's shape survives.
         raise ModelError("it is called with a constant, which is not supported")
-    return value if value is None or isinstance(value, Tensor) else arithmetic.constant(network, value)
+    return value if value is None or isinstance(value, KerasTensor) else KerasTensor(operand(value))

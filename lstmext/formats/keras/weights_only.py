@@ -14,8 +14,8 @@ from lstmext.formats.common.selection import ACTIVATION, POOLING, Word
 from lstmext.formats.keras.defaults import cell_in, with_defaults, with_settings
 from lstmext.formats.keras.files.config import RECURRENT, Layer
 from lstmext.formats.keras.files.containers import Saved
-from lstmext.formats.keras.select import MOST_SUGGESTED, Chain
-from lstmext.formats.keras.walk import Tracer
+from lstmext.formats.keras.select import MOST_SUGGESTED, Selection
+from lstmext.formats.keras.walk import Walker
 from lstmext.ir.spec import Spec
 
 _WITHOUT_EFFECT = re.compile("input|dropout|noise")  # in the name that Keras gives such a layer
@@ -83,12 +83,12 @@ def _chain(saved: Saved, names: list[Word], is_trial: bool = True) -> Spec:
         Word(name, {"mask": name.settings["mask"]} if "mask" in name.settings else {}) if name in parts else name
         for name in names
     ]
-    return Chain(Layer("Sequential", {}, parts=parts), words, Tracer(saved.version)).spec()
+    return Selection(Layer("Sequential", {}, parts=parts), words, Walker(saved.version)).spec()
 
 
 def _part(saved: Saved, name: str) -> _Part:
     layer = with_defaults(saved, name, is_first=False)
-    takes = Tracer(saved.version).runnable(layer).width
+    takes = Walker(saved.version).runnable(layer).width
     if layer.kind in RECURRENT:
         return _Part(layer.kind, takes, _chain(saved, [Word(name)]).values[-1].width)
     return _Part(layer.kind, takes, max(layer.weights.arrays.values(), key=lambda array: array.ndim).shape[-1])

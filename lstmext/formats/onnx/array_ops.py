@@ -14,17 +14,17 @@ import numpy as np
 from lstmext.errors import ModelError, listed
 from lstmext.formats.onnx.protos import array_of, dtype_of
 from lstmext.formats.trace.ops import array, deferred, elementwise, reduction
-from lstmext.formats.trace.ops.deferred import Outcome
+from lstmext.formats.trace.ops.deferred import OpResult
 from lstmext.formats.trace.tensors import (
+    Operand,
     Tensor,
-    Value,
     constant,
-    fixed,
     holds_size_of,
     ints,
     known,
     shape_of,
     squeeze,
+    stored,
     transpose,
     unsqueeze,
 )
@@ -37,7 +37,7 @@ _PAD_MODES: dict[bytes, array.PadMode] = {
 }
 
 
-def _slice(x: Tensor, /, *operands: Value | None, **attributes: list[int]) -> Tensor:
+def _slice(x: Tensor, /, *operands: Operand | None, **attributes: list[int]) -> Tensor:
     """The bounds were attributes before opset 10."""
     names = ("starts", "ends", "axes", "steps")
     bounds = attributes | {name: ints(value) for name, value in zip(names, operands, strict=False) if value}
@@ -52,13 +52,13 @@ def _slice(x: Tensor, /, *operands: Value | None, **attributes: list[int]) -> Te
             0 if start < -x.shape[axis] and step < 0 else start,
             None if end in (2**31 - 1, 2**63 - 1) else end,
         )
-        x = array.cut(x, axis, slice(first, stop, step))
+        x = array.slice_axis(x, axis, slice(first, stop, step))
     return x
 
 
 def _split(
     x: Tensor,
-    given: Value | None = None,
+    given: Operand | None = None,
     /,
     *,
     count: int,
@@ -76,13 +76,13 @@ def _split(
     return array.split(x, axis, sizes)
 
 
-def _reverse_sequence(x: Tensor, lengths: Value, /, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+def _reverse_sequence(x: Tensor, lengths: Operand, /, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     if not holds_size_of(known(lengths), x, time_axis):
         raise ModelError("it reverses only part of a row")
-    return array.cut(x, time_axis, slice(None, None, -1))
+    return array.flip(x, [time_axis])
 
 
-def _reshape(x: Tensor, shape: Value, /, allowzero: int = 0) -> Tensor:
+def _reshape(x: Tensor, shape: Operand, /, allowzero: int = 0) -> Tensor:
     return array.reshape(x, [size if size or allowzero else x.shape[axis] for axis, size in enumerate(ints(shape))])
 
 
@@ -92,21 +92,21 @@ def _flatten(x: Tensor, /, axis: int = 1) -> Tensor:
     return array.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
 
 
-def _squeeze(x: Tensor, given: Value | None = None, /, axes: list[int] | None = None) -> Tensor:
+def _squeeze(x: Tensor, given: Operand | None = None, /, axes: list[int] | None = None) -> Tensor:
     """To ONNX Runtime an empty list of axes means all of size 1, as no list does."""
     return squeeze(x, (ints(given) if given else axes) or None)
 
 
 def _dropout(
     x: Tensor,
-    _: Value | None = None,
-    training: Value | None = None,
+    _: Operand | None = None,
+    training: Operand | None = None,
     /,
     ratio: float = 0,
     seed: int = 0,
     is_test: int = 1,
 ) -> Tensor:
-    if not is_test or (training and fixed(training, "training_mode").any()):
+    if not is_test or (training and stored(training, "training_mode").any()):
         raise ModelError("it is in training mode")
     return x
 
@@ -121,34 +121,34 @@ def _constant(**attributes: Any) -> Tensor:
 
 
 def _pad(
-    source: Value,
-    given: Value | None = None,
-    filling: Value | None = None,
-    axes: Value | None = None,
+    source: Operand,
+    given: Operand | None = None,
+    filling: Operand | None = None,
+    axes: Operand | None = None,
     /,
     mode: bytes = b"constant",
     pads: list[int] | None = None,
     value: float = 0.0,
 ) -> Tensor:
     """The amounts and the value were attributes before opset 11."""
-    x, amounts = known(source), fixed(given, "its amounts").tolist() if pads is None else pads
+    x, amounts = known(source), stored(given, "its amounts").tolist() if pads is None else pads
     if mode not in _PAD_MODES:
         raise ModelError(f"its mode {mode!r} is not supported")
-    value = float(fixed(filling, "its value").item()) if filling else value
+    value = float(stored(filling, "its value").item()) if filling else value
     half = len(amounts) // 2
     for axis, before, after in zip(ints(axes) if axes else range(x.ndim), amounts[:half], amounts[half:], strict=True):
-        x = array.pad(x, x.axis(axis), before, after, _PAD_MODES[mode], value)
+        x = array.pad_axis(x, x.axis(axis), before, after, _PAD_MODES[mode], value)
     return x
 
 
-def _cast_like(x: Tensor, like: Value, /, saturate: int = 1, round_mode: bytes = b"") -> Tensor:
+def _cast_like(x: Tensor, like: Operand, /, saturate: int = 1, round_mode: bytes = b"") -> Tensor:
     other = known(like)
     return elementwise.cast(
-        x, np.dtype(np.int64 if other.whole else np.float32) if other.is_data else other.values.dtype
+        x, np.dtype(np.int64 if other.is_integer else np.float32) if other.is_data else other.values.dtype
     )
 
 
-MOVING: dict[str, Callable[..., Outcome]] = {
+ARRAY_OPS: dict[str, Callable[..., OpResult]] = {
     "Cast": lambda x, /, to, saturate=1, round_mode=None: elementwise.cast(x, dtype_of(to)),
     "CastLike": _cast_like,
     "Concat": lambda *parts, axis: array.concatenate(parts, axis),
@@ -165,15 +165,15 @@ MOVING: dict[str, Callable[..., Outcome]] = {
     "Transpose": lambda x, /, perm=None: transpose(x, range(x.ndim)[::-1] if perm is None else perm),
     "Unsqueeze": lambda x, given=None, /, axes=(): unsqueeze(x, ints(given) if given else axes),
 }
-MAKING: dict[str, Callable[..., Outcome]] = {
+CONSTANT_OPS: dict[str, Callable[..., OpResult]] = {
     "Constant": _constant,
-    "ConstantOfShape": lambda shape, /, value=None: array.broadcast(
+    "ConstantOfShape": lambda shape, /, value=None: array.expand(
         constant(np.float32(0) if value is None else array_of(value).reshape(())), shape
     ),
-    "Expand": lambda x, shape, /: array.broadcast(x, shape),
+    "Expand": lambda x, shape, /: array.expand(x, shape),
     "Pad": _pad,
-    "Range": lambda start, limit, delta, /: array.count_up(start, limit, delta),
-    "Shape": lambda x, /, start=0, end=None: array.cut(shape_of(x), 0, slice(start, end)),
+    "Range": lambda start, limit, delta, /: array.arange(start, limit, delta),
+    "Shape": lambda x, /, start=0, end=None: array.slice_axis(shape_of(x), 0, slice(start, end)),
     "Size": lambda x, /: reduction.reduce("prod", shape_of(x), [0], keep=False),
     "Tile": lambda x, repeats, /: array.tile(x, repeats),
 }

@@ -8,72 +8,67 @@ from typing import Any
 import numpy as np
 
 from lstmext.errors import ModelError
-from lstmext.formats.graph.quantisation_bounds import followed_by
 from lstmext.formats.onnx import recurrent_weights
-from lstmext.formats.onnx.math_ops import COMPUTING
+from lstmext.formats.onnx.math_ops import MATH_OPS
 from lstmext.formats.trace.ops import matmul, norm
-from lstmext.formats.trace.ops.deferred import Compute, Outcome
+from lstmext.formats.trace.ops.deferred import OpResult, StageOp, followed_by
 from lstmext.formats.trace.ops.elementwise import combine
-from lstmext.formats.trace.ops.stagewise import carry_out
-from lstmext.formats.trace.tensors import Opaque, Tensor, Value, folded, is_constant, known, transpose
+from lstmext.formats.trace.ops.stagewise import apply_stages, as_tensor
+from lstmext.formats.trace.tensors import Opaque, Operand, fold, is_constant, known, transpose
 from lstmext.ir.stages import Activation, Scale
 
 
-def _result(outcome: Any) -> Tensor:
-    return carry_out(outcome) if isinstance(outcome, Compute) else known(outcome)
-
-
-def _activated(outcome: Outcome, name: bytes, parameters: Sequence[float | None]) -> Outcome:
+def _activated(result: OpResult, name: bytes, parameters: Sequence[float | None]) -> OpResult:
     if not (op := name.decode(errors="replace")):
-        return outcome
+        return result
     if op not in (known_ops := recurrent_weights.ACTIVATIONS | {"Clip": ("clamp", (None, None))}):
         raise ModelError(f"its activation {op} is not supported")
     function, defaults = known_ops[op]
     given: Any = parameters[: len(defaults)]
     if len(given) < len(defaults) or None in given:
         raise ModelError(f"its activation {op} lacks a parameter")
-    return followed_by(outcome, Activation(function, *given))
+    return followed_by(result, Activation(function, *given))
 
 
 def _gemm(
-    *operands: Value | None,
+    *operands: Operand | None,
     activation: bytes = b"",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
     **attributes: Any,
-) -> Outcome:
-    product = COMPUTING["Gemm"](*operands, **attributes)
+) -> OpResult:
+    product = MATH_OPS["Gemm"](*operands, **attributes)
     if activation == b"Selu":
-        return COMPUTING["Selu"](_result(product), alpha=activation_alpha, gamma=activation_gamma)
+        return MATH_OPS["Selu"](as_tensor(product), alpha=activation_alpha, gamma=activation_gamma)
     return _activated(product, activation, [activation_alpha, activation_beta])
 
 
 def _conv(
-    x: Value,
-    w: Value,
-    b: Value | None = None,
-    addend: Value | None = None,
+    x: Operand,
+    w: Operand,
+    b: Operand | None = None,
+    addend: Operand | None = None,
     /,
     activation: bytes = b"",
     activation_params: Sequence[float] = (),
     **attributes: Any,
-) -> Outcome:
-    y = COMPUTING["Conv"](x, w, b, **attributes)
-    return _activated(combine("add", _result(y), addend) if addend else y, activation, activation_params)
+) -> OpResult:
+    y = MATH_OPS["Conv"](x, w, b, **attributes)
+    return _activated(combine("add", as_tensor(y), addend) if addend else y, activation, activation_params)
 
 
 def _matmul(
-    a: Value,
-    b: Value,
+    a: Operand,
+    b: Operand,
     /,
     alpha: float = 1,
     transA: int = 0,
     transB: int = 0,
     transBatchA: int = 0,
     transBatchB: int = 0,
-) -> Outcome:
-    def arranged(x: Value, batch: int, swap: int) -> Value:
+) -> OpResult:
+    def arranged(x: Operand, batch: int, swap: int) -> Operand:
         if not (batch or swap) or (rank := known(x).ndim) < 2:
             return x
         order = [*range(1, rank - 1), 0, rank - 1] if batch else [*range(rank)]
@@ -81,37 +76,37 @@ def _matmul(
 
     a, b = arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)
     if is_constant(b):
-        return matmul.matmul(a, folded(lambda matrix: matrix * alpha, b))
-    return combine("multiply", _result(matmul.matmul(a, b)), alpha)
+        return matmul.matmul(a, fold(lambda matrix: matrix * alpha, b))
+    return combine("multiply", as_tensor(matmul.matmul(a, b)), alpha)
 
 
-def _gelu(function: str) -> Callable[..., Compute]:
-    def describe(x: Value, bias: Value | None = None, /) -> Compute:
-        return Compute(combine("add", x, bias) if bias else x, [Activation(function)])
+def _gelu(function: str) -> Callable[..., StageOp]:
+    def describe(x: Operand, bias: Operand | None = None, /) -> StageOp:
+        return StageOp(combine("add", x, bias) if bias else x, [Activation(function)])
 
     return describe
 
 
-def _quick_gelu(x: Value, /, alpha: float = 1.702) -> Compute:
-    return Compute(x, [Scale(np.array([alpha])), Activation("silu"), Scale(np.array([1 / alpha]))])
+def _quick_gelu(x: Operand, /, alpha: float = 1.702) -> StageOp:
+    return StageOp(x, [Scale(np.array([alpha])), Activation("silu"), Scale(np.array([1 / alpha]))])
 
 
 def _skip_norm(
-    x: Value,
-    skip: Value,
-    scale: Value,
-    shift: Value | None = None,
-    bias: Value | None = None,
+    x: Operand,
+    skip: Operand,
+    scale: Operand,
+    shift: Operand | None = None,
+    bias: Operand | None = None,
     /,
     epsilon: float = 1e-12,
 ) -> list[Any]:
     total = combine("add", combine("add", x, bias or 0), skip)
     statistic = Opaque("the mean and deviation of a fused layer norm are not supported")
-    return [carry_out(norm.layer_norm(total, [-1], scale, shift, epsilon)), statistic, statistic, total]
+    return [apply_stages(norm.layer_norm(total, [-1], scale, shift, epsilon)), statistic, statistic, total]
 
 
-FUSIONS: dict[str, Callable[..., Outcome]] = {
-    "SimplifiedLayerNormalization": COMPUTING["RMSNormalization"],
+CONTRIB_OPS: dict[str, Callable[..., OpResult]] = {
+    "SimplifiedLayerNormalization": MATH_OPS["RMSNormalization"],
     "com.microsoft.BiasGelu": _gelu("gelu"),
     "com.microsoft.FastGelu": _gelu("gelu_tanh"),
     "com.microsoft.FusedConv": _conv,

@@ -11,8 +11,19 @@ from lstmext.errors import ModelError
 from lstmext.formats.graph import lists
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.ops.deferred import Iterate, Outcome, Run
-from lstmext.formats.trace.tensors import Opaque, Tensor, Value, constant, folded, ints, known, shape_of, unsqueeze
+from lstmext.formats.trace.ops.deferred import LoopOp, OpResult, RunGraph
+from lstmext.formats.trace.tensors import (
+    Opaque,
+    Operand,
+    Tensor,
+    constant,
+    fold,
+    ints,
+    known,
+    move_axis,
+    shape_of,
+    unsqueeze,
+)
 
 
 def unchanged(body: Graph, pairs: Sequence[tuple[str, str]]) -> list[bool]:
@@ -24,18 +35,20 @@ def unchanged(body: Graph, pairs: Sequence[tuple[str, str]]) -> list[bool]:
     return [copies.get(output, output) == name for name, output in pairs]
 
 
-def loop(body: Graph, outer: dict[str, Value], most: Value | None, wanted: Value | None, *initial: Value) -> Iterate:
+def loop(
+    body: Graph, outer: dict[str, Operand], most: Operand | None, wanted: Operand | None, *initial: Operand
+) -> LoopOp:
     """The body takes the number of the iteration and the condition first, and gives the next condition first."""
     names = list(body.inputs)
     kept = unchanged(body, list(zip(names[2:], body.outputs[1:], strict=False)))
 
-    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> list[Value]:
-        within: list[Value] = [folded(np.less, constant(k), most)] if most else []
+    def goes_on(run: RunGraph, at: Callable[[int], list[Operand]], k: int) -> list[Operand]:
+        within: list[Operand] = [fold(np.less, constant(k), most)] if most else []
         if not wanted or not k:
             return [*within, wanted or constant(True)]
         return [*within, *run(body, outer | dict(zip(names, at(k - 1), strict=True)), body.outputs[:1])]
 
-    def step(run: Run, values: list[Value], with_steps: Callable[[Value], Value]) -> list[Value]:
+    def step(run: RunGraph, values: list[Operand], with_steps: Callable[[Operand], Operand]) -> list[Operand]:
         given = {name: with_steps(value) for name, value in outer.items()} | dict(zip(names, values, strict=True))
         condition, *results = run(body, given, body.outputs)
         is_refused = wanted and isinstance(condition, Opaque)
@@ -45,37 +58,37 @@ def loop(body: Graph, outer: dict[str, Value], most: Value | None, wanted: Value
         raise ModelError("its body's inputs and outputs don't match its own")
     start = [constant(np.int64(0)), constant(True), *initial]
     places = {at for at, same in enumerate(kept, 2) if same}
-    return Iterate(start, list(body.inputs.values()), places, goes_on, step, lambda outputs: outputs[2:])
+    return LoopOp(start, list(body.inputs.values()), places, goes_on, step, lambda outputs: outputs[2:])
 
 
 def scan(
     body: Graph,
-    outer: dict[str, Value],
-    *operands: Value,
+    outer: dict[str, Operand],
+    *operands: Operand,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-) -> Iterate:
+) -> LoopOp:
     states = len(operands) - num_scan_inputs
     kept = unchanged(body, list(zip(body.inputs, body.outputs[:states], strict=False)))
     scanned = [
-        _in_direction(lists.moved_axis(x, _nth(scan_input_axes, at), 0), _nth(scan_input_directions, at))
+        _in_direction(move_axis(known(x), _nth(scan_input_axes, at), 0), _nth(scan_input_directions, at))
         for at, x in enumerate(operands[states:])
     ]
 
-    def step(run: Run, values: list[Value], with_steps: Callable[[Value], Value]) -> list[Value]:
+    def step(run: RunGraph, values: list[Operand], with_steps: Callable[[Operand], Operand]) -> list[Operand]:
         (k,) = ints(values[0])
-        given = [*values[1:], *(array.pick(known(with_steps(x)), 0, k) for x in scanned)]
+        given = [*values[1:], *(array.index_axis(known(with_steps(x)), 0, k) for x in scanned)]
         return [constant(k + 1), *run(body, outer | dict(zip(body.inputs, given, strict=True)), body.outputs)]
 
-    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> list[Value]:
-        return [folded(np.less, constant(k), array.pick(shape_of(scanned[0]), 0, 0))]
+    def goes_on(run: RunGraph, at: Callable[[int], list[Operand]], k: int) -> list[Operand]:
+        return [fold(np.less, constant(k), array.index_axis(shape_of(scanned[0]), 0, 0))]
 
-    def finish(outputs: list[Value]) -> list[Value]:
+    def finish(outputs: list[Operand]) -> list[Operand]:
         return outputs[1 : 1 + states] + [
-            lists.moved_axis(_in_direction(y, _nth(scan_output_directions, at)), 0, _nth(scan_output_axes, at))
+            move_axis(_in_direction(y, _nth(scan_output_directions, at)), 0, _nth(scan_output_axes, at))
             if isinstance(y, Tensor)
             else y
             for at, y in enumerate(outputs[1 + states :])
@@ -83,7 +96,7 @@ def scan(
 
     start, shapes = [constant(0), *operands[:states]], [None, *body.inputs.values()]
     places = {at for at, same in enumerate(kept, 1) if same}
-    return Iterate(start, shapes, places, goes_on, step, finish)
+    return LoopOp(start, shapes, places, goes_on, step, finish)
 
 
 def _nth(settings: Sequence[int], at: int) -> int:
@@ -91,37 +104,37 @@ def _nth(settings: Sequence[int], at: int) -> int:
 
 
 def _in_direction(x: Tensor, backward: int) -> Tensor:
-    return array.cut(x, 0, slice(None, None, -1)) if backward else x
+    return array.slice_axis(x, 0, slice(None, None, -1)) if backward else x
 
 
-def _insert(items: Tensor, item: Value, position: Value | None = None, /) -> Tensor:
+def _insert(items: Tensor, item: Operand, position: Operand | None = None, /) -> Tensor:
     if position and ints(position) != [items.shape[0]]:
         raise ModelError("it is understood only where it adds an item at the end")
     return lists.with_item(items, items.shape[0], item)
 
 
-def _split(x: Tensor, sizes: Value | None = None, /, axis: int = 0, keepdims: int = 1) -> Tensor:
+def _split(x: Tensor, sizes: Operand | None = None, /, axis: int = 0, keepdims: int = 1) -> Tensor:
     if sizes and set(ints(sizes)) != {1}:
         raise ModelError("it is understood only where each item is one element of the axis")
-    items = lists.moved_axis(x, axis, 0)
+    items = move_axis(x, axis, 0)
     return unsqueeze(items, [x.axis(axis) + 1]) if sizes or keepdims else items
 
 
 def _joined(items: Tensor, /, axis: int, new_axis: int = 0) -> Tensor:
     if new_axis:
-        return lists.moved_axis(items, 0, axis)
+        return move_axis(items, 0, axis)
     axis %= items.ndim - 1
-    x = lists.moved_axis(items, 0, axis)
+    x = move_axis(items, 0, axis)
     return array.reshape(x, [*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]])
 
 
 LOOPS: dict[str, Callable[..., Any]] = {"Loop": loop, "Scan": scan}
-SEQUENCES: dict[str, Callable[..., Outcome]] = {
+SEQUENCES: dict[str, Callable[..., OpResult]] = {
     "ConcatFromSequence": _joined,
-    "SequenceAt": lambda items, index, /: array.pick(items, 0, ints(index)[0]),
-    "SequenceConstruct": lambda *items: array.concatenate([unsqueeze(known(x), [0]) for x in items], 0),
+    "SequenceAt": lambda items, index, /: array.index_axis(items, 0, ints(index)[0]),
+    "SequenceConstruct": lambda *items: array.stack(items, 0),
     "SequenceEmpty": lambda dtype=1: lists.reserved(0),
     "SequenceInsert": _insert,
-    "SequenceLength": lambda items, /: array.pick(shape_of(items), 0, 0),
+    "SequenceLength": lambda items, /: array.index_axis(shape_of(items), 0, 0),
     "SplitToSequence": _split,
 }

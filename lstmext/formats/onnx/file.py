@@ -14,25 +14,25 @@ import numpy as np
 from lstmext import limits
 from lstmext.errors import ModelError
 from lstmext.formats.graph.branches import inline_if
-from lstmext.formats.graph.model import Graph, Node, NodeKind
+from lstmext.formats.graph.model import Graph, GraphNode, NodeKind
 from lstmext.formats.onnx import recurrent_weights
-from lstmext.formats.onnx.array_ops import MAKING, MOVING
-from lstmext.formats.onnx.contrib_ops import FUSIONS
+from lstmext.formats.onnx.array_ops import ARRAY_OPS, CONSTANT_OPS
+from lstmext.formats.onnx.contrib_ops import CONTRIB_OPS
 from lstmext.formats.onnx.control_flow import LOOPS, SEQUENCES, unchanged
 from lstmext.formats.onnx.dequantisation import rewritten
 from lstmext.formats.onnx.external import load_external_data
-from lstmext.formats.onnx.math_ops import COMPUTING
+from lstmext.formats.onnx.math_ops import MATH_OPS
 from lstmext.formats.onnx.packed_sequences import leave_rows_in_place
 from lstmext.formats.onnx.protos import GraphProto, ModelProto, NodeProto, array_of, dtype_of, value_of
 from lstmext.formats.onnx.qdq import join_pairs, quantise
 from lstmext.formats.onnx.quantised_ops import QUANTISED
-from lstmext.formats.trace.ops.deferred import Outcome
-from lstmext.formats.trace.tensors import Value
+from lstmext.formats.trace.ops.deferred import OpResult
+from lstmext.formats.trace.tensors import Operand
 
-_OPERATORS = MOVING | MAKING | COMPUTING | SEQUENCES | FUSIONS | QUANTISED | {"QuantizeLinear": quantise}
+_OPERATORS = ARRAY_OPS | CONSTANT_OPS | MATH_OPS | SEQUENCES | CONTRIB_OPS | QUANTISED | {"QuantizeLinear": quantise}
 _QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 _KINDS: dict[str, NodeKind] = {
-    **dict.fromkeys(MOVING, "move"),
+    **dict.fromkeys(ARRAY_OPS, "move"),
     **dict.fromkeys((*recurrent_weights.GATES, _QUANTISED_LSTM), "recurrent"),
     **dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "ordering"),
     **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SplitToSequence"), "move"),
@@ -108,12 +108,12 @@ def _graph(proto: GraphProto, opset: int) -> Graph:
     return graph
 
 
-def _loop(proto: NodeProto, body: Graph) -> Node:
+def _loop(proto: NodeProto, body: Graph) -> GraphNode:
     """Its operands are its own, and then whatever its body reads from outside."""
     own, outer = list(proto.input), body.free_names()
     attributes = {one.name: value_of(one) for one in proto.attribute if one.name != "body"}
 
-    def describe(*operands: Value | None) -> Outcome:
+    def describe(*operands: Operand | None) -> OpResult:
         given = dict(zip(outer, operands[len(own) :], strict=True))
         return _called(LOOPS[proto.op_type], (body, given, *operands[: len(own)]), attributes)
 
@@ -123,15 +123,15 @@ def _loop(proto: NodeProto, body: Graph) -> Node:
     changing = [name for name, same in zip(states, unchanged(body, pairs), strict=False) if not same]
     carried = [name for name in changing if name not in outer and own.count(name) == changing.count(name)]
     name = proto.name or proto.output[0]
-    return Node(name, proto.op_type, own + outer, list(proto.output), describe, "loop", carried=carried)
+    return GraphNode(name, proto.op_type, own + outer, list(proto.output), describe, "loop", carried=carried)
 
 
 @cache
-def _check_call(function: Callable[..., Outcome], operands: int, attributes: tuple[str, ...]) -> None:
+def _check_call(function: Callable[..., OpResult], operands: int, attributes: tuple[str, ...]) -> None:
     inspect.signature(function).bind(*range(operands), **dict.fromkeys(attributes))
 
 
-def _called(function: Callable[..., Outcome], operands: Sequence[object], attributes: Mapping[str, Any]) -> Outcome:
+def _called(function: Callable[..., OpResult], operands: Sequence[object], attributes: Mapping[str, Any]) -> OpResult:
     try:
         _check_call(function, len(operands), tuple(attributes))
     except TypeError as error:
@@ -139,10 +139,10 @@ def _called(function: Callable[..., Outcome], operands: Sequence[object], attrib
     return function(*operands, **attributes)
 
 
-def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None] | None]) -> Node:
+def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None] | None]) -> GraphNode:
     op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
 
-    def describe(*operands: Value | None) -> Outcome:
+    def describe(*operands: Operand | None) -> OpResult:
         if (function := _OPERATORS.get(op)) is None:
             raise ModelError("this operator is not supported")
         attributes = {attribute.name: value_of(attribute) for attribute in proto.attribute}
@@ -158,7 +158,7 @@ def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None
 
     name, kind = proto.name or next((output for output in proto.output if output), op), _KINDS.get(op, "other")
     lengths = "".join(proto.input[4:5] if kind == "recurrent" else proto.input[1:2] if op == "GatherElements" else ())
-    return Node(name, op, list(proto.input), list(proto.output), describe, kind, op in _OPERATORS, lengths)
+    return GraphNode(name, op, list(proto.input), list(proto.output), describe, kind, op in _OPERATORS, lengths)
 
 
 def _check_no_projection(hidden_size: int | None, c_shapes: list[Sequence[int | None] | None]) -> None:

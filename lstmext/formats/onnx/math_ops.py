@@ -11,22 +11,22 @@ import numpy as np
 from lstmext.errors import ModelError
 from lstmext.formats.onnx import recurrent_weights
 from lstmext.formats.trace.ops import array, conv, elementwise, logic, matmul, norm, reduction
-from lstmext.formats.trace.ops.deferred import Compute, Outcome, Recur, arithmetic, axes_from, negated
+from lstmext.formats.trace.ops.deferred import OpResult, RecurrentOp, StageOp, arithmetic, axes_from, celu, negated
 from lstmext.formats.trace.ops.elementwise import LARGEST, activate, combine
 from lstmext.formats.trace.tensors import (
+    Operand,
     Tensor,
-    Value,
     constant,
-    fixed,
-    folded,
+    fold,
     ints,
     is_constant,
     is_data,
     known,
+    stored,
     transpose,
 )
 from lstmext.ir.fields import weight
-from lstmext.ir.stages import TANH, Activation, Dense, Operation, Scale, Softmax, Window
+from lstmext.ir.stages import Activation, Dense, Operation, Scale, Softmax, Window
 from lstmext.ir.stages.windows import Padding
 
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
@@ -41,25 +41,25 @@ _SMALLEST = float(np.finfo(np.float32).tiny)
 
 def _recurrent(
     op: str,
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    c: Value | None = None,
-    p: Value | None = None,
+    x: Operand,
+    w: Operand,
+    r: Operand,
+    b: Operand | None = None,
+    lengths: Operand | None = None,
+    h: Operand | None = None,
+    c: Operand | None = None,
+    p: Operand | None = None,
     /,
     **attributes: Any,
-) -> Recur:
+) -> RecurrentOp:
     if op != "LSTM" and (c or p):
         raise ModelError("it has more than six operands")
-    bias, peepholes = (None if value is None else fixed(value, name) for name, value in (("B", b), ("P", p)))
-    stage = recurrent_weights.read_layer(fixed(w, "W"), fixed(r, "R"), bias, peepholes, attributes, op)
+    bias, peepholes = (None if value is None else stored(value, name) for name, value in (("B", b), ("P", p)))
+    stage = recurrent_weights.read_layer(stored(w, "W"), stored(r, "R"), bias, peepholes, attributes, op)
     batch_first, count = recurrent_weights.read_flag(attributes, "layout"), len(stage.cells)
 
-    def of_cell(state: Value | None, index: int) -> Value | None:
-        return array.pick(state, int(batch_first), index) if isinstance(state, Tensor) else state
+    def of_cell(state: Operand | None, index: int) -> Operand | None:
+        return array.index_axis(state, int(batch_first), index) if isinstance(state, Tensor) else state
 
     def by_direction(value: Tensor) -> Tensor:
         split = array.reshape(value, [*value.shape[:-1], count, -1])
@@ -67,12 +67,19 @@ def _recurrent(
 
     states = [(of_cell(h, index), of_cell(c, index)) for index in range(count)]
     layout: Any = "batch-first" if batch_first else "time-major"
-    return Recur(x, stage, layout, lambda *outputs: list(map(by_direction, outputs)), states, lengths)
+    return RecurrentOp(x, stage, layout, lambda *outputs: list(map(by_direction, outputs)), states, lengths)
 
 
 def _gemm(
-    a: Value, b: Value, c: Value | None = None, /, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
-) -> Outcome:
+    a: Operand,
+    b: Operand,
+    c: Operand | None = None,
+    /,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> OpResult:
     if (
         transA
         or not is_constant(b)
@@ -81,66 +88,60 @@ def _gemm(
     ):
         product = matmul.einsum(f"{'ji' if transA else 'ij'},{'kj' if transB else 'jk'}->ik", [a, b])
         return combine("add", combine("multiply", product, alpha), combine("multiply", c, beta) if c else 0)
-    matrix = weight("its matrix", fixed(b, "its matrix"), ("rows", "columns"))
+    matrix = weight("its matrix", stored(b, "its matrix"), ("rows", "columns"))
     matrix = matrix if alpha == 1 else alpha * matrix.astype(np.float64)  # an unrolled file uses one many times
     weights = matrix if transB else matrix.T
-    bias = None if c is None else beta * np.broadcast_to(fixed(c, "its bias"), (1, len(weights)))[0].astype(np.float64)
-    return Compute(a, [Dense(weights, bias)], [-1])
+    bias = None if c is None else beta * np.broadcast_to(stored(c, "its bias"), (1, len(weights)))[0].astype(np.float64)
+    return StageOp(a, [Dense(weights, bias)], [-1])
 
 
-def _activation(function: str, defaults: tuple[float | None, ...]) -> Callable[..., Compute]:
+def _activation(function: str, defaults: tuple[float | None, ...]) -> Callable[..., StageOp]:
     first, second = (*defaults, 0.0, 0.0)[:2]
 
-    def describe(x: Value, /, alpha: float | None = first, beta: float | None = second) -> Compute:
-        return Compute(x, [Activation(function, 1.0 if alpha is None else alpha, beta or 0.0)])
+    def describe(x: Operand, /, alpha: float | None = first, beta: float | None = second) -> StageOp:
+        return StageOp(x, [Activation(function, 1.0 if alpha is None else alpha, beta or 0.0)])
 
     return describe
 
 
-def _selu(x: Value, /, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> Compute:
+def _selu(x: Operand, /, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> StageOp:
     if np.allclose([alpha, gamma], [_SELU_ALPHA, _SELU_GAMMA], 2e-7, 0):
-        return Compute(x, [Activation("selu")])
-    return Compute(x, [Activation("elu", alpha), Scale(np.array([gamma]))])
+        return StageOp(x, [Activation("selu")])
+    return StageOp(x, [Activation("elu", alpha), Scale(np.array([gamma]))])
 
 
-def _gelu(x: Value, /, approximate: bytes = b"none") -> Compute:
+def _gelu(x: Operand, /, approximate: bytes = b"none") -> StageOp:
     if approximate not in (b"none", b"tanh"):
         raise ModelError(f"its approximation {approximate!r} is not supported")
-    return Compute(x, [Activation("gelu_tanh" if approximate == b"tanh" else "gelu")])
+    return StageOp(x, [Activation("gelu_tanh" if approximate == b"tanh" else "gelu")])
 
 
-def _celu(x: Value, /, alpha: float = 1.0) -> Compute:
-    if alpha <= 0:
-        raise ModelError("its alpha is not positive")
-    return Compute(x, [Scale(np.array([1 / alpha])), Activation("elu", 1.0), Scale(np.array([alpha]))])
-
-
-def _softmax(logarithm: bool, x: Value, /, axis: int | None = None, flattens: bool = False) -> Compute:
+def _softmax(logarithm: bool, x: Operand, /, axis: int | None = None, flattens: bool = False) -> StageOp:
     """Before opset 13 it ran over `axis` and all the axes after it."""
     axis = (1 if flattens else -1) if axis is None else axis
-    return Compute(x, [Softmax(logarithm)], axes_from(x, axis) if flattens else [axis])
+    return StageOp(x, [Softmax(logarithm)], axes_from(x, axis) if flattens else [axis])
 
 
-def _clip(x: Value, low: Value | None = None, high: Value | None = None, /, **bounds: float) -> Outcome:
+def _clip(x: Operand, low: Operand | None = None, high: Operand | None = None, /, **bounds: float) -> OpResult:
     if is_constant(x):
         raised = combine("maximum", x, low or bounds["min"]) if low or "min" in bounds else x
         return combine("minimum", raised, high or bounds["max"]) if high or "max" in bounds else raised
-    least = bounds.get("min", -LARGEST) if low is None else fixed(low, "min").item()
-    most = bounds.get("max", LARGEST) if high is None else fixed(high, "max").item()
+    least = bounds.get("min", -LARGEST) if low is None else stored(low, "min").item()
+    most = bounds.get("max", LARGEST) if high is None else stored(high, "max").item()
     least, most = np.clip([least, most], -LARGEST, LARGEST).tolist()
-    return Compute(x, [Activation("clamp", min(least, most), most)])  # where the bounds cross, max wins
+    return StageOp(x, [Activation("clamp", min(least, most), most)])  # where the bounds cross, max wins
 
 
-def _variadic(operation: Operation, first: Value, /, *others: Value) -> Outcome:
+def _variadic(operation: Operation, first: Operand, /, *others: Operand) -> OpResult:
     if len(others) == 1:
         return arithmetic(operation, first, others[0])
     return reduce(lambda a, b: combine(operation, a, b), others, first)
 
 
 def _reduction(
-    function: Callable[[Value, Sequence[int], bool], Tensor],
-    x: Value,
-    given: Value | None = None,
+    function: Callable[[Operand, Sequence[int], bool], Tensor],
+    x: Operand,
+    given: Operand | None = None,
     /,
     axes: list[int] | None = None,
     keepdims: int = 1,
@@ -157,7 +158,7 @@ def _windows(
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
-) -> conv.Windows:
+) -> conv.WindowsByAxis:
     if auto_pad not in _AUTO_PADS:
         raise ModelError(f"its auto_pad {auto_pad!r} is not supported")
     rank, padding = len(kernel_shape), _AUTO_PADS[auto_pad]
@@ -167,36 +168,36 @@ def _windows(
     return {axis: Window(*sizes, padding) for axis, sizes in enumerate(settings, 2)}
 
 
-def _sliding(attributes: dict[str, Any]) -> conv.Windows:
+def _sliding(attributes: dict[str, Any]) -> conv.WindowsByAxis:
     if unknown := attributes.keys() - {"kernel_shape", "auto_pad", "pads", "strides", "dilations", "ceil_mode"}:
         raise ModelError(f"its attribute {min(unknown)} is not understood")
     return _windows(**attributes)
 
 
-def _conv(x: Value, w: Value, b: Value | None = None, /, group: int = 1, **attributes: Any) -> Compute:
-    weights = np.moveaxis(fixed(w, "its weights"), 1, -1)
+def _conv(x: Operand, w: Operand, b: Operand | None = None, /, group: int = 1, **attributes: Any) -> StageOp:
+    weights = np.moveaxis(stored(w, "its weights"), 1, -1)
     sliding = _sliding(attributes | {"kernel_shape": weights.shape[1:-1]})
-    return conv.convolution(x, weights, fixed(b, "its bias") if b else None, group, 1, sliding)
+    return conv.convolution(x, weights, stored(b, "its bias") if b else None, group, 1, sliding)
 
 
 def _pool(
     operation: Literal["mean", "max"],
-    x: Value,
+    x: Operand,
     /,
     kernel_shape: list[int],
     count_include_pad: int = 0,
     storage_order: int = 0,
     **attributes: Any,
-) -> Compute:
+) -> StageOp:
     return conv.pooling(x, operation, 1, _sliding(attributes | {"kernel_shape": kernel_shape}), bool(count_include_pad))
 
 
 def _batch_norm(
-    x: Value,
-    scale: Value,
-    shift: Value,
-    mean: Value,
-    variance: Value,
+    x: Operand,
+    scale: Operand,
+    shift: Operand,
+    mean: Operand,
+    variance: Operand,
     /,
     *,
     count: int,
@@ -205,30 +206,26 @@ def _batch_norm(
     training_mode: int = 0,
     is_test: int = 1,
     spatial: int = 1,
-) -> Outcome:
+) -> OpResult:
     """Before opset 14, further outputs were what asked for training mode."""
     if training_mode or count > 1 or not is_test:
         raise ModelError("it is in training mode, and so works across the rows")
     return norm.batch_norm(x, scale, shift, mean, variance, epsilon)
 
 
-def _sum_of_squares(x: Value, axes: Sequence[int], keep: bool) -> Tensor:
+def _sum_of_squares(x: Operand, axes: Sequence[int], keep: bool) -> Tensor:
     return reduction.reduce("sum", activate(x, Activation("square")), axes, keep)
-
-
-def _gated(x: Value, gate: Value, activation: Activation) -> Tensor:
-    return combine("multiply", x, activate(gate, activation))
 
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name.title(): partial(reduction.reduce, name) for name in reduction.REDUCERS},
-    "L1": partial(reduction.length, 1),
-    "L2": partial(reduction.length, 2),
+    "L1": partial(reduction.vector_norm, 1),
+    "L2": partial(reduction.vector_norm, 2),
     "LogSum": lambda *operands: activate(reduction.reduce("sum", *operands), Activation("log")),
     "LogSumExp": reduction.log_sum_exp,
     "SumSquare": _sum_of_squares,
 }
-COMPUTING: dict[str, Callable[..., Outcome]] = {
+MATH_OPS: dict[str, Callable[..., OpResult]] = {
     **{op: partial(_recurrent, op) for op in recurrent_weights.GATES},
     **{
         op: _activation(*entry)
@@ -241,16 +238,16 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "And": lambda a, b, /: combine("minimum", a, b),
     "AveragePool": partial(_pool, "mean"),
     "BatchNormalization": _batch_norm,
-    "Ceil": lambda x, /: folded(np.ceil, x),
-    "Celu": _celu,
+    "Ceil": lambda x, /: fold(np.ceil, x),
+    "Celu": celu,
     "Clip": _clip,
     "Conv": _conv,
     "Div": lambda a, b, /: arithmetic("divide", a, b),
     "Einsum": lambda *operands, equation: matmul.einsum(equation.decode(), operands),
-    "Equal": lambda a, b, /: elementwise.negation(elementwise.differs(a, b)),
-    "Erfc": lambda x, /: combine("subtract", 1, activate(x, Activation("erf"))),  # tf2onnx's own
-    "Floor": lambda x, /: folded(np.floor, x),
-    "GatherElements": lambda x, indices, /, axis=0: logic.last_within(x, indices, axis),
+    "Equal": lambda a, b, /: elementwise.equal(a, b),
+    "Erfc": lambda x, /: elementwise.erfc(x),  # tf2onnx's own
+    "Floor": lambda x, /: fold(np.floor, x),
+    "GatherElements": lambda x, indices, /, axis=0: logic.gather_last_step(x, indices, axis),
     "Gelu": _gelu,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x, /: reduction.reduce("mean", x, axes_from(x, 2)),
@@ -260,7 +257,7 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "GroupNormalization": lambda x, scale, shift, /, num_groups, epsilon=1e-5, stash_type=1: norm.group_norm(
         x, num_groups, scale, shift, epsilon
     ),
-    "HardSwish": lambda x, /: _gated(x, x, Activation("hard_sigmoid", 1 / 6, 0.5)),
+    "HardSwish": lambda x, /: elementwise.hard_swish(x),
     "InstanceNormalization": lambda x, scale, shift, /, epsilon=1e-5: norm.group_norm(x, None, scale, shift, epsilon),
     "LayerNormalization": lambda x, scale, shift=None, /, axis=-1, epsilon=1e-5, stash_type=1: norm.layer_norm(
         x, axes_from(x, axis), scale, shift, epsilon
@@ -268,17 +265,17 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "Less": lambda a, b, /: logic.compare("less", a, b),
     "LessOrEqual": lambda a, b, /: logic.compare("less_equal", a, b),
     "LogSoftmax": partial(_softmax, True),
-    "LpNormalization": lambda x, /, axis=-1, p=2: norm.unit_norm(x, axis, p, _SMALLEST),
+    "LpNormalization": lambda x, /, axis=-1, p=2: norm.unit_norm(x, [axis], p, _SMALLEST),
     "MatMul": lambda a, b, /: matmul.matmul(a, b),
     "Max": partial(_variadic, "maximum"),
     "MaxPool": partial(_pool, "max"),
     "Mean": lambda *parts: combine("divide", reduce(partial(combine, "add"), parts), len(parts)),
     "Min": partial(_variadic, "minimum"),
-    "Mish": lambda x, /: _gated(x, activate(x, Activation("softplus")), TANH),
-    "Mod": lambda a, b, /, fmod=0: folded(np.fmod if fmod else np.mod, a, b),
+    "Mish": lambda x, /: elementwise.mish(x),
+    "Mod": lambda a, b, /, fmod=0: fold(np.fmod if fmod else np.mod, a, b),
     "Mul": lambda a, b, /: arithmetic("multiply", a, b),
     "Neg": lambda a, /: negated(a),
-    "Not": lambda a, /: elementwise.negation(a),
+    "Not": lambda a, /: elementwise.logical_not(a),
     "Or": lambda a, b, /: combine("maximum", a, b),
     "PRelu": lambda x, slope, /: arithmetic("prelu", x, slope),
     "Pow": lambda a, b, /: elementwise.power(a, b),
@@ -290,6 +287,6 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "Softmax": partial(_softmax, False),
     "Sub": lambda a, b, /: arithmetic("subtract", a, b),
     "Sum": partial(_variadic, "add"),
-    "Swish": lambda x, /, alpha=1.0: _gated(x, combine("multiply", x, alpha), Activation("sigmoid")),
-    "Where": lambda condition, a, b, /: logic.choose(condition, a, b),
+    "Swish": lambda x, /, alpha=1.0: elementwise.swish(x, alpha),
+    "Where": lambda condition, a, b, /: logic.where(condition, a, b),
 }

@@ -12,9 +12,10 @@ import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph.interpreter import Trace
-from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.onnx.protos import NodeProto, value_of
-from lstmext.formats.trace.tensors import Tensor, Value, ints, is_uniform, known
+from lstmext.formats.trace.sizes import Axis
+from lstmext.formats.trace.tensors import Operand, Tensor, ints, is_uniform, known
 
 
 def leave_rows_in_place(graph: Graph, protos: dict[str, NodeProto]) -> None:
@@ -24,12 +25,14 @@ def leave_rows_in_place(graph: Graph, protos: dict[str, NodeProto]) -> None:
             graph.nodes = [new for old in graph.nodes for new in changes.get(old, [old])]
 
 
-def _without_sort(graph: Graph, sort: Node, protos: dict[str, NodeProto]) -> dict[Node, list[Node]] | None:
-    def attribute(node: Node, name: str, default: int) -> int:
+def _without_sort(
+    graph: Graph, sort: GraphNode, protos: dict[str, NodeProto]
+) -> dict[GraphNode, list[GraphNode]] | None:
+    def attribute(node: GraphNode, name: str, default: int) -> int:
         found = (one for one in protos.get(node.outputs[0], NodeProto()).attribute if one.name == name)
         return int(next(map(value_of, found), default))
 
-    def as_move(node: Node, inputs: list[str], output: str) -> Node:
+    def as_move(node: GraphNode, inputs: list[str], output: str) -> GraphNode:
         return replace(node, inputs=inputs, outputs=[output], describe=lambda x: x, kind="move", supported=True)
 
     # An order of the rows is stood in for by the lengths, which have its shape.
@@ -73,16 +76,16 @@ def _counts_up(graph: Graph, name: str) -> bool:
     return np.array_equal(joined := np.concatenate(numbers), np.arange(len(joined)))
 
 
-def _all_rows(lengths: Value, count: Value | None = None) -> Tensor:
+def _all_rows(lengths: Operand, count: Operand | None = None) -> Tensor:
     x = known(lengths)
     if x.ndim != 1 or (count and ints(count) != [x.shape[0]]):
         raise ModelError("it is understood only where it sorts all the rows")
     return x
 
 
-def _same_rows(axis: int, value: Value, order: Value) -> Tensor:
+def _same_rows(axis: int, value: Operand, order: Operand) -> Tensor:
     x = known(value)
-    is_alike = x.labels(axis) == ["batch"] and x.values.shape[axis] == 1
+    is_alike = x.labels(axis) == [Axis.BATCH] and x.values.shape[axis] == 1
     if x.shape[axis] != known(order).shape[0] or not (is_alike or (not x.labels(axis) and is_uniform(x.values, axis))):
         raise ModelError("it sorts something other than the rows by their lengths")
     return x

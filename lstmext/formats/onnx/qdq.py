@@ -10,46 +10,46 @@ from typing import Any
 import numpy as np
 
 from lstmext.errors import ModelError
-from lstmext.formats.graph.model import Graph, Node
-from lstmext.formats.graph.quantisation_bounds import Saturate, Saturation, bounds_of
+from lstmext.formats.graph.model import Graph, GraphNode
+from lstmext.formats.graph.quantisation_bounds import ApplyBounds, QuantisationBounds, bounds_of
 from lstmext.formats.onnx.protos import dtype_of
 from lstmext.formats.onnx.quantised_ops import dequantise, spread
-from lstmext.formats.trace.ops.deferred import Compute, Outcome
-from lstmext.formats.trace.tensors import Tensor, Value, constant, fixed, is_constant, known
+from lstmext.formats.trace.ops.deferred import OpResult, StageOp
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, is_constant, known, stored
 
 _SQUASHING = ("Sigmoid", "Softmax", "Tanh")
 _NEVER_NEGATIVE = ("Abs", "Clip", "HardSigmoid", "Mul", "Relu", "Sqrt")
 
 
 def quantise(
-    x: Value,
-    scale: Value,
-    zero: Value | None = None,
-    saturation: Saturate | None = None,
+    x: Operand,
+    scale: Operand,
+    zero: Operand | None = None,
+    saturation: ApplyBounds | None = None,
     /,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     saturate: int = 1,
-) -> Outcome:
+) -> OpResult:
     """Weights are rounded, and data is not."""
     unstated = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8)
-    dtype: Any = fixed(zero, "its zero point").dtype if zero else unstated
+    dtype: Any = stored(zero, "its zero point").dtype if zero else unstated
     if dtype.kind not in "iu":
         raise ModelError(f"it converts to {dtype.name}")
     if isinstance(x, Tensor) and is_constant(x) and not x.stretched:
         factor, offset = (spread(part, x, axis, block_size) for part in (scale, zero))
-        integers = np.clip(np.rint(fixed(x, "it") / factor.astype(np.float32)) + offset, *bounds_of(dtype, 1, 0))
+        integers = np.clip(np.rint(stored(x, "it") / factor.astype(np.float32)) + offset, *bounds_of(dtype, 1, 0))
         return dequantise(constant(integers), scale, zero, axis=axis, block_size=block_size)
     if known(scale).values.size != 1:
         raise ModelError("its data must have a single scale")
-    bounds = bounds_of(dtype, fixed(scale, "its scale").item(), fixed(zero, "its zero point").item() if zero else 0)
-    outcome = saturation(Compute(x, []), bounds) if saturation else x
-    return x if isinstance(outcome, Compute) and not outcome.stages else outcome
+    bounds = bounds_of(dtype, stored(scale, "its scale").item(), stored(zero, "its zero point").item() if zero else 0)
+    result = saturation(StageOp(x, []), bounds) if saturation else x
+    return x if isinstance(result, StageOp) and not result.stages else result
 
 
 def join_pairs(graph: Graph) -> None:
-    saturation = Saturation(graph, _SQUASHING, _NEVER_NEGATIVE)
+    saturation = QuantisationBounds(graph, _SQUASHING, _NEVER_NEGATIVE)
     scalings: dict[str, Sequence[str]] = {}  # the scale and zero point of each tensor that stands for integers
     for place, node in enumerate(graph.nodes):
         held = [scalings.get(name) for name in node.data]
@@ -70,24 +70,24 @@ def join_pairs(graph: Graph) -> None:
             graph.nodes[place] = replace(node, describe=_refused, kind="other")
 
 
-def _scaling(node: Node) -> list[str]:
+def _scaling(node: GraphNode) -> list[str]:
     return [*node.inputs, ""][1:3]
 
 
-def _only_moves(node: Node) -> bool:
+def _only_moves(node: GraphNode) -> bool:
     return (node.moves and node.op not in ("Cast", "CastLike", "If")) or node.op == "MaxPool"
 
 
-def _with_last(node: Node, last: Any, *operands: Value | None) -> Outcome:
+def _with_last(node: GraphNode, last: Any, *operands: Operand | None) -> OpResult:
     return node.describe(*operands, last)
 
 
-def _unchanged(x: Value, *scalings: Value | None) -> Value:
-    numbers = [fixed(part, "its scales and zero points").ravel() if part else 0 for part in scalings]
+def _unchanged(x: Operand, *scalings: Operand | None) -> Operand:
+    numbers = [stored(part, "its scales and zero points").ravel() if part else 0 for part in scalings]
     if not all(np.all(mine == theirs) for mine, theirs in zip(numbers[:2], numbers[2:], strict=True)):
         raise ModelError("its scale or zero point is not the one that the data was quantised with")
     return x
 
 
-def _refused(*_: Value | None) -> Value:
+def _refused(*_: Operand | None) -> Operand:
     raise ModelError("it computes on the integers that QuantizeLinear gives")

@@ -9,18 +9,18 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.onnx.math_ops import COMPUTING
+from lstmext.formats.onnx.math_ops import MATH_OPS
 from lstmext.formats.trace.ops import matmul
-from lstmext.formats.trace.ops.deferred import Compute, Outcome
+from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import combine
-from lstmext.formats.trace.ops.stagewise import carry_out
-from lstmext.formats.trace.tensors import Tensor, Value, constant, fixed, is_constant, is_zero, known, transpose
+from lstmext.formats.trace.ops.stagewise import as_tensor
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, is_constant, is_zero, known, stored, transpose
 from lstmext.ir.stages import Dense
 
 
-def spread(parameter: Value | None, x: Tensor, axis: int, block_size: int = 0) -> Array:
+def spread(parameter: Operand | None, x: Tensor, axis: int, block_size: int = 0) -> Array:
     """A scale or a zero point, to broadcast against x. An absent one is 0."""
-    values = np.zeros(1) if parameter is None else fixed(parameter, "its scales and zero points").astype(np.float64)
+    values = np.zeros(1) if parameter is None else stored(parameter, "its scales and zero points").astype(np.float64)
     if values.size == 1:
         return values.reshape(())
     if block_size:
@@ -29,74 +29,85 @@ def spread(parameter: Value | None, x: Tensor, axis: int, block_size: int = 0) -
 
 
 def dequantise(
-    value: Value, scale: Value, zero: Value | None = None, /, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    value: Operand,
+    scale: Operand,
+    zero: Operand | None = None,
+    /,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Tensor:
     x = known(value)
     factor, offset = (spread(part, x, axis, block_size) for part in (scale, zero))
     if not x.is_data:
-        return constant(((fixed(x, "it").astype(np.float64) - offset) * factor).astype(np.float32))
+        return constant(((stored(x, "it").astype(np.float64) - offset) * factor).astype(np.float32))
     return combine("multiply", combine("subtract", x, constant(offset)), constant(factor))
 
 
-def _lstm(x: Value, w: Value, r: Value, *operands: Value | None, **attributes: Any) -> Outcome:
+def _lstm(x: Operand, w: Operand, r: Operand, *operands: Operand | None, **attributes: Any) -> OpResult:
     """W and R are (directions, inputs, gates), with scales for each direction or each column."""
 
-    def real(matrix: Value, *parameters: Value | None) -> Tensor:
-        integers = fixed(matrix, "its weights").astype(np.float32)
-        scale, zero = (fixed(part, "its scales and zero points") for part in parameters)
+    def real(matrix: Operand, *parameters: Operand | None) -> Tensor:
+        integers = stored(matrix, "its weights").astype(np.float32)
+        scale, zero = (stored(part, "its scales and zero points") for part in parameters)
         scale, zero = (part.reshape(len(part) if part.ndim else 1, 1, -1) for part in (scale, zero))
         return transpose(constant((integers - zero) * scale), [0, 2, 1])
 
     if len(operands) != 9:
         raise ModelError("it must have twelve operands")
-    return COMPUTING["LSTM"](x, real(w, *operands[5:7]), real(r, *operands[7:]), *operands[:5], **attributes)
+    return MATH_OPS["LSTM"](x, real(w, *operands[5:7]), real(r, *operands[7:]), *operands[:5], **attributes)
 
 
 def _matmul(
-    a: Value,
-    b: Value,
-    a_scale: Value | None = None,
-    b_scale: Value | None = None,
-    a_zero: Value | None = None,
-    b_zero: Value | None = None,
-    bias: Value | None = None,
+    a: Operand,
+    b: Operand,
+    a_scale: Operand | None = None,
+    b_scale: Operand | None = None,
+    a_zero: Operand | None = None,
+    b_zero: Operand | None = None,
+    bias: Operand | None = None,
     /,
-) -> Outcome:
-    def real(x: Value, scale: Value | None, zero: Value | None, axis: int) -> Value:
+) -> OpResult:
+    def real(x: Operand, scale: Operand | None, zero: Operand | None, axis: int) -> Operand:
         is_real = not is_constant(x) and is_zero(zero or constant(0)) and is_zero(combine("subtract", scale or 1, 1))
         return x if is_real else dequantise(x, scale or constant(1.0), zero, axis=axis)
 
     match product := matmul.matmul(real(a, a_scale, a_zero, -2), real(b, b_scale, b_zero, -1)):
-        case Compute(stages=[Dense() as dense]) if bias:
-            biases = np.broadcast_to(fixed(bias, "its bias").ravel(), len(dense.weights))
-            return Compute(product.source, [Dense(dense.weights, biases)], product.axes)
-        case Tensor() | Compute() if bias:
-            return combine("add", carry_out(product) if isinstance(product, Compute) else product, bias)
+        case StageOp(stages=[Dense() as dense]) if bias:
+            biases = np.broadcast_to(stored(bias, "its bias").ravel(), len(dense.weights))
+            return StageOp(product.source, [Dense(dense.weights, biases)], product.axes)
+        case Tensor() | StageOp() if bias:
+            return combine("add", as_tensor(product), bias)
     return product
 
 
 def _conv(
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    scale: Value | None = None,
+    x: Operand,
+    w: Operand,
+    x_zero: Operand | None = None,
+    w_zero: Operand | None = None,
+    scale: Operand | None = None,
     /,
     **rest: Any,
-) -> Outcome:
+) -> OpResult:
     if x_zero and not is_zero(x_zero):
         raise ModelError("its input must come from DynamicQuantizeLinear")
-    return COMPUTING["Conv"](x, dequantise(w, scale or constant(1.0), w_zero, axis=0), **rest)
+    return MATH_OPS["Conv"](x, dequantise(w, scale or constant(1.0), w_zero, axis=0), **rest)
 
 
 def _scaled_matmul(
-    a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None, scale: Value | None = None, /
-) -> Outcome:
+    a: Operand,
+    b: Operand,
+    a_zero: Operand | None = None,
+    b_zero: Operand | None = None,
+    scale: Operand | None = None,
+    /,
+) -> OpResult:
     return _matmul(a, b, None, scale, a_zero, b_zero)
 
 
 # The fifth operand of ConvInteger and MatMulInteger is the factor that `rewriting` finds after them.
-QUANTISED: dict[str, Callable[..., Outcome]] = {
+QUANTISED: dict[str, Callable[..., OpResult]] = {
     "ConvInteger": _conv,
     "DequantizeLinear": dequantise,
     "MatMulInteger": _scaled_matmul,

@@ -12,7 +12,7 @@ from lstmext.formats.common import selection
 from lstmext.formats.common.named_tensors import Setting
 from lstmext.formats.state_dict import quantised, reparametrised, suggestion
 from lstmext.formats.state_dict.connections import Wiring
-from lstmext.formats.state_dict.parts import Part, group, is_lstm
+from lstmext.formats.state_dict.parts import PartTensors, group, is_lstm
 from lstmext.formats.state_dict.select import likely_readings, read_chain, resolve, with_readings
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
@@ -34,7 +34,7 @@ def read(mapping: Mapping[str, Any], select: str | None, keeps_order: bool = Tru
     stated = tensors.get("batch_first")  # a whole module's own is a Setting, which stays with its cells
     batch_first = None if isinstance(stated, Setting | None) else _layout(tensors.pop("batch_first"))
     keeps_order = keeps_order and list(tensors) != sorted(tensors)
-    parts: Mapping[str, Part] = group(reparametrised.merge(quantised.unpack(tensors)))
+    parts: Mapping[str, PartTensors] = group(reparametrised.merge(quantised.unpack(tensors)))
     if select is None and (len(parts) != 1 or not is_lstm(*parts.values())):
         raise _unplaced(parts, keeps_order)
     words = [selection.Word(name) for name in parts] if select is None else selection.split(select)
@@ -52,7 +52,7 @@ def _layout(value: Any) -> bool:
     return bool(flag.item())
 
 
-def _unplaced(parts: Mapping[str, Part], keeps_order: bool) -> ModelError:
+def _unplaced(parts: Mapping[str, PartTensors], keeps_order: bool) -> ModelError:
     if not parts:
         return ModelError("there are no tensors")
     readings = likely_readings(parts)

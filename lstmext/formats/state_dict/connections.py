@@ -6,7 +6,16 @@ from itertools import pairwise
 
 from lstmext.formats.common.named_tensors import Setting, holds_floats, shape_of
 from lstmext.formats.common.selection import BUILT_IN, Word, built_in
-from lstmext.formats.state_dict.parts import NORMS, SEQUENTIALS, WEIGHTLESS, Layer, Part, describe, is_lstm, setting
+from lstmext.formats.state_dict.parts import (
+    NORMS,
+    SEQUENTIALS,
+    WEIGHTLESS,
+    PartKind,
+    PartTensors,
+    describe,
+    is_lstm,
+    setting,
+)
 from lstmext.ir.stages import IDENTITY
 
 _NUMBERED = re.compile(r"((?:.*?\.)??)\d+(?:\.|$)")  # as nn.Sequential names its layers
@@ -25,7 +34,7 @@ def numbered_before(first: str, second: str) -> bool:
 class Wiring:
     """A state dict lists its modules as they were made, which is usually as they run, unless its keys were sorted."""
 
-    def __init__(self, parts: Mapping[str, Part], keeps_order: bool) -> None:
+    def __init__(self, parts: Mapping[str, PartTensors], keeps_order: bool) -> None:
         self._parts = parts
         self.layers = {name: describe(part) for name, part in parts.items()}
         # An LSTM's own tensors are never in alphabetical order until something sorts them.
@@ -104,7 +113,7 @@ class Wiring:
             return BUILT_IN[word] != IDENTITY
         return bool(built_in(word, ()) == built_in(module.word, ()))
 
-    def _only_embeds(self, name: str, earlier: Layer) -> bool:
+    def _only_embeds(self, name: str, earlier: PartKind) -> bool:
         """Whether it fits as an LSTM's embedding and not after it, and so was merely made late."""
         table = self.layers[name]
         fits = earlier.kind == "recurrent" and earlier.inputs == table.inputs != earlier.outputs
@@ -118,6 +127,6 @@ class Wiring:
         ]
 
 
-def _is_learned(name: str, parts: Mapping[str, Part]) -> bool:
+def _is_learned(name: str, parts: Mapping[str, PartTensors]) -> bool:
     """Whether a tensor of no known kind belongs to a module, as a hand-written norm's gamma does."""
     return "." in name and all(holds_floats(value) for value in parts[name].values() if not isinstance(value, Setting))

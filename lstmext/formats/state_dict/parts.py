@@ -18,7 +18,7 @@ WEIGHTLESS = "(weightless)"
 SEQUENTIALS = "(sequentials)"  # how many of the modules straight around it are an nn.Sequential
 IS_DENSE = "(dense)"  # a matrix without a bias is no embedding
 
-Part = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is ""
+PartTensors = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is ""
 
 
 class Weightless(NamedTuple):
@@ -27,7 +27,7 @@ class Weightless(NamedTuple):
     needs_vector: bool = False  # it works along axis 1, which holds the features only after the steps are pooled
 
 
-class Layer(NamedTuple):
+class PartKind(NamedTuple):
     """What a part is, as far as its names and shapes tell."""
 
     kind: str  # recurrent, one of NORMS, matrix, tensor, weightless, or the name of something that is not supported
@@ -50,16 +50,16 @@ def is_weight_name(name: str) -> bool:
     return name in ("weight", "bias") or is_lstm_name(name)
 
 
-def is_lstm(part: Part) -> bool:
+def is_lstm(part: PartTensors) -> bool:
     return any(map(is_lstm_name, part))
 
 
-def setting(part: Part, key: str) -> Any:
+def setting(part: PartTensors, key: str) -> Any:
     value = part.get(key)
     return value.value if isinstance(value, Setting) else None
 
 
-def with_settings(word: Word, part: Part) -> Part:
+def with_settings(word: Word, part: PartTensors) -> PartTensors:
     """The part, with what select says of it in the words of PyTorch's constructors."""
     layer, keys = describe(part) if word.settings else None, list[str]()
     if layer and layer.kind == "recurrent":
@@ -75,8 +75,8 @@ def with_settings(word: Word, part: Part) -> Part:
     return part | {key: Setting(value) for key, value in settings.items()}
 
 
-def group(mapping: Mapping[str, Any]) -> dict[str, Part]:
-    parts: dict[str, Part] = {}
+def group(mapping: Mapping[str, Any]) -> dict[str, PartTensors]:
+    parts: dict[str, PartTensors] = {}
     for key, value in mapping.items():
         prefix, _, name = str(key).rpartition(".")
         is_setting = name in arm.SETTINGS or isinstance(value, Setting)
@@ -86,12 +86,12 @@ def group(mapping: Mapping[str, Any]) -> dict[str, Part]:
     return parts
 
 
-def prefix_of(name: str, part: Part) -> str:
+def prefix_of(name: str, part: PartTensors) -> str:
     """What comes before its tensors' short names in their keys."""
     return "" if name == ROOT else name + "." * ("" not in part)
 
 
-def read_stages(name: str, part: Part, first: bool) -> list[Stage]:
+def read_stages(name: str, part: PartTensors, first: bool) -> list[Stage]:
     tensors = Tensors(part, prefix_of(name, part))
     stages: list[Stage]
     if module := setting(part, WEIGHTLESS):
@@ -118,34 +118,34 @@ def read_stages(name: str, part: Part, first: bool) -> list[Stage]:
     return stages
 
 
-def describe(part: Part) -> Layer:
+def describe(part: PartTensors) -> PartKind:
     if is_lstm(part):
         return _describe_recurrent(part)
     if module := setting(part, WEIGHTLESS):
-        return Layer("weightless", module.kind)
+        return PartKind("weightless", module.kind)
     main = part.get("weight", next(iter(part.values())))
     shape = shape_of(main)
     sizes = " x ".join(map(str, shape)) or "scalar"
     if "running_mean" in part or ("weight" in part and len(shape) == 1):
         kind = "BatchNorm" if "running_mean" in part else "LayerNorm" if "bias" in part else "vector of weights"
         width = shape[0] if shape else 0
-        return Layer(kind, f"{kind} {sizes}", width, width)
+        return PartKind(kind, f"{kind} {sizes}", width, width)
     if "weight" in part and len(shape) > 2:
-        return Layer("convolution", f"convolution {sizes}")
+        return PartKind("convolution", f"convolution {sizes}")
     if len(shape) == 2 and holds_floats(main):
-        return Layer("matrix", sizes, shape[1], shape[0], "bias" in part, "" in part)
+        return PartKind("matrix", sizes, shape[1], shape[0], "bias" in part, "" in part)
     if len(shape) == 2 and "weight" in part:
-        return Layer(f"{type_name(main)} matrix", f"{type_name(main)} {sizes}")
-    return Layer("tensor", sizes)
+        return PartKind(f"{type_name(main)} matrix", f"{type_name(main)} {sizes}")
+    return PartKind("tensor", sizes)
 
 
-def _describe_recurrent(part: Part) -> Layer:
+def _describe_recurrent(part: PartTensors) -> PartKind:
     try:
         layers = [stage for stage in read_stages(ROOT, part, first=False) if isinstance(stage, Recurrent)]
     except ModelError:
         types = [type_name(value) for name, value in part.items() if is_lstm_name(name) and not holds_floats(value)]
         kind = f"{types[0] if types else 'incomplete or damaged'} LSTM"
-        return Layer(kind, kind)
+        return PartKind(kind, kind)
     cells, inputs, outputs = layers[0].cells, layers[0].input_size, layers[-1].output_size
     name = f"{'bidirectional ' * (len(cells) == 2)}{cells[0].family.upper()}"
-    return Layer("recurrent", f"{name} {inputs} -> {outputs}", inputs, outputs)
+    return PartKind("recurrent", f"{name} {inputs} -> {outputs}", inputs, outputs)

@@ -13,7 +13,7 @@ from lstmext.formats.state_dict import quantised, unmerged
 from lstmext.formats.state_dict.parts import (
     SEQUENTIALS,
     WEIGHTLESS,
-    Part,
+    PartTensors,
     describe,
     read_stages,
     setting,
@@ -28,7 +28,7 @@ _POOLINGS = {"last", "final", "mean", "max", "flatten"}
 _MOST_UNSETTLED = 4  # whose readings are all tried
 
 
-def resolve(words: Sequence[Word], parts: Mapping[str, Part]) -> tuple[list[Word], Mapping[str, Part]]:
+def resolve(words: Sequence[Word], parts: Mapping[str, PartTensors]) -> tuple[list[Word], Mapping[str, PartTensors]]:
     """The parts' own names, and the parts with the readings that the words or the chain's widths settle."""
     names, readings = list[Word](), {}
     for word in words:
@@ -53,11 +53,11 @@ def resolve(words: Sequence[Word], parts: Mapping[str, Part]) -> tuple[list[Word
     return names, (fitting or tried)[0]
 
 
-def with_readings(parts: Mapping[str, Part], readings: Mapping[str, str]) -> Mapping[str, Part]:
+def with_readings(parts: Mapping[str, PartTensors], readings: Mapping[str, str]) -> Mapping[str, PartTensors]:
     return {**parts, **{name: quantised.settled(parts[name], reading) for name, reading in readings.items()}}
 
 
-def likely_readings(parts: Mapping[str, Part]) -> dict[str, str]:
+def likely_readings(parts: Mapping[str, PartTensors]) -> dict[str, str]:
     """Two directions are likely where another layer takes twice a cell's width."""
     unsettled = [name for name, part in parts.items() if quantised.UNSETTLED in part]
     layers = {name: describe(part) for name, part in parts.items()} if unsettled else {}
@@ -65,7 +65,7 @@ def likely_readings(parts: Mapping[str, Part]) -> dict[str, str]:
     return {name: READINGS[2 * layers[name].outputs in taken] for name in unsettled}
 
 
-def _find(name: str, parts: Mapping[str, Part]) -> list[str]:
+def _find(name: str, parts: Mapping[str, PartTensors]) -> list[str]:
     """The parts at or below a prefix, or else the name itself. Only those of an nn.Sequential may be several."""
     below = [part for part in parts if part == name or part.startswith(name + ".")]
     if below and all(
@@ -82,7 +82,7 @@ def _find(name: str, parts: Mapping[str, Part]) -> list[str]:
     return below or [name]
 
 
-def read_chain(names: Sequence[Word], parts: Mapping[str, Part]) -> Spec:
+def read_chain(names: Sequence[Word], parts: Mapping[str, PartTensors]) -> Spec:
     stages: list[Stage] = []
     layouts = set()
     for place, name in enumerate(names):

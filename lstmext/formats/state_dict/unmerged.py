@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from lstmext.errors import ModelError, listed
-from lstmext.formats.state_dict.parts import ROOT, Part, is_lstm_name, prefix_of
+from lstmext.formats.state_dict.parts import ROOT, PartTensors, is_lstm_name, prefix_of
 
 _LORA = re.compile(r"(?:^|[._])lora_(?:embedding_)?(?:a|b|up|down)(?![a-z])", re.IGNORECASE)
 _ENDING = re.compile(r"(.+?)[._](?:scales?|scale_inv|zero_points?|absmax|SCB|mask|orig|[guv])")
@@ -25,7 +25,7 @@ def is_adapter(key: str) -> bool:
     return bool(_LORA.search(key))
 
 
-def check_whole(name: str, parts: Mapping[str, Part]) -> None:
+def check_whole(name: str, parts: Mapping[str, PartTensors]) -> None:
     if is_piece(name):
         problem = f"{name} is only a piece of a weight"
     elif others := _beside(name, parts):
@@ -38,7 +38,7 @@ def check_whole(name: str, parts: Mapping[str, Part]) -> None:
     )
 
 
-def _beside(name: str, parts: Mapping[str, Part]) -> list[str]:
+def _beside(name: str, parts: Mapping[str, PartTensors]) -> list[str]:
     """The other parts that belong to this one's weights."""
     part = parts[name]
     keys = {prefix_of(name, part) + short for short in part}

@@ -7,24 +7,24 @@ from dataclasses import replace
 
 from lstmext.errors import ModelError
 from lstmext.formats.graph import lists
-from lstmext.formats.graph.model import Graph, Node
+from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.ops.deferred import Iterate, Outcome, Run
-from lstmext.formats.trace.tensors import Value, ints
+from lstmext.formats.trace.ops.deferred import LoopOp, OpResult, RunGraph
+from lstmext.formats.trace.tensors import Operand, ints
 
 
-def while_loop(condition: Graph, body: Graph, *initial: Value) -> Iterate:
-    def goes_on(run: Run, at: Callable[[int], list[Value]], k: int) -> list[Value]:
+def while_loop(condition: Graph, body: Graph, *initial: Operand) -> LoopOp:
+    def goes_on(run: RunGraph, at: Callable[[int], list[Operand]], k: int) -> list[Operand]:
         return run(condition, dict(zip(condition.inputs, at(k), strict=True)), condition.outputs)
 
-    def step(run: Run, values: list[Value], _: Callable[[Value], Value]) -> list[Value]:
+    def step(run: RunGraph, values: list[Operand], _: Callable[[Operand], Operand]) -> list[Operand]:
         return run(body, dict(zip(body.inputs, values, strict=True)), body.outputs)
 
     unchanged = {at for at, name in enumerate(body.inputs) if name == body.outputs[at]}
-    return Iterate(initial, list(body.inputs.values()), unchanged, goes_on, step, list)
+    return LoopOp(initial, list(body.inputs.values()), unchanged, goes_on, step, list)
 
 
-def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[Node, str]) -> None:
+def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[GraphNode, str]) -> None:
     """A variable that starts at zero becomes an input and an output, and any other its first value."""
     setup = setup or Graph()
     variables, starts = (
@@ -54,13 +54,13 @@ def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[Node, 
     graph.outputs += [value for name, value in latest.items() if name in graph.variables and value not in graph.outputs]
 
 
-LISTS: dict[str, Callable[..., Outcome]] = {
+LISTS: dict[str, Callable[..., OpResult]] = {
     "CUSTOM FlexTensorListFromTensor": lambda _, x, shape: x,
-    "CUSTOM FlexTensorListGetItem": lambda _, items, index, shape: array.pick(items, 0, ints(index)[0]),
+    "CUSTOM FlexTensorListGetItem": lambda _, items, index, shape: array.index_axis(items, 0, ints(index)[0]),
     "CUSTOM FlexTensorListStack": lambda _, items, shape: items,
     "READ_VARIABLE": lambda _, x: x,
 }
-FILLING: dict[str, Callable[..., Outcome]] = {
+FILLING: dict[str, Callable[..., OpResult]] = {
     "CUSTOM FlexTensorListReserve": lambda _, shape, count: lists.reserved(ints(count)[0]),
     "CUSTOM FlexTensorListSetItem": lambda _, items, index, item: lists.with_item(items, ints(index)[0], item),
     "DYNAMIC_UPDATE_SLICE": lambda _, *operands: lists.with_rows_replaced(*operands),

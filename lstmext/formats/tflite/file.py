@@ -12,10 +12,10 @@ import tflite
 
 from lstmext import limits
 from lstmext.errors import ModelError
-from lstmext.formats.graph.model import Graph, Node, NodeKind
-from lstmext.formats.tflite.array_ops import MAKING, MOVING
+from lstmext.formats.graph.model import Graph, GraphNode, NodeKind
+from lstmext.formats.tflite.array_ops import ARRAY_OPS, CONSTANT_OPS
 from lstmext.formats.tflite.control_flow import FILLING, LISTS, while_loop, without_variables
-from lstmext.formats.tflite.math_ops import COMPUTING, RECURRENT
+from lstmext.formats.tflite.math_ops import MATH_OPS, RECURRENT
 from lstmext.formats.tflite.quantisation import as_real_numbers
 from lstmext.formats.tflite.tensors import (
     bounds,
@@ -27,14 +27,14 @@ from lstmext.formats.tflite.tensors import (
     type_of,
     vector,
 )
-from lstmext.formats.trace.ops.deferred import Outcome
-from lstmext.formats.trace.tensors import Value
+from lstmext.formats.trace.ops.deferred import OpResult
+from lstmext.formats.trace.tensors import Operand
 
 _OPERATOR_NAMES, _OPTION_NAMES = names_in(tflite.BuiltinOperator), names_in(tflite.BuiltinOptions)
-_OPERATORS = RECURRENT | MOVING | MAKING | COMPUTING | LISTS | FILLING
+_OPERATORS = RECURRENT | ARRAY_OPS | CONSTANT_OPS | MATH_OPS | LISTS | FILLING
 _PRODUCTS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "BATCH_MATMUL")
 _KINDS: dict[str, NodeKind] = {
-    **dict.fromkeys(MOVING, "move"),
+    **dict.fromkeys(ARRAY_OPS, "move"),
     **dict.fromkeys(RECURRENT, "recurrent"),
     **dict.fromkeys(("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"), "lookup"),
     **dict.fromkeys(("CONCATENATION", "PACK"), "join"),
@@ -51,7 +51,7 @@ class File:
             raise ModelError("the file does not start as a TFLite model does")
         self._data, self._model = data, tflite.Model.GetRootAs(data, 0)
         self._graphs: dict[int, Graph] = {}
-        self._variables: dict[Node, str] = {}  # that each VAR_HANDLE stands for
+        self._variables: dict[GraphNode, str] = {}  # that each VAR_HANDLE stands for
         self._setup: int | None = None  # the subgraph that gives the variables their first values
         self._dequantised = False
 
@@ -99,7 +99,7 @@ class File:
         products = [node for node in graph.nodes if node.kind == "recurrent" or node.op in _PRODUCTS]
         self._dequantised |= any(bounds(tensors[name]) for one in products for name in one.inputs if name)
 
-    def _node(self, operator: Any, inputs: list[str], outputs: list[str], tensors: Mapping[str, Any]) -> Node:
+    def _node(self, operator: Any, inputs: list[str], outputs: list[str], tensors: Mapping[str, Any]) -> GraphNode:
         code = self._model.OperatorCodes(operator.OpcodeIndex())
         op = _OPERATOR_NAMES.get(code.BuiltinCode(), f"operator {code.BuiltinCode()}")
         if op == "CUSTOM":
@@ -114,27 +114,27 @@ class File:
         def checked_options() -> Any:
             result = tensors[outputs[0]]
             if op not in LISTS | FILLING:
-                check_integers(op, op in MOVING, [tensors[name] for name in inputs if name], result)
+                check_integers(op, op in ARRAY_OPS, [tensors[name] for name in inputs if name], result)
             return type_of(result) if op == "CAST" else _options(operator)  # a cast's may be left out
 
-        def describe(*operands: Value | None) -> Outcome:
+        def describe(*operands: Operand | None) -> OpResult:
             if function is None:
                 raise ModelError("this operator is not supported")
             return function(checked_options(), *operands)
 
         name, kind = outputs[0] if outputs else op, _KINDS.get(op, "other")
-        node = Node(name, op, inputs, outputs, describe, kind, bool(function))
+        node = GraphNode(name, op, inputs, outputs, describe, kind, bool(function))
         if op == "VAR_HANDLE":
             self._variables[node] = bytes(_options(operator).SharedName() or b"").decode(errors="replace")
         if op == "CALL_ONCE":
             self._setup = _options(operator).InitSubgraphIndex()
         return node
 
-    def _loop(self, options: Any, inputs: list[str], outputs: list[str]) -> Node:
+    def _loop(self, options: Any, inputs: list[str], outputs: list[str]) -> GraphNode:
         condition, body = self._graph(options.CondSubgraphIndex()), self._graph(options.BodySubgraphIndex())
         kept = {name for name, old, new in zip(inputs, body.inputs, body.outputs, strict=True) if old == new}
         describe = partial(while_loop, condition, body)
-        return Node(outputs[0], "WHILE", inputs, outputs, describe, "loop", carried=list(set(inputs) - kept))
+        return GraphNode(outputs[0], "WHILE", inputs, outputs, describe, "loop", carried=list(set(inputs) - kept))
 
 
 def _options(operator: Any) -> Any:

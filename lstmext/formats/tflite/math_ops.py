@@ -15,9 +15,9 @@ from lstmext.formats.common import arm
 from lstmext.formats.common.named_tensors import Tensors
 from lstmext.formats.tflite.tensors import names_in
 from lstmext.formats.trace.ops import array, conv, elementwise, logic, matmul, norm, reduction
-from lstmext.formats.trace.ops.deferred import Compute, Outcome, Recur, arithmetic, negated
-from lstmext.formats.trace.ops.elementwise import activate, combine
-from lstmext.formats.trace.tensors import Tensor, Value, constant, fixed, folded, ints, known, transpose, unsqueeze
+from lstmext.formats.trace.ops.deferred import OpResult, RecurrentOp, StageOp, arithmetic, followed_by, negated
+from lstmext.formats.trace.ops.elementwise import combine
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold, ints, known, stored, transpose, unsqueeze
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import IDENTITY, Activation, Cell, Dense, Operation, Recurrent, Scale, Softmax, Stage, Window
 from lstmext.ir.stages.windows import Padding
@@ -30,20 +30,18 @@ def _activation_name(options: Any) -> str:
     return _ACTIVATION_NAMES.get(code, f"code {code}").lower()
 
 
-def fused(options: Any, outcome: Outcome) -> Outcome:
+def fused(options: Any, result: OpResult) -> OpResult:
     if (name := _activation_name(options)) == "none":
-        return outcome
+        return result
     # The float kernels can only clamp their result: ADD passes over a fused tanh in silence.
-    if name.startswith("relu") and isinstance(outcome, Compute):
-        return replace(outcome, stages=[*outcome.stages, arm.ACTIVATIONS[name]])
-    if name.startswith("relu") and isinstance(outcome, Tensor):
-        return activate(outcome, arm.ACTIVATIONS[name])
-    raise ModelError(f"its fused activation {name} is not supported")
+    if not name.startswith("relu"):
+        raise ModelError(f"its fused activation {name} is not supported")
+    return followed_by(result, arm.ACTIVATIONS[name])
 
 
-def _cell(options: Any, weights: Sequence[Value | None], norm_weights: Sequence[Value | None] = ()) -> Cell:
+def _cell(options: Any, weights: Sequence[Operand | None], norm_weights: Sequence[Operand | None] = ()) -> Cell:
     operands = [*zip(arm.WEIGHTS, weights, strict=True), *zip(arm.NORM_WEIGHTS, norm_weights, strict=False)]
-    values: dict[str, Any] = {name: fixed(value, name) for name, value in operands if value}
+    values: dict[str, Any] = {name: stored(value, name) for name, value in operands if value}
     values |= {
         "activation": _activation_name(options),
         "cell_clip": options.CellClip(),
@@ -52,41 +50,41 @@ def _cell(options: Any, weights: Sequence[Value | None], norm_weights: Sequence[
     return arm.read_cell(Tensors(values))
 
 
-def _lstm(step: bool, options: Any, x: Value, *operands: Value | None) -> Recur:
+def _lstm(step: bool, options: Any, x: Operand, *operands: Operand | None) -> RecurrentOp:
     if len(operands) not in (19, 23) or (not step and options.DiagonalRecurrentTensors()):
         raise ModelError("only the full kernel, with 20 or 24 operands and whole recurrent matrices, is supported")
     layer = Recurrent((_cell(options, operands[:17], operands[19:]),))
     layout: Any = "step" if step else "time-major" if options.TimeMajor() else "batch-first"
-    return Recur(x, layer, layout, lambda y, h, c: [y], [(operands[17], operands[18])])
+    return RecurrentOp(x, layer, layout, lambda y, h, c: [y], [(operands[17], operands[18])])
 
 
-def _bidirectional_lstm(options: Any, x: Value, *operands: Value | None) -> Recur:
+def _bidirectional_lstm(options: Any, x: Operand, *operands: Operand | None) -> RecurrentOp:
     if any(operands[38:]):
         raise ModelError("its auxiliary input is not supported")
     forward, backward = _cell(options, operands[:17]), replace(_cell(options, operands[17:34]), backward=True)
     halves = (slice(None, forward.output_size), slice(forward.output_size, None))
 
     def outputs(y: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        return [y] if options.MergeOutputs() else [array.cut(y, -1, half) for half in halves]
+        return [y] if options.MergeOutputs() else [array.slice_axis(y, -1, half) for half in halves]
 
     states = [(operands[34], operands[35]), (operands[36], operands[37])]
-    return Recur(
+    return RecurrentOp(
         x, Recurrent((forward, backward)), "time-major" if options.TimeMajor() else "batch-first", outputs, states
     )
 
 
-def _rnn(options: Any, x: Value, inputs: Value, recurrent: Value, bias: Value, h: Value) -> Recur:
+def _rnn(options: Any, x: Operand, inputs: Operand, recurrent: Operand, bias: Operand, h: Operand) -> RecurrentOp:
     activations = arm.ACTIVATIONS | {"none": IDENTITY}
     if (name := _activation_name(options)) not in activations:
         raise ModelError(f"its activation {name} is not supported")
-    arrays = (fixed(part, "its weights") for part in (inputs, recurrent, bias))
+    arrays = (stored(part, "its weights") for part in (inputs, recurrent, bias))
     cell = Cell(next(arrays), next(arrays), next(arrays), kind="rnn", candidate_activation=activations[name])
     cell.check()
     layout: Any = "time-major" if options.TimeMajor() else "batch-first"
-    return Recur(x, Recurrent((cell,)), layout, lambda y, h, c: [y], [(h, None)])
+    return RecurrentOp(x, Recurrent((cell,)), layout, lambda y, h, c: [y], [(h, None)])
 
 
-def _fully_connected(options: Any, x: Value, matrix: Value, bias: Value | None = None) -> Outcome:
+def _fully_connected(options: Any, x: Operand, matrix: Operand, bias: Operand | None = None) -> OpResult:
     if options and options.WeightsFormat():
         raise ModelError("its weights are shuffled")
     is_stored = not (isinstance(matrix, Tensor) and matrix.is_data)
@@ -94,11 +92,11 @@ def _fully_connected(options: Any, x: Value, matrix: Value, bias: Value | None =
         x = array.reshape(x, [-1, known(matrix).shape[-1]])
     if not is_stored:  # the converter writes a product of data so, for a batch of one
         return fused(options, combine("add", matmul.einsum("...j,kj->...k", [x, matrix]), bias or 0))
-    weights = weight("its weights", fixed(matrix, "its weights"), ("outputs", "inputs"))
-    return fused(options, Compute(x, [Dense(weights, fixed(bias, "its bias") if bias else None)], [-1]))
+    weights = weight("its weights", stored(matrix, "its weights"), ("outputs", "inputs"))
+    return fused(options, StageOp(x, [Dense(weights, stored(bias, "its bias") if bias else None)], [-1]))
 
 
-def _batch_matmul(options: Any, a: Value, b: Value) -> Outcome:
+def _batch_matmul(options: Any, a: Operand, b: Operand) -> OpResult:
     def adjoint(x: Tensor) -> Tensor:
         return transpose(x, [*range(x.ndim - 2), -1, -2])
 
@@ -106,56 +104,56 @@ def _batch_matmul(options: Any, a: Value, b: Value) -> Outcome:
     return matmul.matmul(*(adjoint(known(x)) if flag else x for x, flag in zip((a, b), flags, strict=True)))
 
 
-def _windows(options: Any, sizes: Sequence[int], dilations: Sequence[int] = (1, 1)) -> conv.Windows:
+def _windows(options: Any, sizes: Sequence[int], dilations: Sequence[int] = (1, 1)) -> conv.WindowsByAxis:
     padding: Padding = "same" if options.Padding() == tflite.Padding.SAME else "given"
     settings = zip(sizes, (options.StrideH(), options.StrideW()), dilations, strict=True)
     return {axis: Window(*setting, padding=padding) for axis, setting in enumerate(settings, 1)}
 
 
-def _conv(depthwise: bool, options: Any, x: Value, kernel: Value, bias: Value | None = None) -> Outcome:
-    weights = weight("its weights", fixed(kernel, "its weights"), ("outputs", "height", "width", "channels"))
+def _conv(depthwise: bool, options: Any, x: Operand, kernel: Operand, bias: Operand | None = None) -> OpResult:
+    weights = weight("its weights", stored(kernel, "its weights"), ("outputs", "height", "width", "channels"))
     weights = weights.swapaxes(0, 3) if depthwise else weights
     groups = known(x).shape[-1] // weights.shape[3] if depthwise or isinstance(x, Tensor) else 1
     sliding = _windows(options, weights.shape[1:3], (options.DilationHFactor(), options.DilationWFactor()))
-    return fused(options, conv.convolution(x, weights, fixed(bias, "its bias") if bias else None, groups, 3, sliding))
+    return fused(options, conv.convolution(x, weights, stored(bias, "its bias") if bias else None, groups, 3, sliding))
 
 
-def _pool(operation: Literal["mean", "max"], options: Any, x: Value) -> Outcome:
+def _pool(operation: Literal["mean", "max"], options: Any, x: Operand) -> OpResult:
     sliding = _windows(options, (options.FilterHeight(), options.FilterWidth()))
     return fused(options, conv.pooling(x, operation, 3, sliding, counts=False))
 
 
-def _arithmetic(operation: Operation, options: Any, a: Value, b: Value) -> Outcome:
+def _arithmetic(operation: Operation, options: Any, a: Operand, b: Operand) -> OpResult:
     return fused(options, arithmetic(operation, a, b))
 
 
-def _stage(stage: Stage, options: Any, x: Value) -> Compute:
-    return Compute(x, [stage], [-1] if isinstance(stage, Softmax) else [])
+def _stage(stage: Stage, options: Any, x: Operand) -> StageOp:
+    return StageOp(x, [stage], [-1] if isinstance(stage, Softmax) else [])
 
 
-def _softmax(options: Any, x: Value) -> Compute:
+def _softmax(options: Any, x: Operand) -> StageOp:
     scaling = [Scale(np.array([options.Beta()]))] if options.Beta() != 1 else []
-    return Compute(x, [*scaling, Softmax()], [-1])
+    return StageOp(x, [*scaling, Softmax()], [-1])
 
 
-def _reduce(operation: reduction.Reducer, options: Any, x: Value, axes: Value) -> Tensor:
+def _reduce(operation: reduction.Reducer, options: Any, x: Operand, axes: Operand) -> Tensor:
     return reduction.reduce(operation, x, ints(axes), bool(options and options.KeepDims()))
 
 
-def _choose(options: Any, condition: Value, a: Value, b: Value) -> Tensor:
+def _select(options: Any, condition: Operand, a: Operand, b: Operand) -> Tensor:
     """In the first SELECT, a vector of conditions is one for each row."""
     if known(condition).ndim == 1 < known(a).ndim:
         condition = unsqueeze(known(condition), range(1, known(a).ndim))
-    return logic.choose(condition, a, b)
+    return logic.where(condition, a, b)
 
 
-RECURRENT: dict[str, Callable[..., Outcome]] = {
+RECURRENT: dict[str, Callable[..., OpResult]] = {
     "LSTM": partial(_lstm, True),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": partial(_lstm, False),
     "BIDIRECTIONAL_SEQUENCE_LSTM": _bidirectional_lstm,
     "UNIDIRECTIONAL_SEQUENCE_RNN": _rnn,
 }
-COMPUTING: dict[str, Callable[..., Outcome]] = {
+MATH_OPS: dict[str, Callable[..., OpResult]] = {
     **{name.upper(): partial(_stage, activation) for name, activation in arm.ACTIVATIONS.items()},
     **{op: partial(_stage, Activation(op.lower())) for op in ("ABS", "EXP", "LOG", "SQRT", "SQUARE")},
     "ADD": partial(_arithmetic, "add"),
@@ -166,20 +164,20 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "DEPTHWISE_CONV_2D": partial(_conv, True),
     "DIV": partial(_arithmetic, "divide"),
     "ELU": partial(_stage, Activation("elu", 1.0)),
-    "EQUAL": lambda _, a, b: elementwise.negation(elementwise.differs(a, b)),
-    "FLOOR_DIV": lambda _, a, b: folded(np.floor_divide, a, b),
-    "FLOOR_MOD": lambda _, a, b: folded(np.mod, a, b),
+    "EQUAL": lambda _, a, b: elementwise.equal(a, b),
+    "FLOOR_DIV": lambda _, a, b: fold(np.floor_divide, a, b),
+    "FLOOR_MOD": lambda _, a, b: fold(np.mod, a, b),
     "FULLY_CONNECTED": _fully_connected,
-    "GELU": lambda o, x: Compute(x, [Activation("gelu_tanh" if o and o.Approximate() else "gelu")]),
+    "GELU": lambda o, x: StageOp(x, [Activation("gelu_tanh" if o and o.Approximate() else "gelu")]),
     "GREATER": lambda _, a, b: logic.compare("greater", a, b),
     "GREATER_EQUAL": lambda _, a, b: logic.compare("greater_equal", a, b),
-    "HARD_SWISH": lambda _, x: combine("multiply", x, activate(x, Activation("hard_sigmoid", 1 / 6, 0.5))),
-    "L2_NORMALIZATION": lambda o, x: fused(o, norm.unit_norm(x, -1, 2, 1e-6)),
-    "LEAKY_RELU": lambda o, x: Compute(x, [Activation("leaky_relu", o.Alpha())]),
+    "HARD_SWISH": lambda _, x: elementwise.hard_swish(x),
+    "L2_NORMALIZATION": lambda o, x: fused(o, norm.unit_norm(x, [-1], 2, 1e-6)),
+    "LEAKY_RELU": lambda o, x: StageOp(x, [Activation("leaky_relu", o.Alpha())]),
     "LESS": lambda _, a, b: logic.compare("less", a, b),
     "LESS_EQUAL": lambda _, a, b: logic.compare("less_equal", a, b),
     "LOGICAL_AND": lambda _, a, b: combine("minimum", a, b),
-    "LOGICAL_NOT": lambda _, x: elementwise.negation(x),
+    "LOGICAL_NOT": lambda _, x: elementwise.logical_not(x),
     "LOGICAL_OR": lambda _, a, b: combine("maximum", a, b),
     "LOGISTIC": partial(_stage, Activation("sigmoid")),
     "LOG_SOFTMAX": partial(_stage, Softmax(logarithm=True)),
@@ -189,7 +187,7 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "MINIMUM": lambda _, a, b: arithmetic("minimum", a, b),
     "MUL": partial(_arithmetic, "multiply"),
     "NEG": lambda _, x: negated(x),
-    "NOT_EQUAL": lambda _, a, b: elementwise.differs(a, b),
+    "NOT_EQUAL": lambda _, a, b: elementwise.not_equal(a, b),
     "POW": lambda _, a, b: elementwise.power(a, b),
     "PRELU": lambda _, x, slope: arithmetic("prelu", x, slope),
     "REDUCE_ALL": partial(_reduce, "min"),
@@ -199,10 +197,10 @@ COMPUTING: dict[str, Callable[..., Outcome]] = {
     "REDUCE_PROD": partial(_reduce, "prod"),
     "RELU_0_TO_1": partial(_stage, Activation("clamp", 0.0, 1.0)),
     "RSQRT": lambda _, x: elementwise.power(x, constant(-0.5)),
-    "SELECT": _choose,
-    "SELECT_V2": lambda _, *operands: logic.choose(*operands),
+    "SELECT": _select,
+    "SELECT_V2": lambda _, *operands: logic.where(*operands),
     "SOFTMAX": _softmax,
-    "SQUARED_DIFFERENCE": lambda _, a, b: activate(combine("subtract", a, b), Activation("square")),
+    "SQUARED_DIFFERENCE": lambda _, a, b: elementwise.squared_difference(a, b),
     "SUB": partial(_arithmetic, "subtract"),
     "SUM": partial(_reduce, "sum"),
 }

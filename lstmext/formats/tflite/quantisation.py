@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from lstmext.errors import ModelError
-from lstmext.formats.graph.model import Graph, Node
-from lstmext.formats.graph.quantisation_bounds import Saturation
+from lstmext.formats.graph.model import Graph, GraphNode
+from lstmext.formats.graph.quantisation_bounds import QuantisationBounds
 from lstmext.formats.tflite.tensors import bounds, scaling_of
-from lstmext.formats.trace.ops.deferred import Recur
+from lstmext.formats.trace.ops.deferred import RecurrentOp
 from lstmext.formats.trace.ops.elementwise import combine
 from lstmext.formats.trace.tensors import Tensor
 
@@ -22,9 +22,9 @@ _NEVER_NEGATIVE = ("ABS", "MUL", "RELU", "RELU6", "RSQRT", "SQRT", "SQUARE", "SQ
 
 
 def as_real_numbers(graph: Graph, tensors: Mapping[str, Any]) -> None:
-    saturation = Saturation(graph, _SQUASHING, _NEVER_NEGATIVE)
+    saturation = QuantisationBounds(graph, _SQUASHING, _NEVER_NEGATIVE)
 
-    def amended(node: Node) -> Node:
+    def amended(node: GraphNode) -> GraphNode:
         if not node.outputs or not (limits := bounds(result := tensors[node.outputs[0]])):
             return node
         if node.op in ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"):
@@ -32,7 +32,7 @@ def as_real_numbers(graph: Graph, tensors: Mapping[str, Any]) -> None:
         if node.op == "REVERSE_V2":
             return _then(node, partial(_copied, tensors[node.inputs[0]], result))
         if (node.kind == "other" or node.op == "QUANTIZE") and (saturate := saturation.of(node.outputs[0])):
-            return replace(_then(node, lambda outcome: saturate(outcome, limits)), kind="other")
+            return replace(_then(node, lambda result: saturate(result, limits)), kind="other")
         return node
 
     graph.nodes = list(map(amended, graph.nodes))
@@ -40,11 +40,11 @@ def as_real_numbers(graph: Graph, tensors: Mapping[str, Any]) -> None:
         _share_biases(graph, tensors)
 
 
-def _then(node: Node, change: Callable[[Any], Any]) -> Node:
+def _then(node: GraphNode, change: Callable[[Any], Any]) -> GraphNode:
     return replace(node, describe=lambda *operands: change(node.describe(*operands)))
 
 
-def _lstm(state: list[Any], y: Any, operator: Recur) -> Recur:
+def _lstm(state: list[Any], y: Any, operator: RecurrentOp) -> RecurrentOp:
     h, c = state
     most = -limits[0] if (limits := bounds(c)) else None
     (cell,) = operator.layer.cells

@@ -12,8 +12,17 @@ import numpy as np
 from lstmext.errors import ModelError
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.network import Network
-from lstmext.formats.trace.sizes import GROWS, OPEN_BATCH, Span, check_size
-from lstmext.formats.trace.tensors import Spans, Tensor, constant, distinct, fixed, is_uniform, with_rank
+from lstmext.formats.trace.sizes import GROWS, OPEN_BATCH, Axis, Span, check_size
+from lstmext.formats.trace.tensors import (
+    Spans,
+    Tensor,
+    broadcast_shape,
+    constant,
+    distinct,
+    is_uniform,
+    stored,
+    with_rank,
+)
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Activation, Constant
 
@@ -24,11 +33,34 @@ def aligned(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
     """Each with the spans of all, so that their values broadcast. `apart` is an axis along which they may differ."""
     network, rank = next(x.network for x in parts if x.is_data), max(x.ndim for x in parts)
     parts = [with_rank(as_data(x, network) if x.from_sizes else x, rank) for x in parts]
+    parts = lined_up(parts, apart)
     spans = _without_doubles([() if axis == apart else _common_spans(parts, axis) for axis in range(rank)])
     parts = [_fitted(x, spans, network) for x in parts]
     if len({x.reversed for x in parts if x.is_data}) > 1:
         parts = list(map(time_axis.forwards, parts))
+    if apart is None:
+        check_size(broadcast_shape(*(x.values.shape for x in parts)))
     return parts
+
+
+def lined_up(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
+    """Give operands of one rank the first one's time axis, where the file's author says that they fit.
+
+    The stand-in for an open length can't show whether two sequences will be equally long, so each call checks that.
+    An exported graph gets no such trust, since its time axis is only our guess.
+    """
+    lead = next((x for x in parts if x.time and x.time.size > 1), None)
+    if lead is None or lead.network.dialect.is_exported or (axis := lead.time_axis) is None or axis == apart:
+        return list(parts)
+    (time,) = lead.spans[axis]
+
+    def beside_lead(x: Tensor) -> Tensor:
+        if not x.is_data or x.shape[axis] == 1 or not (x.time or time.open):
+            return x
+        x = time_axis.with_time(x, axis)
+        return replace(x, spans=x.spans_with(axis, time)) if time.open or x.spans[axis][0].open else x
+
+    return list(map(beside_lead, parts))
 
 
 def as_data(x: Tensor, network: Network) -> Tensor:
@@ -38,13 +70,13 @@ def as_data(x: Tensor, network: Network) -> Tensor:
     if x.origins is not None and x.from_sizes and x.values.size == 1:
         ids = network.ids(network.count_of_steps(x.origins.item()))
         return Tensor(ids.reshape(x.values.shape), x.spans, True, network)
-    values = distinct(fixed(replace(x, stretched=False), "its operand"))
+    values = distinct(stored(replace(x, stretched=False), "its operand"))
     if values.size == 1 and values.item() == -math.inf:  # as a mask fills in; no stage may hold it
         place = network.add(Activation("log"), network.add(Constant(np.zeros(1))))
     else:
         place = network.add(Constant(weight("its constant", values.astype(np.float64).ravel(), ("values",))))
     ids = np.broadcast_to(network.ids(place).reshape(values.shape), x.values.shape)
-    return Tensor(ids, x.spans, True, network, whole=values.dtype.kind in "biu")
+    return Tensor(ids, x.spans, True, network, is_integer=values.dtype.kind in "biu")
 
 
 def with_rows(x: Tensor, axis: int, network: Network) -> Tensor:
@@ -67,7 +99,7 @@ def _common_spans(parts: Sequence[Tensor], axis: int) -> tuple[Span, ...]:
 
 def _without_doubles(spans: Sequence[tuple[Span, ...]]) -> Spans:
     labels = [span.label for held in spans for span in held if span.size != 1]
-    if labels.count("time") > 1:
+    if labels.count(Axis.TIME) > 1:
         raise ModelError("it pairs every step with every other, as self-attention does")
     if len(set(labels)) < len(labels):
         raise ModelError("it pairs every row with every other")
@@ -84,7 +116,7 @@ def _fitted(x: Tensor, spans: Spans, network: Network) -> Tensor:
         if held and not x.labels(axis) and x.shape[axis] != 1:
             if is_uniform(x.values, axis):
                 x = x.moved(itemgetter((slice(None),) * axis + (slice(1),)), x.spans)
-            elif [span[:2] for span in held] == [("time", x.shape[axis])]:
+            elif [span[:2] for span in held] == [(Axis.TIME, x.shape[axis])]:
                 time = axis
             else:
                 raise ModelError(f"an operand varies along the {held[0].label} axis: {_VARIES}")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph.numerics import unique
 from lstmext.formats.trace import symbolic
 from lstmext.formats.trace.fuse import idioms
-from lstmext.formats.trace.sizes import NOT_FOLLOWED, OPEN_BATCH, OPEN_STEPS, Size, Span
+from lstmext.formats.trace.sizes import NOT_FOLLOWED, OPEN_BATCH, OPEN_STEPS, Axis, Size, Span
 from lstmext.formats.trace.symbolic import Formula, Origin
 from lstmext.ir import stages
 from lstmext.ir.building import Builder
@@ -26,11 +26,11 @@ STEP_NUMBERS = -NODE_STRIDE  # the id of 0, 1, 2 and so on over time, which no s
 def places_in(ids: Array) -> list[int]:
     places = ids // NODE_STRIDE
     is_one = places.size and not np.count_nonzero(places != places.flat[0])  # as is usual, and far quicker
-    return [int(places.flat[0])] if is_one else unique(places).tolist()
+    return [int(places.flat[0])] if is_one else np.unique(places).tolist()
 
 
 @dataclass
-class Turn:
+class Iteration:
     """The iteration of a loop whose body is being traced, and what that has read so far."""
 
     index: int
@@ -41,27 +41,35 @@ class Turn:
     backward: bool = False
 
 
+class Dialect(NamedTuple):
+    """How far the numbers in a file can be trusted to mean what the model's author wrote."""
+
+    is_exported: bool = True  # An exporter ran the model on an example, and may have folded its sizes into the graph.
+    numbers_ends: bool = False  # It also writes the end of a fixed axis as a number, where the model had no bound.
+    holds_length: bool = False  # The trace takes the length that the file fixes for a plain number.
+
+
 class Network:
-    def __init__(self, rows: int | None = 1, numbers_ends: bool = False, holds_length: bool = False) -> None:
-        """With `holds_length`, the length that the file fixes is a plain number."""
-        self.builder = Builder()
+    def __init__(self, rows: int | None = 1, dialect: Dialect = Dialect()) -> None:  # noqa: B008
+        self.builder, self.dialect = Builder(), dialect
         formula = symbolic.of_axis(symbolic.ROWS, rows, rows) if rows else symbolic.of_axis(symbolic.ROWS)
-        self.batch = Span("batch", rows or OPEN_BATCH, formula, not rows)
-        self.numbers_ends, self.holds_length = numbers_ends, holds_length
-        self.needs_own_length = holds_length  # the stages are known to be right only at the file's own length
+        self.batch = Span(Axis.BATCH, rows or OPEN_BATCH, formula, not rows)
+        self.needs_own_length = dialect.holds_length  # the stages are known to be right only at the file's own length
         self.lengths: dict[int, str] = {}  # the nodes that stand for the file's inputs of lengths, and their names
         self.unflattened = 0  # how often features had to be taken for steps
         self.picked = 0  # how often a single step was taken
-        self.turn: Turn | None = None
+        self.iteration: Iteration | None = None
         self._steps: dict[int, int | None] = {}  # of each input that is a sequence, if the file fixes them
         self._along: dict[Formula, int] = {}  # a sequence of each length
         self._added: dict[Node, int] = {}
+        self._constants: dict[object, Stage] = {}
         self._gathered: dict[bytes, int] = {}
         self._sources: dict[int, Array] = {}
 
     @property
     def takes_one_step(self) -> bool:
-        return set(self._steps.values()) == {1}
+        """Whether the file was exported for a single step, and so may have lost the axis for time."""
+        return self.dialect.is_exported and set(self._steps.values()) == {1}
 
     @property
     def fixed_lengths(self) -> set[int]:
@@ -80,7 +88,7 @@ class Network:
     def ids(self, place: int) -> Array:
         return np.arange(self.builder.values[place].width) + place * NODE_STRIDE
 
-    def is_whole(self, ids: Array) -> bool:
+    def is_one_node(self, ids: Array) -> bool:
         """Whether these are all of one node's features, in order."""
         return np.array_equal(ids, self.ids(int(ids[0] // NODE_STRIDE)))
 
@@ -92,6 +100,9 @@ class Network:
 
     def add(self, stage: Stage, *reads: int) -> int:
         """The place of a node that gives the stage's result."""
+        if isinstance(stage, stages.Scale | stages.Constant):  # A layer that is used twice keeps one copy of these.
+            key = [part.tobytes() if isinstance(part, np.ndarray) else part for part in vars(stage).values()]
+            stage = self._constants.setdefault((*key, *(part.dtype for part in stage.parameters)), stage)
         node = Node(stage, reads)
         if node not in self._added:
             if fused := idioms.fused(node, self.builder):
@@ -126,24 +137,30 @@ class Network:
                 return np.asarray(self.sources(reads[0])[stage.indices])
             case stages.Concatenate():
                 return np.concatenate(list(map(self.sources, reads)))
-            case stages.Final(part="h") if isinstance(layer := self.stage(reads[0]), stages.Recurrent):
-                if not layer.masked:
-                    first, last = (self.sources(self.add(end, reads[0])) for end in (stages.Step(0), stages.LAST))
-                    return np.where(np.repeat([cell.backward for cell in layer.cells], layer.widths("h")), first, last)
+            case stages.Final(part="h") if (backward := self._backward_features(reads[0])) is not None:
+                first, last = (self.sources(self.add(end, reads[0])) for end in (stages.Step(0), stages.LAST))
+                return np.where(backward, first, last)
         return self.ids(place)
+
+    def _backward_features(self, place: int) -> Array | None:
+        """For a layer whose outputs are just its cells' h at each step, say which of them come from a backward cell."""
+        layer = self.stage(place)
+        if not isinstance(layer, stages.Recurrent) or layer.masked or layer.reverse_output or layer.merge != "concat":
+            return None
+        return np.repeat([cell.backward for cell in layer.cells], layer.widths("h"))
 
     def span(self, place: int) -> Span:
         """The time axis of a sequence."""
         clock = self.builder.values[place].clock
         if clock.input is None:
-            return Span("time", clock.offset)
+            return Span(Axis.TIME, clock.offset)
         steps = self._steps[clock.input]
         if (size := clock.steps(steps or OPEN_STEPS)) < 1:
             raise ModelError("it leaves no steps")
-        if clock.most == 1 or (steps and self.holds_length):
-            return Span("time", size)
+        if clock.most == 1 or (steps and self.dialect.holds_length):
+            return Span(Axis.TIME, size)
         self._along.setdefault(formula := symbolic.of_axis(clock), place)
-        return Span("time", size, formula, not steps and size != clock.most)
+        return Span(Axis.TIME, size, formula, not steps and size != clock.most)
 
     def follows_a_fixed_length(self, place: int) -> bool:
         """Whether a sequence's steps come from an input whose length the file fixes."""
@@ -184,7 +201,7 @@ class Network:
     def gathered(self, ids: Array) -> int:
         if not ids.size:
             raise ModelError("it leaves no features")
-        if self.is_whole(ids):
+        if self.is_one_node(ids):
             return int(ids[0] // NODE_STRIDE)
         if (key := ids.tobytes()) not in self._gathered:
             places, columns = np.divmod(ids, NODE_STRIDE)
@@ -201,8 +218,8 @@ class Network:
         return self._gathered[key]
 
     def _columns(self, place: int, columns: Array) -> int:
-        is_whole = np.array_equal(columns, np.arange(self.builder.values[place].width))
-        return place if is_whole else self.add(stages.Select(columns), place)
+        is_all = np.array_equal(columns, np.arange(self.builder.values[place].width))
+        return place if is_all else self.add(stages.Select(columns), place)
 
     def mapped(self, ids: Array, change: Callable[[int], int]) -> Array:
         """The same columns of other nodes."""
@@ -245,9 +262,8 @@ class Network:
             stage, reads = self.builder.nodes[place]
             if stage != stages.Step(0) and (is_alone or stage != stages.LAST):
                 return place
-            if not isinstance(layer := self.stage(reads[0]), stages.Recurrent) or layer.masked:
+            if (backward := self._backward_features(reads[0])) is None:
                 return place
-            backward = np.repeat([cell.backward for cell in layer.cells], layer.widths("h"))
             used = backward[ids[ids // NODE_STRIDE == place] % NODE_STRIDE]
             return self.add(stages.FINAL, reads[0]) if (used == (stage != stages.LAST)).all() else place
 

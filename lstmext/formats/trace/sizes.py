@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import Enum
 from typing import NamedTuple
 
+from lstmext import limits
 from lstmext.errors import ModelError
 from lstmext.formats.trace import symbolic
 from lstmext.formats.trace.symbolic import Formula, Origin, Term
 
+_MOST_AXES = 16
 MOST_ELEMENTS = 1 << 27  # in a tensor that the graph computes
 MOST_STRETCHED = 1_000_000  # in one whose size follows the input's, which is only a stand-in
 
@@ -23,13 +26,25 @@ GROWS = "it needs a constant that grows with the input's steps or rows"
 NOT_FOLLOWED = "it depends on the input's shape in a way that can't be followed; export the model with fixed sizes"
 
 
-class Span(NamedTuple):
-    """Time or batch. One of size 1 is only a hint, since a graph may drop it, or use it as any other unit axis."""
+class Axis(str, Enum):
+    """What an axis counts, if not features. The last two exist only inside TensorFlow's dilated convolution."""
 
-    label: str
+    TIME = "time"
+    BATCH = "batch"
+    PHASE = "phase"
+    PHASED_TIME = "phases of time"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Span(NamedTuple):
+    """Marks an axis as time or batch. A span of size 1 is only a hint, since a graph may treat it as any unit axis."""
+
+    label: Axis
     size: int
-    formula: Formula | None = None  # None if every input gives this size
-    open: bool = False  # the size is a stand-in
+    formula: Formula | None = None  # It is None if every input gives this size.
+    open: bool = False  # The file leaves the size open, so `size` is a stand-in.
 
 
 class Size(int):
@@ -62,3 +77,7 @@ def check_size(shape: Sequence[int], stretched: bool = False) -> None:
         raise ModelError(GROWS)
     if math.prod(shape) > MOST_ELEMENTS:
         raise ModelError(f"it makes a tensor of shape {tuple(shape)}, past the limit of {MOST_ELEMENTS:,} elements")
+
+
+def check_rank(rank: int) -> None:
+    limits.check("the number of axes", rank, _MOST_AXES)

@@ -21,7 +21,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.trace import symbolic
 from lstmext.formats.trace.network import Network
-from lstmext.formats.trace.sizes import Span, check_size, size_of, term_of
+from lstmext.formats.trace.sizes import Axis, Span, check_rank, check_size, size_of, term_of
 from lstmext.formats.trace.symbolic import Lost, Origin, Rule, Term
 from lstmext.records import cached_property, record
 
@@ -37,7 +37,7 @@ class Tensor:
     is_data: bool = False
     home: Network | None = None  # of data, and of a constant that was computed from the data's shape
     reversed: bool = False  # time runs backwards
-    whole: bool = False  # data of an integer type
+    is_integer: bool = False  # data of an integer type
     origins: Array | None = None  # for each element of a constant, its Origin, or None if it is a plain number
     stretched: bool = False  # a constant repeated to a size that follows the input's
 
@@ -59,22 +59,30 @@ class Tensor:
 
     @property
     def time(self) -> Span | None:
-        return next((span for spans in self.spans for span in spans if span.label == "time"), None)
+        return next((span for spans in self.spans for span in spans if span.label == Axis.TIME), None)
+
+    @property
+    def time_axis(self) -> int | None:
+        """Return the axis that holds the steps and nothing else, if there is one."""
+        return next(filter(self.is_time, range(self.ndim)), None)
 
     @property
     def from_sizes(self) -> bool:
         return self.origins is not None and any(distinct(self.origins).flat)
 
-    def labels(self, axis: int, hints: bool = False) -> list[str]:
-        return [span.label for span in self.spans[axis] if hints or span.size != 1]
+    def labels(self, axis: int, hints: bool = False) -> list[Axis]:
+        return [span.label for span in self.spans[self.axis(axis)] if hints or span.size != 1]
 
     def is_time(self, axis: int) -> bool:
-        return self.labels(axis, hints=True) == ["time"] and self.values.shape[axis] == 1
+        return self.labels(axis, hints=True) == [Axis.TIME] and self.values.shape[axis] == 1
 
     def axis(self, axis: int) -> int:
         if not -self.ndim <= axis < self.ndim:
             raise ModelError(f"its axis is {axis}, but the tensor has {self.ndim}")
         return int(axis) % self.ndim
+
+    def size(self, axis: int) -> int:
+        return self.shape[self.axis(axis)]
 
     def spans_with(self, axis: int, *spans: Span) -> Spans:
         axis = self.axis(axis)
@@ -100,7 +108,7 @@ class Opaque:
     given: bool = False  # it is an input or zeros, at most moved about, so it may be a state
 
 
-Value = Tensor | Opaque
+Operand = Tensor | Opaque
 
 
 def constant(values: object) -> Tensor:
@@ -124,41 +132,41 @@ def is_uniform(values: Array, axis: int) -> bool:
     return bool((part == part.take([0], axis)).all())
 
 
-def known(value: Value) -> Tensor:
+def known(value: Operand) -> Tensor:
     if isinstance(value, Opaque):
         raise ModelError(value.reason)
     return value
 
 
-def is_constant(value: Value | None) -> bool:
+def is_constant(value: Operand | None) -> bool:
     return isinstance(value, Tensor) and not value.is_data
 
 
-def is_data(value: Value | None) -> bool:
+def is_data(value: Operand | None) -> bool:
     return isinstance(value, Tensor) and value.is_data
 
 
-def is_given(value: Value | None) -> bool:
+def is_given(value: Operand | None) -> bool:
     return isinstance(value, Opaque) and value.given
 
 
-def is_zero(value: Value | None) -> bool:
+def is_zero(value: Operand | None) -> bool:
     return isinstance(value, Tensor) and not value.is_data and not distinct(value.values).any()
 
 
-def truth(value: Value) -> bool | None:
+def truth(value: Operand) -> bool | None:
     """Of a condition. None unless it is one constant."""
     is_known = isinstance(value, Tensor) and not value.is_data and value.values.size == 1
     return bool(known(value).values.item()) if is_known else None
 
 
-def only_constant(value: Value) -> Tensor:
+def as_constant(value: Operand) -> Tensor:
     if not isinstance(value, Tensor) or value.is_data:
         raise ModelError("this operator is understood only on constants")
     return value
 
 
-def fixed(value: Value | None, name: str) -> Array:
+def stored(value: Operand | None, name: str) -> Array:
     """The values of an operand that must be the same for every input."""
     if not isinstance(value, Tensor) or value.is_data or value.from_sizes:
         reason = f" ({value.reason})" if isinstance(value, Opaque) else ""
@@ -168,7 +176,21 @@ def fixed(value: Value | None, name: str) -> Array:
     return value.values
 
 
-def ints(value: Value | None) -> list[int]:
+def scalar(value: Operand | None, name: str) -> Any:
+    """Return the one number of an operand that is stored in the file."""
+    if (values := stored(value, name)).size != 1:
+        raise ModelError(f"{name} must be one number, but has the shape {values.shape}")
+    return values.item()
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*map(tuple, shapes))
+    except ValueError:
+        raise ModelError("the shapes of its operands don't broadcast") from None
+
+
+def ints(value: Operand | None) -> list[int]:
     """Sizes, axes or indices. One that follows the data's shape is a Size."""
     if not isinstance(value, Tensor) or value.is_data or value.values.dtype.kind not in "iu":
         raise ModelError("its sizes or indices depend on the data")
@@ -202,7 +224,7 @@ def holds_size_of(sizes: Tensor, x: Tensor, axis: int) -> bool:
     return not is_open or all(origin == term_of(axis_size(x, axis)) for origin in distinct(origins_of(sizes)).flat)
 
 
-def shape_of(value: Value) -> Tensor:
+def shape_of(value: Operand) -> Tensor:
     x = known(value)
     origins = np.array([getattr(axis_size(x, axis), "origin", None) for axis in range(x.ndim)], object)
     return replace(constant(np.array(x.shape, np.int64)), home=x.home, origins=origins)
@@ -218,19 +240,19 @@ def rearranged(move: Callable[..., Array], operands: Sequence[Tensor]) -> Tensor
     return _made_of(move(*(x.values for x in operands)), origins, operands)
 
 
-def computed(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
+def fold_any(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
     """What any other NumPy function gives for them."""
     values = np.asarray(function(*(x.values for x in operands)))
     origins = _everywhere(Lost(), values.shape) if any(x.from_sizes for x in operands) else None
     return _made_of(values, origins, operands)
 
 
-def folded(function: Callable[..., Any], *operands: Value, rule: Rule | None = None) -> Tensor:
+def fold(function: Callable[..., Any], *operands: Operand, rule: Rule | None = None) -> Tensor:
     """Apply an elementwise NumPy function to constants. `rule` is its meaning for formulas, if RULES lacks that."""
-    tensors = list(map(only_constant, operands))
-    shape, stretched = np.broadcast_shapes(*(x.shape for x in tensors)), any(x.stretched for x in tensors)
+    tensors = list(map(as_constant, operands))
+    shape, stretched = broadcast_shape(*(x.shape for x in tensors)), any(x.stretched for x in tensors)
     check_size(part := np.broadcast_shapes(*(distinct(x.values).shape for x in tensors)), stretched)
-    result = computed(lambda *arrays: np.broadcast_to(function(*map(distinct, arrays)), shape), tensors)
+    result = fold_any(lambda *arrays: np.broadcast_to(function(*map(distinct, arrays)), shape), tensors)
     if result.origins is not None and math.prod(part) <= _MOST_FOLLOWED:
         follow = np.frompyfunc(partial(symbolic.origin_of, rule or symbolic.RULES.get(function)), len(tensors), 1)
         result = replace(result, origins=np.broadcast_to(np.array(follow(*map(_terms, tensors)), object), shape))
@@ -243,13 +265,23 @@ def _terms(x: Tensor) -> Array:
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    if sorted(map(x.axis, order)) != list(range(x.ndim)):
+        raise ModelError(f"it puts axes in the order {list(order)}, but the tensor has {x.ndim}")
     return x.moved(lambda values: values.transpose(order), tuple(x.spans[axis] for axis in order))
+
+
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = [axis for axis in range(x.ndim) if axis != x.axis(source)]
+    order.insert(x.axis(target), x.axis(source))
+    return transpose(x, order)
 
 
 def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     rank, old = x.ndim + len(axes), iter(x.spans)
-    new = {axis % rank for axis in axes}
-    spans = tuple(() if axis in new else next(old, ()) for axis in range(rank))
+    if len(new := {axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
+        raise ModelError(f"it adds the axes {list(axes)} to a tensor that has {x.ndim}")
+    check_rank(rank)
+    spans = tuple(() if axis in new else next(old) for axis in range(rank))
     return x.moved(lambda values: np.expand_dims(values, tuple(axes)), spans)
 
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.trace import symbolic
-from lstmext.formats.trace.fuse.reroll import Roller
-from lstmext.formats.trace.network import STEP_NUMBERS, Turn, places_in
-from lstmext.formats.trace.sizes import NOT_FOLLOWED, Size, Span
+from lstmext.formats.trace.fuse.reroll import Reroller
+from lstmext.formats.trace.network import STEP_NUMBERS, Iteration, Network, places_in
+from lstmext.formats.trace.sizes import NOT_FOLLOWED, Axis, Size, Span
 from lstmext.formats.trace.symbolic import TO_THE_END, Origin
 from lstmext.formats.trace.tensors import Tensor, constant, is_uniform
 from lstmext.ir.stages import Crop, Flatten, Pool, Repeat, Reverse, Stage, Step, Unflatten, Window
@@ -44,7 +44,7 @@ def as_features(x: Tensor, axis: int) -> Tensor:
     """An axis, with the steps laid side by side if it is time. The model then needs just that many."""
     if not x.labels(axis):
         return replace(x, spans=x.spans_with(axis)) if x.spans[axis] and not x.is_time(axis) else x
-    if x.labels(axis) != ["time"]:
+    if x.labels(axis) != [Axis.TIME]:
         raise ModelError(f"it works across the {' and '.join(x.labels(axis))} axis, but each row must stand alone")
     if (time := x.spans[axis][0]).open or not x.is_time(axis):
         raise ModelError("it takes the steps for features, which needs a file with a fixed number of steps")
@@ -62,45 +62,91 @@ def as_steps(x: Tensor, axis: int) -> Tensor:
     else:
         place = network.add(Unflatten(steps), network.node(ids, None))
         network.unflattened += 1
-    spans = tuple(tuple(span for span in spans if span.label != "time") for spans in x.spans)
+    spans = tuple(tuple(span for span in spans if span.label != Axis.TIME) for spans in x.spans)
     x = replace(x, values=network.ids(place).reshape(ids.shape[1:]), spans=spans, reversed=False)
     return replace(x, spans=x.spans_with(axis, network.span(place)))
 
 
-def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
-    """x[..., bounds, ...] along time, as it is meant for any length."""
+def flattened(x: Tensor) -> Tensor:
+    """Turn the time axis, wherever it lies, into one of features."""
+    if (axis := x.time_axis) is None:
+        return x
+    x = as_features(x, axis)
+    return replace(x, spans=x.spans_with(axis))
+
+
+def with_time(x: Tensor, axis: int) -> Tensor:
+    """Make this axis the one for time, even if the steps now lie along another."""
+    return x if x.is_time(axis) else as_steps(as_features(flattened(x), axis), axis)
+
+
+def output_node(y: Tensor) -> int:
+    """Return the node that gives a model's output, with all of a step's features side by side."""
+    for axis in range(y.ndim):
+        if y.labels(axis) and (y.values.shape[axis] > 1 or Axis.PHASE in y.labels(axis)):
+            raise ModelError("it mixes steps or rows with features")
+    return forwards(y).sequence() if y.time else y.node()
+
+
+def slice_steps(x: Tensor, axis: int, bounds: slice) -> Tensor:
+    """Slice the time axis. The bounds are read as the model's author meant them, so that any length can run."""
     time, network = x.spans[axis][0], x.network
     taken = range(time.size)[bounds]
     if not taken:
         raise ModelError("it takes none of the steps")
-    if network.turn and (len(taken) == 1 or len(taken) < time.size):
-        return _in_turn(x, axis, taken, network.turn)
+    if network.iteration and (len(taken) == 1 or len(taken) < time.size):
+        return _in_iteration(x, axis, taken, network.iteration)
     if isinstance(bounds.step, Size):
         raise ModelError(NOT_FOLLOWED)
     if time.size == 1 and taken.step > 0 and bounds.start == -1:
         return _one_step(x, axis, -1)
-    if len(taken) == time.size and (not time.formula or time.size == 1 or (taken.step < 0 and not time.open)):
+    if len(taken) == time.size and _takes_every_step(network, time, taken):
         return replace(x, reversed=x.reversed != (taken.step < 0))
-
     start, stop = _bound(bounds.start, time), _bound(bounds.stop, time)
-    end_is_a_number = not time.open and (network.numbers_ends or not time.formula)
-    if len(taken) == 1 and (taken.step < 0 or not (stop or 0) < 0 <= (start or 0)):  # x[1:-1] grows with x
-        from_the_end = (start or 0) < 0 or (taken[0] == time.size - 1 and (end_is_a_number or taken.step < 0))
-        return _one_step(x, axis, taken[0] - time.size * from_the_end)
+    if (index := _single_step(network, time, taken, start, stop)) is not None:
+        return _one_step(x, axis, index)
     if taken.step < 0:
-        start = None if start == time.size - 1 else start
-        x, (start, stop) = replace(x, reversed=not x.reversed), (at if at is None else ~at for at in (start, stop))
-    if stop is not None and not time.open and (start or 0) < 0 <= stop:
-        network.needs_own_length |= not end_is_a_number
-        stop = min(stop - time.size, 0) or None
-    if stop == time.size and end_is_a_number:
-        stop = None
-    if start or stop is not None:
-        x = over_time(x, axis, Crop(start or 0, stop))
+        if network.dialect.is_exported and start == time.size - 1:
+            start = None
+        start, stop = (at if at is None else ~at for at in (start, stop))
+        x = replace(x, reversed=not x.reversed)
+    x = _cropped(x, axis, start or 0, stop)
     if isinstance(bounds.start, Size) and taken.step > 0 and (start or 0) < -2:
         # In a sequence shorter than N, the start T - N would count from the end, so such a one is refused.
         x = as_steps(as_features(x, axis), axis)
     return x if abs(taken.step) == 1 else over_time(x, axis, Pool("max", Window(1, abs(taken.step))))
+
+
+def _takes_every_step(network: Network, time: Span, taken: range) -> bool:
+    """Whether a slice that takes all the steps of this trace takes them all at any length."""
+    is_likely = time.size == 1 or (taken.step < 0 and not time.open)
+    return not time.formula or (network.dialect.is_exported and is_likely)
+
+
+def _is_end_a_number(network: Network, time: Span) -> bool:
+    """Whether a bound that equals the length stands for the end of the sequence."""
+    return not time.open and (network.dialect.numbers_ends or not time.formula)
+
+
+def _single_step(network: Network, time: Span, taken: range, start: int | None, stop: int | None) -> int | None:
+    """Return the index of the one step that a slice takes at any length, or None if it may take more."""
+    if not network.dialect.is_exported:
+        return (start or 0) if taken.step == 1 and stop == ((start or 0) + 1 or None) else None
+    grows = taken.step > 0 and (stop or 0) < 0 <= (start or 0)  # The slice [1:-1] takes one step only of three.
+    if len(taken) != 1 or grows:
+        return None
+    is_last = taken[0] == time.size - 1 and (_is_end_a_number(network, time) or taken.step < 0)
+    return taken[0] - time.size if (start or 0) < 0 or is_last else taken[0]
+
+
+def _cropped(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
+    time, network = x.spans[axis][0], x.network
+    if stop is not None and not time.open and start < 0 <= stop:  # A Crop counts both bounds from the same end.
+        network.needs_own_length |= not _is_end_a_number(network, time)
+        stop = min(stop - time.size, 0) or None
+    if stop == time.size and _is_end_a_number(network, time):
+        stop = None
+    return over_time(x, axis, Crop(start, stop)) if start or stop is not None else x
 
 
 def _bound(bound: int | None, time: Span) -> int | None:
@@ -119,16 +165,20 @@ def _one_step(x: Tensor, axis: int, index: int) -> Tensor:
     return replace(_each_sequence(x, Step(~index if x.reversed else index)), spans=x.spans_with(axis))
 
 
-def _in_turn(x: Tensor, axis: int, taken: range, turn: Turn) -> Tensor:
+def _in_iteration(x: Tensor, axis: int, taken: range, iteration: Iteration) -> Tensor:
     """In a loop's body, the sequence itself stands for the step that each iteration takes."""
-    time, backward = x.spans[axis][0], x.reversed != (taken[0] != turn.index)
-    turns_round = turn.time and backward != turn.backward and 2 * turn.index + 1 != turn.count
-    if time.size != turn.count or list(taken[:2]) not in ([turn.index], [time.size - 1 - turn.index]) or turns_round:
+    time, backward = x.spans[axis][0], x.reversed != (taken[0] != iteration.index)
+    turns_round = iteration.time and backward != iteration.backward and 2 * iteration.index + 1 != iteration.count
+    if (
+        time.size != iteration.count
+        or list(taken[:2]) not in ([iteration.index], [time.size - 1 - iteration.index])
+        or turns_round
+    ):
         raise ModelError("it takes another step than the loop has come to")
-    if (x.values < 0).all() and taken[0] == turn.index and not x.reversed:
-        return constant(x.values - STEP_NUMBERS + turn.index)
-    turn.time, turn.backward = time, backward
-    turn.read.update(places_in(x.values))
+    if (x.values < 0).all() and taken[0] == iteration.index and not x.reversed:
+        return constant(x.values - STEP_NUMBERS + iteration.index)
+    iteration.time, iteration.backward = time, backward
+    iteration.read.update(places_in(x.values))
     return replace(x, spans=x.spans_with(axis), reversed=False)
 
 
@@ -138,7 +188,7 @@ def stacked(parts: Sequence[Tensor], axis: int) -> Tensor | None:
     if not all(x.is_data and not x.time and x.spans == first.spans and x.shape[axis] == 1 for x in parts):
         return None
     for backward in (False, True) if first.network.picked >= count else ():
-        roller = Roller(first.network, range(count)[:: -1 if backward else 1], count)
+        roller = Reroller(first.network, range(count)[:: -1 if backward else 1], count)
         if (ids := roller([x.values.ravel() for x in parts])) is not None and roller.sequence is not None:
             spans = first.spans_with(axis, first.network.span(roller.sequence))
             return replace(first, values=ids.reshape(first.values.shape), spans=spans, reversed=backward)

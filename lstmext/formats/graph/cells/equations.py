@@ -11,7 +11,6 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.formats.graph.cells import terms
 from lstmext.formats.graph.cells.terms import Affine, Gate, chain_to, gate_of, operands, sums_of
-from lstmext.formats.graph.numerics import among, unique
 from lstmext.formats.trace.network import Network, places_in
 from lstmext.ir.stages import IDENTITY, Activation, Cell, Join, Scale
 from lstmext.records import record
@@ -20,7 +19,7 @@ _PROBES = np.linspace(-8, 8, 9)[:, None]
 
 
 @record(frozen=True, eq=False)
-class Found:
+class CellEquations:
     """A cell's equations, in which x can't yet be told from h. Features are named by their ids."""
 
     place: int  # of the node that gives the new h
@@ -34,12 +33,14 @@ class Found:
     @property
     def operands(self) -> Array:
         """x and h together."""
-        return unique(np.concatenate([np.zeros(0, np.int64), *(term.ids for one in self.sums for term in one.terms)]))
+        return np.unique(
+            np.concatenate([np.zeros(0, np.int64), *(term.ids for one in self.sums for term in one.terms)])
+        )
 
     def cell(self, h: Array) -> tuple[Cell, Array] | None:
         """The cell and its x, if these features can be its h."""
         known, hidden = self.operands, len(self.new_h)
-        x = known[~among(known, h)]
+        x = known[~np.isin(known, h)]
         if not x.size or len(h) != hidden or len(x) + hidden != len(known):
             return None
         matrix = np.zeros((len(known), len(self.sums), hidden))
@@ -53,7 +54,7 @@ class Found:
         return Cell(inputs, recurrent, np.concatenate([one.bias for one in self.sums]), **self.settings), x
 
 
-def cells_among(network: Network, places: Iterable[int]) -> Iterator[Found]:
+def cells_among(network: Network, places: Iterable[int]) -> Iterator[CellEquations]:
     """The LSTMs and GRUs whose new h one of these nodes gives, in order."""
     for place in sorted(places):
         if isinstance(stage := network.stage(place), Join) and stage.operation in ("multiply", "add"):
@@ -62,19 +63,19 @@ def cells_among(network: Network, places: Iterable[int]) -> Iterator[Found]:
                 yield found
 
 
-def plain_rnn(network: Network, place: int) -> Found | None:
+def plain_rnn(network: Network, place: int) -> CellEquations | None:
     """Any dense layer looks like one, so only a caller who knows what is carried may ask."""
     if not (gate := _gate(network, network.ids(place))):
         return None
     settings = {"kind": "rnn", "candidate_activation": gate.function}
-    return Found(place, network.ids(place), [sums_of(network, gate)], settings)
+    return CellEquations(place, network.ids(place), [sums_of(network, gate)], settings)
 
 
 def _gate(network: Network, ids: Array) -> Gate | None:
     return gate_of(chain_to(network, ids))
 
 
-def _lstms(network: Network, place: int) -> Iterator[Found]:
+def _lstms(network: Network, place: int) -> Iterator[CellEquations]:
     """h = o * function(c), where c = f * old c + i * g."""
     for o, top in _gated(network, network.ids(place)):
         if not (output := terms.as_output_function(top)):
@@ -89,7 +90,7 @@ def _lstms(network: Network, place: int) -> Iterator[Found]:
                     if (f := _gate(network, forget)) and f.function == o.function:
                         sums = [sums_of(network, i), sums_of(network, f), candidate, last]
                         settings = _activations(o, g) | {"output_activation": output}
-                        yield Found(place, network.ids(place), sums, settings, c, top.root)
+                        yield CellEquations(place, network.ids(place), sums, settings, c, top.root)
 
 
 def _are_siblings(candidate: Affine, output: Affine) -> bool:
@@ -108,7 +109,7 @@ def _activations(gate: Gate, candidate: Gate) -> dict[str, Any]:
     return {"gate_activation": gate.function, "candidate_activation": candidate.function}
 
 
-def _grus(network: Network, place: int) -> Iterator[Found]:
+def _grus(network: Network, place: int) -> Iterator[CellEquations]:
     """h = z * old h + (1 - z) * n."""
     for share, a, b in _blends(network, network.ids(place)):
         for z, h, candidate in ((share, a, b), (_complement(share), b, a)):
@@ -116,7 +117,7 @@ def _grus(network: Network, place: int) -> Iterator[Found]:
                 r, sums, settings = reset
                 if r.function == z.function:
                     gates = [sums_of(network, z), sums_of(network, r), sums]
-                    yield Found(place, network.ids(place), gates, settings | _activations(z, n), h=h)
+                    yield CellEquations(place, network.ids(place), gates, settings | _activations(z, n), h=h)
 
 
 def _blends(network: Network, ids: Array) -> Iterator[tuple[Gate, Array, Array]]:
@@ -150,6 +151,6 @@ def _reset(network: Network, sums: Affine, h: Array) -> tuple[Gate, Affine, dict
             if term.weights is not None and np.array_equal(gated, h):
                 return r, Affine([*others, term._replace(ids=h)], sums.bias), {"kind": "gru_reset_before"}
             inner = terms.affine(network, gated).then(Scale(term.factors)) if term.weights is None else None
-            if inner and inner.terms and all(among(part.ids, h).all() for part in inner.terms):
+            if inner and inner.terms and all(np.isin(part.ids, h).all() for part in inner.terms):
                 return r, Affine(others + inner.terms, sums.bias), {"kind": "gru", "reset_bias": inner.bias}
     return None

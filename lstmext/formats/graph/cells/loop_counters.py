@@ -8,21 +8,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from lstmext.errors import ModelError
-from lstmext.formats.graph.model import Node
+from lstmext.formats.graph.model import GraphNode
 from lstmext.formats.trace import symbolic
-from lstmext.formats.trace.network import Turn
-from lstmext.formats.trace.ops.deferred import Iterate, Run
+from lstmext.formats.trace.network import Iteration
+from lstmext.formats.trace.ops.deferred import LoopOp, RunGraph
 from lstmext.formats.trace.sizes import OPEN_STEPS, size_of
 from lstmext.formats.trace.symbolic import Positive
 from lstmext.formats.trace.tensors import (
     Opaque,
+    Operand,
     Tensor,
-    Value,
+    as_constant,
     constant,
     is_constant,
     is_data,
     known,
-    only_constant,
     origins_of,
 )
 
@@ -36,15 +36,15 @@ _TURNING = ("equal", "greater", "less", "max", "min")
 class Counters:
     """The carried values that are one integer, which must go up by one, or one truth, which must stay."""
 
-    def __init__(self, loop: Iterate) -> None:
+    def __init__(self, loop: LoopOp) -> None:
         self._loop = loop
         scalars = {at: x for at, x in enumerate(loop.initial) if isinstance(x, Tensor) and is_constant(x)}
         self.places = {at for at, x in scalars.items() if x.values.size == 1 and x.values.dtype.kind in "biu"}
         self.places -= loop.unchanged
 
-    def at(self, k: int) -> list[Value]:
+    def at(self, k: int) -> list[Operand]:
         """What the loop carries into iteration k, as far as that is known without the data."""
-        values: list[Value] = []
+        values: list[Operand] = []
         for at, value in enumerate(self._loop.initial):
             if at in self.places and (start := known(value).values).dtype.kind != "b":
                 values.append(constant(start + k))
@@ -53,11 +53,11 @@ class Counters:
                 values.append(value if is_known else Opaque("it stops by the values that it carries"))
         return values
 
-    def count(self, run: Run) -> int:
+    def count(self, run: RunGraph) -> int:
         """A Size, if it follows the length of an input."""
 
         def unmet(k: int) -> list[Tensor]:
-            truths = [only_constant(known(x)) for x in self._loop.goes_on(run, self.at, k)]
+            truths = [as_constant(known(x)) for x in self._loop.goes_on(run, self.at, k)]
             return [x for x in truths if not x.values.all()]
 
         count = bisect_left(_ENDLESS, True, key=lambda k: bool(unmet(k)))
@@ -70,30 +70,32 @@ class Counters:
             raise ModelError(NOT_STEP_BY_STEP)
         return size_of(count, symbolic.origin_of(symbolic.add, reason.gap, count))
 
-    def check(self, results: Sequence[Value], k: int) -> None:
+    def check(self, results: Sequence[Operand], k: int) -> None:
         expected = self.at(k + 1)
-        if not all(np.array_equal(only_constant(results[at]).values, known(expected[at]).values) for at in self.places):
+        if not all(np.array_equal(as_constant(results[at]).values, known(expected[at]).values) for at in self.places):
             raise ModelError(NOT_STEP_BY_STEP)
 
 
-def check_in_body(turn: Turn, node: Node, operands: Sequence[Value | None], results: Sequence[Value]) -> None:
+def check_in_body(
+    iteration: Iteration, node: GraphNode, operands: Sequence[Operand | None], results: Sequence[Operand]
+) -> None:
     """A counter may only choose the step and the row, and a whole sequence may only be moved."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    counted = not turn.counted.isdisjoint(tensors)
+    counted = not iteration.counted.isdisjoint(tensors)
     computes = any(map(is_data, results)) and node.kind not in ("move", "join", "lookup")
     if computes and (counted or any(x.time for x in tensors)):
         raise ModelError("inside a loop, it computes with the number of the step, or with a whole sequence")
     if counted and any(map(is_constant, results)):
-        turn.counted.update(results)
-        if not turn.index and not _keeps_pace(turn, node, tensors):
+        iteration.counted.update(results)
+        if not iteration.index and not _keeps_pace(iteration, node, tensors):
             raise ModelError("inside a loop, it singles out some of the steps")
 
 
-def _keeps_pace(turn: Turn, node: Node, operands: Sequence[Tensor]) -> bool:
+def _keeps_pace(iteration: Iteration, node: GraphNode, operands: Sequence[Tensor]) -> bool:
     """Whether its result, if right for the first iterations, is right for all."""
     if node.op.lower().startswith(_TURNING) and len(operands) == 2:
         distances = np.abs(operands[0].values.astype(float) - operands[1].values)
-        return not ((distances > 0) & (distances < turn.count - 1)).any()
-    if node.kind in ("move", "lookup") and not turn.counted.isdisjoint(operands[1:]):  # the counter is an index
+        return not ((distances > 0) & (distances < iteration.count - 1)).any()
+    if node.kind in ("move", "lookup") and not iteration.counted.isdisjoint(operands[1:]):  # the counter is an index
         return operands[0].is_data or bool((np.diff(operands[0].values.ravel()) == 1).all())
     return node.moves or node.op.lower().startswith(_STRAIGHT)

@@ -11,38 +11,38 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph.cells.equations import Found, cells_among, plain_rnn
+from lstmext.formats.graph.cells.equations import CellEquations, cells_among, plain_rnn
 from lstmext.formats.graph.cells.probing import EXTREME, Probe, checked
 from lstmext.formats.graph.cells.replay import NO_CELL, Replay
 from lstmext.formats.trace.broadcasting import with_rows
-from lstmext.formats.trace.evaluation import evaluate
-from lstmext.formats.trace.network import NODE_STRIDE, Network, Turn, places_in
+from lstmext.formats.trace.network import NODE_STRIDE, Iteration, Network, places_in
+from lstmext.formats.trace.ops.logic import is_flag
 from lstmext.formats.trace.ops.recurrent import AddLayer, layer_over
 from lstmext.formats.trace.sizes import Span
-from lstmext.formats.trace.tensors import Opaque, Tensor, Value, is_given, is_zero
+from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, is_given, is_zero
 from lstmext.ir import stages
 from lstmext.ir.stages import LAST, Cell, Recurrent, Step
 
 _NONE = -1  # in place of an id
 
 
-class Carried(NamedTuple):
+class LoopState(NamedTuple):
     stand_in: Tensor
     next: Tensor
-    initial: Value
+    initial: Operand
 
 
 class _Proven(NamedTuple):
-    found: Found
+    found: CellEquations
     cell: Cell
     x: Array
     h: Array
 
 
-class _Wiring:
+class _PassThrough:
     """Which of the cells' results, or of the stand-ins, some features merely pass on. Random values show it."""
 
-    def __init__(self, network: Network, cells: Sequence[Found], stand_ins: Array, mask: int | None) -> None:
+    def __init__(self, network: Network, cells: Sequence[CellEquations], stand_ins: Array, mask: int | None) -> None:
         results = [ids for found in cells for ids in (found.new_h, found.new_c) if ids is not None]
         self._ids = np.concatenate([stand_ins, *results])
         self._probes = [Probe(network, [self._ids], EXTREME) for _ in range(2)]
@@ -64,19 +64,19 @@ class _Wiring:
         return not self._probes[False](ids.ravel()).any()
 
 
-class Closed:
+class RolledLoop:
     """A loop's body with layers for its cells."""
 
     def __init__(
         self,
         network: Network,
-        carried: Sequence[Carried],
+        carried: Sequence[LoopState],
         outputs: Sequence[Tensor],
-        turn: Turn,
+        iteration: Iteration,
         time: Span,
         add: AddLayer,
     ) -> None:
-        self._network, self._carried, self._turn, self._time, self._add = network, carried, turn, time, add
+        self._network, self._carried, self._turn, self._time, self._add = network, carried, iteration, time, add
         self._old = np.concatenate([np.zeros(0, np.int64), *(one.stand_in.values.ravel() for one in carried)])
         self._finals: dict[int, int] = {}  # for the features that the last iteration leaves as a cell's state
         ends = [*(one.next for one in carried), *outputs]
@@ -85,7 +85,7 @@ class Closed:
         cells = [found for found in cells_among(network, body) if states.intersection(places_in(found.operands))]
         cells = cells or list(self._plain_rnns(body, states))[-1:]
         self._mask = self._find_mask(cells)
-        self._wiring = _Wiring(network, cells, self._old, self._mask)
+        self._wiring = _PassThrough(network, cells, self._old, self._mask)
         if self._mask is not None and not any(np.isin(self._wiring(x.values), cells[0].new_h).any() for x in ends):
             self._wiring.invert()
             self._mask = network.add(stages.Scale(-np.ones(1), np.ones(1)), self._mask)
@@ -116,13 +116,13 @@ class Closed:
         last = Step(0) if self._turn.backward else LAST
         return self._network.mapped(self.sequence(ids), lambda place: self._network.step(last, place))
 
-    def _plain_rnns(self, body: Iterable[int], states: set[int]) -> Iterator[Found]:
+    def _plain_rnns(self, body: Iterable[int], states: set[int]) -> Iterator[CellEquations]:
         for place in sorted(body):
             found = isinstance(self._network.stage(place), stages.Activation) and plain_rnn(self._network, place)
             if found and states.intersection(places_in(found.operands)):
                 yield found
 
-    def _find_mask(self, cells: Sequence[Found]) -> int | None:
+    def _find_mask(self, cells: Sequence[CellEquations]) -> int | None:
         """The sequence that decides, after a cell has run, whether its new state is kept."""
         results = {
             place for one in cells for ids in (one.new_h, one.new_c) if ids is not None for place in places_in(ids)
@@ -134,7 +134,7 @@ class Closed:
             return None
         if len(masks) > 1 or len(cells) > 1 or len(self._network.ids(mask := masks.pop())) > 1:
             raise ModelError(NO_CELL)
-        if not _is_flag(self._network, mask):
+        if not is_flag(self._network, mask):
             raise ModelError("it blends the old state with the new, by something that is not a mask of 0 and 1")
         return mask
 
@@ -149,7 +149,7 @@ class Closed:
             raise ModelError(NO_CELL)
         return np.array([self._nexts[old] for old in ids.tolist()], np.int64)
 
-    def _prove(self, found: Found) -> _Proven:
+    def _prove(self, found: CellEquations) -> _Proven:
         candidates = np.intersect1d(found.operands, self._old)
         becomes = self._wiring(self._next(candidates))
         h = candidates[np.argsort(becomes)][np.isin(np.sort(becomes), found.new_h)]
@@ -173,7 +173,7 @@ class Closed:
         stays = np.array_equal(self._wiring(self._next(held), visible=False), held)
         return stays and (is_zero(initial) or (is_given(initial) and not is_state))
 
-    def _initial(self, ids: Array) -> Value:
+    def _initial(self, ids: Array) -> Operand:
         """(rows, features): what these stand-ins are before the first iteration."""
         (place, *others) = places_in(ids)
         initial = next(one.initial for one in self._carried if places_in(one.stand_in.values) == [place])
@@ -207,17 +207,3 @@ def _inside(network: Network, ends: Iterable[int], boundary: set[int]) -> set[in
             found.add(place)
             waiting += () if place in boundary else network.reads(place)
     return found
-
-
-def _is_flag(network: Network, place: int, depth: int = 0) -> bool:
-    """Whether a node can give only 0 and 1."""
-    stage = network.stage(place)
-    if isinstance(stage, stages.AnyMask) or (isinstance(stage, stages.Activation) and stage.function == "differs"):
-        return True
-    if isinstance(stage, stages.Scale):
-        keeps = bool(np.isin(evaluate(stage, [np.array([[0], [1]])]), (0, 1)).all())
-    elif isinstance(stage, stages.Join | stages.Reduce):
-        keeps = stage.operation in ("multiply", "minimum", "maximum", "max", "where")
-    else:
-        keeps = isinstance(stage, stages.Select | stages.Concatenate | stages.Reverse | stages.Crop)
-    return keeps and depth < 12 and all(_is_flag(network, read, depth + 1) for read in network.reads(place))

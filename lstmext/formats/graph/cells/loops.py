@@ -15,14 +15,14 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.graph.cells.loop_counters import NOT_STEP_BY_STEP, Counters
-from lstmext.formats.graph.cells.loop_state import Carried, Closed
+from lstmext.formats.graph.cells.loop_state import LoopState, RolledLoop
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.fuse.reroll import alike
-from lstmext.formats.trace.network import Network, Turn
-from lstmext.formats.trace.ops.deferred import Iterate, Run
+from lstmext.formats.trace.network import Iteration, Network
+from lstmext.formats.trace.ops.deferred import LoopOp, RunGraph
 from lstmext.formats.trace.ops.recurrent import AddLayer
-from lstmext.formats.trace.sizes import Size, Span
-from lstmext.formats.trace.tensors import Opaque, Tensor, Value, is_data, known, unsqueeze
+from lstmext.formats.trace.sizes import Axis, Size, Span
+from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, is_data, known, unsqueeze
 from lstmext.ir.stages import Input
 
 _MOST_ROWS = 4096  # of a tensor that collects the steps; a longer one is stood in for by its first few
@@ -31,13 +31,13 @@ _MOST_ROWS = 4096  # of a tensor that collects the steps; a longer one is stood 
 class _Pass(NamedTuple):
     """One iteration. For each of the loop's outputs: what it is given, or what is written in it for this step."""
 
-    turn: Turn
-    results: list[Value]
+    iteration: Iteration
+    results: list[Operand]
     flipped: list[bool]  # the steps are written from the last row to the first
 
 
-def iterate(network: Network, loop: Iterate, run: Run, add_layer: AddLayer) -> list[Value]:
-    if network.turn:
+def iterate(network: Network, loop: LoopOp, run: RunGraph, add_layer: AddLayer) -> list[Operand]:
+    if network.iteration:
         raise ModelError("it lies inside another loop")
     counters = Counters(loop)
     size = counters.count(run)
@@ -52,37 +52,41 @@ def iterate(network: Network, loop: Iterate, run: Run, add_layer: AddLayer) -> l
     def one_pass(k: int) -> _Pass:
         values = [stand_ins.get(at) or _with_steps(value, count) for at, value in enumerate(counters.at(k))]
         values = [_first_rows(value, k) if at in grows else value for at, value in enumerate(values)]
-        network.turn = turn = Turn(k, count, {values[at] for at in counters.places})
+        network.iteration = iteration = Iteration(k, count, {values[at] for at in counters.places})
         try:
             truths = loop.goes_on(run, lambda _: values, k)
             results = loop.step(run, values, partial(_with_steps, count=count))
         finally:
-            network.turn = None
+            network.iteration = None
         for value in (*truths, *(value for at, value in enumerate(results) if at not in loop.unchanged)):
             known(value)
         counters.check(results, k)
         flipped = [False] * len(results)
         for at in collectors:
             results[at], flipped[at] = _written(known(values[at]), known(results[at]), k)
-        return _Pass(turn, results, flipped)
+        return _Pass(iteration, results, flipped)
 
     passes = [one_pass(k) for k in sorted({0, min(1, rows - 1), rows - 1})]
     _check_alike(network, passes, steady)
-    turn, results, flipped = passes[0]
-    time = _time_of(network, size, turn.time)
-    carried = [Carried(stand_ins[at], known(results[at]), loop.initial[at]) for at in changing if at not in collectors]
+    iteration, results, flipped = passes[0]
+    time = _time_of(network, size, iteration.time)
+    carried = [
+        LoopState(stand_ins[at], known(results[at]), loop.initial[at]) for at in changing if at not in collectors
+    ]
     stacked = [*collectors, *range(len(loop.initial), len(results))]
-    closed = Closed(network, carried, [known(results[at]) for at in stacked], turn, time, add_layer)
+    closed = RolledLoop(network, carried, [known(results[at]) for at in stacked], iteration, time, add_layer)
 
     outputs = counters.at(count) + results[len(loop.initial) :]
     for at in counters.places if time.open else ():
         outputs[at] = Opaque("the last value of a loop's counter is not known")
     for at in {*changing, *stacked}:
-        outputs[at] = _output(closed, known(results[at]), time if at in stacked else None, turn.backward != flipped[at])
+        outputs[at] = _output(
+            closed, known(results[at]), time if at in stacked else None, iteration.backward != flipped[at]
+        )
     return loop.finish(outputs)
 
 
-def once(loop: Iterate, run: Run) -> list[Value]:
+def once(loop: LoopOp, run: RunGraph) -> list[Operand]:
     """In a file of one step, a loop is just its body."""
     if Counters(loop).count(run) != 1:
         raise ModelError("it takes more than one step")
@@ -94,14 +98,14 @@ def once(loop: Iterate, run: Run) -> list[Value]:
 def _time_of(network: Network, count: int, read: Span | None) -> Span:
     """The loop's time axis: that of the sequences that it reads, or of the one whose length counts it."""
     counting = network.span_of(count)
-    time = read or counting or Span("time", int(count))
+    time = read or counting or Span(Axis.TIME, int(count))
     is_open = time.open or (not read and (count > _MOST_ROWS or isinstance(count, Size)))
-    if time.label != "time" or (is_open and time != counting):
+    if time.label != Axis.TIME or (is_open and time != counting):
         raise ModelError(NOT_STEP_BY_STEP)
     return time
 
 
-def _shape(network: Network, loop: Iterate, at: int) -> tuple[int, ...]:
+def _shape(network: Network, loop: LoopOp, at: int) -> tuple[int, ...]:
     value, declared = loop.initial[at], loop.shapes[at]
     if isinstance(value, Opaque) and value.given and declared and declared[-1]:
         return tuple(size or network.batch.size for size in declared)
@@ -121,11 +125,11 @@ def _stand_in(network: Network, shape: Sequence[int], rows: int) -> Tensor:
     return Tensor(values, spans, True, network)
 
 
-def _first_rows(value: Value, count: int) -> Tensor:
+def _first_rows(value: Operand, count: int) -> Tensor:
     return replace(x := known(value), values=x.values[:count])
 
 
-def _with_steps(value: Value, count: int) -> Value:
+def _with_steps(value: Operand, count: int) -> Operand:
     """A vector that the file repeats or cuts up for the loop becomes a sequence."""
     x = value if isinstance(value, Tensor) and is_data(value) and value.ndim == 3 else None
     return time_axis.as_steps(x, 0) if x and not x.time and not x.spans[0] and x.shape[0] == count else value
@@ -144,12 +148,12 @@ def _check_alike(network: Network, passes: Sequence[_Pass], skipped: set[int]) -
     """Only the step that is read and the row that is written may depend on the counter."""
     first, same = passes[0], set[tuple[int, int]]()
     for other in passes[1:]:
-        is_middle = 2 * other.turn.index + 1 == other.turn.count
+        is_middle = 2 * other.iteration.index + 1 == other.iteration.count
         waiting = []
         for at, (a, b) in enumerate(zip(first.results, other.results, strict=True)):
             if at not in skipped:
                 waiting.append((known(a).node() if is_data(a) else -1, known(b).node() if is_data(b) else -2))
-        if not is_middle and (first.flipped, first.turn.backward) != (other.flipped, other.turn.backward):
+        if not is_middle and (first.flipped, first.iteration.backward) != (other.flipped, other.iteration.backward):
             raise ModelError(NOT_STEP_BY_STEP)
         while waiting:
             if (pair := waiting.pop()) not in same and pair[0] != pair[1]:
@@ -163,7 +167,7 @@ def _match(network: Network, a: int, b: int) -> bool:
     return len(network.reads(a)) == len(network.reads(b)) and alike(network.stage(a), network.stage(b))
 
 
-def _output(closed: Closed, x: Tensor, time: Span | None, backward: bool) -> Value:
+def _output(closed: RolledLoop, x: Tensor, time: Span | None, backward: bool) -> Operand:
     """With no time axis, it is the value after the last iteration. The file may never use one that can't be had."""
     try:
         ids: Array = closed.sequence(x.values) if time else closed.final(x.values)

@@ -16,12 +16,11 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph.cells.equations import Found, cells_among
+from lstmext.formats.graph.cells.equations import CellEquations, cells_among
 from lstmext.formats.graph.cells.probing import checked
 from lstmext.formats.graph.cells.replay import NO_CELL, Replacement, Replay
 from lstmext.formats.graph.interpreter import Trace
 from lstmext.formats.graph.model import Graph
-from lstmext.formats.graph.numerics import among
 from lstmext.formats.graph.outputs import data_outputs
 from lstmext.formats.trace.network import Network, places_in
 from lstmext.ir.spec import Output, Spec
@@ -45,12 +44,12 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     inputs = {name: network.ids(place) for name, place in trace.inputs.items()}
     outputs = {name: network.traced_back(y.values.ravel()) for name, y in data_outputs(graph, trace).items()}
     body = network.builder.ancestors(place for ids in outputs.values() for place in places_in(ids))
-    wiring = _Wiring(graph, network, inputs, outputs)
+    wiring = _StatePairs(graph, network, inputs, outputs)
     layers: dict[int, Replacement] = {}
     for found in cells_among(network, body):
         if reading := wiring.cell(found):
             layers[found.place] = partial(_layer, network, *reading)
-    if not layers or any(not among(inputs[pair.input], wiring.claimed).all() for pair in wiring.pairs):
+    if not layers or any(not np.isin(inputs[pair.input], wiring.claimed).all() for pair in wiring.pairs):
         raise ModelError(f"as a file of one step, {NO_CELL}")
 
     states = {pair.input for pair in wiring.pairs}
@@ -63,7 +62,7 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     kept = [replay.node(network.ids(place)) for place in layers]
     if wiring.doubts:
         raise Ambiguous(f"{wiring.doubts[0]}; export the model with its inputs named x, h and c to settle it")
-    x = trace.readings[next(iter(given))]
+    x = trace.layout[next(iter(given))]
     return network.builder.spec(sequences.values(), ends, len(x.shape) + x.tokens > 2 and not x.batch, also=kept)
 
 
@@ -83,7 +82,7 @@ def _layer(network: Network, cell: Cell, x: Array, replay: Replay) -> int:
     return network.add(Recurrent((cell,)), replay.node(x))
 
 
-class _Wiring:
+class _StatePairs:
     """Pairs each input that holds a state with the output that holds its next value."""
 
     def __init__(
@@ -94,7 +93,7 @@ class _Wiring:
         self.claimed: list[int] = []
         self.doubts: list[str] = []
 
-    def cell(self, found: Found) -> tuple[Cell, Array] | None:
+    def cell(self, found: CellEquations) -> tuple[Cell, Array] | None:
         for_c = None
         if found.new_c is not None and not (for_c := self._pair(found.c, found.new_c)):
             return None
@@ -113,7 +112,7 @@ class _Wiring:
 
     def _claim(self, pair: _Pair, ids: Array) -> None:
         clashes = any((pair.input == one.input) != (pair.output == one.output) for one in self.pairs)
-        if clashes or among(ids, self.claimed).any():
+        if clashes or np.isin(ids, self.claimed).any():
             raise ModelError(f"as a file of one step, {NO_CELL}")
         self.pairs.add(pair)
         self.claimed += ids.tolist()
@@ -125,7 +124,7 @@ class _Wiring:
     def _handed_on(self, new: Array) -> Iterator[tuple[_Pair, Array]]:
         """Each way to feed these features back, and the features of the input that they would become."""
         for output, ids in self._outputs.items():
-            if among(new, ids).all():
+            if np.isin(new, ids).all():
                 order = np.argsort(ids, kind="stable")
                 places = order[np.searchsorted(ids, new, sorter=order)]
                 yield from (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import islice, product
 
@@ -11,15 +11,14 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph.inputs import Reading, Roles
+from lstmext.formats.graph.inputs import Roles
 from lstmext.formats.graph.interpreter import Trace
 from lstmext.formats.graph.model import Graph
+from lstmext.formats.trace.layouts import InputAxes, InputLayout
 from lstmext.ir.stages import Convolution, Pool, Select, Window
 
 _MOST_TRIES = 12
 _WIDTHS = (512, 256, 1024, 2048, 4096, 8192, 16384)  # of a frame of sound, the likeliest first
-
-Readings = Mapping[str, Reading]
 
 
 def traces(graph: Graph) -> Iterator[Trace]:
@@ -27,49 +26,49 @@ def traces(graph: Graph) -> Iterator[Trace]:
     # An open axis that not every input has is time, along which an operator or a loop takes any number of steps.
     may_take_more = any(node.kind in ("recurrent", "loop") for node in graph.nodes)
     may_take_more &= {shape.count(None) for shape in graph.inputs.values() if shape} != {1}
-    for readings in islice(_readings(graph), _MOST_TRIES):
-        if may_take_more and any(list(one.shape) != graph.inputs[name] for name, one in readings.items()):
+    for layout in islice(_layouts(graph), _MOST_TRIES):
+        if may_take_more and any(list(one.shape) != graph.inputs[name] for name, one in layout.items()):
             continue
-        if open_ended := [name for name, reading in readings.items() if not all(reading.features)]:
-            yield _widest(graph, readings, open_ended[0])
+        if open_ended := [name for name, axes in layout.items() if not all(axes.features)]:
+            yield _widest(graph, layout, open_ended[0])
         else:
-            yield Trace(graph, readings, is_one_step=True)
+            yield Trace(graph, layout, is_one_step=True)
 
 
-def _readings(graph: Graph) -> Iterator[Readings]:
+def _layouts(graph: Graph) -> Iterator[InputLayout]:
     tokens = Roles(graph, None).tokens
     shapes = {name: shape for name, shape in graph.inputs.items() if shape}
     leading = {name: shape if name in tokens else shape[:-1] for name, shape in shapes.items()}
     for rows in dict.fromkeys([None, *(size for sizes in leading.values() for size in sizes)]):
         choices = [[axis for axis, size in enumerate(sizes) if size == rows] for sizes in leading.values()]
         for axes in product(*choices) if rows != 1 else ():
-            yield {name: _reading(shapes[name], at, name in tokens) for name, at in zip(shapes, axes, strict=True)}
+            yield {name: _axes(shapes[name], at, name in tokens) for name, at in zip(shapes, axes, strict=True)}
         if rows is None:  # one row needs no axis
-            yield {name: _reading(shape, None, name in tokens) for name, shape in shapes.items()}
+            yield {name: _axes(shape, None, name in tokens) for name, shape in shapes.items()}
 
 
-def _reading(shape: list[int | None], batch: int | None, tokens: bool) -> Reading:
+def _axes(shape: list[int | None], batch: int | None, tokens: bool) -> InputAxes:
     """An open axis that holds neither the rows nor the features is time, and has one step."""
     last = len(shape) - 1 + tokens
     sizes = tuple(size if axis in (batch, last) else size or 1 for axis, size in enumerate(shape))
-    return Reading(sizes, None, batch, tokens, is_vector=True)
+    return InputAxes(sizes, None, batch, tokens, is_vector=True)
 
 
-def _widest(graph: Graph, readings: Readings, name: str) -> Trace:
+def _widest(graph: Graph, layout: InputLayout, name: str) -> Trace:
     """A file that leaves the width of a step open takes the widest of which it uses everything."""
 
     @cache
     def at(width: int) -> Trace:
         return Trace(
             graph,
-            {**readings, name: readings[name]._replace(shape=(*readings[name].shape[:-1], width))},
+            {**layout, name: layout[name]._replace(shape=(*layout[name].shape[:-1], width))},
             is_one_step=True,
         )
 
     def is_too_wide(width: int) -> bool:
-        return _drops_positions(graph, at(width)) if at(width).is_whole else width > fits
+        return _drops_positions(graph, at(width)) if at(width).is_complete else width > fits
 
-    fits = next((width for width in _WIDTHS if at(width).is_whole), 0)
+    fits = next((width for width in _WIDTHS if at(width).is_complete), 0)
     unknown = ModelError(f"the file does not say how many features its input {name!r} has; export it with that fixed")
     if not fits:
         raise unknown
@@ -83,7 +82,7 @@ def _widest(graph: Graph, readings: Readings, name: str) -> Trace:
     if low == len(widths):
         raise unknown
     # A file that fails there may only want a multiple of something.
-    if low and not at(widths[high]).is_whole and not any(is_too_wide(one) for one in _WIDTHS if one > fits):
+    if low and not at(widths[high]).is_complete and not any(is_too_wide(one) for one in _WIDTHS if one > fits):
         raise unknown
     width = widths[max(bisect_left(widths, True, low, high, key=is_too_wide) - 1, 0)]
     return at(width - _spare(window) if (window := _first_window(graph, at(width))) else width)

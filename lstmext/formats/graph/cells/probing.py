@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from random import Random
 
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.formats.graph.cells.equations import Found
-from lstmext.formats.graph.numerics import random_normal
+from lstmext.formats.graph.cells.equations import CellEquations
 from lstmext.formats.trace.evaluation import EVALUATED, evaluate
 from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
 from lstmext.ir.stages import Activation, Cell, Step
@@ -26,7 +24,7 @@ class Probe:
 
     def __init__(self, network: Network, free: Iterable[Array], spreads: Sequence[float] = USUAL) -> None:
         self._spreads = np.array(spreads)[:, None]
-        self._network, self._random = network, Random(0)
+        self._network, self._random = network, np.random.default_rng(0)
         self._values: dict[Key, Array] = {}
         for place in (place for ids in free for place in places_in(ids)):
             self._values[self._key(place, None)] = self._draw(place)
@@ -49,7 +47,7 @@ class Probe:
 
     def _draw(self, place: int) -> Array:
         shape = len(self._spreads), len(self._network.ids(place))
-        return np.asarray(self._spreads * random_normal(self._random, *shape))
+        return np.asarray(self._spreads * self._random.standard_normal(shape))
 
     def _node(self, key: Key, depth: int) -> Array:
         if key not in self._values:
@@ -64,7 +62,7 @@ class Probe:
         return self._values[key]
 
 
-def checked(network: Network, found: Found, h: Array) -> tuple[Cell, Array] | None:
+def checked(network: Network, found: CellEquations, h: Array) -> tuple[Cell, Array] | None:
     """The cell and its x, if with this h it gives what the file's own step gives."""
     if not (reading := found.cell(h)):
         return None

@@ -17,7 +17,7 @@ from lstmext.ir.stages import IDENTITY, Activation, Constant, Dense, Join, Scale
 _LONGEST = 12  # stages between a cell's products and a gate
 
 
-class Chain(NamedTuple):
+class Pointwise(NamedTuple):
     """Functions of each feature alone, in running order."""
 
     root: Array
@@ -29,7 +29,7 @@ class Chain(NamedTuple):
         return x
 
 
-class Term(NamedTuple):
+class Summand(NamedTuple):
     """factors * (weights @ features), or without weights, factors * features."""
 
     ids: Array
@@ -43,7 +43,7 @@ class Term(NamedTuple):
 
 
 class Affine(NamedTuple):
-    terms: list[Term]
+    terms: list[Summand]
     bias: Array
 
     def then(self, scaling: Scale) -> Affine:
@@ -79,17 +79,17 @@ def operands(network: Network, ids: Array, operation: str) -> list[tuple[Array, 
     return [(parts[0], parts[1]), (parts[1], parts[0])] if stage == Join(operation) else []  # type: ignore[arg-type]
 
 
-def chain_to(network: Network, ids: Array) -> Chain:
+def chain_to(network: Network, ids: Array) -> Pointwise:
     stages: list[Activation | Scale] = []
     while len(stages) < _LONGEST:
         stage, parts = maker(network, ids)
         if not isinstance(stage, Activation | Scale):
             break
         stages, ids = [stage, *stages], parts[0]
-    return Chain(ids, stages)
+    return Pointwise(ids, stages)
 
 
-def gate_of(chain: Chain) -> Gate | None:
+def gate_of(chain: Pointwise) -> Gate | None:
     """One function of a scaled root. Hard sigmoids are spelled in many ways, and all become a clamp to [0, 1]."""
     scale, shift, function = np.ones(1), np.zeros(1), IDENTITY
     for stage in chain.stages:
@@ -140,12 +140,12 @@ def affine(network: Network, ids: Array, depth: int = 0) -> Affine:
             rows, source = columns % len(dense.weights), network.sources(network.reads(place)[0])
             bias = np.zeros(width) if dense.bias is None else dense.bias[rows].astype(np.float64)
             weights = dense.weights[rows[0] : rows[0] + width] if (np.diff(rows) == 1).all() else dense.weights[rows]
-            return Affine([Term(source.reshape(dense.groups, -1)[group], np.ones(width), weights)], bias)
+            return Affine([Summand(source.reshape(dense.groups, -1)[group], np.ones(width), weights)], bias)
         case Step() as step:  # the inputs' product was taken for all steps at once
             inner = affine(network, network.sources(network.reads(place)[0])[columns], depth + 1)
             terms = [one._replace(ids=network.mapped(one.ids, partial(network.step, step))) for one in inner.terms]
             return inner._replace(terms=terms)
-    return Affine([Term(ids, np.ones(width))], np.zeros(width))
+    return Affine([Summand(ids, np.ones(width))], np.zeros(width))
 
 
 def sums_of(network: Network, gate: Gate) -> Affine:

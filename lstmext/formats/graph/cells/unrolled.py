@@ -9,8 +9,8 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.formats.graph.cells import probing
-from lstmext.formats.graph.cells.equations import Found, cells_among
-from lstmext.formats.trace.fuse.reroll import Roller, alike
+from lstmext.formats.graph.cells.equations import CellEquations, cells_among
+from lstmext.formats.trace.fuse.reroll import Reroller, alike
 from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
 from lstmext.formats.trace.ops.recurrent import AddLayer, layer_over
 from lstmext.formats.trace.tensors import Tensor
@@ -28,10 +28,10 @@ def rolled_up(network: Network, places: Iterable[int], add_layer: AddLayer) -> d
     return replacements
 
 
-def _chains(cells: Iterable[Found]) -> list[list[Found]]:
+def _chains(cells: Iterable[CellEquations]) -> list[list[CellEquations]]:
     """In each, a cell starts from the state that the one before leaves."""
-    chains: list[list[Found]] = []
-    ends: dict[int, list[Found]] = {}
+    chains: list[list[CellEquations]] = []
+    ends: dict[int, list[CellEquations]] = {}
     for found in cells:
         old, new = (found.h, found.new_h) if found.c is None else (found.c, found.new_c)
         assert old is not None and new is not None
@@ -42,7 +42,9 @@ def _chains(cells: Iterable[Found]) -> list[list[Found]]:
     return chains
 
 
-def _replaced(network: Network, chain: Sequence[Found], add_layer: AddLayer, taken: dict[int, int]) -> dict[int, int]:
+def _replaced(
+    network: Network, chain: Sequence[CellEquations], add_layer: AddLayer, taken: dict[int, int]
+) -> dict[int, int]:
     if not (reading := _read(network, chain)):
         return {}
     cell, h, inputs = reading
@@ -53,7 +55,7 @@ def _replaced(network: Network, chain: Sequence[Found], add_layer: AddLayer, tak
     for folded, backward in product((False, True), repeat=2):
         order = list(range(len(chain) + folded))[:: -1 if backward else 1]
         indices = [-1 if step == len(order) - 1 else step for step in order]
-        roller = Roller(network, order[folded:], len(order))
+        roller = Reroller(network, order[folded:], len(order))
         if (x := roller(inputs)) is None or roller.sequence is None:
             continue
         firsts = {order[0], indices[0]}  # a file may count the last step from either end
@@ -69,11 +71,11 @@ def _replaced(network: Network, chain: Sequence[Found], add_layer: AddLayer, tak
         steps = [*[h] * folded, *(found.new_h for found in chain)]
         new = [*(network.add(Step(index), y.node()) for index in indices[:-1]), *(final.node() for final in finals)]
         pairs = zip([*steps, chain[-1].new_c], new, strict=True)
-        return {places_in(ids)[0]: place for ids, place in pairs if ids is not None and network.is_whole(ids)}
+        return {places_in(ids)[0]: place for ids, place in pairs if ids is not None and network.is_one_node(ids)}
     return {}
 
 
-def _read(network: Network, chain: Sequence[Found]) -> tuple[Cell, Array, list[Array]] | None:
+def _read(network: Network, chain: Sequence[CellEquations]) -> tuple[Cell, Array, list[Array]] | None:
     """The cell that the chain begins with, the h that it starts from, and x for as long as it stays that cell."""
     for h in _first_states(chain[0]):
         if first := probing.checked(network, chain[0], h):
@@ -89,7 +91,7 @@ def _read(network: Network, chain: Sequence[Found]) -> tuple[Cell, Array, list[A
     return None
 
 
-def _first_states(found: Found) -> Iterable[Array]:
+def _first_states(found: CellEquations) -> Iterable[Array]:
     """What may be a cell's h."""
     known = found.operands
     return [known[known // NODE_STRIDE == place] for place in places_in(known)] if found.h is None else [found.h]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lstmext import limits
 from lstmext.errors import ModelError
-from lstmext.formats.keras.files.weights import Weights
+from lstmext.formats.keras.files.weights import LayerWeights
 
 MOST_DEPTH = 32  # of models and wrappers inside one another
 RECURRENT = ("LSTM", "GRU", "SimpleRNN", "RNN", "Bidirectional")
@@ -26,7 +27,7 @@ class Ref(NamedTuple):
     position: int = 0
 
 
-class Call(NamedTuple):
+class SavedCall(NamedTuple):
     args: list[Any]
     options: dict[str, Any]
 
@@ -35,8 +36,8 @@ class Call(NamedTuple):
 class Layer:
     kind: str  # its class, in full unless it is one of Keras's own
     config: dict[str, Any]
-    calls: list[Call] = field(default_factory=list)
-    weights: Weights = field(default_factory=Weights)
+    calls: list[SavedCall] = field(default_factory=list)
+    weights: LayerWeights = field(default_factory=LayerWeights)
     parts: dict[str, Layer] = field(default_factory=dict)  # a model's layers, stacked cells, or what a wrapper wraps
     inputs: Any = None  # of a model: Refs, in lists or dicts
     outputs: Any = None
@@ -48,6 +49,11 @@ class Layer:
     @property
     def wrapped(self) -> Layer:
         return next(iter(self.parts.values()))
+
+    def part(self, ref: Ref) -> Layer:
+        if ref.layer not in self.parts:
+            raise ModelError(f"the file is damaged: it has no layer {ref.layer!r}")
+        return self.parts[ref.layer]
 
     def walk(self) -> Iterator[Layer]:
         """Itself, and all that it holds."""
@@ -111,7 +117,7 @@ def _connect_in_order(model: Layer, built_for: Any) -> None:
         } | model.parts
     refs = [Ref(name) for name in model.parts]
     for source, layer in zip(refs, list(model.parts.values())[1:], strict=False):
-        layer.calls = [Call([source], {})]
+        layer.calls = [SavedCall([source], {})]
     model.inputs, model.outputs = refs[0], refs[-1]
 
 
@@ -129,15 +135,15 @@ def _count_calls_from_zero(model: Layer) -> None:
         layer.calls = substituted(layer.calls, lambda ref: ref._replace(call=ref.call - inside.get(ref.layer, 0)))
 
 
-def _call(node: Any) -> Call:
+def _call(node: Any) -> SavedCall:
     if isinstance(node, dict) and "args" in node:
-        return Call(decoded(node["args"]), decoded(node["kwargs"]))
+        return SavedCall(decoded(node["args"]), decoded(node["kwargs"]))
     entry = node  # Keras 2: [layer, call, position, options] for each tensor of the first argument
     while entry and not _is_ref(entry):
         if not isinstance(entry, list | dict):
             raise ModelError(f"the file is damaged: a layer is called on {entry!r}, which is no tensor")
         entry = next(iter(entry.values() if isinstance(entry, dict) else entry))
-    return Call([decoded(node)], decoded(entry[3]) if len(entry) > 3 else {})
+    return SavedCall([decoded(node)], decoded(entry[3]) if len(entry) > 3 else {})
 
 
 def _is_ref(part: Any) -> bool:
@@ -171,19 +177,24 @@ def leaves(part: Any) -> list[Any]:
     """In Keras's order, which takes a dict by its sorted keys."""
     if isinstance(part, dict):
         part = [part[key] for key in sorted(part)]
-    return [leaf for item in part for leaf in leaves(item)] if isinstance(part, list | Call) else [part]
+    if isinstance(part, slice):
+        part = [part.start, part.stop, part.step]
+    return [leaf for item in part for leaf in leaves(item)] if isinstance(part, list | SavedCall) else [part]
 
 
 def refs_in(part: Any) -> list[Ref]:
     return [leaf for leaf in leaves(part) if isinstance(leaf, Ref)]
 
 
-def substituted(part: Any, replacement: Any) -> Any:
-    """With `replacement(ref)` for each Ref."""
-    if isinstance(part, Ref):
+def substituted(part: Any, replacement: Callable[[Any], Any], kind: type = Ref) -> Any:
+    """Return a copy in which each leaf of this kind is replaced."""
+    again = partial(substituted, replacement=replacement, kind=kind)
+    if isinstance(part, kind):
         return replacement(part)
     if isinstance(part, dict):
-        return {key: substituted(value, replacement) for key, value in part.items()}
-    if isinstance(part, Call):
-        return Call(*substituted(list(part), replacement))
-    return [substituted(item, replacement) for item in part] if isinstance(part, list) else part
+        return {key: again(value) for key, value in part.items()}
+    if isinstance(part, SavedCall):
+        return SavedCall(*map(again, part))
+    if isinstance(part, slice):
+        return slice(*map(again, (part.start, part.stop, part.step)))
+    return list(map(again, part)) if isinstance(part, list) else part

@@ -15,7 +15,7 @@ from lstmext.errors import ModelError, listed
 from lstmext.formats import is_zip
 from lstmext.formats.keras.files import hdf5, legacy_configs, legacy_weights, shards, weight_owners
 from lstmext.formats.keras.files.config import Layer, layer_of, release
-from lstmext.formats.keras.files.weights import Weights
+from lstmext.formats.keras.files.weights import LayerWeights
 from lstmext.io import json_text
 
 _INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
@@ -33,7 +33,7 @@ class Group:
 @dataclass
 class Saved:
     version: str  # of Keras; just "1", "2" or "3" if only the layout shows it, and empty if nothing does
-    weights: dict[str, Weights]  # by layer; in the model's order, unless there are `groups`
+    weights: dict[str, LayerWeights]  # by layer; in the model's order, unless there are `groups`
     groups: dict[str, Group] = field(default_factory=dict)  # where `weights` goes by the names of groups
     has_masking: bool = False  # a layer without weights is a Masking, going by its name
     model: Layer | None = None  # None if the file has weights alone, or a subclassed model
@@ -50,12 +50,12 @@ def read(path: Path) -> Saved:
     return _read_legacy(contents, root)
 
 
-def _read_legacy(contents: hdf5.Contents, root: str) -> Saved:
+def _read_legacy(contents: hdf5.Hdf5Contents, root: str) -> Saved:
     top, stored = contents.attributes[""], {}
     for name in _names(contents.attributes[root], "layer_names"):
         group = f"{root}/{name}".lstrip("/")
         paths = _names(contents.attributes[group], "weight_names")
-        stored[name] = Weights({path: contents.arrays[f"{group}/{path}"] for path in paths})
+        stored[name] = LayerWeights({path: contents.arrays[f"{group}/{path}"] for path in paths})
     paths = [path for weights in stored.values() for path in weights.arrays]
     saved = Saved(
         _text(top.get("keras_version", "1" if any(map(legacy_weights.NAME.fullmatch, paths)) else "2")), stored
@@ -78,7 +78,7 @@ def _hand_out(model: Layer, saved: Saved) -> None:
     spare = [name for name in saved.weights if name not in model.parts]
     stored_as = dict(zip(unnamed, spare, strict=True)) if len(unnamed) == len(spare) else {}
     for name, layer in model.parts.items():
-        weight_owners.hand_down(layer, saved.weights.get(stored_as.get(name, name), Weights()), saved.version)
+        weight_owners.hand_down(layer, saved.weights.get(stored_as.get(name, name), LayerWeights()), saved.version)
     weight_owners.share(model)
     saved.model = model
 
@@ -86,7 +86,7 @@ def _hand_out(model: Layer, saved: Saved) -> None:
 def _read_archive(path: Path) -> Saved:
     with zipfile.ZipFile(path) as archive:
 
-        def read_member(name: str, most_bytes: int) -> hdf5.Contents:
+        def read_member(name: str, most_bytes: int) -> hdf5.Hdf5Contents:
             return hdf5.read(io.BytesIO(archive.read(name)), most_bytes)  # the zip's checksum has vouched for it
 
         config, metadata = (
@@ -106,7 +106,7 @@ def _read_archive(path: Path) -> Saved:
     arrays = {
         path: contents.arrays[path] for path in _weight_paths(contents) if path.startswith(weight_owners.CONTAINERS)
     }
-    weight_owners.hand_down(model, Weights(arrays, numbered=True), version)
+    weight_owners.hand_down(model, LayerWeights(arrays, numbered=True), version)
     weight_owners.share(model)
     return Saved(version, {}, model=model)
 
@@ -125,16 +125,16 @@ def _natural_order(path: str) -> list[object]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path)]
 
 
-def _weight_paths(contents: hdf5.Contents) -> list[str]:
+def _weight_paths(contents: hdf5.Hdf5Contents) -> list[str]:
     paths = (path for path in contents.arrays if "seed_generator" not in path and not path.startswith("metrics"))
     return sorted(paths, key=_natural_order)
 
 
-def _by_group(version: str, contents: hdf5.Contents) -> Saved:
-    by_folder: dict[str, Weights] = {}
+def _by_group(version: str, contents: hdf5.Hdf5Contents) -> Saved:
+    by_folder: dict[str, LayerWeights] = {}
     for path in _weight_paths(contents):
         folder, inside = _INSIDE_A_LAYER.split(path)[:2] if _INSIDE_A_LAYER.search(path) else (path, "")
-        by_folder.setdefault(folder, Weights(numbered=True)).arrays[inside] = contents.arrays[path]
+        by_folder.setdefault(folder, LayerWeights(numbered=True)).arrays[inside] = contents.arrays[path]
 
     has_names = any("name" in values for values in contents.attributes.values())  # which Keras 2 never wrote
     saved = Saved(version or "3" * has_names, {}, has_masking=any(map(_MASKING.search, contents.attributes)))

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 _START = "import runpy, sys; sys.path[:] = sys.argv[3:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 
 
-class Contents(NamedTuple):
+class Hdf5Contents(NamedTuple):
     arrays: dict[str, Any]  # by path
     attributes: dict[str, dict[str, Any]]  # of every group and array, by path
 
@@ -20,7 +20,7 @@ def is_wanted(path: str) -> bool:
     return path.partition("/")[0] not in ("optimizer", "optimizer_weights")
 
 
-def read(file: IO[bytes], most_bytes: int) -> Contents:
+def read(file: IO[bytes], most_bytes: int) -> Hdf5Contents:
     import h5py
     import numpy as np
 
@@ -49,17 +49,17 @@ def read(file: IO[bytes], most_bytes: int) -> Contents:
         root.visititems(visit)
         if (declared := sum(dataset.nbytes for dataset in datasets.values())) > most_bytes:
             raise ValueError(f"the size of its arrays in bytes is {declared:,}, past the limit of {most_bytes:,}")
-        return Contents({name: values(name, dataset) for name, dataset in datasets.items()}, attributes)
+        return Hdf5Contents({name: values(name, dataset) for name, dataset in datasets.items()}, attributes)
 
 
-def read_apart(path: Path, most_bytes: int) -> Contents:
+def read_apart(path: Path, most_bytes: int) -> Hdf5Contents:
     """Read in a child process. HDF5 has no checksums here, and its library can crash or spin on a damaged file."""
     command = [sys.executable, "-I", "-c", _START, __file__, str(most_bytes), *filter(None, sys.path)]
     with path.open("rb") as file:
         child = subprocess.run(command, stdin=file, capture_output=True, check=False)
     if child.returncode:
         raise OSError((child.stderr.decode(errors="replace").splitlines() or ["HDF5 crashed or hung on it"])[-1])
-    return Contents(*pickle.loads(child.stdout))  # written just below, never taken from the file
+    return Hdf5Contents(*pickle.loads(child.stdout))  # written just below, never taken from the file
 
 
 if __name__ == "__main__":

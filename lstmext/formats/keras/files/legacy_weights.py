@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from lstmext.formats.keras.files.weights import Weights
+from lstmext.formats.keras.files.weights import LayerWeights
 
 _ROLES = {
     "W": "kernel",
@@ -26,7 +26,7 @@ _NAMELESS = re.compile(r"(param|Variable)(_\d+)?(:\d+)?")
 NAME = re.compile(rf"(.+?)_({'|'.join(_ROLES)})(?:_([ifcozrh]))?((?:_\d+)?(?::\d+)?)")
 
 
-def upgraded(weights: Weights) -> Weights:
+def upgraded(weights: LayerWeights) -> LayerWeights:
     """Of a top-level layer or model. What is not understood stays, so that its layer is refused."""
     if any(map(_NAMELESS.fullmatch, weights.arrays)):  # an initialiser of the user's own may drop a name
         return _by_place(weights)
@@ -44,12 +44,12 @@ def upgraded(weights: Weights) -> Weights:
         elif gate in _GATES:
             blocks = [weights.arrays[f"{layer}_{role}_{each}{ending}"] for each in _GATES[gate]]
             arrays[f"{layer}/{name}{ending}"] = np.hstack(blocks)
-    return Weights(arrays)
+    return LayerWeights(arrays)
 
 
-def _by_place(weights: Weights) -> Weights:
+def _by_place(weights: LayerWeights) -> LayerWeights:
     arrays = list(weights.arrays.values())
     shapes = [array.shape for array in arrays]
     if len(arrays) in _PLACES and shapes[3:] == shapes[:-3]:
         arrays = [np.hstack([arrays[place + role] for place in _PLACES[len(shapes)]]) for role in range(3)]
-    return Weights({f"param_{number}": array for number, array in enumerate(arrays)})
+    return LayerWeights({f"param_{number}": array for number, array in enumerate(arrays)})

@@ -24,11 +24,13 @@ def mapped(text: bytes) -> Shards:
     return shards
 
 
-def joined(shards: Shards, exists: Callable[[str], bool], read: Callable[[str, int], hdf5.Contents]) -> hdf5.Contents:
+def joined(
+    shards: Shards, exists: Callable[[str], bool], read: Callable[[str, int], hdf5.Hdf5Contents]
+) -> hdf5.Hdf5Contents:
     """`read` takes a shard's name and the most bytes that it may hold."""
     if missing := [name for name in shards if not exists(name)]:
         raise ModelError(f"the weights are in shards, and these are missing: {listed(missing)}")
-    arrays, attributes = whole = hdf5.Contents({}, {})
+    arrays, attributes = whole = hdf5.Hdf5Contents({}, {})
     for name, groups in shards.items():
         part = read(name, limits.MOST_BYTES - sum(array.nbytes for array in arrays.values()))
         found = {path.rpartition("/")[0] for path in part.arrays}
@@ -40,12 +42,12 @@ def joined(shards: Shards, exists: Callable[[str], bool], read: Callable[[str, i
     return whole
 
 
-def read_whole(path: Path) -> hdf5.Contents:
+def read_whole(path: Path) -> hdf5.Hdf5Contents:
     """An HDF5 file, with the other shards if it is one."""
     if not (match := re.fullmatch(r"(.*)_(\d{5})\.weights\.h5", path.name)):
         return hdf5.read_apart(path, limits.MOST_BYTES)
 
-    def read(name: str, most_bytes: int) -> hdf5.Contents:
+    def read(name: str, most_bytes: int) -> hdf5.Hdf5Contents:
         with located(f"the shard {name}"), path.with_name(name).open("rb") as file:
             check_start(file.read(64), ModelError)
         return hdf5.read_apart(path.with_name(name), most_bytes)

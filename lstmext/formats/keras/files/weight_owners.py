@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.formats.keras.files.config import Layer, release
-from lstmext.formats.keras.files.weights import Weights
+from lstmext.formats.keras.files.weights import LayerWeights
 
 CONTAINERS = ("layers", "_layer_checkpoint_dependencies")
 _WRAPPER = re.compile(r"^(\w+ward_layer/)?(layer|cell)/")
@@ -19,7 +19,7 @@ _WEIGHTED = re.compile(r"Dense|Embedding|PReLU|\w*Conv1D|(LSTM|GRU|SimpleRNN)(Ce
 Arrays = dict[str, Array]
 
 
-def hand_down(layer: Layer, weights: Weights, version: str) -> None:
+def hand_down(layer: Layer, weights: LayerWeights, version: str) -> None:
     """What no part can be shown to own goes to none, so that the layer that lacks it is refused."""
     layer.weights = weights
     if not layer.parts:
@@ -32,7 +32,7 @@ def hand_down(layer: Layer, weights: Weights, version: str) -> None:
     else:
         shares = _by_name(layer, weights.arrays) or _by_order(layer, weights.arrays)
     for name, part in layer.parts.items():
-        hand_down(part, Weights(shares.get(name, {}), weights.numbered), version)
+        hand_down(part, LayerWeights(shares.get(name, {}), weights.numbered), version)
 
 
 def share(model: Layer) -> None:
@@ -55,7 +55,7 @@ def _ids(layer: Layer) -> set[int]:
     return set(map(id, layer.weights.arrays.values()))
 
 
-def _are_equal(first: Weights, second: Weights) -> bool:
+def _are_equal(first: LayerWeights, second: LayerWeights) -> bool:
     return first.names == second.names and all(map(np.array_equal, first.arrays.values(), second.arrays.values()))
 
 

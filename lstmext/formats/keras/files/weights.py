@@ -13,7 +13,7 @@ _NAMELESS = {"param", "Variable"}  # from old back ends, whose Keras froze only 
 
 
 @dataclass(frozen=True)
-class Weights:
+class LayerWeights:
     """A legacy .h5 names its arrays, and stores the trainable ones first. Later files number them as they were made."""
 
     arrays: dict[str, Array] = field(default_factory=dict)  # by path: lstm/lstm_cell/bias:0, or cell/vars/2
@@ -47,7 +47,7 @@ class Weights:
             raise ModelError(f"it should have {listed(names)}, but has {listed(self.arrays)}")
         return {name: self.arrays[paths[name]] for name in names}
 
-    def halves(self) -> tuple[Weights, Weights]:
+    def halves(self) -> tuple[LayerWeights, LayerWeights]:
         """A Bidirectional's forward and backward layer."""
         folders = {path: set(path.split("/")[:-1]) for path in self.arrays}
         shared = set.intersection(*folders.values()) if folders else set()
@@ -59,5 +59,5 @@ class Weights:
             raise ModelError(f"the names of its weights do not tell forward from backward: {listed(self.arrays, 6)}")
         return self._only(forward), self._only(self.arrays.keys() - forward)
 
-    def _only(self, paths: set[str]) -> Weights:
-        return Weights({path: array for path, array in self.arrays.items() if path in paths}, self.numbered)
+    def _only(self, paths: set[str]) -> LayerWeights:
+        return LayerWeights({path: array for path, array in self.arrays.items() if path in paths}, self.numbered)

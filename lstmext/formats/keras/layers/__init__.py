@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from lstmext.formats.keras.calls import Forward
 from lstmext.formats.keras.files.config import Layer
 from lstmext.formats.keras.layers import convolution, core, merging, norms, recurrent, reshaping
-from lstmext.formats.keras.layers.settings import Apply, Reading, unsupported
+from lstmext.formats.keras.layers.settings import Settings, unsupported
 
 READERS = core.READERS | norms.READERS | merging.READERS | reshaping.READERS | convolution.READERS | recurrent.READERS
 
 
 class Runnable(NamedTuple):
-    apply: Apply
+    forward: Forward
     width: int | None  # of the features that it takes, where its weights show that
 
 
 def read(layer: Layer, version: str) -> Runnable:
     if layer.kind not in READERS:
         raise unsupported(layer.kind)
-    reading = Reading(layer, version)
-    apply = READERS[layer.kind](reading)
-    reading.finish()
-    return Runnable(apply, reading.width)
+    settings = Settings(layer, version)
+    forward = READERS[layer.kind](settings)
+    settings.finish()
+    return Runnable(forward, settings.width)

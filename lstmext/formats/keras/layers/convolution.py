@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,24 +10,27 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.keras import logic, masks
+from lstmext.formats.keras import masks
 from lstmext.formats.keras.activations import applied
-from lstmext.formats.keras.arithmetic import join, reduced
+from lstmext.formats.keras.calls import Forward, LayerCall
 from lstmext.formats.keras.files.config import release
 from lstmext.formats.keras.layers.core import activation
-from lstmext.formats.keras.layers.reshaping import is_channels_first
-from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, Use, ending_mask, unsupported
-from lstmext.formats.keras.shaping import expanded, moved
-from lstmext.formats.keras.tensors import Tensor, run_along
-from lstmext.ir.stages import Convolution, Pool, Window
+from lstmext.formats.keras.layers.settings import Readers, Settings, unsupported
+from lstmext.formats.keras.masks import KerasTensor
+from lstmext.formats.trace.ops import conv
+from lstmext.formats.trace.ops.deferred import StageOp
+from lstmext.formats.trace.ops.elementwise import combine, true_divide
+from lstmext.formats.trace.ops.reduction import reduce
+from lstmext.formats.trace.ops.stagewise import apply_stages
+from lstmext.formats.trace.tensors import Tensor, unsqueeze
+from lstmext.ir.stages import Stage, Window
 
 
-def _window(reading: Reading, size: int, on_theano: bool = False) -> Window:
-    window = Window(size, reading.single("strides") or size, reading.single("dilation_rate", 1))
-    match padding := reading.get("padding"):
+def _padded(settings: Settings, window: Window, on_theano: bool) -> Window:
+    match padding := settings.get("padding"):
         case "valid":
             return window
-        case "same" if on_theano:  # whatever the stride, and with the odd step first
+        case "same" if on_theano:  # Theano pads alike for any stride, and puts the odd step first.
             return replace(window, before=window.span // 2, after=(window.span - 1) // 2)
         case "full" if on_theano:
             return replace(window, before=window.span - 1, after=window.span - 1)
@@ -35,103 +38,103 @@ def _window(reading: Reading, size: int, on_theano: bool = False) -> Window:
             return replace(window, padding="same")
         case "causal":
             return replace(window, before=window.span - 1)
-    raise unsupported(f"{reading.layer.kind} with padding={padding!r}")
+    raise unsupported(f"{settings.layer.kind} with padding={padding!r}")
 
 
-def _sliding(reading: Reading, stage: Convolution | Pool) -> Callable[[Tensor], Tensor]:
-    channels_at = -2 if is_channels_first(reading) else -1
+def _sliding(
+    settings: Settings,
+    sizes: Sequence[int],
+    operator: Callable[[Tensor, int, conv.WindowsByAxis], StageOp],
+    on_theano: bool = False,
+) -> Callable[[LayerCall], Tensor]:
+    """`operator` takes x, the axis of its channels, and the windows."""
+    rank, is_channels_first = len(sizes), settings.is_channels_first
+    strides = settings.sizes("strides", rank) if settings.get("strides") else sizes
+    shapes = zip(sizes, strides, settings.sizes("dilation_rate", rank, default=1), strict=True)
+    windows = [_padded(settings, Window(*shape), on_theano) for shape in shapes]
+    shared: dict[bool, Sequence[Stage]] = {}  # The calls of a shared layer use one copy of its weights.
 
-    def apply(x: Tensor) -> Tensor:
-        if x.rank < 3:
-            raise ModelError("it needs a sequence, but is given a vector")
-        x = moved(x, x.axis(channels_at), -1)
-        places = x.axis(-2)
-        is_inside = x.is_inside_a_step or (x.time is not None and x.time < places)
-        x = x if is_inside else run_along(x, places)
-        *outer, positions, channels = x.index.shape
-        if max(outer) > 1:
-            raise unsupported(f"{reading.layer.kind} over several sequences in a row or step")
-        window = replace(stage.window, positions=positions if is_inside else None)
-        node = x.network.add(replace(stage, window=window), x.flat())
-        channels = len(stage.weights) if isinstance(stage, Convolution) else channels
-        return moved(x.holding(node, (*outer, x.network.values[node].width // channels, channels)), -1, channels_at)
+    def slide(call: LayerCall) -> Tensor:
+        if (x := call.x).ndim < rank + 2:
+            raise ModelError(f"it needs a sequence, but is given {'a vector' if x.ndim < 3 else f'{x.ndim} axes'}")
+        channels = x.ndim - 1 - rank * is_channels_first
+        first = x.ndim - rank - (not is_channels_first)
+        op = operator(x, channels, dict(enumerate(windows, first)))
+        along = first if rank == 1 else op.along
+        if along is not None and (not x.time or x.time_axis in (along, channels)):  # Otherwise it is inside a step.
+            x = call.context.run_along(x, along)
+        return apply_stages(replace(op, source=x, stages=shared.setdefault(op.along is None, op.stages)))
 
-    return apply
-
-
-def _ungrouped(kernel: Array, groups: int) -> Array:
-    """(size, channels / groups, filters) as (size, channels, filters), with zeros between the groups."""
-    size, channels, filters = kernel.shape
-    if groups == 1:
-        return kernel
-    if groups < 1 or filters % groups:
-        raise ModelError(f"its {filters} filters do not make {groups} groups")
-    limits.check("the size of its kernel in bytes", 8 * kernel.size * groups, limits.MOST_BYTES)
-    in_group = np.arange(groups)[:, None] == np.arange(filters) // (filters // groups)
-    return np.where(in_group[:, None], kernel[:, None], 0).reshape(size, groups * channels, filters)
+    return slide
 
 
-def _keras_1_kernel(reading: Reading) -> Array:
-    """It is that of a 2-D convolution, whose axes changed places in 1.1."""
-    size, filters = reading.get("kernel_size"), reading.get("filters")
-    if (shape := reading.take("kernel").shape)[:2] == (size, 1) and shape[-1] == filters:
-        return reading.take("kernel", (size, 1, "channels", filters))[:, 0]
-    return reading.take("kernel", (filters, "channels", size, 1))[..., 0].T
+def _keras_1_kernel(settings: Settings) -> Array:
+    """Keras 1 stores the kernel of a 2-D convolution, whose axes changed places in 1.1."""
+    size, filters = settings.get("kernel_size"), settings.get("filters")
+    if (shape := settings.take("kernel").shape)[:2] == (size, 1) and shape[-1] == filters:
+        return settings.take("kernel", (size, 1, "channels", filters))[:, 0]
+    return settings.take("kernel", (filters, "channels", size, 1))[..., 0].T
 
 
-def _kernel(reading: Reading, *others: str) -> Array:
-    """Every kind of convolution as the plain one that does the same."""
-    shape, groups = ("size", "channels", "filters"), reading.get("groups", 1)
-    if reading.layer.kind == "Conv1D":
-        reading.expect_with_lora("kernel", *others)
-        if release(reading.version) < (2,):
-            return _keras_1_kernel(reading)
-        return _ungrouped(reading.take("kernel", shape), groups)
-    if reading.layer.kind == "DepthwiseConv1D":
-        reading.expect(name := "kernel" if release(reading.version) >= (3,) else "depthwise_kernel", *others)
-        kernel = reading.take(name, shape)
-        return _ungrouped(kernel.reshape(len(kernel), 1, -1), kernel.shape[1])
-    reading.expect("depthwise_kernel", "pointwise_kernel", *others)
-    first = reading.take("depthwise_kernel", shape)
-    second = reading.take("pointwise_kernel", (1, first[0].size, "filters"))
-    limits.check("the size of its kernel in bytes", 8 * len(first) * second.size, limits.MOST_BYTES)
-    return np.asarray(np.einsum("kcm,cmf->kcf", first, second.reshape(*first.shape[1:], -1), dtype=np.float64))
+def _kernel(settings: Settings, *others: str) -> tuple[Array, int]:
+    """Return the kernel of a plain convolution that does the same, (*sizes, channels, filters), and its groups."""
+    shape = (*["size"] * settings.spatial_rank, "channels", "filters")
+    (groups,) = settings.sizes("groups", 1, default=1)
+    if settings.layer.kind.startswith("Conv"):
+        settings.expect_with_lora("kernel", *others)
+        is_keras_1 = release(settings.version) < (2,) and settings.spatial_rank == 1
+        return _keras_1_kernel(settings) if is_keras_1 else settings.take("kernel", shape), groups
+    if settings.layer.kind.startswith("Depthwise"):
+        settings.expect(name := "kernel" if release(settings.version) >= (3,) else "depthwise_kernel", *others)
+        kernel = settings.take(name, shape)
+        return kernel.reshape(*kernel.shape[:-2], 1, -1), kernel.shape[-2]
+    settings.expect("depthwise_kernel", "pointwise_kernel", *others)
+    first = settings.take("depthwise_kernel", shape)
+    *sizes, channels, multiplier = first.shape
+    second = settings.take("pointwise_kernel", (*[1] * len(sizes), channels * multiplier, "filters"))
+    limits.check("the size of its kernel in bytes", 8 * int(np.prod(sizes)) * second.size, limits.MOST_BYTES)
+    return np.einsum("...cm,cmf->...cf", first, second.reshape(channels, multiplier, -1), dtype=np.float64), 1
 
 
-def _convolution(reading: Reading) -> Apply:
-    function, has_bias = activation(reading), bool(reading.get("use_bias"))
-    size, reading.width, filters = (kernel := _kernel(reading, *["bias"] * has_bias)).shape
-    bias = reading.take("bias", (filters,)) if has_bias else None
-    on_theano = reading.layer.kind == "Conv1D" and reading.get("backend", None) == "theano"
-    kernel = kernel[::-1] if on_theano else kernel  # Theano convolves, where the others correlate
-    slide = _sliding(reading, Convolution(kernel.transpose(2, 0, 1), bias, _window(reading, size, on_theano)))
-    return ending_mask(lambda x: applied(function, slide(x)))
+def _convolution(settings: Settings) -> Forward:
+    function, has_bias = activation(settings), bool(settings.get("use_bias"))
+    kernel, groups = _kernel(settings, *["bias"] * has_bias)
+    *sizes, channels, filters = kernel.shape
+    settings.width, bias = channels * groups, settings.take("bias", (filters,)) if has_bias else None
+    on_theano = settings.layer.kind == "Conv1D" and settings.get("backend", None) == "theano"
+    weights = np.moveaxis(kernel[::-1] if on_theano else kernel, -1, 0)  # Theano convolves, where others correlate.
+    slide = _sliding(settings, sizes, lambda x, *axes: conv.convolution(x, weights, bias, groups, *axes), on_theano)
+    return lambda call: [KerasTensor(applied(function, slide(call)))]
 
 
-def _pooling(reading: Reading) -> Apply:
-    window = _window(reading, reading.single("pool_size"))
-    return ending_mask(_sliding(reading, Pool("max" if "Max" in reading.layer.kind else "mean", window)))
+def _pooling(settings: Settings) -> Forward:
+    def operator(x: Tensor, channels: int, windows: conv.WindowsByAxis) -> StageOp:
+        return conv.pooling(x, "max" if "Max" in settings.layer.kind else "mean", channels, windows, counts=False)
+
+    slide = _sliding(settings, settings.sizes("pool_size", settings.spatial_rank), operator)
+    return lambda call: [KerasTensor(slide(call))]
 
 
-def _global_pooling(reading: Reading) -> Apply:
-    axis, channels = (2, 1) if is_channels_first(reading) else (1, 2)
-    keepdims = reading.get("keepdims", False)
+def _global_pooling(settings: Settings) -> Forward:
+    first, channels = (2, 1) if settings.is_channels_first else (1, -1)
+    axes, keepdims = range(first, first + settings.spatial_rank), bool(settings.get("keepdims", False))
 
-    def pooled(use: Use) -> Tensor:
-        if "Max" in reading.layer.kind:
-            return reduced("max", use.x, axis, keepdims)
-        if not (mask := masks.certain(use.mask)):
-            return reduced("mean", use.x, axis, keepdims)
-        if mask.rank != 2 or not mask.is_boolean or mask.size(1) not in (None, use.x.size(axis)):
+    def pooled(call: LayerCall) -> Tensor:
+        if "Max" in settings.layer.kind:
+            return reduce("max", call.x, axes, keepdims)
+        if len(axes) > 1 or not (mask := masks.certain(call.mask)):
+            return reduce("mean", call.x, axes, keepdims)
+        if mask.ndim != 2 or not masks.is_boolean(mask) or (mask.size(1) == 1 and call.x.size(first) > 1):
             raise ModelError("its mask is not a truth value for each step")
-        shown = expanded(mask, channels)
-        return join("divide", *(reduced("sum", x, axis, keepdims) for x in (logic.where(shown, use.x), shown)))
+        kept = unsqueeze(mask, [channels])
+        return true_divide(*(reduce("sum", x, axes, keepdims) for x in (combine("where", call.x, kept), kept)))
 
-    return lambda use: [replace(pooled(use), mask=None)]
+    return lambda call: [KerasTensor(pooled(call))]
 
 
-READERS: Readers = {
-    **dict.fromkeys(("Conv1D", "DepthwiseConv1D", "SeparableConv1D"), _convolution),
-    **dict.fromkeys(("MaxPooling1D", "AveragePooling1D"), _pooling),
-    **dict.fromkeys(("GlobalMaxPooling1D", "GlobalAveragePooling1D"), _global_pooling),
+_READERS = {
+    **dict.fromkeys(("Conv", "DepthwiseConv", "SeparableConv"), _convolution),
+    **dict.fromkeys(("MaxPooling", "AveragePooling"), _pooling),
+    **dict.fromkeys(("GlobalMaxPooling", "GlobalAveragePooling"), _global_pooling),
 }
+READERS: Readers = {f"{kind}{rank}D": reader for kind, reader in _READERS.items() for rank in (1, 2)}

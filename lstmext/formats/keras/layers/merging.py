@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import string
 from functools import partial, reduce
 
 from lstmext.errors import ModelError
-from lstmext.formats.keras import arithmetic, logic, masks
-from lstmext.formats.keras.arithmetic import join
+from lstmext.formats.keras import masks
+from lstmext.formats.keras.arguments import integer
+from lstmext.formats.keras.calls import Forward, LayerCall
 from lstmext.formats.keras.files.config import release
-from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, Use
-from lstmext.formats.keras.shaping import expanded, indexed
-from lstmext.formats.keras.tensors import Tensor
+from lstmext.formats.keras.layers.settings import Readers, Settings
+from lstmext.formats.keras.masks import KerasTensor
+from lstmext.formats.trace.ops import array, matmul, norm
+from lstmext.formats.trace.ops.elementwise import combine
+from lstmext.formats.trace.ops.logic import where
+from lstmext.formats.trace.ops.stagewise import as_tensor
+from lstmext.formats.trace.tensors import Tensor, constant, move_axis, unsqueeze
 from lstmext.ir.stages import Operation
 
 _OPERATIONS: dict[str, Operation] = {
@@ -24,80 +29,80 @@ _OPERATIONS: dict[str, Operation] = {
 }
 
 
-def _operands(use: Use) -> list[Tensor]:
-    if len(use.inputs) < 2:
-        raise ModelError("it joins several tensors, but is given one")
-    return use.inputs
-
-
-def _merge(reading: Reading) -> Apply:
-    kind, version = reading.layer.kind, reading.version
+def _merge(settings: Settings) -> Forward:
+    kind, version = settings.layer.kind, settings.version
     operation = _OPERATIONS[kind]
 
-    def apply(use: Use) -> list[Tensor]:
-        rank = max(x.rank for x in _operands(use))
-        xs = [x if x.rank == rank else _raised(x, rank) for x in use.inputs]
-        if masks.skips_hidden_operands(version) and operation in ("multiply", "maximum", "minimum"):
-            y = _product_of_shown(xs) if operation == "multiply" else reduce(partial(_extreme_of_shown, operation), xs)
+    def forward(call: LayerCall) -> list[KerasTensor]:
+        if len(call.inputs) < 2:
+            raise ModelError("it joins several tensors, but is given one")
+        xs = [_with_rank(x, max(x.tensor.ndim for x in call.inputs)) for x in call.inputs]
+        if operation in ("add", "subtract") or not masks.skips_masked_operands(version):
+            y = reduce(partial(combine, operation), [x.tensor for x in xs])
         else:
-            y = reduce(partial(join, operation), xs)
-        y = join("divide", y, len(xs)) if kind == "Average" else y
-        return [replace(y, mask=masks.merged([x.mask for x in use.inputs], version))]
+            y = _masked_product(xs) if operation == "multiply" else reduce(partial(_masked_extreme, operation), xs)[0]
+        y = combine("divide", y, len(xs)) if kind == "Average" else y
+        return [KerasTensor(y, masks.merged([x.mask for x in call.inputs], version))]
 
-    return apply
-
-
-def _raised(x: Tensor, rank: int) -> Tensor:
-    """A merge puts new axes after the batch, unlike an operation."""
-    return replace(indexed(x, [slice(None), *[None] * (rank - x.rank)]), mask=None)
+    return forward
 
 
-def _shown(x: Tensor) -> Tensor | None:
+def _with_rank(x: KerasTensor, rank: int) -> KerasTensor:
+    """A merge puts new axes after the batch, where an operation puts them first."""
+    return x if x.tensor.ndim == rank else KerasTensor(unsqueeze(x.tensor, range(1, 1 + rank - x.tensor.ndim)))
+
+
+def _kept(x: KerasTensor) -> Tensor | None:
     mask = masks.certain(x.mask)
-    return mask and expanded(mask, -1)
+    return mask and unsqueeze(mask, [-1])
 
 
-def _product_of_shown(xs: list[Tensor]) -> Tensor:
-    """A hidden factor counts as 1, and the product is 0 where all are hidden."""
-    shown = [mask for x in xs if (mask := _shown(x))]
-    is_one_mask = len(shown) == len(xs) and len({mask.node for mask in shown}) == 1
-    factors = [logic.where(mask, x, 1.0) if (mask := _shown(x)) and not is_one_mask else x for x in xs]
-    y = reduce(partial(join, "multiply"), factors)
-    return logic.where(reduce(logic.either, shown), y) if len(shown) == len(xs) else y
+def _masked_product(xs: list[KerasTensor]) -> Tensor:
+    """A masked factor counts as 1, and the product is 0 where all are masked."""
+    kept = [mask for x in xs if (mask := _kept(x))]
+    is_one_mask = len(kept) == len(xs) and len({mask.node() for mask in kept}) == 1
+    factors = [where(mask, x.tensor, constant(1.0)) if (mask := _kept(x)) and not is_one_mask else x.tensor for x in xs]
+    y = reduce(partial(combine, "multiply"), factors)
+    return combine("where", y, reduce(masks.either, kept)) if len(kept) == len(xs) else y
 
 
-def _extreme_of_shown(operation: Operation, a: Tensor, b: Tensor) -> Tensor:
-    """A hidden operand gives way to the other, and the second does so first."""
-    first, second = _shown(a), _shown(b)
-    other = logic.where(second, b, a) if second else b
-    y = join(operation, logic.where(first, a, other) if first else a, other)
-    return replace(y, mask=indexed(logic.either(first, second), [..., 0]) if first and second else None)
+def _masked_extreme(operation: Operation, a: KerasTensor, b: KerasTensor) -> KerasTensor:
+    """A masked operand gives way to the other, and the second does so first."""
+    first, second = _kept(a), _kept(b)
+    other = where(second, b.tensor, a.tensor) if second else b.tensor
+    y = combine(operation, where(first, a.tensor, other) if first else a.tensor, other)
+    return KerasTensor(y, array.index_axis(masks.either(first, second), -1, 0) if first and second else None)
 
 
-def _concatenate(reading: Reading) -> Apply:
-    axis = reading.get("axis")
+def _concatenate(settings: Settings) -> Forward:
+    axis = integer(settings.get("axis"))
 
-    def apply(use: Use) -> list[Tensor]:
-        y, given = arithmetic.concatenated(use.inputs, axis), [x.mask for x in use.inputs]
-        if y.axis(axis) == y.rank - 1 or not any(given) or masks.ends_at_a_merge(reading.version):
-            return [replace(y, mask=masks.merged(given, reading.version))]
-        shown = [masks.certain(x.mask) or logic.filled(indexed(x, [..., 0]), 1.0) for x in use.inputs]
-        return [replace(y, mask=arithmetic.concatenated(shown, y.axis(axis)))]
+    def forward(call: LayerCall) -> list[KerasTensor]:
+        y, given = array.concatenate([x.tensor for x in call.inputs], axis), [x.mask for x in call.inputs]
+        if y.axis(axis) == y.ndim - 1 or not any(given) or masks.ends_at_a_merge(settings.version):
+            return [KerasTensor(y, masks.merged(given, settings.version))]
+        kept = [masks.certain(x.mask) or masks.filled(array.index_axis(x.tensor, -1, 0), 1.0) for x in call.inputs]
+        return [KerasTensor(y, array.concatenate(kept, y.axis(axis)))]
 
-    return apply
+    return forward
 
 
-def _dot(reading: Reading) -> Apply:
-    axes, is_cosine = reading.get("axes"), reading.get("normalize")
-    axes = axes if isinstance(axes, list) else [axes, axes]
-    least_square = 1e-14 if release(reading.version) >= (3,) else 1e-12
+def _dot(settings: Settings) -> Forward:
+    """Each row is multiplied by itself. The result has the other axes of the first input, and then the second's."""
+    axes, is_cosine = settings.sizes("axes", 2, least=-32), settings.get("normalize")
+    least_length = 1e-7 if release(settings.version) >= (3,) else 1e-6
 
-    def apply(use: Use) -> list[Tensor]:
-        pair = zip(_operands(use), axes, strict=True)
-        a, b = (arithmetic.unit_length(x, axis, least_square) if is_cosine else x for x, axis in pair)
-        return [replace(arithmetic.dot(a, b, *axes), mask=None)]
+    def forward(call: LayerCall) -> list[KerasTensor]:
+        if len(call.inputs) != 2:
+            raise ModelError(f"it joins two tensors, but is given {len(call.inputs)}")
+        a, b = (move_axis(x.tensor, axis, -1) for x, axis in zip(call.inputs, axes, strict=True))
+        if is_cosine:
+            a, b = (as_tensor(norm.unit_norm(x, [-1], 2, least_length)) for x in (a, b))
+        first, second = string.ascii_lowercase[: max(a.ndim - 2, 0)], string.ascii_uppercase[: max(b.ndim - 2, 0)]
+        y = matmul.einsum(f"y{first}z,y{second}z->y{first}{second}", [a, b])
+        return [KerasTensor(unsqueeze(y, [1]) if y.ndim == 1 else y)]
 
-    return apply
+    return forward
 
 
 READERS: Readers = {**dict.fromkeys(_OPERATIONS, _merge), "Concatenate": _concatenate, "Dot": _dot}

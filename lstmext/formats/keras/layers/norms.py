@@ -3,120 +3,148 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.keras import arithmetic
+from lstmext.formats.keras.arguments import integer, integers
+from lstmext.formats.keras.calls import Forward
 from lstmext.formats.keras.files.config import release
-from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, ending_mask, unsupported
-from lstmext.formats.keras.tensors import Tensor, as_vector
+from lstmext.formats.keras.layers.settings import Readers, Settings, ending_mask, unsupported
+from lstmext.formats.trace import time_axis
+from lstmext.formats.trace.ops import norm
+from lstmext.formats.trace.ops.stagewise import apply_stage, as_tensor, scaled
+from lstmext.formats.trace.tensors import Tensor, constant, move_axis
 from lstmext.ir.stages import LayerNorm
 
-_LEAST_DEVIATION = 1e-7  # Keras's epsilon()
+_LEAST_DEVIATION = 1e-7  # This is Keras's epsilon().
 
 
-def _feature_axes(reading: Reading, x: Tensor, axis: Any) -> list[int]:
-    axes = x.axes(axis)
-    if x.time in axes and x.rank > 2 and x.steps != 1:
-        raise unsupported(f"{reading.layer.kind} over time")
-    return axes
+def _over_features(settings: Settings, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """After Flatten, the steps of a tensor (B, T) count as features. Any other norm over time is refused."""
+    if not any(map(x.is_time, axes)):
+        return x
+    if x.ndim > 2 and x.time and x.time.size > 1:
+        raise unsupported(f"{settings.layer.kind} over time")
+    return time_axis.flattened(x)
 
 
-def _scaling(reading: Reading, axis: Any, **parts: Array) -> Callable[[Tensor], Tensor]:
-    """The parts are all of one shape, which is that of the axes, or broadcasts to it."""
+def _along(x: Tensor, axes: Sequence[int], values: Array) -> Array:
+    """Shape the weights for some axes so that they broadcast against x."""
+    axes = sorted(set(map(x.axis, axes)))
+    sizes = dict(zip(reversed(axes), reversed(values.shape), strict=False))
+    if math.prod(sizes.values()) != values.size or any(size not in (1, x.size(axis)) for axis, size in sizes.items()):
+        raise ModelError(f"its weights have the shape {values.shape}, but it is given {tuple(map(x.size, axes))}")
+    return values.reshape([sizes.get(axis, 1) for axis in range(x.ndim)])
+
+
+def _scaling(settings: Settings, axes: Sequence[int], **parts: Array) -> Callable[[Tensor], Tensor]:
     sizes = next(iter(parts.values())).shape
-    reading.width = sizes[0] if len(sizes) == 1 and sizes[0] > 1 else None
+    settings.width = sizes[0] if len(sizes) == 1 and sizes[0] > 1 else None
 
     def apply(x: Tensor) -> Tensor:
-        axes = _feature_axes(reading, x, axis)
-        placed = dict(zip(reversed(axes), reversed(sizes), strict=False))
-        fits = all(size in (1, x.size(each)) for each, size in placed.items())
-        if not fits or math.prod(placed.values()) != math.prod(sizes):
-            raise ModelError(f"its weights have the shape {sizes}, but it is given {tuple(map(x.size, axes))}")
-        return arithmetic.scaled(x, tuple(placed.get(each, 1) for each in range(x.rank)), **parts)
+        x = _over_features(settings, x, axes)
+        return scaled(x, **{name: _along(x, axes, part) for name, part in parts.items()})
 
     return apply
 
 
-def _gains(reading: Reading) -> list[str]:
-    for key in ("renorm", "rms_scaling"):  # each has other weights
-        if reading.get(key, False):
-            raise unsupported(f"{reading.layer.kind} with {key}=True")
-    return ["gamma"] * bool(reading.get("scale")) + ["beta"] * bool(reading.get("center"))
+def _gains(settings: Settings) -> list[str]:
+    for key in ("renorm", "rms_scaling"):  # Each of these has other weights.
+        if settings.get(key, False):
+            raise unsupported(f"{settings.layer.kind} with {key}=True")
+    return ["gamma"] * bool(settings.get("scale")) + ["beta"] * bool(settings.get("center"))
 
 
-def _batch_normalization(reading: Reading) -> Apply:
-    reading.expect(*(gains := _gains(reading)), "moving_mean", "moving_variance")
-    mean = reading.take("moving_mean")
-    variance = reading.take("moving_variance", mean.shape).astype(np.float64) + reading.get("epsilon")
+def _batch_normalization(settings: Settings) -> Forward:
+    settings.expect(*(gains := _gains(settings)), "moving_mean", "moving_variance")
+    mean = settings.take("moving_mean")
+    variance = settings.take("moving_variance", mean.shape).astype(np.float64) + settings.number("epsilon")
     if variance.min() <= 0:
         raise ModelError("its moving variance is not positive")
-    scale = (reading.take("gamma", mean.shape) if "gamma" in gains else 1) / np.sqrt(variance)
-    shift = {"shift": reading.take("beta", mean.shape)} if "beta" in gains else {}
-    return reading.passing_mask(_scaling(reading, reading.get("axis"), centre=mean, scale=scale, **shift))
+    scale = (settings.take("gamma", mean.shape) if "gamma" in gains else 1) / np.sqrt(variance)
+    shift = {"shift": settings.take("beta", mean.shape)} if "beta" in gains else {}
+    return settings.passing_mask(_scaling(settings, integers(settings.get("axis")), centre=mean, scale=scale, **shift))
 
 
-def _since_keras_3_passing_mask(reading: Reading, function: Callable[[Tensor], Tensor]) -> Apply:
-    return reading.passing_mask(function) if release(reading.version) >= (3,) else ending_mask(function)
+def _since_keras_3_passing_mask(settings: Settings, function: Callable[[Tensor], Tensor]) -> Forward:
+    return settings.passing_mask(function) if release(settings.version) >= (3,) else ending_mask(function)
 
 
-def _normalization(reading: Reading) -> Apply:
-    mean, variance = reading.get("mean", None), reading.get("variance", None)
-    if mean is None:
-        reading.expect("mean", "variance", "count")
-        mean, variance = reading.take("mean"), reading.take("variance")
-    mean, variance = np.broadcast_arrays(arithmetic.array_of(mean), arithmetic.array_of(variance))
+def _normalization(settings: Settings) -> Forward:
+    if settings.get("mean", None) is None:
+        settings.expect("mean", "variance", "count")
+        mean = settings.take("mean")
+        variance = settings.take("variance", mean.shape)
+    else:
+        mean, variance = settings.arrays("mean", "variance")
     if variance.min() < 0:
         raise ModelError("its variance is negative")
-    deviation, axis = np.maximum(np.sqrt(variance, dtype=np.float64), _LEAST_DEVIATION), reading.get("axis")
-    parts = (
-        {"scale": deviation, "shift": mean}
-        if reading.get("invert", False)
-        else {"centre": mean, "scale": 1 / deviation}
-    )
-    return _since_keras_3_passing_mask(reading, _scaling(reading, [] if axis is None else axis, **parts))
+    deviation, axis = np.maximum(np.sqrt(variance, dtype=np.float64), _LEAST_DEVIATION), settings.get("axis")
+    is_inverse = settings.get("invert", False)
+    parts = {"scale": deviation, "shift": mean} if is_inverse else {"centre": mean, "scale": 1 / deviation}
+    return _since_keras_3_passing_mask(settings, _scaling(settings, [] if axis is None else integers(axis), **parts))
 
 
-def _rescaling(reading: Reading) -> Apply:
-    scale, shift = np.broadcast_arrays(*(arithmetic.array_of(reading.get(key)) for key in ("scale", "offset")))
-    return _since_keras_3_passing_mask(reading, lambda x: arithmetic.scaled(x, scale.shape, scale=scale, shift=shift))
+def _rescaling(settings: Settings) -> Forward:
+    scale, shift = settings.arrays("scale", "offset")
+    return _since_keras_3_passing_mask(settings, lambda x: scaled(x, scale=scale, shift=shift))
 
 
-def _layer_normalization(reading: Reading) -> Apply:
-    reading.expect(*(gains := _gains(reading)))
-    axis, epsilon = reading.get("axis"), float(reading.get("epsilon"))
-    given = {name: reading.take(name).reshape(-1) for name in gains}
-    reading.width = len(given[gains[0]]) if gains else None
+def _layer_normalization(settings: Settings) -> Forward:
+    settings.expect(*(gains := _gains(settings)))
+    axes, epsilon = integers(settings.get("axis")), settings.number("epsilon")
+    given = {name: settings.take(name).reshape(-1) for name in gains}
+    settings.width = len(given[gains[0]]) if gains else None
+
+    @cache
+    def stage(size: int) -> LayerNorm:
+        return LayerNorm(given.get("gamma", np.ones(size)), given.get("beta", np.zeros(size)), epsilon)
 
     def apply(x: Tensor) -> Tensor:
-        axes = _feature_axes(reading, x, axis)
-        x = as_vector(x) if x.time in axes else x
-        if axes != list(range(axes[0], axes[-1] + 1)):
-            raise unsupported(f"LayerNormalization with axis={axis}")
-        shape = x.index.shape  # the axes are made one, and the others of them keep their places with size 1
-        lines = x.viewed(x.index.reshape(*shape[: axes[0]], -1, *[1] * (len(axes) - 1), *shape[axes[-1] + 1 :]))
-        size = lines.index.shape[axes[0]]
-        weights, bias = given.setdefault("gamma", np.ones(size)), given.setdefault("beta", np.zeros(size))
-        y = arithmetic.along(lines, axes[0], partial(LayerNorm, weights, bias, epsilon))
-        return y.viewed(y.index.reshape(shape))
+        norm.check_features(x := _over_features(settings, x, axes), axes)
+        ordered = sorted(set(map(x.axis, axes)))
+        return apply_stage(x, stage(math.prod(map(x.size, ordered))), ordered)
 
-    return reading.passing_mask(apply)
+    return settings.passing_mask(apply)
 
 
-def _unit_normalization(reading: Reading) -> Apply:
-    axis, least_square = reading.get("axis"), 1e-24 if release(reading.version) >= (3, 6) else 1e-12
-    return reading.passing_mask(lambda x: arithmetic.unit_length(x, _feature_axes(reading, x, axis), least_square))
+def _group_normalization(settings: Settings) -> Forward:
+    settings.expect(*(gains := _gains(settings)))
+    axis, (groups,) = integer(settings.get("axis")), settings.sizes("groups", 1, least=-1)
+    scale, shift = (
+        constant(settings.take(name, ("channels",)) if name in gains else [absent])
+        for name, absent in (("gamma", 1.0), ("beta", 0.0))
+    )
+    epsilon = settings.number("epsilon")
+
+    def apply(x: Tensor) -> Tensor:
+        y = norm.group_norm(move_axis(x, axis, 1), groups if groups > 0 else None, scale, shift, epsilon)
+        return move_axis(y, 1, axis)
+
+    return settings.passing_mask(apply)
+
+
+def _rms_normalization(settings: Settings) -> Forward:
+    settings.expect("scale")
+    axes, scale, epsilon = integers(settings.get("axis")), settings.take("scale"), settings.number("epsilon")
+    return ending_mask(lambda x: norm.rms_norm(x, axes, constant(scale), epsilon))
+
+
+def _unit_normalization(settings: Settings) -> Forward:
+    axes, least = integers(settings.get("axis")), 1e-12 if release(settings.version) >= (3, 6) else 1e-6
+    return settings.passing_mask(lambda x: as_tensor(norm.unit_norm(_over_features(settings, x, axes), axes, 2, least)))
 
 
 READERS: Readers = {
     "BatchNormalization": _batch_normalization,
-    "BatchNormalizationV1": _batch_normalization,  # TensorFlow 1.13
+    "BatchNormalizationV1": _batch_normalization,  # TensorFlow 1.13 writes this name.
+    "GroupNormalization": _group_normalization,
     "LayerNormalization": _layer_normalization,
+    "RMSNormalization": _rms_normalization,
     "UnitNormalization": _unit_normalization,
     "Normalization": _normalization,
     "Rescaling": _rescaling,

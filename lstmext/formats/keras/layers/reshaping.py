@@ -2,52 +2,51 @@
 
 from __future__ import annotations
 
-from lstmext.formats.keras import arithmetic, shaping
-from lstmext.formats.keras.layers.settings import Apply, Readers, Reading, ending_mask
+from lstmext.errors import zipped
+from lstmext.formats.keras.arguments import integers
+from lstmext.formats.keras.calls import Forward
+from lstmext.formats.keras.layers.settings import Readers, Settings, ending_mask
+from lstmext.formats.trace.ops import array
+from lstmext.formats.trace.tensors import Tensor, move_axis, transpose, unsqueeze
 
 
-def is_channels_first(reading: Reading) -> bool:
-    return bool(reading.get("data_format", None) == "channels_first")
+def _flatten(settings: Settings) -> Forward:
+    channels = -1 if settings.is_channels_first else 1
+    return ending_mask(lambda x: array.regroup(move_axis(x, 1, channels) if x.ndim > 2 else x, [x.size(0), -1]))
 
 
-def _flatten(reading: Reading) -> Apply:
-    channels = -1 if is_channels_first(reading) else 1
-    return ending_mask(lambda x: shaping.reshaped(shaping.moved(x, 1, channels) if x.rank > 2 else x, [-1]))
+def _reshape(settings: Settings) -> Forward:
+    sizes = integers(settings.get("target_shape"))
+    return ending_mask(lambda x: array.regroup(x, [x.size(0), *sizes]))
 
 
-def _reshape(reading: Reading) -> Apply:
-    sizes = reading.get("target_shape")
-    return ending_mask(lambda x: shaping.reshaped(x, sizes))
+def _permute(settings: Settings) -> Forward:
+    order = [0, *integers(settings.get("dims"))]
+    return ending_mask(lambda x: transpose(x, order))
 
 
-def _permute(reading: Reading) -> Apply:
-    order = [0, *reading.get("dims")]
-    return ending_mask(lambda x: shaping.transposed(x, order))
+def _repeat_vector(settings: Settings) -> Forward:
+    (count,) = settings.sizes("n", 1)
+    return ending_mask(lambda x: array.repeat(unsqueeze(x, [1]), 1, count))
 
 
-def _repeat_vector(reading: Reading) -> Apply:
-    count = reading.get("n")
-    return ending_mask(lambda x: shaping.repeated(shaping.expanded(x, 1), 1, count))
+def _up_sampling(settings: Settings) -> Forward:
+    (count,) = settings.sizes("size", 1)
+    return ending_mask(lambda x: array.repeat(x, 1, count))
 
 
-def _up_sampling(reading: Reading) -> Apply:
-    count = reading.single("size")
-    return ending_mask(lambda x: shaping.repeated(x, x.axis(1), count))
+def _padding(settings: Settings) -> Forward:
+    """Cropping is padding by a negative amount."""
+    sign, key = (-1, "cropping") if settings.layer.kind.startswith("Cropping") else (1, "padding")
+    amounts = [sign * amount for amount in settings.sizes(key, 2 * settings.spatial_rank, least=0)]
+    first = 2 if settings.is_channels_first else 1
 
+    def pad(x: Tensor) -> Tensor:
+        for axis, (before, after) in enumerate(zipped(amounts[::2], amounts[1::2]), first):
+            x = array.pad_axis(x, axis, before, after)
+        return x
 
-def _ends(reading: Reading, key: str) -> list[int]:
-    amount = reading.get(key)
-    return amount if isinstance(amount, list) else [amount, amount]
-
-
-def _cropping(reading: Reading) -> Apply:
-    start, end = _ends(reading, "cropping")
-    return ending_mask(lambda x: shaping.sliced(x, 1, slice(start, -end or None)))
-
-
-def _zero_padding(reading: Reading) -> Apply:
-    (before, after), axis = _ends(reading, "padding"), 2 if is_channels_first(reading) else 1
-    return ending_mask(lambda x: arithmetic.padded(x, axis, before, after))
+    return ending_mask(pad)
 
 
 READERS: Readers = {
@@ -56,6 +55,5 @@ READERS: Readers = {
     "Permute": _permute,
     "RepeatVector": _repeat_vector,
     "UpSampling1D": _up_sampling,
-    "Cropping1D": _cropping,
-    "ZeroPadding1D": _zero_padding,
+    **dict.fromkeys(("Cropping1D", "Cropping2D", "ZeroPadding1D", "ZeroPadding2D"), _padding),
 }

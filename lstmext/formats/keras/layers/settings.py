@@ -1,21 +1,22 @@
-"""What the reader of each kind of layer is given, and what it gives."""
+"""A layer's settings and arrays, as its reader takes them."""
 
 from __future__ import annotations
 
 import re
 import reprlib
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.errors import ModelError, listed
+from lstmext.errors import ModelError, listed, located
+from lstmext.formats.keras.arguments import integers, number, operand
+from lstmext.formats.keras.calls import Forward
 from lstmext.formats.keras.files.config import Layer, decoded
-from lstmext.formats.keras.masks import Mask, passes_a_given_mask
-from lstmext.formats.keras.tensors import Tensor
-from lstmext.ir.fields import Shape, weight
+from lstmext.formats.keras.masks import KerasTensor
+from lstmext.formats.trace.tensors import Tensor, broadcast_shape
+from lstmext.ir.fields import Shape, check_count, weight
 
 _OWN_CLASS = "; it may be a class of your own with that name"
 _ALWAYS_SAVED: Any = object()
@@ -40,31 +41,7 @@ def unsupported(what: str, remark: str = "") -> Unsupported:
     return error
 
 
-class Use(NamedTuple):
-    """One call of a layer."""
-
-    inputs: list[Tensor]  # with any initial states after the first
-    given_mask: Tensor | None = None
-    wants_states: bool = True
-
-    @property
-    def x(self) -> Tensor:
-        if len(self.inputs) != 1:
-            raise ModelError(f"it takes one input, but is given {len(self.inputs)}")
-        return self.inputs[0]
-
-    @property
-    def mask(self) -> Mask:
-        return self.given_mask or self.inputs[0].mask
-
-    def mask_passed(self, version: str) -> Mask:
-        return self.mask if passes_a_given_mask(version) else self.inputs[0].mask
-
-
-Apply = Callable[[Use], list[Tensor]]
-
-
-class Reading:
+class Settings:
     """A layer's settings and arrays. It notes which are read, so that any other that is set can be refused."""
 
     def __init__(self, layer: Layer, version: str) -> None:
@@ -79,10 +56,35 @@ class Reading:
         self._unread.pop(key, None)
         return decoded(self.layer.config.get(key, default))
 
-    def single(self, key: str, default: Any = _ALWAYS_SAVED) -> Any:
-        """A setting that may be saved as a list of one."""
+    def number(self, key: str, default: Any = _ALWAYS_SAVED) -> float:
         value = self.get(key, default)
-        return value[0] if isinstance(value, list) and len(value) == 1 else value
+        with located(f"its {key}"):
+            return number(value)
+
+    def sizes(self, key: str, count: int, default: Any = _ALWAYS_SAVED, least: int = 1) -> list[int]:
+        """Read so many integers. Keras lets one stand for all."""
+        value = self.get(key, default)
+        with located(f"its {key}"):
+            sizes = integers(value)
+        if len(sizes) not in (1, count):
+            raise ModelError(f"its {key} has {len(sizes)} numbers, but needs {count}")
+        for size in sizes:
+            check_count(f"its {key}", size, least)
+        return sizes * (count // len(sizes))
+
+    def arrays(self, *keys: str) -> list[Array]:
+        """Read settings that are numbers or arrays, and broadcast them together."""
+        arrays = [weight(key, values := operand(self.get(key)).values, values.shape) for key in keys]
+        shape = broadcast_shape(*(array.shape for array in arrays))
+        return [np.broadcast_to(array.astype(np.float64), shape) for array in arrays]
+
+    @property
+    def spatial_rank(self) -> int:
+        return 2 if self.layer.kind.endswith("2D") else 1
+
+    @property
+    def is_channels_first(self) -> bool:
+        return bool(self.get("data_format", None) == "channels_first")
 
     def expect(self, *names: str) -> None:
         """All of its arrays, in the order in which the layer makes them."""
@@ -98,13 +100,13 @@ class Reading:
         self.expect(matrix, *others, *factors)
         base = self.take(matrix)
         a, b = self.take(factors[0], (*base.shape[:-1], rank)), self.take(factors[1], (rank, base.shape[-1]))
-        self._arrays[matrix] = base + (alpha or rank) / rank * (a.astype(np.float64) @ b)
+        self._arrays[matrix] = base + number(alpha or rank) / rank * (a.astype(np.float64) @ b)
         return None
 
     def take(self, name: str, shape: Shape | None = None) -> Array:
         if self._arrays[name].dtype.kind in "iu":
             self._check_not_quantised()
-        return weight(name, self._arrays[name], self._arrays[name].shape if shape is None else shape)
+        return weight(name, self._arrays[name], (("size",) * self._arrays[name].ndim) if shape is None else shape)
 
     def _check_not_quantised(self) -> None:
         if any(array.dtype.kind in "iu" for array in self.layer.weights.arrays.values()):
@@ -118,12 +120,12 @@ class Reading:
         if has_weights and not self._arrays and not self.layer.parts and kind != "Bidirectional":
             raise unsupported(f"{kind} with weights", _OWN_CLASS)
 
-    def passing_mask(self, function: Callable[[Tensor], Tensor]) -> Apply:
-        return lambda use: [replace(function(use.x), mask=use.mask_passed(self.version))]
+    def passing_mask(self, function: Callable[[Tensor], Tensor]) -> Forward:
+        return lambda call: [KerasTensor(function(call.x), call.mask_passed(self.version))]
 
 
-def ending_mask(function: Callable[[Tensor], Tensor]) -> Apply:
-    return lambda use: [replace(function(use.x), mask=None)]
+def ending_mask(function: Callable[[Tensor], Tensor]) -> Forward:
+    return lambda call: [KerasTensor(function(call.x))]
 
 
-Readers = dict[str, Callable[[Reading], Apply]]
+Readers = dict[str, Callable[[Settings], Forward]]

@@ -17,7 +17,7 @@ from lstmext.ir.building import Builder
 from lstmext.ir.stages import Concatenate, Final, Join, Recurrent, Select, Step
 
 
-def paired(old: Builder, places: Sequence[int]) -> tuple[Builder, list[int]]:
+def fuse_bidirectional(old: Builder, places: Sequence[int]) -> tuple[Builder, list[int]]:
     """A network with each such pair made one, and these places in it."""
     needed = sorted(old.ancestors(places))
     if not (pairs := _pairs(old, needed)):

@@ -8,16 +8,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from random import Random
 
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.formats.graph.numerics import random_normal
 from lstmext.formats.trace.evaluation import FUNCTIONS, evaluate
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Node
-from lstmext.ir.stages import Activation, Constant, Convolution, Dense, Join, LayerNorm, Reduce, Scale, Select, Stage
+from lstmext.ir.stages import (
+    Activation,
+    Constant,
+    Convolution,
+    Dense,
+    Join,
+    LayerNorm,
+    Recurrent,
+    Reduce,
+    Scale,
+    Select,
+    Stage,
+)
 
 Fused = tuple[int, list[Stage]]  # a node, and the stages that follow it
 
@@ -37,6 +47,10 @@ def fused(node: Node, builder: Builder) -> Fused | None:
         earlier, sources = builder.nodes[reads[0]]
         both = _scaled(earlier, stage)
         return (sources[0], [both]) if both else None
+    if stage == Join("where") and _is_zero_where_masked(builder.nodes[reads[0]], reads[1]):
+        return reads[0], []
+    if stage in (Join("maximum"), Join("minimum")) and reads[0] == reads[1]:
+        return reads[0], []
     if stage == Join("multiply") and reads[0] == reads[1]:
         return reads[0], [_SQUARE]
     if isinstance(stage, Join) and _is_smooth(stage):
@@ -47,6 +61,11 @@ def fused(node: Node, builder: Builder) -> Fused | None:
                 if chain := (not tries and _gated_function(stretch)) or _layer_norm(stretch, width):
                     return source, chain
     return None
+
+
+def _is_zero_where_masked(node: Node, mask: int) -> bool:
+    layer, reads = node
+    return isinstance(layer, Recurrent) and layer.masked == "zero" and not layer.reverse_output and reads[1] == mask
 
 
 def _changes_nothing(scaling: Scale) -> bool:
@@ -139,7 +158,7 @@ def _layer_norm(stretch: _Stretch, width: int) -> list[Stage] | None:
         return None
     epsilon = float(under.shift[0])
     spreads = np.array([0, 0.3, 1, 3, 1e3, 1e6])[:, None] * epsilon**0.5
-    x = (random_normal(Random(0), len(spreads), width) + 0.5) * spreads
+    x = (np.random.default_rng(0).standard_normal((len(spreads), width)) + 0.5) * spreads
     groups, y = x.reshape(-1, size), stretch(x).reshape(-1, size)
     normal = (groups - groups.mean(axis=1, keepdims=True)) / np.sqrt(groups.var(axis=1, keepdims=True) + epsilon)
     bias = y[0]

@@ -21,7 +21,7 @@ def alike(a: object, b: object) -> bool:
     return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b or a == b)
 
 
-class Roller:
+class Reroller:
     """`order` says which step, of `steps`, each of the vectors is."""
 
     def __init__(self, network: Network, order: Sequence[int], steps: int) -> None:

@@ -4,38 +4,45 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
+from types import EllipsisType
 from typing import Literal
 
 import numpy as np
 
+from lstmext import limits
 from lstmext.arrays import Array
-from lstmext.errors import ModelError, listed
+from lstmext.errors import ModelError, listed, zipped
 from lstmext.formats.trace import time_axis
-from lstmext.formats.trace.broadcasting import aligned, as_data
+from lstmext.formats.trace.broadcasting import aligned, as_data, lined_up
 from lstmext.formats.trace.network import STEP_NUMBERS
-from lstmext.formats.trace.sizes import GROWS, NOT_FOLLOWED, Size, Span, check_size
+from lstmext.formats.trace.sizes import GROWS, NOT_FOLLOWED, Axis, Size, Span, check_rank, check_size
 from lstmext.formats.trace.tensors import (
     Opaque,
+    Operand,
     Spans,
     Tensor,
-    Value,
+    as_constant,
+    broadcast_shape,
     constant,
     distinct,
-    fixed,
     ints,
     is_uniform,
     is_zero,
     known,
-    only_constant,
     rearranged,
+    scalar,
     squeeze,
+    stored,
+    unsqueeze,
     with_rank,
 )
 from lstmext.ir.stages import Crop, Pad
 
+Key = int | slice | EllipsisType | None
 PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
 
@@ -43,13 +50,16 @@ def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
     """Joining time with features flattens the steps. Whatever joins the rows is only folded, to be taken out again."""
     if min(target, default=0) < -1 or target.count(-1) > 1:
         raise ModelError(f"its shape {list(target)} may leave only one size open, as -1")
-    total, known = math.prod(x.shape), math.prod(size for size in target if size != -1)
-    shape = [total // known if size == -1 else int(size) for size in target]
+    check_rank(len(target))
+    total, given = math.prod(x.shape), math.prod(size for size in target if size != -1)
+    shape = [total // (given or 1) if size == -1 else int(size) for size in target]
     if math.prod(shape) != total:
         raise ModelError(f"its shape {list(target)} does not fit the tensor")
     if tuple(shape) == x.shape:
         return x
 
+    if len(x.spans[0] if x.ndim else ()) > 1 and shape[:1] == [x.shape[0]]:  # Time stays folded into the batch.
+        return x.moved(lambda values: values.reshape(len(values), *shape[1:]), (x.spans[0], *[()] * len(shape[1:])))
     spans, buried = _spans_in(x, shape)
     sizes = [size // math.prod(span.size for span in held) for held, size in zip(spans, shape, strict=True)]
     if x.time and not x.time.open and any(held == (x.time,) and n > 1 for held, n in zip(spans, sizes, strict=True)):
@@ -60,6 +70,15 @@ def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
     if _reshaping_copies(x.values, sizes):
         check_size(sizes, x.stretched)
     return x.moved(lambda values: values.reshape(sizes), spans)
+
+
+def regroup(x: Tensor, target: Sequence[int]) -> Tensor:
+    """Reshape a tensor whose time axis is not in doubt. If the new shape has no room for it, steps become features."""
+    with suppress(ModelError):
+        y = reshape(x, target)
+        if all(y.values.shape[axis] == 1 for axis in range(1, y.ndim) if y.labels(axis)):
+            return y
+    return reshape(time_axis.flattened(x), target)
 
 
 def _spans_in(x: Tensor, shape: Sequence[int]) -> tuple[Spans, bool]:
@@ -102,12 +121,14 @@ def _reshaping_copies(values: Array, shape: Sequence[int]) -> bool:
     )
 
 
-def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
+def slice_axis(x: Tensor, axis: int, bounds: slice) -> Tensor:
     """x[..., bounds, ...]"""
     axis = x.axis(axis)
+    if bounds.step == 0:
+        raise ModelError("its step is 0")
     taken = range(x.shape[axis])[bounds]
     if x.is_time(axis) and (taken or x.labels(axis)):
-        return time_axis.cut(x, axis, bounds)
+        return time_axis.slice_steps(x, axis, bounds)
     if x.spans[axis] and (taken or x.labels(axis)):
         is_far = any(bound and x.shape[axis] + 1 < abs(bound) < 2**30 for bound in (bounds.start, bounds.stop))
         if len(taken) < x.shape[axis] or taken.step < 0 or (is_far and any(span.open for span in x.spans[axis])):
@@ -117,9 +138,56 @@ def cut(x: Tensor, axis: int, bounds: slice) -> Tensor:
     return x.moved(lambda values: values[(slice(None),) * axis + (bounds,)], x.spans_with(axis))
 
 
+def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    if len(set(map(x.axis, axes))) < len(axes):
+        raise ModelError("it names an axis twice")
+    for axis in axes:
+        x = slice_axis(x, axis, slice(None, None, -1))
+    return x
+
+
+def index(x: Tensor, keys: Sequence[Key]) -> Tensor:
+    """Return x[keys], as in NumPy's basic indexing."""
+    unnamed, axis = x.ndim - sum(key is not None and key is not ... for key in keys), 0
+    for key in keys:
+        if key is ...:
+            axis += unnamed
+        elif isinstance(key, int):
+            x = index_axis(x, axis, max(key, -x.size(axis)))  # TFLite takes an index before the start for the first.
+        else:
+            x = unsqueeze(x, [axis]) if key is None else slice_axis(x, axis, key)
+            axis += 1
+    return x
+
+
+def strided_slice(x: Tensor, begins: Operand, ends: Operand, strides: Operand, masks: Sequence[int]) -> Tensor:
+    """Apply TensorFlow's StridedSlice. `masks` are its begin, end, ellipsis, new axis and shrink axis masks."""
+    keys: list[Key] = []
+    for place, (begin, end, stride) in enumerate(zipped(ints(begins), ints(ends), ints(strides))):
+        no_begin, no_end, is_ellipsis, is_new, shrinks = (mask >> place & 1 for mask in masks)
+        if is_ellipsis or is_new:
+            keys.append(... if is_ellipsis else None)
+        elif shrinks and stride <= 0:
+            raise ModelError("it takes one element with a stride that is not positive")
+        elif shrinks:
+            keys.append(0 if no_begin else begin)
+        else:
+            keys.append(slice(None if no_begin else begin, None if no_end else end, stride))
+    return index(x, keys)
+
+
+def slice_by_size(x: Tensor, begins: Operand, sizes: Operand) -> Tensor:
+    """Take so many elements along each axis, or with a size of -1, all the rest."""
+    for axis, (begin, size, total) in enumerate(zipped(ints(begins), ints(sizes), x.shape)):
+        if begin < 0 or size < -1 or begin + max(size, 0) > total:
+            raise ModelError("its slice lies outside the tensor")
+        x = slice_axis(x, axis, slice(begin, None if size == -1 else begin + size))
+    return x
+
+
 def _check_stored(x: Tensor, axis: int, indices: Sequence[int | None]) -> None:
     """An index that follows the input's shape has only the value that it has in this trace."""
-    origins = [index.origin for index in indices if isinstance(index, Size)]
+    origins = [at.origin for at in indices if isinstance(at, Size)]
     if origins and x.is_data:
         raise ModelError("it picks features by the number of steps or rows")
     if any(origin.low != origin.high for origin in origins) and not (x.stretched and is_uniform(x.values, axis)):
@@ -127,16 +195,25 @@ def _check_stored(x: Tensor, axis: int, indices: Sequence[int | None]) -> None:
 
 
 def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+    """Cut an axis into parts of these sizes. One of them may be -1, for what the others leave."""
+    rest = x.size(axis) - sum(sizes) - 1
+    sizes = [rest if size == -1 else size for size in sizes]
+    if sum(sizes) != x.shape[axis] or min(sizes, default=-1) < 0:
         raise ModelError(f"its sizes {listed(sizes)} don't divide the axis among its outputs")
     if len(sizes) > 1 and any(span.open for span in x.spans[axis]) and not isinstance(sum(sizes), Size):
         raise ModelError(f"it splits the {x.labels(axis)[0]} axis, whose size is open")
-    return [cut(x, axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+    return [slice_axis(x, axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-def pick(x: Tensor, axis: int, index: int) -> Tensor:
+def split_evenly(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    if not 0 < count <= min(x.size(axis), limits.MOST_NODES):
+        raise ModelError(f"it can't cut an axis of {x.size(axis)} into {count} parts")
+    return split(x, axis, [x.size(axis) // count] * count)
+
+
+def index_axis(x: Tensor, axis: int, at: int) -> Tensor:
     """x[..., index, ...]"""
-    return gather(x, axis, [index], ())
+    return gather(x, axis, [at], ())
 
 
 def gather(x: Tensor, axis: int, indices: Sequence[int], shape: Sequence[int]) -> Tensor:
@@ -145,7 +222,7 @@ def gather(x: Tensor, axis: int, indices: Sequence[int], shape: Sequence[int]) -
     if len(indices) and not -x.shape[axis] <= min(indices) <= max(indices) < x.shape[axis]:
         raise ModelError("an index lies outside its axis")
     if x.spans[axis] and len(indices) == 1 and len(shape) <= 1:
-        picked = cut(x, axis, slice(indices[0], indices[0] + 1 or None))
+        picked = slice_axis(x, axis, slice(indices[0], indices[0] + 1 or None))
         return picked if shape else squeeze(picked, [axis])
     _check_stored(x, axis, indices)
     x, places = time_axis.as_features(x, axis), np.array(indices, np.int64).reshape(shape)
@@ -158,9 +235,20 @@ def gather(x: Tensor, axis: int, indices: Sequence[int], shape: Sequence[int]) -
     return x.moved(take, x.spans[:axis] + ((),) * len(shape) + x.spans[axis + 1 :])
 
 
+def stack(parts: Sequence[Operand], axis: int) -> Tensor:
+    return concatenate([unsqueeze(known(x), [axis]) for x in parts], axis)
+
+
+def unstack(x: Tensor, axis: int) -> list[Tensor]:
+    limits.check("the number of its outputs", x.size(axis), limits.MOST_NODES)
+    return [index_axis(x, axis, at) for at in range(x.size(axis))]
+
+
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
-    axis = parts[0].axis(axis)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+    if len({x.ndim for x in parts}) != 1:
+        raise ModelError("it must join tensors of one rank")
+    parts = lined_up(parts, apart=(axis := parts[0].axis(axis)))
+    if len({(x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
         raise ModelError("it joins tensors whose other axes differ")
     parts = [x for x in parts if x.shape[axis]] or parts[:1]
     if len(parts) == 1:
@@ -179,7 +267,9 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = aligned([time_axis.as_features(x, axis) for x in parts], apart=axis)
     parts = [as_data(x, network) for x in parts]
     values = _joined([x.values for x in parts], axis, False)
-    return replace(parts[0], values=values, reversed=any(x.reversed for x in parts), whole=all(x.whole for x in parts))
+    return replace(
+        parts[0], values=values, reversed=any(x.reversed for x in parts), is_integer=all(x.is_integer for x in parts)
+    )
 
 
 def _joined(arrays: Sequence[Array], axis: int, stretched: bool) -> Array:
@@ -195,7 +285,18 @@ def _joined(arrays: Sequence[Array], axis: int, stretched: bool) -> Array:
     return np.broadcast_to(np.concatenate(blocks, axis), shape)
 
 
-def pad(x: Tensor, axis: int, before: int, after: int, mode: PadMode = "constant", value: float = 0.0) -> Tensor:
+def pad(x: Tensor, amounts: Operand, mode: PadMode = "constant", filling: Operand | None = None) -> Tensor:
+    """Pad every axis. `amounts` has a row for each, with the amounts before and after."""
+    value, pairs = (
+        float(scalar(filling, "its value")) if filling else 0.0,
+        ints(constant(stored(amounts, "its amounts"))),
+    )
+    for axis, before, after in zipped(range(x.ndim), pairs[::2], pairs[1::2]):
+        x = pad_axis(x, axis, before, after, mode, value)
+    return x
+
+
+def pad_axis(x: Tensor, axis: int, before: int, after: int, mode: PadMode = "constant", value: float = 0.0) -> Tensor:
     """A negative amount crops."""
     if not (before or after):
         return x
@@ -204,7 +305,7 @@ def pad(x: Tensor, axis: int, before: int, after: int, mode: PadMode = "constant
         return time_axis.over_time(x, axis, Crop(-min(before, 0), min(after, 0) or None))
     if x.is_time(axis) and x.spans[axis][0].open:
         raise ModelError(f"it pads time in the mode {mode}, which needs a file with a fixed number of steps")
-    x = cut(time_axis.as_features(x, axis), axis, slice(-min(before, 0), min(after, 0) or None))
+    x = slice_axis(time_axis.as_features(x, axis), axis, slice(-min(before, 0), min(after, 0) or None))
     size, ends = x.shape[axis], (max(before, 0), max(after, 0))
     check_size([size + sum(ends)])
     if mode != "constant":
@@ -214,36 +315,48 @@ def pad(x: Tensor, axis: int, before: int, after: int, mode: PadMode = "constant
     return concatenate([constant(first), x, constant(last)], axis)
 
 
-def broadcast(value: Value, shape: Value) -> Value:
+def expand(value: Operand, shape: Operand) -> Operand:
     """This is how a state gets its batch size, so that need not be known."""
     if isinstance(shape, Opaque):
         if is_zero(value):
             return replace(shape, given=True)
-        if only_constant(value).ndim == 3:
+        if as_constant(value).ndim == 3:
             return value
     x = with_rank(known(value), len(sizes := ints(shape)))
     sizes = [1] * (x.ndim - len(sizes)) + sizes
-    np.broadcast_shapes(x.shape, tuple(sizes))
+    broadcast_shape(x.shape, sizes)
     return _repeated(x, [size if n == 1 else 1 for n, size in zip(x.shape, sizes, strict=True)], known(shape))
 
 
-def tile(value: Value, repeats: Value) -> Value:
+def tile(value: Operand, repeats: Operand) -> Operand:
     if isinstance(repeats, Opaque):
-        return broadcast(value, repeats)
+        return expand(value, repeats)
     x, counts = known(value), ints(repeats)
     if len(counts) != x.ndim:
         raise ModelError(f"it has {len(counts)} repeats for {x.ndim} axes")
     return _repeated(x, counts, repeats)
 
 
+def repeat(x: Tensor, axis: int, count: int) -> Tensor:
+    """Repeat each element along an axis."""
+    if count == 1:
+        return x
+    x, axis = time_axis.as_features(x, axis), x.axis(axis)
+    counts = [count if at == axis + 1 else 1 for at in range(x.ndim + 1)]
+    copies = _repeated(unsqueeze(replace(x, spans=x.spans_with(axis)), [axis + 1]), counts, constant(counts))
+    return reshape(copies, [size * count if at == axis else size for at, size in enumerate(x.shape)])
+
+
 def _repeated(x: Tensor, counts: Sequence[int], source: Tensor) -> Tensor:
     """A count that the graph took from a time axis makes another, and a constant that gets one becomes data."""
+    if min(counts, default=0) < 0:
+        raise ModelError("it repeats something a negative number of times")
     spans = {
         axis: span
         for axis, count in enumerate(counts)
         if x.shape[axis] == 1 and source.home and (span := source.home.span_of(count))
     }
-    if any(span.label == "time" and span.size > 1 for span in spans.values()):
+    if any(span.label == Axis.TIME and span.size > 1 for span in spans.values()):
         x = as_data(x, source.network)
     if x.is_data:
         for axis, count in enumerate(counts):
@@ -260,22 +373,22 @@ def _repeated(x: Tensor, counts: Sequence[int], source: Tensor) -> Tensor:
     stretched = not x.is_data and (x.stretched or source.from_sizes)
     shape = [size * count for size, count in zip(x.values.shape, counts, strict=True)]
 
-    def repeat(values: Array) -> Array:
+    def copied(values: Array) -> Array:
         part = distinct(values)
         copies = [1 if size == 1 else count for size, count in zip(part.shape, counts, strict=True)]
         check_size([*part.shape, *copies] if stretched else shape, stretched)
         return np.broadcast_to(np.tile(part, copies), shape)
 
-    return replace(x.moved(repeat, x.spans), stretched=stretched)
+    return replace(x.moved(copied, x.spans), stretched=stretched)
 
 
-def count_up(start: Value, limit: Value, delta: Value) -> Tensor:
+def arange(start: Operand, limit: Operand, delta: Operand) -> Tensor:
     """A range. The numbers of the steps are data, from which a mask can be made."""
-    end, (first, step) = only_constant(limit), (fixed(part, "its start and step").item() for part in (start, delta))
+    end, (first, step) = as_constant(limit), (scalar(part, "its start and step") for part in (start, delta))
     if not end.from_sizes:
         check_size([math.ceil((end.values.item() - first) / step)])
         return constant(np.arange(first, end.values.item(), step, dtype=end.values.dtype))
     time = end.network.span_of(ints(end)[0])
-    if not time or time.label != "time" or (first, step) != (0, 1):
+    if not time or time.label != Axis.TIME or (first, step) != (0, 1):
         raise ModelError(GROWS)
-    return Tensor(np.array([STEP_NUMBERS]), ((time,),), True, end.network, whole=True)
+    return Tensor(np.array([STEP_NUMBERS]), ((time,),), True, end.network, is_integer=True)

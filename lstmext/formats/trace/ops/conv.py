@@ -12,15 +12,17 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.ops.deferred import Compute
-from lstmext.formats.trace.sizes import Span, check_size
-from lstmext.formats.trace.tensors import Tensor, Value
+from lstmext.formats.trace.ops.deferred import StageOp
+from lstmext.formats.trace.sizes import Axis, Span, check_size
+from lstmext.formats.trace.tensors import Operand, Tensor
 from lstmext.ir.stages import IDENTITY, Convolution, Dense, Pool, Window
 
-Windows = Mapping[int, Window]  # for each spatial axis
+WindowsByAxis = Mapping[int, Window]  # for each spatial axis
 
 
-def convolution(x: Value, weights: Array, bias: Array | None, groups: int, channels: int, windows: Windows) -> Compute:
+def convolution(
+    x: Operand, weights: Array, bias: Array | None, groups: int, channels: int, windows: WindowsByAxis
+) -> StageOp:
     """`weights` are (outputs, *kernel, a group's channels), and `channels` is an axis."""
     along = _sliding_axis(x, windows, "convolution")
     outputs, width = len(weights), weights.shape[-1]
@@ -32,25 +34,27 @@ def convolution(x: Value, weights: Array, bias: Array | None, groups: int, chann
         own = np.arange(outputs)[:, None] // (outputs // groups) == np.arange(groups * width) // width
         weights = np.tile(weights, groups) * own[:, None]
     if along is None:
-        return Compute(x, [Dense(weights[:, 0], bias)], [channels])
-    return Compute(x, [Convolution(weights, bias, windows[along])], [channels], along)
+        return StageOp(x, [Dense(weights[:, 0], bias)], [channels])
+    return StageOp(x, [Convolution(weights, bias, windows[along])], [channels], along)
 
 
-def pooling(x: Value, operation: Literal["mean", "max"], channels: int, windows: Windows, counts: bool) -> Compute:
+def pooling(
+    x: Operand, operation: Literal["mean", "max"], channels: int, windows: WindowsByAxis, counts: bool
+) -> StageOp:
     """`counts`: a mean counts the padding as zeros."""
     if (along := _sliding_axis(x, windows, "pooling")) is None:
-        return Compute(x, [IDENTITY])
-    return Compute(x, [Pool(operation, windows[along], counts and windows[along].may_pad)], [channels], along)
+        return StageOp(x, [IDENTITY])
+    return StageOp(x, [Pool(operation, windows[along], counts and windows[along].may_pad)], [channels], along)
 
 
-def _sliding_axis(x: Value, windows: Windows, name: str) -> int | None:
+def _sliding_axis(x: Operand, windows: WindowsByAxis, name: str) -> int | None:
     """Files give a 1-D operator a second axis on which it does nothing."""
 
     def slides(axis: int, window: Window) -> bool:
         is_unit = isinstance(x, Tensor) and x.shape[axis] == 1 and not x.is_time(axis)
         return window.size != 1 or bool(window.before or window.after) or (window.stride != 1 and not is_unit)
 
-    if isinstance(x, Tensor) and x.ndim != len(windows) + 2:
+    if isinstance(x, Tensor) and x.ndim < len(windows) + 2:
         raise ModelError(f"its window has {len(windows)} axes, but the tensor has {x.ndim}")
     axes = [axis for axis, window in windows.items() if slides(axis, window)]
     if len(axes) > 1:
@@ -59,7 +63,7 @@ def _sliding_axis(x: Value, windows: Windows, name: str) -> int | None:
 
 
 def slide(x: Tensor, stage: Convolution | Pool, channels: int, axis: int) -> Tensor:
-    if isinstance(stage, Convolution) and x.labels(channels) == ["time"] and not x.spans[channels][0].open:
+    if isinstance(stage, Convolution) and x.labels(channels) == [Axis.TIME] and not x.spans[channels][0].open:
         x = time_axis.as_features(x, channels)
     network, ids = x.network, np.moveaxis(time_axis.forwards(x).values, axis, 0)
     shape = list(x.values.shape)
@@ -75,7 +79,7 @@ def slide(x: Tensor, stage: Convolution | Pool, channels: int, axis: int) -> Ten
     if x.is_time(axis):
         place = network.add(stage, network.sequence(x.node(ids), x.time))
         spans = x.spans_with(axis, network.span(place))
-    elif x.labels(axis) == ["phases of time"]:
+    elif x.labels(axis) == [Axis.PHASED_TIME]:
         place, spans = _dilated(x, stage, axis)
     elif x.labels(axis):
         raise ModelError(f"its window slides along the {' and '.join(x.labels(axis))} axis")
@@ -89,30 +93,30 @@ def slide(x: Tensor, stage: Convolution | Pool, channels: int, axis: int) -> Ten
 # TensorFlow dilates a window by dealing the steps out among extra rows. Only the axes' marks change here.
 
 
-def deal_steps(x: Tensor, axis: int, phases: int, before: int, after: int) -> Tensor:
+def space_to_batch(x: Tensor, axis: int, phases: int, before: int, after: int) -> Tensor:
     if not x.is_time(axis) or x.spans[axis][0].open or (x.shape[axis] + before + after) % phases:
         raise ModelError("it is understood only as the start of a dilated convolution over a fixed number of steps")
-    x = time_axis.forwards(array.pad(x, axis, before, after))
+    x = time_axis.forwards(array.pad_axis(x, axis, before, after))
     x = replace(x, values=x.network.ids(x.sequence()).reshape(x.values.shape))
     size = x.shape[axis] // phases
-    x = replace(x, spans=x.spans_with(axis, Span("phases of time", size)))
-    return replace(x, spans=x.spans_with(0, Span("phase", phases), *x.spans[0]))
+    x = replace(x, spans=x.spans_with(axis, Span(Axis.PHASED_TIME, size)))
+    return replace(x, spans=x.spans_with(0, Span(Axis.PHASE, phases), *x.spans[0]))
 
 
 def _dilated(x: Tensor, stage: Convolution | Pool, axis: int) -> tuple[int, tuple[tuple[Span, ...], ...]]:
     window, size = stage.window, x.shape[axis] - stage.window.span + 1
-    if window.stride != 1 or window.ends(1) != (0, 0) or x.labels(0)[:1] != ["phase"]:
+    if window.stride != 1 or window.ends(1) != (0, 0) or x.labels(0)[:1] != [Axis.PHASE]:
         raise ModelError("it has a stride or padding of its own inside a dilation")
     window = replace(window, dilation=window.dilation * x.spans[0][0].size)
-    return x.network.add(replace(stage, window=window), x.node()), x.spans_with(axis, Span("phases of time", size))
+    return x.network.add(replace(stage, window=window), x.node()), x.spans_with(axis, Span(Axis.PHASED_TIME, size))
 
 
-def collect_steps(x: Tensor, axis: int, phases: int, before: int, after: int) -> Tensor:
+def batch_to_space(x: Tensor, axis: int, phases: int, before: int, after: int) -> Tensor:
     """`before` and `after` are cropped."""
-    if not x.is_data or [span[:2] for span in x.spans[0][:1]] != [("phase", phases)] or x.values.shape[axis] != 1:
+    if not x.is_data or [span[:2] for span in x.spans[0][:1]] != [(Axis.PHASE, phases)] or x.values.shape[axis] != 1:
         raise ModelError("it is understood only as the end of a dilated convolution")
     time = x.network.span(x.node())
     if time.size != phases * x.shape[axis]:
         raise ModelError("its axis is not the one whose steps were dealt out")
     x = replace(x, spans=x.spans_with(0, *x.spans[0][1:]))
-    return array.pad(replace(x, spans=x.spans_with(axis, time)), axis, -before, -after)
+    return array.pad_axis(replace(x, spans=x.spans_with(axis, time)), axis, -before, -after)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,86 +13,96 @@ from lstmext.formats.trace.network import STEP_NUMBERS
 from lstmext.formats.trace.ops import array, elementwise
 from lstmext.formats.trace.sizes import OPEN_BATCH
 from lstmext.formats.trace.tensors import (
+    Operand,
     Tensor,
-    Value,
+    as_constant,
     constant,
-    fixed,
-    folded,
+    fold,
     ints,
     is_constant,
     is_data,
     known,
-    only_constant,
     squeeze,
+    stored,
     with_rank,
 )
 from lstmext.ir.fields import weight
-from lstmext.ir.stages import Embedding, Operation, Recurrent, Stage
+from lstmext.ir.stages import Activation, Embedding, Operation, Recurrent, Scale, Stage
 from lstmext.records import record
 
 
 @record(frozen=True)
-class Compute:
+class StageOp:
     """A chain of stages. The features that they mix or tell apart lie along `axes`, and a window slides `along` one."""
 
-    source: Value
+    source: Operand
     stages: Sequence[Stage]
     axes: Sequence[int] = ()
     along: int | None = None
 
 
 @record(frozen=True)
-class Recur:
+class RecurrentOp:
     """A recurrent operator. `shape_outputs` turns y, h and c into the operator's own outputs."""
 
-    source: Value  # (T,B,I), (B,T,I) or (B,I)
+    source: Operand  # (T,B,I), (B,T,I) or (B,I)
     layer: Recurrent
     layout: Literal["time-major", "batch-first", "step"]
     shape_outputs: Callable[[Tensor, Tensor, Tensor], list[Tensor]]  # y is like source; h and c are (B, all cells)
-    states: Sequence[tuple[Value | None, Value | None]]  # for each cell, h and c of shape (B, width)
-    lengths: Value | None = None
+    states: Sequence[tuple[Operand | None, Operand | None]]  # for each cell, h and c of shape (B, width)
+    lengths: Operand | None = None
     mask: int | None = None  # the node that a masked layer reads
 
 
-Run = Callable[[Any, Mapping[str, Value], Sequence[str]], list[Value]]  # a Graph, its inputs, and what is wanted
+RunGraph = Callable[
+    [Any, Mapping[str, Operand], Sequence[str]], list[Operand]
+]  # a Graph, its inputs, and what is wanted
 
 
-class Iterate(NamedTuple):
+class LoopOp(NamedTuple):
     """A loop. An iteration gives the next of each value that it carries, and then any that are stacked."""
 
-    initial: Sequence[Value]
+    initial: Sequence[Operand]
     shapes: Sequence[Sequence[int | None] | None]  # as its body declares them
     unchanged: set[int]
-    goes_on: Callable[[Run, Callable[[int], list[Value]], int], list[Value]]  # the conditions for one to run
-    step: Callable[[Run, list[Value], Callable[[Value], Value]], list[Value]]  # the last is for values from outside
-    finish: Callable[[list[Value]], list[Value]]  # makes the operator's own outputs
+    goes_on: Callable[[RunGraph, Callable[[int], list[Operand]], int], list[Operand]]  # the conditions for one to run
+    step: Callable[
+        [RunGraph, list[Operand], Callable[[Operand], Operand]], list[Operand]
+    ]  # the last is for values from outside
+    finish: Callable[[list[Operand]], list[Operand]]  # makes the operator's own outputs
 
 
-Outcome = Value | list[Tensor] | Compute | Recur | Iterate
+OpResult = Operand | list[Tensor] | StageOp | RecurrentOp | LoopOp
 
 
-def axes_from(x: Value, axis: int) -> Sequence[int]:
+def followed_by(result: OpResult, activation: Activation) -> OpResult:
+    if isinstance(result, StageOp):
+        return replace(result, stages=[*result.stages, activation])
+    return elementwise.activate(result, activation) if isinstance(result, Tensor) else result
+
+
+def axes_from(x: Operand, axis: int) -> Sequence[int]:
     """This axis and all after it."""
     return range(x.axis(axis), x.ndim) if isinstance(x, Tensor) else [-1]
 
 
-def gather(x: Tensor, indices: Value, axis: int) -> Outcome:
+def gather(x: Tensor, indices: Operand, axis: int) -> OpResult:
     """An embedding, if the indices are the data."""
     if is_constant(x) and not is_constant(indices) and x.axis(axis) == 0:
-        return Compute(indices, [Embedding(weight("the table", fixed(x, "the table"), ("tokens", "width")))])
+        return StageOp(indices, [Embedding(weight("the table", stored(x, "the table"), ("tokens", "width")))])
     numbers = known(indices) if is_data(indices) and known(indices).values.tolist() == [STEP_NUMBERS] else None
     if numbers and x.is_time(axis) and x.time == numbers.time and not numbers.reversed:
         return x
-    return array.gather(x, axis, ints(indices), only_constant(indices).shape)
+    return array.gather(x, axis, ints(indices), as_constant(indices).shape)
 
 
-def gather_nd(x: Tensor, indices: Value, batch_dims: int = 0) -> Outcome:
+def gather_nd(x: Tensor, indices: Operand, batch_dims: int = 0) -> OpResult:
     if batch_dims or known(indices).shape[-1:] != (1,):
         raise ModelError("it is understood only where it picks along the first axis alone")
     return gather(x, squeeze(known(indices), [-1]), 0)
 
 
-def arithmetic(operation: Operation, a: Value, b: Value) -> Outcome:
+def arithmetic(operation: Operation, a: Operand, b: Operand) -> OpResult:
     """With one stored number, or a vector of them, it is a stage."""
     source, other = (b, a) if is_constant(a) else (a, b)
     if isinstance(other, Tensor) and is_constant(other) and not (is_constant(source) or other.from_sizes):
@@ -99,9 +110,15 @@ def arithmetic(operation: Operation, a: Value, b: Value) -> Outcome:
         is_vector = len(axes) <= 1 and not (other.stretched and other.values.size >= OPEN_BATCH)
         if is_vector and (stages := elementwise.with_constant(operation, other.values.ravel(), other is b)):
             elementwise.check_exact(operation, source, other)
-            return Compute(with_rank(source, other.ndim) if isinstance(source, Tensor) else source, stages, axes)
+            return StageOp(with_rank(source, other.ndim) if isinstance(source, Tensor) else source, stages, axes)
     return elementwise.combine(operation, a, b)
 
 
-def negated(x: Value) -> Outcome:
-    return folded(np.negative, x) if is_constant(x) else arithmetic("multiply", x, constant(-1.0))
+def celu(x: Operand, /, alpha: float = 1.0) -> StageOp:
+    if alpha <= 0:
+        raise ModelError("its alpha is not positive")
+    return StageOp(x, [Scale(np.array([1 / alpha])), Activation("elu", 1.0), Scale(np.array([alpha]))])
+
+
+def negated(x: Operand) -> OpResult:
+    return fold(np.negative, x) if is_constant(x) else arithmetic("multiply", x, constant(-1.0))

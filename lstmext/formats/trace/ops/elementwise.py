@@ -5,37 +5,46 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.graph.numerics import unique
 from lstmext.formats.trace import evaluation, symbolic
 from lstmext.formats.trace.broadcasting import aligned, as_data
 from lstmext.formats.trace.network import STEP_NUMBERS, places_in
-from lstmext.formats.trace.tensors import Tensor, Value, constant, folded, is_constant, known, with_rank
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold, is_constant, known, with_rank
 from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
 
 LARGEST = float(np.finfo(np.float32).max)
+HARD_SIGMOID = Activation("hard_sigmoid", 1 / 6, 0.5)
 
 
-def activate(value: Value, activation: Activation) -> Tensor:
+def activate(value: Operand, *activations: Activation) -> Tensor:
+    """Apply these functions, one after another."""
     x = known(value)
-    if x.is_data:
-        (ids,), spread = _distinct([x])
-        return replace(x, values=x.network.ids(x.network.add(activation, x.node(ids)))[spread])
-    return folded(lambda values: evaluation.evaluate(activation, [values]).astype(values.dtype), x)
+    for activation in activations:
+        if x.is_data:
+            (ids,), spread = _distinct([x])
+            x = replace(x, values=x.network.ids(x.network.add(activation, x.node(ids)))[spread])
+        else:
+            x = fold(partial(_of_constant, activation), x)
+    return x
 
 
-def combine(operation: Operation, first: Value | float, second: Value | float) -> Tensor:
+def _of_constant(activation: Activation, values: Array) -> Array:
+    return np.asarray(evaluation.evaluate(activation, [values]), values.dtype)
+
+
+def combine(operation: Operation, first: Operand | float, second: Operand | float) -> Tensor:
     a, b = (constant(float(x)) if isinstance(x, float | int) else known(x) for x in (first, second))
     if not (a.is_data or b.is_data):
         return _of_constants(operation, a, b)
     check_exact(operation, a, b)
     if operation == "multiply" and (_has_several_steps(a, b) or _has_several_steps(b, a)):
         return a if a.is_data else b
-    whole, (a, b) = _is_whole(a) and _is_whole(b), aligned([a, b])
+    is_integer, (a, b) = _is_integer(a) and _is_integer(b), aligned([a, b])
     x, other = (a, b) if a.is_data else (b, a)
     network = x.network
     if not other.is_data and other.values.size == 1 and (x.values < 0).all():  # the numbers of the steps
@@ -48,10 +57,10 @@ def combine(operation: Operation, first: Value | float, second: Value | float) -
             place = x.node(ids)
             for stage in stages:
                 place = network.add(stage, place)
-            return replace(x, values=network.ids(place)[spread], whole=whole)
+            return replace(x, values=network.ids(place)[spread], is_integer=is_integer)
     columns, spread = _distinct([as_data(a, network), as_data(b, network)])
     place = network.add(Join(operation), *(x.node(ids[:1] if (ids == ids[0]).all() else ids) for ids in columns))
-    return replace(x, values=network.ids(place)[spread], whole=whole)
+    return replace(x, values=network.ids(place)[spread], is_integer=is_integer)
 
 
 def _has_several_steps(truth: Tensor, numbers: Tensor) -> bool:
@@ -73,7 +82,7 @@ def with_constant(operation: Operation, values: Array, data_first: bool) -> list
             return [Scale(shift=-numbers), *[Scale(-np.ones(1))] * (not data_first)]
         case "multiply":
             return [Scale(numbers)]
-        case "divide" if data_first:
+        case "divide" if data_first and (abs(numbers) > 1e-30).all():
             return [Scale(1 / numbers)]
         case "maximum" if bound is not None:
             return [Activation("clamp", bound, LARGEST) if bound else Activation("relu")]
@@ -84,17 +93,17 @@ def with_constant(operation: Operation, values: Array, data_first: bool) -> list
     return []
 
 
-def check_exact(operation: Operation, *operands: Value) -> None:
+def check_exact(operation: Operation, *operands: Operand) -> None:
     """All data is computed in floats, so integers must neither round nor wrap."""
     for x in operands:
-        if isinstance(x, Tensor) and _is_whole(x):
+        if isinstance(x, Tensor) and _is_integer(x):
             name = "integers" if x.is_data else x.values.dtype.name
             if operation == "divide" or name not in ("integers", "bool", "int32", "int64"):
                 raise ModelError(f"it computes in {name}, which rounds or wraps the data")
 
 
-def _is_whole(x: Tensor) -> bool:
-    return x.whole if x.is_data else x.values.dtype.kind in "biu"
+def _is_integer(x: Tensor) -> bool:
+    return x.is_integer if x.is_data else x.values.dtype.kind in "biu"
 
 
 def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
@@ -102,7 +111,7 @@ def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
     arrays, first = np.broadcast_arrays(*(x.values for x in parts)), parts[0].values.ravel()
     if first.size == arrays[0].size and parts[0].is_data and (first[1:] > first[:-1]).all():
         return [array.ravel() for array in arrays], np.arange(first.size).reshape(arrays[0].shape)
-    lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(unique(ids)))
+    lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(np.unique(ids)))
     can_sort = lead.size == arrays[0].size and len(places_in(lead)) == 1
     order = np.argsort(lead, axis=None, kind="stable") if can_sort else np.arange(arrays[0].size)
     columns = [array.ravel()[order] for array in arrays]
@@ -115,11 +124,11 @@ def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
 
 def _of_constants(operation: Operation, a: Tensor, b: Tensor) -> Tensor:
     if operation in ("prelu", "where"):
-        return folded(lambda *arrays: evaluation.evaluate(Join(operation), arrays), a, b)
+        return fold(lambda *arrays: evaluation.evaluate(Join(operation), arrays), a, b)
     if operation != "divide":
-        return folded(getattr(np, operation), a, b)
+        return fold(getattr(np, operation), a, b)
     rounds = a.values.dtype.kind in "iu"
-    return folded(
+    return fold(
         _divide, a, b, rule=(lambda *terms: symbolic.truncate(symbolic.divide(*terms))) if rounds else symbolic.divide
     )
 
@@ -133,13 +142,18 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
 
-def power(base: Value, exponent: Value) -> Tensor:
+def true_divide(a: Operand, b: Operand) -> Tensor:
+    """Divide in floats, even if both are integers."""
+    return combine("divide", *(cast(known(x), np.dtype(np.float64)) for x in (a, b)))
+
+
+def power(base: Operand, exponent: Operand) -> Tensor:
     x, p = known(base), known(exponent)
     if not (x.is_data or p.is_data):
-        return folded(lambda x, p: np.power(x.astype(np.result_type(x, p)), p).astype(x.dtype), x, p)
+        return fold(lambda x, p: np.power(x.astype(np.result_type(x, p)), p).astype(x.dtype), x, p)
     check_exact("divide", x)
     if not x.is_data and not x.from_sizes and (x.values > 0).all():
-        return activate(combine("multiply", p, folded(np.log, x)), Activation("exp"))
+        return activate(combine("multiply", p, fold(np.log, x)), Activation("exp"))
     if p.is_data or p.from_sizes or p.values.size != 1 or not 0 < abs(number := float(p.values.item())) < math.inf:
         raise ModelError("its exponent must be one number other than 0, stored in the file")
     return with_rank(_raised(x, number), p.ndim)
@@ -158,18 +172,38 @@ def _raised(x: Tensor, exponent: float) -> Tensor:
     return combine("multiply", even, x) if exponent % 2 else even
 
 
+def hard_swish(x: Operand) -> Tensor:
+    return combine("multiply", x, activate(x, HARD_SIGMOID))
+
+
+def mish(x: Operand) -> Tensor:
+    return combine("multiply", x, activate(x, Activation("softplus"), Activation("tanh")))
+
+
+def swish(x: Operand, beta: float) -> Tensor:
+    return combine("multiply", x, activate(combine("multiply", x, beta), Activation("sigmoid")))
+
+
+def erfc(x: Operand) -> Tensor:
+    return combine("subtract", 1, activate(x, Activation("erf")))
+
+
+def squared_difference(a: Operand, b: Operand) -> Tensor:
+    return activate(combine("subtract", a, b), Activation("square"))
+
+
 def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
     """Data stays as it is: all floats are computed in the model's type, and tokens are whole already."""
     is_float = dtype.name in ("float16", "bfloat16", "float32", "float64")
     if not x.is_data:
         if not is_float and dtype.kind not in "biu":  # each format has its own way to saturate a narrower type
             raise ModelError(f"it converts to {dtype.name}")
-        return folded(lambda values: values.astype(dtype), x, rule=symbolic.cast(dtype))
+        return fold(lambda values: values.astype(dtype), x, rule=symbolic.cast(dtype))
     if dtype.kind == "b":
-        return differs(x, constant(0))
+        return not_equal(x, constant(0))
     is_wide = dtype.name in ("float32", "float64", "int32", "int64")
-    if is_wide if is_tokens(x) else is_float or (is_wide and x.whole):
-        return replace(x, whole=not is_float)
+    if is_wide if is_tokens(x) else is_float or (is_wide and x.is_integer):
+        return replace(x, is_integer=not is_float)
     raise ModelError(f"it rounds the data to {dtype.name}")
 
 
@@ -177,18 +211,24 @@ def is_tokens(x: Tensor) -> bool:
     return x.is_data and any(at >= 0 and x.network.builder.values[at].kind == "tokens" for at in places_in(x.values))
 
 
-def negation(value: Value) -> Tensor:
-    return folded(np.logical_not, value) if is_constant(value) else replace(combine("subtract", 1, value), whole=True)
+def logical_not(value: Operand) -> Tensor:
+    return (
+        fold(np.logical_not, value) if is_constant(value) else replace(combine("subtract", 1, value), is_integer=True)
+    )
 
 
-def differs(first: Value, second: Value) -> Tensor:
+def equal(first: Operand, second: Operand) -> Tensor:
+    return logical_not(not_equal(first, second))
+
+
+def not_equal(first: Operand, second: Operand) -> Tensor:
     a, b = sorted(map(known, (first, second)), key=is_constant)
     if not a.is_data:
-        return folded(np.not_equal, a, b)
+        return fold(np.not_equal, a, b)
     if b.is_data or b.values.size != 1 or b.from_sizes:
-        return replace(activate(combine("subtract", a, b), Activation("differs")), whole=True)
+        return replace(activate(combine("subtract", a, b), Activation("differs")), is_integer=True)
     a, number = with_rank(a, b.ndim), float(b.values.item())
     if is_tokens(a):
         ids = a.network.mapped(a.values, lambda place: a.network.add(Mask(number), place))
-        return replace(a, values=ids, whole=True)
-    return replace(activate(a, Activation("differs", number)), whole=True)
+        return replace(a, values=ids, is_integer=True)
+    return replace(activate(a, Activation("differs", number)), is_integer=True)

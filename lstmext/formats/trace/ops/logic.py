@@ -4,37 +4,60 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.trace.broadcasting import aligned
-from lstmext.formats.trace.network import NODE_STRIDE, STEP_NUMBERS, places_in
+from lstmext.formats.trace.evaluation import evaluate
+from lstmext.formats.trace.network import NODE_STRIDE, STEP_NUMBERS, Network, places_in
 from lstmext.formats.trace.ops import reduction
-from lstmext.formats.trace.ops.elementwise import activate, combine, differs, is_tokens, negation
-from lstmext.formats.trace.tensors import Tensor, Value, constant, folded, is_constant, is_zero, known, with_rank
-from lstmext.ir.stages import Activation, Convolution, Scale, Window
+from lstmext.formats.trace.ops.elementwise import activate, combine, is_tokens, logical_not, not_equal
+from lstmext.formats.trace.tensors import (
+    Operand,
+    Tensor,
+    broadcast_shape,
+    constant,
+    fold,
+    is_constant,
+    is_zero,
+    known,
+    with_rank,
+)
+from lstmext.ir import stages
+from lstmext.ir.stages import Activation, Convolution, Scale, Stage, Window
 
 Ordering = Literal["less", "less_equal", "greater", "greater_equal"]
+ORDERINGS: tuple[Ordering, ...] = get_args(Ordering)
+_Moves = (
+    stages.Select
+    | stages.Concatenate
+    | stages.Reverse
+    | stages.Crop
+    | stages.Step
+    | stages.Flatten
+    | stages.Unflatten
+    | stages.Repeat
+)
 _MOST_SPECIAL_TOKENS = 16  # that a comparison may hide; each takes a mask of its own
 
 
-def compare(ordering: Ordering, first: Value, second: Value) -> Tensor:
+def compare(ordering: Ordering, first: Operand, second: Operand) -> Tensor:
     a, b = known(first), known(second)
     if not (a.is_data or b.is_data):
-        return folded(getattr(np, ordering), a, b)
+        return fold(getattr(np, ordering), a, b)
     (low, high), strict = (a, b) if "less" in ordering else (b, a), "equal" not in ordering
     if _is_lengths(high if strict else low):
-        return _within(low, high) if strict else negation(_within(high, low))
+        return _within(low, high) if strict else logical_not(_within(high, low))
     if is_tokens(high) and _is_number(low):
         bound = low.values.item()
         return _at_least(with_rank(high, low.ndim), math.floor(bound) + 1 if strict else math.ceil(bound))
     if is_tokens(low) and _is_number(high):
-        return negation(compare("greater_equal" if strict else "greater", low, high))
+        return logical_not(compare("greater_equal" if strict else "greater", low, high))
     gap = combine("subtract", high, low)
-    at_least = negation(activate(combine("minimum", gap, 0), Activation("differs")))  # false for NaN
-    return combine("multiply", at_least, differs(gap, constant(0))) if strict else at_least
+    at_least = logical_not(activate(combine("minimum", gap, 0), Activation("differs")))  # false for NaN
+    return combine("multiply", at_least, not_equal(gap, constant(0))) if strict else at_least
 
 
 def _is_number(x: Tensor) -> bool:
@@ -45,9 +68,9 @@ def _at_least(tokens: Tensor, least: int) -> Tensor:
     """No token is negative, so one that is at least n is none of the first n."""
     if least > _MOST_SPECIAL_TOKENS:
         raise ModelError(f"it sets apart the first {least} tokens, where a mask may hide up to {_MOST_SPECIAL_TOKENS}")
-    shown = differs(tokens, constant(min(least, 1) - 1))
+    shown = not_equal(tokens, constant(min(least, 1) - 1))
     for token in range(1, least):
-        shown = combine("multiply", shown, differs(tokens, constant(token)))
+        shown = combine("multiply", shown, not_equal(tokens, constant(token)))
     return shown
 
 
@@ -68,21 +91,21 @@ def _within(numbers: Tensor, lengths: Tensor) -> Tensor:
     if not numbers.is_data or numbers.reversed or numbers.time != time or (numbers.values != STEP_NUMBERS).any():
         raise ModelError("it compares the lengths with something other than the numbers of the steps")
     a, b = aligned([numbers, lengths])
-    return replace(a, values=np.full(np.broadcast(a.values, b.values).shape, network.ids(mask)[0]), whole=True)
+    return replace(a, values=np.full(np.broadcast(a.values, b.values).shape, network.ids(mask)[0]), is_integer=True)
 
 
-def choose(condition: Value, a: Value, b: Value) -> Tensor:
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     """a where the condition holds, and b elsewhere."""
     if all(map(is_constant, (condition, a, b))):
-        return folded(np.where, condition, a, b)
-    chosen = [combine("where", a, condition), combine("where", b, negation(condition))]
+        return fold(np.where, condition, a, b)
+    chosen = [combine("where", a, condition), combine("where", b, logical_not(condition))]
     for kept, dropped, value in zip(chosen, chosen[::-1], (b, a), strict=True):
-        if is_zero(value) and kept.is_data and kept.shape == np.broadcast_shapes(kept.shape, dropped.shape):
+        if is_zero(value) and kept.is_data and kept.shape == broadcast_shape(kept.shape, dropped.shape):
             return kept
     return combine("add", *chosen)
 
 
-def last_within(value: Value, indices: Value, axis: int) -> Tensor:
+def gather_last_step(value: Operand, indices: Operand, axis: int) -> Tensor:
     """Each row's step at lengths - 1. The indices have the shape of the result."""
     x, at = known(value), known(indices)
     places = places_in(at.values) if at.is_data and x.is_time(axis) and not x.reversed else []
@@ -95,3 +118,28 @@ def last_within(value: Value, indices: Value, axis: int) -> Tensor:
     ids = x.network.ids(x.network.add(drop, *x.network.reads(reads[0])))
     ends = replace(aligned([x, at])[1], values=ids.reshape((1,) * x.ndim))
     return reduction.reduce("sum", combine("where", x, ends), [axis])
+
+
+def is_flag(network: Network, place: int) -> bool:
+    """Whether a node can give only 0 and 1, going by the stages that lead to it."""
+    seen, waiting = set(), [place]
+    while waiting:
+        stage, reads = network.builder.nodes[place := waiting.pop()]
+        if place not in seen and not _gives_flags(stage):
+            if not _keeps_flags(stage):
+                return False
+            waiting += reads[:1] if isinstance(stage, stages.Repeat) else reads
+        seen.add(place)
+    return True
+
+
+def _gives_flags(stage: Stage) -> bool:
+    return isinstance(stage, stages.AnyMask) or (isinstance(stage, stages.Activation) and stage.function == "differs")
+
+
+def _keeps_flags(stage: Stage) -> bool:
+    if isinstance(stage, stages.Scale | stages.Constant):
+        return bool(np.isin(evaluate(stage, [np.array([[0], [1]])]), (0, 1)).all())
+    if isinstance(stage, stages.Join | stages.Reduce | stages.Total):
+        return stage.operation in ("multiply", "minimum", "maximum", "max", "where")
+    return isinstance(stage, _Moves)

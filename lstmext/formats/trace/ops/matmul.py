@@ -9,20 +9,20 @@ import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.trace.ops import reduction
-from lstmext.formats.trace.ops.deferred import Compute, Outcome
+from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import check_exact, combine
-from lstmext.formats.trace.ops.stagewise import carry_out
+from lstmext.formats.trace.ops.stagewise import apply_stages
 from lstmext.formats.trace.sizes import NOT_FOLLOWED
 from lstmext.formats.trace.tensors import (
+    Operand,
     Tensor,
-    Value,
-    computed,
     constant,
-    fixed,
+    fold_any,
     is_constant,
     is_uniform,
     known,
     squeeze,
+    stored,
     transpose,
     unsqueeze,
 )
@@ -30,20 +30,20 @@ from lstmext.ir.fields import weight
 from lstmext.ir.stages import Dense
 
 
-def matmul(a: Value, b: Value) -> Outcome:
+def matmul(a: Operand, b: Operand) -> OpResult:
     """As NumPy's."""
     if isinstance(b, Tensor) and is_constant(b) and b.ndim == 2 and not b.stretched:
-        return Compute(a, [Dense(weight("its matrix", fixed(b, "its matrix"), ("rows", "columns")).T)], [-1])
+        return StageOp(a, [Dense(weight("its matrix", stored(b, "its matrix"), ("rows", "columns")).T)], [-1])
     rows, columns = "i" * (known(a).ndim > 1), "k" * (known(b).ndim > 1)
     return einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", [a, b])
 
 
-def einsum(equation: str, operands: Sequence[Value]) -> Tensor:
+def einsum(equation: str, operands: Sequence[Operand]) -> Tensor:
     tensors = list(map(known, operands))
     if all(map(is_constant, tensors)):
         if any(x.stretched for x in tensors):
             raise ModelError(NOT_FOLLOWED)
-        return computed(lambda *arrays: np.einsum(equation, *arrays), [constant(fixed(x, "it")) for x in tensors])
+        return fold_any(lambda *arrays: np.einsum(equation, *arrays), [constant(stored(x, "it")) for x in tensors])
     terms, result = _letters(equation, [x.ndim for x in tensors])
     summed = sorted(set("".join(terms)) - set(result))
     letters = [*result, *summed]
@@ -86,7 +86,7 @@ def _as_dense(x: Tensor, matrix: Tensor) -> Tensor | None:
         return None
     check_exact("divide", x)
     weights = matrix.values[tuple(0 if axis in shared else slice(None) for axis in range(x.ndim))]
-    y = carry_out(Compute(x, [Dense(weight("its matrix", np.atleast_2d(weights), ("rows", "columns")))], [-1]))
+    y = apply_stages(StageOp(x, [Dense(weight("its matrix", np.atleast_2d(weights), ("rows", "columns")))], [-1]))
     order = list(range(y.ndim))
     for axis in own:
         order[axis], order[-1] = order[-1], axis

@@ -9,24 +9,26 @@ import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.trace.ops import array, reduction
-from lstmext.formats.trace.ops.deferred import Compute, Outcome
+from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import activate, combine
-from lstmext.formats.trace.ops.stagewise import carry_out
-from lstmext.formats.trace.tensors import Tensor, Value, fixed, is_constant, is_data, known, unsqueeze
+from lstmext.formats.trace.ops.stagewise import apply_stages
+from lstmext.formats.trace.tensors import Operand, Tensor, is_constant, is_data, known, stored, unsqueeze
 from lstmext.ir.stages import Activation, L2Norm, LayerNorm, Scale
 
 
-def _check_features(x: Value, axes: Sequence[int]) -> None:
+def check_features(x: Operand, axes: Sequence[int]) -> None:
     if isinstance(x, Tensor) and any(x.labels(x.axis(axis)) for axis in axes):
         raise ModelError("it normalises across steps or rows, where only a step's features can be")
 
 
-def _by_channel(x: Tensor, values: Value) -> Tensor:
+def _by_channel(x: Tensor, values: Operand) -> Tensor:
     """A vector, to broadcast along axis 1."""
     return unsqueeze(known(values), range(1, x.ndim - 1))
 
 
-def batch_norm(x: Value, scale: Value, shift: Value, mean: Value, variance: Value, epsilon: float) -> Outcome:
+def batch_norm(
+    x: Operand, scale: Operand, shift: Operand, mean: Operand, variance: Operand, epsilon: float
+) -> OpResult:
     if is_data(mean):  # Keras 2 makes a layer norm so, with a channel for each step of each row
         x = known(x)
         scale, shift, mean, variance = (_by_channel(x, part) for part in (scale, shift, mean, variance))
@@ -34,43 +36,43 @@ def batch_norm(x: Value, scale: Value, shift: Value, mean: Value, variance: Valu
         normal = combine("divide", combine("subtract", x, mean), deviation)
         return combine("add", combine("multiply", normal, scale), shift)
     if not (isinstance(x, Tensor) and x.is_time(1) and not x.spans[1][0].open):  # then each step has its own numbers
-        _check_features(x, [1])
+        check_features(x, [1])
     weights, bias, centre, spread = (
-        fixed(part, "its statistics").astype(np.float64).ravel() for part in (scale, shift, mean, variance)
+        stored(part, "its statistics").astype(np.float64).ravel() for part in (scale, shift, mean, variance)
     )
-    return Compute(x, [Scale(weights / np.sqrt(spread + epsilon), bias, centre)], [1])
+    return StageOp(x, [Scale(weights / np.sqrt(spread + epsilon), bias, centre)], [1])
 
 
-def layer_norm(x: Value, axes: Sequence[int], scale: Value, shift: Value | None, epsilon: float) -> Compute:
-    _check_features(x, axes)
-    weights, bias = fixed(scale, "its scale"), fixed(shift, "its bias") if shift else np.zeros(1)
+def layer_norm(x: Operand, axes: Sequence[int], scale: Operand, shift: Operand | None, epsilon: float) -> StageOp:
+    check_features(x, axes)
+    weights, bias = stored(scale, "its scale"), stored(shift, "its bias") if shift else np.zeros(1)
     shape = [1, *(x.shape[axis] for axis in axes)] if isinstance(x, Tensor) else weights.shape
     weights, bias = (np.broadcast_to(part, shape).ravel() for part in (weights, bias))
-    return Compute(x, [LayerNorm(weights, bias, epsilon)], axes)
+    return StageOp(x, [LayerNorm(weights, bias, epsilon)], axes)
 
 
-def group_norm(value: Value, groups: int | None, scale: Value, shift: Value, epsilon: float) -> Tensor:
+def group_norm(value: Operand, groups: int | None, scale: Operand, shift: Operand, epsilon: float) -> Tensor:
     """With no number of groups, each channel is one. The scale and shift are for each channel, or each group."""
     x = known(value)
-    _check_features(x, range(1 if groups else 2, x.ndim))
+    check_features(x, range(1 if groups else 2, x.ndim))
     grouped = array.reshape(x, [x.shape[0], groups or x.shape[1], -1])
     size = grouped.shape[2]
-    y = carry_out(Compute(grouped, [LayerNorm(np.ones(size), np.zeros(size), epsilon)], [2]))
+    y = apply_stages(StageOp(grouped, [LayerNorm(np.ones(size), np.zeros(size), epsilon)], [2]))
     y = y if math.prod(known(scale).shape) != x.shape[1] else array.reshape(y, x.shape)
     return array.reshape(combine("add", combine("multiply", y, _by_channel(y, scale)), _by_channel(y, shift)), x.shape)
 
 
-def rms_norm(x: Value, axes: Sequence[int], scale: Value, epsilon: float) -> Tensor:
-    _check_features(x, axes)
+def rms_norm(x: Operand, axes: Sequence[int], scale: Operand, epsilon: float) -> Tensor:
+    check_features(x, axes)
     power = reduction.reduce("mean", activate(x, Activation("square")), axes)
     return combine(
         "multiply", combine("divide", x, activate(combine("add", power, epsilon), Activation("sqrt"))), scale
     )
 
 
-def unit_norm(x: Value, axis: int, order: int, least: float) -> Outcome:
-    """x over its L1 or L2 length, which counts as at least `least`."""
-    _check_features(x, [axis])
-    if order == 2 and not is_constant(x):
-        return Compute(x, [L2Norm(least)], [axis])
-    return combine("divide", x, combine("maximum", reduction.length(order, x, [axis]), least))
+def unit_norm(x: Operand, axes: Sequence[int], order: float, least: float) -> OpResult:
+    """Divide x by its L1 or L2 length, which counts as at least `least`."""
+    is_over_time = isinstance(x, Tensor) and any(map(x.labels, axes))
+    if order == 2 and not (is_constant(x) or is_over_time):
+        return StageOp(x, [L2Norm(least)], axes)
+    return combine("divide", x, combine("maximum", reduction.vector_norm(order, x, axes), least))

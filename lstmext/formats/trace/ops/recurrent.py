@@ -14,13 +14,12 @@ from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.broadcasting import with_rows
 from lstmext.formats.trace.network import Network
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.ops.deferred import Recur
-from lstmext.formats.trace.sizes import Span
+from lstmext.formats.trace.ops.deferred import RecurrentOp
+from lstmext.formats.trace.sizes import Axis, Span
 from lstmext.formats.trace.tensors import (
+    Operand,
     Tensor,
-    Value,
     constant,
-    fixed,
     holds_size_of,
     is_constant,
     is_data,
@@ -29,6 +28,7 @@ from lstmext.formats.trace.tensors import (
     known,
     output_of,
     squeeze,
+    stored,
     transpose,
     unsqueeze,
 )
@@ -38,39 +38,39 @@ from lstmext.ir.stages import Cell, Final, LengthMask, Recurrent
 
 MISPLACED = "its input's time, batch and feature axes are not where the sequence has them"
 
-AddLayer = Callable[[Recur], tuple[Tensor, Tensor, Tensor]]  # gives y, h and c
+AddLayer = Callable[[RecurrentOp], tuple[Tensor, Tensor, Tensor]]  # gives y, h and c
 
 
 def layer_over(
-    network: Network, layer: Recurrent, x: Array, time: Span, backward: bool, state: Sequence[Value | None]
-) -> Recur:
+    network: Network, layer: Recurrent, x: Array, time: Span, backward: bool, state: Sequence[Operand | None]
+) -> RecurrentOp:
     """An operator for a cell that was spelled out, with these features as its x."""
     source = Tensor(x[None, None], ((time,), (network.batch,), ()), True, network, reversed=backward)
-    return Recur(source, layer, "time-major", lambda *outputs: list(outputs), [(state[0], state[1])])
+    return RecurrentOp(source, layer, "time-major", lambda *outputs: list(outputs), [(state[0], state[1])])
 
 
-def time_major(operator: Recur) -> Tensor:
+def time_major(operator: RecurrentOp) -> Tensor:
     x = known(operator.source)
     if operator.layout == "step":
         return unsqueeze(x, [0])
     return transpose(x, [1, 0, 2]) if operator.layout == "batch-first" and x.ndim == 3 else x
 
 
-def fits(operator: Recur, network: Network, hints: bool) -> bool:
+def fits(operator: RecurrentOp, network: Network, hints: bool) -> bool:
     """Whether the data's axes are those that the operator takes. With `hints`, those of size 1 count too."""
     x, rows = time_major(operator), network.batch.size
     if x.ndim != 3 or x.shape[1:] != (rows, operator.layer.input_size) or x.labels(2):
         return False
-    if hints and ("batch" in x.labels(0, hints=True) or "time" in x.labels(1, hints=True)):
+    if hints and ("batch" in x.labels(0, hints=True) or Axis.TIME in x.labels(1, hints=True)):
         return False
-    has_rows = x.labels(1) == ["batch"] or (not x.labels(1) and is_uniform(x.values, 1))
+    has_rows = x.labels(1) == [Axis.BATCH] or (not x.labels(1) and is_uniform(x.values, 1))
     return has_rows and (x.is_time(0) or not x.labels(0))
 
 
-def has_states_over_time(operator: Recur) -> bool:
+def has_states_over_time(operator: RecurrentOp) -> bool:
     """That shows a wrong reading of the input even where the data can't be followed."""
     states = (part for state in operator.states for part in state if isinstance(part, Tensor))
-    return any("time" in part.labels(axis) for part in states for axis in range(part.ndim))
+    return any(Axis.TIME in part.labels(axis) for part in states for axis in range(part.ndim))
 
 
 class Layers:
@@ -83,7 +83,7 @@ class Layers:
         self._network = network
         self._counted: dict[int | None, str] = {}  # the input of lengths that belongs to each x
 
-    def add(self, operator: Recur) -> tuple[Tensor, Tensor, Tensor]:
+    def add(self, operator: RecurrentOp) -> tuple[Tensor, Tensor, Tensor]:
         """y, h and c. The operator `fits`."""
         network, x = self._network, time_major(operator)
         x = with_rows(x, 1, network) if not x.labels(1) else x
@@ -114,7 +114,7 @@ class Layers:
         finals = [output_of(network, network.add(part, place), network.batch) for part in (Final("h"), Final("c"))]
         return y, finals[0], finals[1]
 
-    def _lengths(self, lengths: Value | None, x: Tensor) -> str | None:
+    def _lengths(self, lengths: Operand | None, x: Tensor) -> str | None:
         """The name of the input that they are, unless they change nothing."""
         if lengths is None:
             return None
@@ -133,12 +133,12 @@ class Layers:
         assert x is not None
         return self._network.add(LengthMask(), x)
 
-    def _start(self, cells: Sequence[Cell], name: str, parts: Sequence[Value | None]) -> int:
+    def _start(self, cells: Sequence[Cell], name: str, parts: Sequence[Operand | None]) -> int:
         """The node that gives the cells' initial h or c, side by side."""
         rows, found = self._network.batch.size, []
         for width, part in zip(Recurrent(tuple(cells)).widths(name), parts, strict=True):
             state = constant(np.zeros((rows, width))) if part is None else known(part)
-            if state.shape != (rows, width) or state.labels(1) or state.labels(0) not in ([], ["batch"]):
+            if state.shape != (rows, width) or state.labels(1) or state.labels(0) not in ([], [Axis.BATCH]):
                 raise ModelError(f"its initial {name} is not a vector of {width} for each row")
             found.append(with_rows(state, 0, self._network))
         return array.concatenate(found, 1).node()
@@ -165,16 +165,16 @@ def without_idle_masks(spec: Spec) -> Spec:
     return replace(spec, nodes=nodes, outputs=tuple(Output(name, at - (at > mask)) for name, at in spec.outputs))
 
 
-def stored_state(cell: Cell, state: Sequence[Value | None]) -> tuple[Array, Array]:
+def stored_state(cell: Cell, state: Sequence[Operand | None]) -> tuple[Array, Array]:
     """The h and c that the file stores for a cell: zeros for what it takes as an input."""
     parts = []
     for name, value, width in zip(("h", "c"), state, (cell.output_size, cell.hidden_size), strict=True):
         name = f"the initial {name}"
         if isinstance(value, Tensor) and is_constant(value) and value.ndim == 2 and not value.values.strides[0]:
-            value = array.cut(value, 0, slice(1))  # rows that repeat serve any batch size
+            value = array.slice_axis(value, 0, slice(1))  # rows that repeat serve any batch size
         parts.append(
             np.zeros((1, width))
             if value is None or is_given(value)
-            else weight(name, fixed(value, name), ("batch", width))
+            else weight(name, stored(value, name), ("batch", width))
         )
     return parts[0], parts[1]

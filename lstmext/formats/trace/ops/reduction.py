@@ -17,7 +17,7 @@ from lstmext.formats.trace.ops import array
 from lstmext.formats.trace.ops.elementwise import activate, check_exact, combine
 from lstmext.formats.trace.sizes import check_size
 from lstmext.formats.trace.symbolic import Lost
-from lstmext.formats.trace.tensors import Tensor, Value, computed, known, squeeze
+from lstmext.formats.trace.tensors import Operand, Tensor, fold_any, known, squeeze
 from lstmext.ir.stages import Activation, Operation, Reduce, Reduction, Total
 
 Reducer = Reduction | Literal["min", "prod"]
@@ -41,21 +41,23 @@ def in_groups(x: Tensor, axes: Sequence[int]) -> Array:
     return np.moveaxis(x.values, axes, range(-len(axes), 0)).reshape(-1, size)
 
 
-def reduce(operation: Reducer, value: Value, axes: Sequence[int], keep: bool = True) -> Tensor:
+def reduce(operation: Reducer, value: Operand, axes: Sequence[int], keep: bool = True) -> Tensor:
     x = known(value)
     axes = sorted(set(map(x.axis, axes)))
     if not x.is_data:
         check_size(x.shape, x.stretched)
-        result = computed(lambda v: getattr(np, operation)(v, tuple(axes), keepdims=True).astype(v.dtype), [x])
+        result = fold_any(lambda v: getattr(np, operation)(v, tuple(axes), keepdims=True).astype(v.dtype), [x])
         if x.stretched:
             result = replace(result, origins=np.full(result.shape, Lost()))
         elif x.from_sizes and x.ndim == 1 and operation in _FOLDS and len(axes) == 1:
-            elements = (array.cut(x, 0, slice(at, at + 1)) for at in range(x.shape[0]))
+            elements = (array.slice_axis(x, 0, slice(at, at + 1)) for at in range(x.shape[0]))
             result = functools.reduce(functools.partial(combine, _FOLDS[operation]), elements)
     elif operation == "prod":
         raise ModelError("this operator is understood only on constants")
     elif operation == "min":
-        result = replace(combine("multiply", reduce("max", combine("multiply", x, -1), axes), -1), whole=x.whole)
+        result = replace(
+            combine("multiply", reduce("max", combine("multiply", x, -1), axes), -1), is_integer=x.is_integer
+        )
     else:
         result = _of_data(operation, x, axes)
     return result if keep else squeeze(result, axes)
@@ -75,17 +77,17 @@ def _of_data(operation: Reduction, x: Tensor, axes: Sequence[int]) -> Tensor:
     return x if time is None else time_axis.over_time(replace(x, reversed=False), time, Total(operation))
 
 
-def log_sum_exp(value: Value, axes: Sequence[int], keep: bool = True) -> Tensor:
+def log_sum_exp(value: Operand, axes: Sequence[int], keep: bool = True) -> Tensor:
     most = reduce("max", value, axes)
     total = reduce("sum", activate(combine("subtract", value, most), Activation("exp")), axes)
     result = combine("add", activate(total, Activation("log")), most)
     return result if keep else squeeze(result, axes)
 
 
-def length(order: int, value: Value, axes: Sequence[int], keep: bool = True) -> Tensor:
+def vector_norm(order: float, value: Operand, axes: Sequence[int], keep: bool = True) -> Tensor:
     """The L1 or L2 norm."""
     if order not in (1, 2):
-        raise ModelError(f"its order is {order}, but must be 1 or 2")
+        raise ModelError(f"its order is {order:g}, but must be 1 or 2")
     check_exact("divide", value)
     total = reduce("sum", activate(value, Activation("square" if order == 2 else "abs")), axes, keep)
     return activate(total, Activation("sqrt")) if order == 2 else total

@@ -7,36 +7,47 @@ from dataclasses import replace
 
 import numpy as np
 
+from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.ops import conv, reduction
-from lstmext.formats.trace.ops.deferred import Compute
+from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import activate, combine
-from lstmext.formats.trace.tensors import Tensor, computed, constant, distinct, known
+from lstmext.formats.trace.tensors import Opaque, Tensor, constant, distinct, fold_any, known
 from lstmext.ir import stages
-from lstmext.ir.stages import Operation, Stage
+from lstmext.ir.stages import Stage
 
 _Grouped = stages.Dense | stages.Softmax | stages.LayerNorm | stages.L2Norm
 
 
-def carry_out(outcome: Compute) -> Tensor:
-    x = known(outcome.source)
-    axes = list(map(x.axis, outcome.axes))
-    for stage in outcome.stages:
-        x = _apply(x, stage, axes, outcome.along)
+def as_tensor(result: OpResult) -> Tensor:
+    """Finish an operator whose result is needed at once."""
+    if isinstance(result, StageOp):
+        return apply_stages(result)
+    assert isinstance(result, Tensor | Opaque)
+    return known(result)
+
+
+def apply_stages(result: StageOp) -> Tensor:
+    x = known(result.source)
+    for stage in result.stages:
+        x = apply_stage(x, stage, result.axes, result.along)
     return x
 
 
-def _apply(x: Tensor, stage: Stage, axes: Sequence[int], along: int | None) -> Tensor:
+def apply_stage(x: Tensor, stage: Stage, axes: Sequence[int] = (), along: int | None = None) -> Tensor:
+    axes = list(map(x.axis, axes))
     match stage:
         case stages.Activation():
             return activate(x, stage)
         case stages.Scale():
-            return _scale(x, stage, axes)
+            shape = [-1 if axis in axes else 1 for axis in range(x.ndim)]
+            parts = (stage.scale, stage.shift, stage.centre)
+            return scaled(x, *(part if part is None else part.reshape(shape) for part in parts))
         case stages.Dense() if not x.is_data:
-            products = computed(lambda values: np.moveaxis(values, axes[0], -1) @ stage.weights.T, [x])
+            products = fold_any(lambda values: np.moveaxis(values, axes[0], -1) @ stage.weights.T, [x])
             result = combine("add", products, 0 if stage.bias is None else constant(stage.bias))
-            return computed(lambda values: np.moveaxis(values, -1, axes[0]), [result])
+            return fold_any(lambda values: np.moveaxis(values, -1, axes[0]), [result])
         case stages.Dense():
             x = time_axis.as_features(x, axes[0])
             if x.shape[axes[0]] != stage.inputs:
@@ -51,23 +62,19 @@ def _apply(x: Tensor, stage: Stage, axes: Sequence[int], along: int | None) -> T
         case stages.Embedding():
             ids = x.network.mapped(x.values, lambda place: x.network.add(stage, place))
             return replace(
-                x, values=ids[..., None] + np.arange(stage.table.shape[1]), spans=(*x.spans, ()), whole=False
+                x, values=ids[..., None] + np.arange(stage.table.shape[1]), spans=(*x.spans, ()), is_integer=False
             )
         case stages.Convolution() | stages.Pool() if along is not None:
             return conv.slide(x, stage, axes[0], x.axis(along))
     raise TypeError(stage)
 
 
-def _scale(x: Tensor, scaling: stages.Scale, axes: Sequence[int]) -> Tensor:
-    shape, whole = [-1 if axis in axes else 1 for axis in range(x.ndim)], x.whole
-    parts: list[tuple[Operation, object]] = [
-        ("subtract", scaling.centre),
-        ("multiply", scaling.scale),
-        ("add", scaling.shift),
-    ]
-    for operation, values in parts:
-        x = combine(operation, x, constant(values.reshape(shape))) if isinstance(values, np.ndarray) else x
-    return replace(x, whole=whole)
+def scaled(x: Tensor, scale: Array | None = None, shift: Array | None = None, centre: Array | None = None) -> Tensor:
+    """Return (x - centre) * scale + shift, for arrays that broadcast against x."""
+    y = x if centre is None else combine("subtract", x, constant(centre))
+    y = y if scale is None else combine("multiply", y, constant(scale))
+    y = y if shift is None else combine("add", y, constant(shift))
+    return replace(y, is_integer=x.is_integer)
 
 
 def _each_group(x: Tensor, stage: _Grouped, axes: Sequence[int]) -> Tensor:
