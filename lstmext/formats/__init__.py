@@ -19,7 +19,7 @@ from lstmext.ir.spec import Spec
 
 Constants = Mapping[str, float]  # for a file's scalar inputs
 RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")  # fixing one of these says what sound the model is for
-_PARSERS = ("flatbuffers", "google", "zipfile", "tarfile")  # The formats' own libraries read bytes with these.
+_PARSERS = ("flatbuffers", "google", "json", "tarfile", "zipfile")  # The formats' own libraries read bytes with these.
 
 
 class Format(NamedTuple):
@@ -73,8 +73,10 @@ def read(path: str | os.PathLike[str], select: str | None, constants: Constants 
         spec: Spec = reader.read(file, select, *[constants] * chosen.is_graph)
     except (ModelError, InputError, MemoryError, Warning):
         raise
+    except RecursionError:
+        raise ModelError("the file is damaged, or is nested too deeply") from None
     except Exception as cause:
-        if not _is_raised_by(cause, (*chosen.libraries, *_PARSERS)):
+        if not _is_raised_by(cause, (*chosen.libraries, *_PARSERS)) and not isinstance(cause, OSError):
             raise ModelError(our_fault(cause)) from cause
         detail = f"{type(cause).__name__}: {cause}"
         raise ModelError(f"the file is damaged, or is no {file.suffix} model ({detail})") from cause
@@ -86,8 +88,9 @@ def _is_raised_by(error: Exception, packages: Collection[str]) -> bool:
     """A format's library may fail in any way on damaged bytes. Our own code must refuse them with a ModelError."""
     from traceback import walk_tb  # It is slow to import.
 
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-    return any(module.partition(".")[0] in packages for module in (type(error).__module__, *callers))
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    innermost_first = (name.partition(".")[0] for name in reversed([*modules, type(error).__module__]))
+    return next(name for name in innermost_first if name in ("lstmext", *packages)) in packages
 
 
 def is_zip(path: Path) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
 from lstmext.formats.bundle import version1, version2, version3
+from lstmext.formats.common.entries import entry
 from lstmext.io import json_text
 from lstmext.io.files import replacing
 from lstmext.ir.spec import Spec
@@ -40,16 +41,13 @@ def from_arrays(arrays: Mapping[str, Any]) -> Spec:
 
     try:
         document = json_text.parse(str(arrays[ENTRY]), ModelError)
-        if document["version"] not in _READERS:
-            raise ModelError(
-                f"the bundle has format version {document['version']}, but this release reads up to {VERSION}; "
-                "upgrade lstmext"
-            )
-        spec = _READERS[document["version"]](document["model"], take)
-    except ModelError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError) as cause:
+    except json.JSONDecodeError as cause:
         raise ModelError(f"the bundle's {ENTRY} entry is damaged ({cause})") from cause
+    if (version := entry(document, "version", int)) not in _READERS:
+        raise ModelError(
+            f"the bundle has format version {version}, but this release reads up to {VERSION}; upgrade lstmext"
+        )
+    spec = _READERS[version](entry(document, "model"), take)
     if unused := set(arrays) - {ENTRY, *used}:
         raise ModelError(f"the bundle holds arrays that its model does not use: {listed(sorted(unused))}")
     return spec

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from lstmext.arrays import Array
+from lstmext.errors import ModelError, listed
+from lstmext.formats.common.entries import entry
 from lstmext.ir.fields import weight
+from lstmext.ir.spec import Node, Output, Spec
+from lstmext.records import cached_property
 
+DAMAGED = "the bundle's lstmext.json entry is damaged"
 Take = Callable[[str], Array]
 
 
@@ -19,6 +25,11 @@ class Record:
         self.make = make
         self.fields = {name.partition("=")[0]: name.rpartition("=")[2] for name in names.split()}
 
+    @cached_property
+    def required(self) -> set[str]:
+        parameters = inspect.signature(self.make).parameters
+        return {key for key, own in self.fields.items() if parameters[own].default is inspect.Parameter.empty}
+
     def extended(self, names: str) -> Record:
         """As a later version has it, with more fields."""
         later = Record(self.make, names)
@@ -27,16 +38,29 @@ class Record:
 
 
 def decode(part: Any, records: Mapping[str, Record], take: Take) -> Any:
-    """Raises KeyError or TypeError for what the records don't describe."""
     if isinstance(part, list):
         return tuple(decode(item, records, take) for item in part)
     if not isinstance(part, dict):
         return part
     if set(part) == {"array"}:
-        array = take(part["array"])
+        array = take(entry(part, "array", str))
         return array if array.dtype == np.int64 else weight(part["array"], array, array.shape)
-    record = records[part["type"]]
+    if (record := records.get(kind := entry(part, "type", str))) is None:
+        raise ModelError(f"{DAMAGED}: it has a record of the unknown type {kind!r}")
+    stored = part.keys() - {"type"}
+    if stored - record.fields.keys() or record.required - stored:
+        raise ModelError(f"{DAMAGED}: a {kind} has {listed(sorted(stored))}, but takes {listed(record.fields)}")
     return record.make(**{record.fields[key]: decode(part[key], records, take) for key in part if key != "type"})
+
+
+def checked_spec(part: object) -> Spec:
+    if not isinstance(part, Spec) or not (are_all(part.nodes, Node) and are_all(part.outputs, Output)):
+        raise ModelError(f"{DAMAGED}: it does not describe a model")
+    return part
+
+
+def are_all(parts: object, kind: Any) -> bool:
+    return type(parts) is tuple and all(isinstance(part, kind) for part in parts)
 
 
 def encode(part: Any, records: Mapping[str, Record], arrays: dict[str, Array]) -> Any:

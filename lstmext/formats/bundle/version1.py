@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lstmext.errors import ModelError
-from lstmext.formats.bundle.records import Record, Take, decode
+from lstmext.formats.bundle.records import DAMAGED, Record, Take, are_all, checked_spec, decode
 from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
-from lstmext.ir.fields import check_choice
+from lstmext.ir.fields import check_choice, check_shape
 from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import Stage
 
@@ -30,12 +30,19 @@ def _pooling(keep: str) -> Stage:
 
 
 def _network(chain: tuple[Stage, ...], masking: object = None, **settings: Any) -> Spec:
+    if not are_all(chain, Stage):
+        raise ModelError(f"{DAMAGED}: it does not describe a model")
+    for stage in chain:  # The width of x is read from these before the spec is checked.
+        if isinstance(stage, stages.Dense):
+            check_shape("weights", stage.weights, ("outputs", "inputs"))
+        if isinstance(stage, stages.Recurrent):
+            stage.check()
     spec = replace(chain_of(chain), **settings)
     if masking is None:
         return spec
     if not isinstance(masking, _Masking):
         raise ModelError(f"a mask needs a finite value, not {masking!r}")
-    check_choice("the output of a hidden step", masking.output, ("repeat", "zero"))
+    check_choice("the output of a masked step", masking.output, ("repeat", "zero"))
     nodes = [spec.nodes[0], Node(stages.Mask(masking.value), (0,))]
     for place, (stage, _) in enumerate(spec.nodes[1:]):
         source = len(nodes) - 1 if place else 0
@@ -65,10 +72,4 @@ RECORDS = {
 
 
 def read(model: Any, take: Take) -> Spec:
-    try:
-        spec = decode(model, RECORDS, take)
-    except (AttributeError, IndexError) as cause:  # a chain's first width is looked for before any stage is checked
-        raise TypeError(cause) from cause
-    if not isinstance(spec, Spec):
-        raise TypeError("it does not describe a model")
-    return spec
+    return checked_spec(decode(model, RECORDS, take))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from lstmext.formats.bundle.records import Record, Take, decode
+from lstmext.formats.bundle.records import Record, Take, checked_spec, decode
 from lstmext.ir import stages
 from lstmext.ir.quantised import Quantised
 from lstmext.ir.spec import Node, Output, Spec
@@ -60,7 +59,7 @@ RECORDS = {
 
 def read(model: Any, take: Take) -> Spec:
     """This version does not mark a user's scalers, but they have a place and a form of their own."""
-    spec = decoded(model, take, RECORDS)
+    spec = checked_spec(decode(model, RECORDS, take))
     inputs, ends = [(place,) for place in range(len(spec.inputs))], [output.node for output in spec.outputs]
 
     def marked(place: int, node: Node) -> Node:
@@ -71,14 +70,3 @@ def read(model: Any, take: Take) -> Spec:
         return node._replace(stage=replace(stage, is_scaler=True)) if of_x or of_y else node
 
     return replace(spec, nodes=tuple(starmap(marked, enumerate(spec.nodes))))
-
-
-def decoded(model: Any, take: Take, records: Mapping[str, Record]) -> Spec:
-    spec = decode(model, records, take)
-    if not isinstance(spec, Spec) or not (_are_all(spec.nodes, Node) and _are_all(spec.outputs, Output)):
-        raise TypeError("it does not describe a model")
-    return spec
-
-
-def _are_all(parts: object, kind: type) -> bool:
-    return type(parts) is tuple and all(isinstance(part, kind) for part in parts)

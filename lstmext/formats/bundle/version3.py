@@ -7,7 +7,7 @@ from typing import Any
 
 from lstmext.arrays import Array
 from lstmext.formats.bundle import version2
-from lstmext.formats.bundle.records import Record, Take, encode
+from lstmext.formats.bundle.records import Record, Take, checked_spec, decode, encode
 from lstmext.ir.spec import Spec
 from lstmext.options import Options, options_of
 
@@ -30,5 +30,5 @@ def write(spec: Spec) -> tuple[Any, dict[str, Array]]:
 
 
 def read(model: Any, take: Take) -> Spec:
-    spec = version2.decoded(model, take, RECORDS)
+    spec = checked_spec(decode(model, RECORDS, take))
     return replace(spec, options=options_of(spec.options.given)) if isinstance(spec.options, Options) else spec

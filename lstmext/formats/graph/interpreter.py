@@ -23,7 +23,7 @@ from lstmext.formats.trace.tensors import (
     Opaque,
     Operand,
     Tensor,
-    constant,
+    from_file,
     is_constant,
     is_data,
     is_given,
@@ -63,7 +63,7 @@ class Trace:
         self._rolled: set[str] = set()  # the tensors that now come from such a cell's layer
         self._gone: set[int] = set()  # and the nodes that gave them before
         self.results: dict[GraphNode, OpResult] = {}
-        self.values: dict[str, Operand] = {name: constant(array) for name, array in graph.constants.items()}
+        self.values: dict[str, Operand] = {name: from_file(array) for name, array in graph.constants.items()}
         for name in graph.inputs:
             self.values[name] = Opaque(f"the input {name!r} is not an x, an initial state or the lengths", given=True)
         self.inputs: dict[str, int] = {}
@@ -136,7 +136,7 @@ class Trace:
             values.update(zip(node.outputs, results, strict=False))
 
     def _run_inside(self, graph: Graph, given: Mapping[str, Operand], wanted: Sequence[str]) -> list[Operand]:
-        values: dict[str, Operand] = {name: constant(array) for name, array in graph.constants.items()}
+        values: dict[str, Operand] = {name: from_file(array) for name, array in graph.constants.items()}
         values.update(given)
         self._run_all(graph.giving(wanted), values)
         return [_value(values, name) for name in wanted]

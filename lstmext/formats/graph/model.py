@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal
 
@@ -117,3 +119,24 @@ class Graph:
         """A name that selects this node: its own if that will do, else an output's."""
         names = [name for name in (node.name, *node.outputs) if name and name == name.strip() and "," not in name]
         return next((name for name in names if self.named.get(name) == [node]), node.name)
+
+
+def checked_call(
+    function: Callable[..., OpResult], operands: Sequence[object], attributes: Mapping[str, Any]
+) -> OpResult:
+    """Call an operator's function, whose signature says which operands and attributes are understood."""
+    _check_call(function, tuple(operand is not None for operand in operands), tuple(attributes))
+    return function(*operands, **attributes)
+
+
+@cache
+def _check_call(function: Callable[..., OpResult], present: tuple[bool, ...], attributes: tuple[str, ...]) -> None:
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind(*present, **dict.fromkeys(attributes, True)).arguments
+    except TypeError as error:
+        raise ModelError(f"its operands or attributes are not understood ({error})") from None
+    for name, parameter in signature.parameters.items():
+        is_required = parameter.default is parameter.empty and "None" not in str(parameter.annotation)
+        if is_required and not np.all(bound.get(name, True) if parameter.kind != parameter.VAR_KEYWORD else True):
+            raise ModelError(f"its operand {name} is missing")

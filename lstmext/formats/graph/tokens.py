@@ -20,7 +20,9 @@ def skip_wrapping(graph: Graph) -> None:
 
 
 def _direct(graph: Graph, makers: Mapping[str, int], node: GraphNode) -> GraphNode:
-    if node.op.upper() != "GATHER" or (table := graph.constants.get(node.inputs[0])) is None or table.ndim != 2:
+    if node.op.upper() != "GATHER" or len(node.inputs) != 2:
+        return node
+    if (table := graph.constants.get(node.inputs[0])) is None or table.ndim != 2:
         return node
     names, places = [node.inputs[1]], set[int]()
     for name in names:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lstmext.errors import ModelError, listed
+from lstmext.formats.common.entries import entry
 from lstmext.formats.json import nam, pytorch, rtneural
 from lstmext.formats.json.parts import sample_rate
 from lstmext.io import json_text
@@ -31,10 +32,7 @@ def read(path: Path, select: str | None) -> Spec:
         raise ModelError(f"the file is not JSON, or is cut short: {cause}") from None
     if not isinstance(document, dict):
         raise ModelError("the file holds no JSON object, so it is no model")
-    try:
-        spec, implied = _read_document(document, select, path.suffix.lower() == ".aidax")
-    except KeyError as missing:
-        raise ModelError(f"the file lacks the entry {missing}") from None
+    spec, implied = _read_document(document, select, path.suffix.lower() == ".aidax")
     rate = sample_rate(document)
     return replace(spec, dtype="float32", sample_rate=rate, options=Options(rate=None if rate else implied))
 
@@ -50,7 +48,7 @@ def _read_document(document: dict[str, Any], select: str | None, is_aidax: bool)
         return pytorch.read_simple_rnn(document), SIMPLE_RNN_RATE
     if key := next((key for key in _WITHOUT_WEIGHTS if key in document), None):
         raise ModelError(f"the file has no weights: it is {_WITHOUT_WEIGHTS[key]}")
-    tensors = document.get("state_dict", document.get("model_state_dict", document))
+    tensors = entry(document, "state_dict", dict, None) or entry(document, "model_state_dict", dict, document)
     if not any(isinstance(value, list) for value in tensors.values()):
         keys = listed(document, 6) or "no keys"
         raise ModelError(f"the file is no SimpleRNN, RTNeural, AIDA-X or NAM model, nor a state dict: it has {keys}")

@@ -7,6 +7,7 @@ import numpy as np
 
 from lstmext import limits
 from lstmext.errors import ModelError
+from lstmext.formats.common.entries import entry
 from lstmext.formats.json.parts import effect, selected
 from lstmext.ir.fields import check_count, weight
 from lstmext.ir.spec import Spec
@@ -16,8 +17,8 @@ from lstmext.ir.stages import Cell, Dense, Recurrent
 def read(document: Mapping[str, Any], select: str | None) -> Spec:
     if document["architecture"] != "LSTM":
         raise ModelError(f"its architecture is {document['architecture']}, but only NAM's LSTM can be run")
-    config = document["config"]
-    inputs, hidden, layers = (config[name] for name in ("input_size", "hidden_size", "num_layers"))
+    config = entry(document, "config")
+    inputs, hidden, layers = (entry(config, name) for name in ("input_size", "hidden_size", "num_layers"))
     check_count("input_size", inputs)
     check_count("hidden_size", hidden)
     check_count("num_layers", layers, most=limits.MOST_STAGES)

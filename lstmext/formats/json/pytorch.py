@@ -6,6 +6,7 @@ from typing import Any
 from lstmext.arrays import real_array
 from lstmext.errors import ModelError, listed
 from lstmext.formats import state_dict
+from lstmext.formats.common.entries import entry
 from lstmext.formats.json.parts import effect
 from lstmext.ir.spec import Spec
 
@@ -18,7 +19,7 @@ def read(tensors: Mapping[str, Any], select: str | None) -> Spec:
 
 
 def read_simple_rnn(document: Mapping[str, Any]) -> Spec:
-    settings, tensors = document["model_data"], document["state_dict"]
+    settings, tensors = entry(document, "model_data", dict), entry(document, "state_dict", dict)
     if settings.get("model", "SimpleRNN") != "SimpleRNN":
         raise ModelError(f"its model is {settings['model']}, but only SimpleRNN can be run")
     if others := [name for name in tensors if not name.startswith(("rec.", "lin."))]:
@@ -28,4 +29,4 @@ def read_simple_rnn(document: Mapping[str, Any]) -> Spec:
     chain = read(tensors, "rec,lin")
     if (unit := chain.cells[0].family.upper()) != settings.get("unit_type", unit):
         raise ModelError(f"its unit_type is {settings['unit_type']}, but its weights are those of the unit {unit}")
-    return effect([node.stage for node in chain.nodes[1:]], int(settings["skip"]))
+    return effect([node.stage for node in chain.nodes[1:]], int(entry(settings, "skip", int)))

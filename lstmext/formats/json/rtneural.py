@@ -8,6 +8,7 @@ import numpy as np
 from lstmext import limits
 from lstmext.arrays import Array, real_array
 from lstmext.errors import ModelError, listed, located
+from lstmext.formats.common.entries import entry
 from lstmext.formats.common.gru import resetting_after
 from lstmext.formats.common.selection import BUILT_IN
 from lstmext.formats.json.parts import Link, Slopes, effect, selected
@@ -20,23 +21,27 @@ _ACTIVATIONS = ("tanh", "relu", "sigmoid", "softmax", "elu")
 
 
 def read(document: Mapping[str, Any], select: str | None) -> Spec:
-    limits.check("the number of layers", len(document["layers"]), limits.MOST_STAGES)
+    limits.check("the number of layers", len(layers := entry(document, "layers", list)), limits.MOST_STAGES)
     parts = {}
-    for number, layer in enumerate(document["layers"]):
-        with located(f"layer{number} ({layer['type']})"):
+    for number, layer in enumerate(layers):
+        with located(f"layer{number} ({entry(layer, 'type', str)})"):
             parts[f"layer{number}"] = _stages(layer)
     if select is not None:
         return effect(selected(parts, select))
-    check_count("in_skip", skip := int(document.get("in_skip") or 0), 0, 1)
+    check_count("in_skip", skip := int(_number(document, "in_skip")), 0, 1)
     # A gain of 0 dB is still a weight, so that such models can share generated code.
     has_gains = "in_gain" in document or "out_gain" in document
     gains = (_factor(document, "in_gain"), _factor(document, "out_gain")) if has_gains else None
     return effect(selected(parts, None), skip, gains)
 
 
+def _number(document: Mapping[str, Any], name: str) -> float:
+    check_number(name, value := document.get(name) or 0)
+    return float(value)
+
+
 def _factor(document: Mapping[str, Any], name: str) -> float:
-    check_number(name, decibels := document.get(name) or 0)
-    return float(10 ** (decibels / 20))
+    return float(10 ** (min(_number(document, name), 1000) / 20))  # Far louder gains fail the check of weights.
 
 
 def _stages(layer: JsonLayer) -> list[Link]:
@@ -55,9 +60,9 @@ def _stages(layer: JsonLayer) -> list[Link]:
 
 def _weights(layer: JsonLayer, **shapes: Shape) -> list[Array]:
     """Those whose names come last may be absent."""
-    if not 0 < len(layer["weights"]) <= len(shapes):
-        raise ModelError(f"it has {len(layer['weights'])} arrays of weights, but takes {listed(shapes)}")
-    found = zip(shapes.items(), layer["weights"], strict=False)
+    if not 0 < len(arrays := entry(layer, "weights", list)) <= len(shapes):
+        raise ModelError(f"it has {len(arrays)} arrays of weights, but takes {listed(shapes)}")
+    found = zip(shapes.items(), arrays, strict=False)
     return [weight(name, values, shape).astype(float) for (name, shape), values in found]
 
 
@@ -82,23 +87,30 @@ def _convolution(layer: JsonLayer) -> list[Link]:
     if layer.get("groups", 1) != 1:
         raise ModelError("a convolution in groups is not supported")
     kernel, *bias = _weights(layer, kernel=("size", "inputs", "outputs"), bias=("outputs",))
-    dilation = int(np.ravel(layer["dilation"])[-1])
+    dilations = real_array("dilation", entry(layer, "dilation"), ModelError).ravel()
+    dilation = int(weight("dilation", dilations, ("axes",))[-1])
     window = Window(len(kernel), dilation=dilation, before=(len(kernel) - 1) * dilation)
     return [Convolution(kernel.transpose(2, 0, 1), bias[0] if bias else None, window)]
 
 
 def _batch_norm(layer: JsonLayer) -> list[Link]:
-    arrays = weight("weights", layer["weights"], ("arrays", "features"))
+    arrays = weight("weights", entry(layer, "weights"), ("arrays", "features"))
     if len(arrays) not in (2, 4):
         raise ModelError(f"it has {len(arrays)} arrays of weights, but takes a mean and a variance, or four")
     gamma, beta = arrays[:2] if len(arrays) == 4 else (1, None)
     mean, variance = arrays[-2:].astype(float)
     with np.errstate(all="ignore"):
-        return [Scale(weight("its scale", gamma / np.sqrt(variance + layer["epsilon"]), mean.shape), beta, mean)]
+        return [
+            Scale(
+                weight("its scale", gamma / np.sqrt(variance + entry(layer, "epsilon", int | float)), mean.shape),
+                beta,
+                mean,
+            )
+        ]
 
 
 def _prelu(layer: JsonLayer) -> list[Link]:
-    return [Slopes(real_array("weights", layer["weights"], ModelError).ravel())]
+    return [Slopes(real_array("weights", entry(layer, "weights"), ModelError).ravel())]
 
 
 _READERS: dict[str, Callable[[JsonLayer], list[Link]]] = {

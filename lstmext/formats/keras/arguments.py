@@ -8,7 +8,7 @@ from lstmext.arrays import real_array
 from lstmext.errors import ModelError
 from lstmext.formats.keras.files.config import leaves
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.tensors import Tensor, constant, ints, scalar
+from lstmext.formats.trace.tensors import Tensor, constant, ints, one_int, scalar
 from lstmext.ir.fields import check_number
 
 
@@ -27,9 +27,7 @@ def integers(value: Any) -> list[int]:
 
 
 def integer(value: Any) -> int:
-    if len(found := integers(value)) != 1:
-        raise ModelError(f"it needs one integer, but is given {len(found)}")
-    return found[0]
+    return one_int(operand(value))
 
 
 def number(value: Any) -> float:

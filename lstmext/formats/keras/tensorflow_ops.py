@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from lstmext.errors import ModelError
+from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files.config import Layer, SavedCall, decoded, leaves
 
 KINDS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
@@ -18,7 +19,8 @@ _TYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_BOOL": "bool", "DT_
 
 def called(layer: Layer) -> str:
     """As the user would know it."""
-    return str(layer.config["node_def"]["op"] if layer.kind == "TensorFlowOpLayer" else layer.config["function"])
+    is_node = layer.kind == "TensorFlowOpLayer"
+    return str(entry(entry(layer.config, "node_def"), "op") if is_node else entry(layer.config, "function"))
 
 
 def name_of(layer: Layer) -> str:
@@ -30,31 +32,39 @@ def arguments(layer: Layer, call: SavedCall) -> SavedCall:
     if layer.kind != "TensorFlowOpLayer":
         return SavedCall(call.args, {key: value for key, value in call.options.items() if value is not None})
     node, args = layer.config["node_def"], leaves(call.args)
-    for place, value in sorted((int(place), value) for place, value in (layer.config.get("constants") or {}).items()):
+    for place, value in sorted(
+        (_integer(place), value) for place, value in entry(layer.config, "constants", dict, {}).items()
+    ):
         args.insert(place, decoded(value))
-    attributes = {key: _value(value) for key, value in node.get("attr", {}).items()}
+    attributes = {key: _value(value) for key, value in entry(node, "attr", dict, {}).items()}
     options = {key: value for key, value in attributes.items() if key in _ATTRIBUTES and value != []}
     match node["op"]:
         case "StridedSlice":
-            args.append([attributes.get(f"{name}_mask", 0) for name in _SLICE_MASKS])
-        case "ConcatV2":
+            args.append([entry(attributes, f"{name}_mask", int, 0) for name in _SLICE_MASKS])
+        case "ConcatV2" if args:
             args = [args[:-1], args[-1]]
         case "Pack":
             args = [args]
-        case "Split":
-            args = [args[1], attributes["num_split"], args[0]]
+        case "Split" if len(args) == 2:
+            args = [args[1], attributes.get("num_split"), args[0]]
         case "BiasAdd" if attributes.get("data_format", "TkhXQw==") != "TkhXQw==":  # NHWC, in base 64
             raise ModelError("BiasAdd with the channels first is not supported")
     return SavedCall(args, options)
 
 
-def _value(attribute: dict[str, Any]) -> Any:
-    """Protobuf's JSON writes an int64 as a string."""
+def _value(attribute: Any) -> Any:
     match attribute:
         case {"list": items}:
-            return [int(item) for item in items.get("i", [])]
+            return [_integer(item) for item in entry(items, "i", list, [])]
         case {"i": number}:
-            return int(number)
-        case {"type": name}:
+            return _integer(number)
+        case {"type": str(name)}:
             return _TYPES.get(name, name)
-    return next(iter(attribute.values()), None)
+    return next(iter(attribute.values()), None) if isinstance(attribute, dict) else attribute
+
+
+def _integer(text: object) -> int:
+    """Protobuf's JSON writes an int64 as a string."""
+    if not re.fullmatch(r"-?\d{1,19}", str(text)):
+        raise ModelError(f"the file is damaged: {text!r} is no integer")
+    return int(str(text))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmext.errors import ModelError, listed
+from lstmext.errors import ModelError, listed, zipped
 from lstmext.formats.onnx.protos import array_of, dtype_of
 from lstmext.formats.trace.ops import array, deferred, elementwise, reduction
 from lstmext.formats.trace.ops.deferred import OpResult
@@ -19,9 +19,11 @@ from lstmext.formats.trace.tensors import (
     Operand,
     Tensor,
     constant,
+    from_file,
     holds_size_of,
     ints,
     known,
+    scalar,
     shape_of,
     squeeze,
     stored,
@@ -45,11 +47,11 @@ def _slice(x: Tensor, /, *operands: Operand | None, **attributes: list[int]) -> 
     axes, steps = bounds.get("axes", range(count)), bounds.get("steps", [1] * count)
     if len(set(map(x.axis, axes))) < len(axes):
         raise ModelError("it names an axis twice")
-    for axis, start, end, step in zip(axes, bounds["starts"], bounds["ends"], steps, strict=True):
+    for axis, start, end, step in zipped(axes, bounds["starts"], bounds["ends"], steps):
         # A start before the first element is the first, where Python would take nothing going backwards.
         # ONNX Runtime reads the largest integer as "to the end" in either direction.
         first, stop = (
-            0 if start < -x.shape[axis] and step < 0 else start,
+            0 if start < -x.size(axis) and step < 0 else start,
             None if end in (2**31 - 1, 2**63 - 1) else end,
         )
         x = array.slice_axis(x, axis, slice(first, stop, step))
@@ -67,7 +69,7 @@ def _split(
     num_outputs: int | None = None,
 ) -> list[Tensor]:
     """Only with num_outputs may equal parts leave a smaller one at the end."""
-    total, sizes = x.shape[axis], ints(given) if given else split
+    total, sizes = x.size(axis), ints(given) if given else split
     if sizes is None:
         size = -(-total // count)
         sizes = [size] * (count - 1) + [total - size * (count - 1) if num_outputs else size]
@@ -83,7 +85,7 @@ def _reverse_sequence(x: Tensor, lengths: Operand, /, batch_axis: int = 1, time_
 
 
 def _reshape(x: Tensor, shape: Operand, /, allowzero: int = 0) -> Tensor:
-    return array.reshape(x, [size if size or allowzero else x.shape[axis] for axis, size in enumerate(ints(shape))])
+    return array.reshape(x, [size if size or allowzero else x.size(axis) for axis, size in enumerate(ints(shape))])
 
 
 def _flatten(x: Tensor, /, axis: int = 1) -> Tensor:
@@ -111,10 +113,12 @@ def _dropout(
     return x
 
 
-def _constant(**attributes: Any) -> Tensor:
+def _constant(**attributes: Any) -> Operand:
+    if len(attributes) != 1:
+        raise ModelError("it must have one value")
     ((name, value),) = attributes.items()
     if name == "value":
-        return constant(array_of(value))
+        return from_file(array_of(value))
     if name not in ("value_float", "value_floats", "value_int", "value_ints"):
         raise ModelError(f"its {name} is not supported")
     return constant(np.array(value, np.float32 if "float" in name else np.int64))
@@ -131,12 +135,12 @@ def _pad(
     value: float = 0.0,
 ) -> Tensor:
     """The amounts and the value were attributes before opset 11."""
-    x, amounts = known(source), stored(given, "its amounts").tolist() if pads is None else pads
+    x, amounts = known(source), ints(constant(stored(given, "its amounts"))) if pads is None else pads
     if mode not in _PAD_MODES:
         raise ModelError(f"its mode {mode!r} is not supported")
-    value = float(stored(filling, "its value").item()) if filling else value
+    value = float(scalar(filling, "its value")) if filling else value
     half = len(amounts) // 2
-    for axis, before, after in zip(ints(axes) if axes else range(x.ndim), amounts[:half], amounts[half:], strict=True):
+    for axis, before, after in zipped(ints(axes) if axes else range(x.ndim), amounts[:half], amounts[half:]):
         x = array.pad_axis(x, x.axis(axis), before, after, _PAD_MODES[mode], value)
     return x
 
@@ -168,7 +172,7 @@ ARRAY_OPS: dict[str, Callable[..., OpResult]] = {
 CONSTANT_OPS: dict[str, Callable[..., OpResult]] = {
     "Constant": _constant,
     "ConstantOfShape": lambda shape, /, value=None: array.expand(
-        constant(np.float32(0) if value is None else array_of(value).reshape(())), shape
+        constant(np.float32(0) if value is None else array_of(value).squeeze()), shape
     ),
     "Expand": lambda x, shape, /: array.expand(x, shape),
     "Pad": _pad,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmext.errors import ModelError
+from lstmext.errors import ModelError, zipped
 from lstmext.formats.graph import lists
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.trace.ops import array
@@ -21,6 +21,7 @@ from lstmext.formats.trace.tensors import (
     ints,
     known,
     move_axis,
+    one_int,
     shape_of,
     unsqueeze,
 )
@@ -46,10 +47,10 @@ def loop(
         within: list[Operand] = [fold(np.less, constant(k), most)] if most else []
         if not wanted or not k:
             return [*within, wanted or constant(True)]
-        return [*within, *run(body, outer | dict(zip(names, at(k - 1), strict=True)), body.outputs[:1])]
+        return [*within, *run(body, outer | dict(zipped(names, at(k - 1))), body.outputs[:1])]
 
     def step(run: RunGraph, values: list[Operand], with_steps: Callable[[Operand], Operand]) -> list[Operand]:
-        given = {name: with_steps(value) for name, value in outer.items()} | dict(zip(names, values, strict=True))
+        given = {name: with_steps(value) for name, value in outer.items()} | dict(zipped(names, values))
         condition, *results = run(body, given, body.outputs)
         is_refused = wanted and isinstance(condition, Opaque)
         return [constant(known(values[0]).values + 1), condition if is_refused else values[1], *results]
@@ -81,7 +82,7 @@ def scan(
     def step(run: RunGraph, values: list[Operand], with_steps: Callable[[Operand], Operand]) -> list[Operand]:
         (k,) = ints(values[0])
         given = [*values[1:], *(array.index_axis(known(with_steps(x)), 0, k) for x in scanned)]
-        return [constant(k + 1), *run(body, outer | dict(zip(body.inputs, given, strict=True)), body.outputs)]
+        return [constant(k + 1), *run(body, outer | dict(zipped(body.inputs, given)), body.outputs)]
 
     def goes_on(run: RunGraph, at: Callable[[int], list[Operand]], k: int) -> list[Operand]:
         return [fold(np.less, constant(k), array.index_axis(shape_of(scanned[0]), 0, 0))]
@@ -131,7 +132,7 @@ def _joined(items: Tensor, /, axis: int, new_axis: int = 0) -> Tensor:
 LOOPS: dict[str, Callable[..., Any]] = {"Loop": loop, "Scan": scan}
 SEQUENCES: dict[str, Callable[..., OpResult]] = {
     "ConcatFromSequence": _joined,
-    "SequenceAt": lambda items, index, /: array.index_axis(items, 0, ints(index)[0]),
+    "SequenceAt": lambda items, index, /: array.index_axis(items, 0, one_int(index)),
     "SequenceConstruct": lambda *items: array.stack(items, 0),
     "SequenceEmpty": lambda dtype=1: lists.reserved(0),
     "SequenceInsert": _insert,

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lstmext import limits
 from lstmext.errors import ModelError
 from lstmext.formats.graph.branches import inline_if
-from lstmext.formats.graph.model import Graph, GraphNode, NodeKind
+from lstmext.formats.graph.model import Graph, GraphNode, NodeKind, checked_call
 from lstmext.formats.onnx import recurrent_weights
 from lstmext.formats.onnx.array_ops import ARRAY_OPS, CONSTANT_OPS
 from lstmext.formats.onnx.contrib_ops import CONTRIB_OPS
@@ -70,6 +67,15 @@ def graph_of(path: Path) -> Graph:
     return graph
 
 
+def check_valid(path: Path) -> None:
+    from onnx import checker
+
+    try:
+        checker.check_model(str(path))
+    except checker.ValidationError as error:
+        raise ModelError(f"the file is damaged: it is not valid ONNX ({str(error).splitlines()[0]})") from None
+
+
 def _is_quantised(node: NodeProto) -> bool:
     return any(word in node.op_type for word in ("uantize", "QLinear", "Integer"))
 
@@ -115,7 +121,7 @@ def _loop(proto: NodeProto, body: Graph) -> GraphNode:
 
     def describe(*operands: Operand | None) -> OpResult:
         given = dict(zip(outer, operands[len(own) :], strict=True))
-        return _called(LOOPS[proto.op_type], (body, given, *operands[: len(own)]), attributes)
+        return checked_call(LOOPS[proto.op_type], (body, given, *operands[: len(own)]), attributes)
 
     skipped = 2 * (proto.op_type == "Loop")
     pairs = list(zip(list(body.inputs)[skipped:], body.outputs[skipped // 2 :], strict=False))
@@ -124,19 +130,6 @@ def _loop(proto: NodeProto, body: Graph) -> GraphNode:
     carried = [name for name in changing if name not in outer and own.count(name) == changing.count(name)]
     name = proto.name or proto.output[0]
     return GraphNode(name, proto.op_type, own + outer, list(proto.output), describe, "loop", carried=carried)
-
-
-@cache
-def _check_call(function: Callable[..., OpResult], operands: int, attributes: tuple[str, ...]) -> None:
-    inspect.signature(function).bind(*range(operands), **dict.fromkeys(attributes))
-
-
-def _called(function: Callable[..., OpResult], operands: Sequence[object], attributes: Mapping[str, Any]) -> OpResult:
-    try:
-        _check_call(function, len(operands), tuple(attributes))
-    except TypeError as error:
-        raise ModelError(f"its operands or attributes are not understood ({error})") from None
-    return function(*operands, **attributes)
 
 
 def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None] | None]) -> GraphNode:
@@ -154,7 +147,7 @@ def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None
             attributes["count"] = len(proto.output)
         if op in ("Dropout", "BatchNormalization") and opset < 7:
             attributes.setdefault("is_test", 0)
-        return _called(function, operands, attributes)
+        return checked_call(function, operands, attributes)
 
     name, kind = proto.name or next((output for output in proto.output if output), op), _KINDS.get(op, "other")
     lengths = "".join(proto.input[4:5] if kind == "recurrent" else proto.input[1:2] if op == "GatherElements" else ())

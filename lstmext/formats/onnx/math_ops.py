@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, Literal
 
 import numpy as np
 
-from lstmext.errors import ModelError
+from lstmext.errors import ModelError, zipped
 from lstmext.formats.onnx import recurrent_weights
 from lstmext.formats.trace.ops import array, conv, elementwise, logic, matmul, norm, reduction
 from lstmext.formats.trace.ops.deferred import OpResult, RecurrentOp, StageOp, arithmetic, axes_from, celu, negated
@@ -16,12 +17,15 @@ from lstmext.formats.trace.ops.elementwise import LARGEST, activate, combine
 from lstmext.formats.trace.tensors import (
     Operand,
     Tensor,
+    broadcast_to,
     constant,
     fold,
     ints,
     is_constant,
     is_data,
     known,
+    move_axis,
+    scalar,
     stored,
     transpose,
 )
@@ -91,7 +95,7 @@ def _gemm(
     matrix = weight("its matrix", stored(b, "its matrix"), ("rows", "columns"))
     matrix = matrix if alpha == 1 else alpha * matrix.astype(np.float64)  # an unrolled file uses one many times
     weights = matrix if transB else matrix.T
-    bias = None if c is None else beta * np.broadcast_to(stored(c, "its bias"), (1, len(weights)))[0].astype(np.float64)
+    bias = None if c is None else beta * broadcast_to(stored(c, "its bias"), (1, len(weights)))[0].astype(np.float64)
     return StageOp(a, [Dense(weights, bias)], [-1])
 
 
@@ -126,8 +130,8 @@ def _clip(x: Operand, low: Operand | None = None, high: Operand | None = None, /
     if is_constant(x):
         raised = combine("maximum", x, low or bounds["min"]) if low or "min" in bounds else x
         return combine("minimum", raised, high or bounds["max"]) if high or "max" in bounds else raised
-    least = bounds.get("min", -LARGEST) if low is None else stored(low, "min").item()
-    most = bounds.get("max", LARGEST) if high is None else stored(high, "max").item()
+    least = bounds.get("min", -LARGEST) if low is None else scalar(low, "min")
+    most = bounds.get("max", LARGEST) if high is None else scalar(high, "max")
     least, most = np.clip([least, most], -LARGEST, LARGEST).tolist()
     return StageOp(x, [Activation("clamp", min(least, most), most)])  # where the bounds cross, max wins
 
@@ -164,8 +168,8 @@ def _windows(
     rank, padding = len(kernel_shape), _AUTO_PADS[auto_pad]
     pads = pads if pads and auto_pad == b"NOTSET" else [0] * 2 * rank
     padding = "ceil" if ceil_mode and padding == "given" else padding
-    settings = zip(kernel_shape, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:], strict=True)
-    return {axis: Window(*sizes, padding) for axis, sizes in enumerate(settings, 2)}
+    settings = zipped(kernel_shape, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:])
+    return {axis: replace(Window(*sizes), padding=padding) for axis, sizes in enumerate(settings, 2)}
 
 
 def _sliding(attributes: dict[str, Any]) -> conv.WindowsByAxis:
@@ -175,7 +179,7 @@ def _sliding(attributes: dict[str, Any]) -> conv.WindowsByAxis:
 
 
 def _conv(x: Operand, w: Operand, b: Operand | None = None, /, group: int = 1, **attributes: Any) -> StageOp:
-    weights = np.moveaxis(stored(w, "its weights"), 1, -1)
+    weights = move_axis(constant(stored(w, "its weights")), 1, -1).values
     sliding = _sliding(attributes | {"kernel_shape": weights.shape[1:-1]})
     return conv.convolution(x, weights, stored(b, "its bias") if b else None, group, 1, sliding)
 

@@ -7,6 +7,7 @@ of message, so these are the package's own, whether that is imported before or a
 
 from __future__ import annotations
 
+import math
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
@@ -71,13 +72,15 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def array_of(tensor: TensorProto) -> Array:
+    """The onnx package reads a tensor that is rare or whose size is wrong, and says what is wrong with it."""
     if tensor.data_type in _TYPES and not (is_external(tensor) or tensor.HasField("segment")):
-        dtype, field = _TYPES[tensor.data_type]
-        if tensor.HasField("raw_data"):
-            stored = np.frombuffer(tensor.raw_data, np.dtype(dtype).newbyteorder("<"))
-            return stored.astype(dtype, copy=False).reshape(tensor.dims)
-        if field:
-            return np.array(getattr(tensor, field), dtype).reshape(tensor.dims)
+        name, field = _TYPES[tensor.data_type]
+        dtype, data, size = np.dtype(name), tensor.raw_data, math.prod(max(dim, 0) for dim in tensor.dims)
+        if data and len(data) == size * dtype.itemsize:
+            return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(tensor.dims)
+        values = getattr(tensor, field) if field else ()
+        if not data and len(values) == size and min(tensor.dims, default=0) >= 0:
+            return np.array(values, dtype).reshape(tensor.dims)
     from onnx import numpy_helper
 
     return numpy_helper.to_array(tensor)

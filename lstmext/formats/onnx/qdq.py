@@ -15,7 +15,7 @@ from lstmext.formats.graph.quantisation_bounds import ApplyBounds, QuantisationB
 from lstmext.formats.onnx.protos import dtype_of
 from lstmext.formats.onnx.quantised_ops import dequantise, spread
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, is_constant, known, stored
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, is_constant, known, scalar, stored
 
 _SQUASHING = ("Sigmoid", "Softmax", "Tanh")
 _NEVER_NEGATIVE = ("Abs", "Clip", "HardSigmoid", "Mul", "Relu", "Sqrt")
@@ -43,7 +43,7 @@ def quantise(
         return dequantise(constant(integers), scale, zero, axis=axis, block_size=block_size)
     if known(scale).values.size != 1:
         raise ModelError("its data must have a single scale")
-    bounds = bounds_of(dtype, stored(scale, "its scale").item(), stored(zero, "its zero point").item() if zero else 0)
+    bounds = bounds_of(dtype, scalar(scale, "its scale"), scalar(zero, "its zero point") if zero else 0)
     result = saturation(StageOp(x, []), bounds) if saturation else x
     return x if isinstance(result, StageOp) and not result.stages else result
 

@@ -10,11 +10,22 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.onnx.math_ops import MATH_OPS
-from lstmext.formats.trace.ops import matmul
+from lstmext.formats.trace.ops import array, matmul
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import combine
 from lstmext.formats.trace.ops.stagewise import as_tensor
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, is_constant, is_zero, known, stored, transpose
+from lstmext.formats.trace.tensors import (
+    Operand,
+    Tensor,
+    broadcast_to,
+    constant,
+    distinct,
+    is_constant,
+    is_zero,
+    known,
+    stored,
+    transpose,
+)
 from lstmext.ir.stages import Dense
 
 
@@ -24,8 +35,10 @@ def spread(parameter: Operand | None, x: Tensor, axis: int, block_size: int = 0)
     if values.size == 1:
         return values.reshape(())
     if block_size:
-        return np.repeat(values, block_size, axis).take(range(x.shape[axis]), axis)
-    return values.reshape([-1 if place == x.axis(axis) else 1 for place in range(x.ndim)])
+        values = array.slice_axis(array.repeat(constant(values), axis, block_size), axis, slice(x.size(axis))).values
+    else:
+        values = values.reshape([-1 if place == x.axis(axis) else 1 for place in range(x.ndim)])
+    return distinct(broadcast_to(values, x.shape))
 
 
 def dequantise(
@@ -74,7 +87,7 @@ def _matmul(
 
     match product := matmul.matmul(real(a, a_scale, a_zero, -2), real(b, b_scale, b_zero, -1)):
         case StageOp(stages=[Dense() as dense]) if bias:
-            biases = np.broadcast_to(stored(bias, "its bias").ravel(), len(dense.weights))
+            biases = broadcast_to(stored(bias, "its bias").ravel(), [len(dense.weights)])
             return StageOp(product.source, [Dense(dense.weights, biases)], product.axes)
         case Tensor() | StageOp() if bias:
             return combine("add", as_tensor(product), bias)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmext.errors import ModelError
+from lstmext.errors import ModelError, zipped
 from lstmext.formats.tflite.math_ops import fused
 from lstmext.formats.tflite.tensors import vector
 from lstmext.formats.trace.ops import array, conv, deferred, elementwise
@@ -19,10 +19,9 @@ from lstmext.formats.trace.tensors import (
     ints,
     is_constant,
     known,
-    scalar,
+    one_int,
     shape_of,
     squeeze,
-    stored,
     transpose,
     unsqueeze,
 )
@@ -57,9 +56,10 @@ def _unpack(options: Any, x: Tensor) -> list[Tensor]:
 
 def _phases(change: Callable[..., Tensor], x: Operand, blocks: Operand, amounts: Operand) -> Tensor:
     """The two ends of a dilated convolution."""
-    settings = zip(stored(blocks, "its blocks").tolist(), stored(amounts, "its amounts").tolist(), strict=True)
-    used = [(axis, block, *ends) for axis, (block, ends) in enumerate(settings, 1) if block != 1 or any(ends)]
-    if len(used) != 1:
+    ends = ints(amounts)
+    settings = zipped(ints(blocks), ends[::2], ends[1::2])
+    used = [(axis, *setting) for axis, setting in enumerate(settings, 1) if setting != (1, 0, 0)]
+    if len(used) != 1 or used[0][1] < 1:
         raise ModelError("it is understood only around a convolution that is dilated along one axis")
     return change(known(x), *used[0])
 
@@ -77,8 +77,8 @@ ARRAY_OPS: dict[str, Callable[..., OpResult]] = {
     "RESHAPE": _reshape,
     "REVERSE_V2": lambda _, x, axes: array.flip(x, ints(axes)),
     "SLICE": lambda _, x, begins, sizes: array.slice_by_size(x, begins, sizes),
-    "SPLIT": lambda o, x, axis: array.split_evenly(x, scalar(axis, "its axis"), o.NumSplits()),
-    "SPLIT_V": lambda _, x, sizes, axis: array.split(x, scalar(axis, "its axis"), ints(sizes)),
+    "SPLIT": lambda o, x, axis: array.split_evenly(x, one_int(axis), o.NumSplits()),
+    "SPLIT_V": lambda _, x, sizes, axis: array.split(x, one_int(axis), ints(sizes)),
     "SQUEEZE": lambda o, x: squeeze(x, vector(o, "SqueezeDims") or None),
     "STRIDED_SLICE": _strided_slice,
     "TRANSPOSE": lambda _, x, order: transpose(x, ints(order)),

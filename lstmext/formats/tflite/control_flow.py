@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from lstmext.errors import ModelError
+from lstmext.errors import ModelError, zipped
 from lstmext.formats.graph import lists
 from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.trace.ops import array
 from lstmext.formats.trace.ops.deferred import LoopOp, OpResult, RunGraph
-from lstmext.formats.trace.tensors import Operand, ints
+from lstmext.formats.trace.tensors import Operand, one_int
 
 
 def while_loop(condition: Graph, body: Graph, *initial: Operand) -> LoopOp:
     def goes_on(run: RunGraph, at: Callable[[int], list[Operand]], k: int) -> list[Operand]:
-        return run(condition, dict(zip(condition.inputs, at(k), strict=True)), condition.outputs)
+        return run(condition, dict(zipped(condition.inputs, at(k))), condition.outputs)
 
     def step(run: RunGraph, values: list[Operand], _: Callable[[Operand], Operand]) -> list[Operand]:
-        return run(body, dict(zip(body.inputs, values, strict=True)), body.outputs)
+        return run(body, dict(zipped(body.inputs, values)), body.outputs)
 
     unchanged = {at for at, name in enumerate(body.inputs) if name == body.outputs[at]}
     return LoopOp(initial, list(body.inputs.values()), unchanged, goes_on, step, list)
@@ -28,17 +28,18 @@ def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[GraphN
     """A variable that starts at zero becomes an input and an output, and any other its first value."""
     setup = setup or Graph()
     variables, starts = (
-        {node.outputs[0]: handles[node] for node in one.nodes if node in handles} for one in (graph, setup)
+        {name: handles[node] for node in one.nodes if node in handles for name in node.outputs}
+        for one in (graph, setup)
     )
-    setters = [node.inputs for node in setup.nodes if node.op == "ASSIGN_VARIABLE"]
-    first = {starts[handle]: setup.constants.get(value) for handle, value in setters}
+    setters = [node for node in setup.nodes if node.op == "ASSIGN_VARIABLE"]
+    first = {_variable(node, starts): setup.constants.get(node.inputs[-1]) for node in setters}
     latest: dict[str, str] = {}
     nodes, needed = [], set(graph.needed())  # a dropout's seed is not
     for node in graph.nodes:
         if node.op == "ASSIGN_VARIABLE":
-            latest[variables[node.inputs[0]]] = node.inputs[1]
+            latest[_variable(node, variables)] = node.inputs[-1]
         elif node.op == "READ_VARIABLE" and node in needed:
-            if (value := first.get(name := variables[node.inputs[0]])) is None:
+            if (value := first.get(name := _variable(node, variables))) is None:
                 raise ModelError(f"its variable {name!r} has no first value in the file")
             if value.any():
                 graph.constants[name] = value
@@ -54,14 +55,20 @@ def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[GraphN
     graph.outputs += [value for name, value in latest.items() if name in graph.variables and value not in graph.outputs]
 
 
+def _variable(node: GraphNode, variables: Mapping[str, str]) -> str:
+    if not node.inputs or node.inputs[0] not in variables:
+        raise ModelError(f"the file is damaged: its {node.op} has no variable")
+    return variables[node.inputs[0]]
+
+
 LISTS: dict[str, Callable[..., OpResult]] = {
     "CUSTOM FlexTensorListFromTensor": lambda _, x, shape: x,
-    "CUSTOM FlexTensorListGetItem": lambda _, items, index, shape: array.index_axis(items, 0, ints(index)[0]),
+    "CUSTOM FlexTensorListGetItem": lambda _, items, index, shape: array.index_axis(items, 0, one_int(index)),
     "CUSTOM FlexTensorListStack": lambda _, items, shape: items,
     "READ_VARIABLE": lambda _, x: x,
 }
 FILLING: dict[str, Callable[..., OpResult]] = {
-    "CUSTOM FlexTensorListReserve": lambda _, shape, count: lists.reserved(ints(count)[0]),
-    "CUSTOM FlexTensorListSetItem": lambda _, items, index, item: lists.with_item(items, ints(index)[0], item),
+    "CUSTOM FlexTensorListReserve": lambda _, shape, count: lists.reserved(one_int(count)),
+    "CUSTOM FlexTensorListSetItem": lambda _, items, index, item: lists.with_item(items, one_int(index), item),
     "DYNAMIC_UPDATE_SLICE": lambda _, *operands: lists.with_rows_replaced(*operands),
 }

@@ -11,8 +11,8 @@ import numpy as np
 import tflite
 
 from lstmext import limits
-from lstmext.errors import ModelError
-from lstmext.formats.graph.model import Graph, GraphNode, NodeKind
+from lstmext.errors import ModelError, zipped
+from lstmext.formats.graph.model import Graph, GraphNode, NodeKind, checked_call
 from lstmext.formats.tflite.array_ops import ARRAY_OPS, CONSTANT_OPS
 from lstmext.formats.tflite.control_flow import FILLING, LISTS, while_loop, without_variables
 from lstmext.formats.tflite.math_ops import MATH_OPS, RECURRENT
@@ -81,7 +81,11 @@ class File:
         tensors = {names[index]: tensor for index, tensor in enumerate(listing)}
 
         def named(owner: Any, field: str) -> list[str]:
-            return ["" if index == -1 else names[index] for index in vector(owner, field)]
+            indices = vector(owner, field)
+            is_optional = owner is not table and field == "Inputs"
+            if any(index not in names and not (index == -1 and is_optional) for index in indices):
+                raise ModelError(f"the file is damaged: it lacks one of the tensors {indices}")
+            return [names.get(index, "") for index in indices]
 
         graph.outputs, graph.shapes = named(table, "Outputs"), {name: shape_of(one) for name, one in tensors.items()}
         for name in named(table, "Inputs"):
@@ -107,42 +111,57 @@ class File:
         if op in ("EMBEDDING_LOOKUP", "SPLIT"):
             inputs = inputs[::-1]  # the tensor first, as in other moves
         if op == "WHILE":
-            return self._loop(_options(operator), inputs, outputs)
+            return self._loop(_Options(operator), inputs, outputs)
         function = _OPERATORS.get(op)
 
         @cache  # a node is described at each trace, and at each turn of a loop
         def checked_options() -> Any:
+            if not outputs:
+                raise ModelError("it has no output")
             result = tensors[outputs[0]]
             if op not in LISTS | FILLING:
                 check_integers(op, op in ARRAY_OPS, [tensors[name] for name in inputs if name], result)
-            return type_of(result) if op == "CAST" else _options(operator)  # a cast's may be left out
+            return type_of(result) if op == "CAST" else _Options(operator)  # a cast's may be left out
 
         def describe(*operands: Operand | None) -> OpResult:
             if function is None:
                 raise ModelError("this operator is not supported")
-            return function(checked_options(), *operands)
+            return checked_call(function, (checked_options(), *operands), {})
 
         name, kind = outputs[0] if outputs else op, _KINDS.get(op, "other")
         node = GraphNode(name, op, inputs, outputs, describe, kind, bool(function))
         if op == "VAR_HANDLE":
-            self._variables[node] = bytes(_options(operator).SharedName() or b"").decode(errors="replace")
+            self._variables[node] = bytes(_Options(operator).SharedName() or b"").decode(errors="replace")
         if op == "CALL_ONCE":
-            self._setup = _options(operator).InitSubgraphIndex()
+            self._setup = _Options(operator).InitSubgraphIndex()
         return node
 
     def _loop(self, options: Any, inputs: list[str], outputs: list[str]) -> GraphNode:
         condition, body = self._graph(options.CondSubgraphIndex()), self._graph(options.BodySubgraphIndex())
-        kept = {name for name, old, new in zip(inputs, body.inputs, body.outputs, strict=True) if old == new}
+        kept = {name for name, old, new in zipped(inputs, body.inputs, body.outputs) if old == new}
         describe = partial(while_loop, condition, body)
-        return GraphNode(outputs[0], "WHILE", inputs, outputs, describe, "loop", carried=list(set(inputs) - kept))
+        return GraphNode(
+            "".join(outputs[:1]), "WHILE", inputs, outputs, describe, "loop", carried=list(set(inputs) - kept)
+        )
 
 
-def _options(operator: Any) -> Any:
-    if not (table := operator.BuiltinOptions()):
-        return None
-    options = getattr(tflite, _OPTION_NAMES[operator.BuiltinOptionsType()])()
-    options.Init(table.Bytes, table.Pos)
-    return options
+class _Options:
+    """An operator's options. It is false if the operator has none, and refuses a field that they lack."""
+
+    def __init__(self, operator: Any) -> None:
+        self._fields: Any = None
+        kind = getattr(tflite, _OPTION_NAMES.get(operator.BuiltinOptionsType(), ""), None)
+        if kind and (table := operator.BuiltinOptions()):
+            self._fields = kind()
+            self._fields.Init(table.Bytes, table.Pos)
+
+    def __bool__(self) -> bool:
+        return self._fields is not None
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self._fields, name):
+            raise ModelError(f"its options are damaged: they have no {name}")
+        return getattr(self._fields, name)
 
 
 def _check_states(graph: Graph, tensors: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,6 +63,8 @@ def bounds(tensor: Any) -> Bounds | None:
 
 def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
     shape, buffer = vector(tensor, "Shape"), model.Buffers(tensor.Buffer())
+    if min(shape, default=0) < 0 and (tensor.IsVariable() or buffer.DataLength()):
+        raise ModelError(f"the file is damaged: the tensor {label_of(tensor)!r} has the shape {shape}")
     if tensor.IsVariable():  # a state, which TFLite starts at zero
         check_size(shape)
         return np.broadcast_to(np.float32(0), shape)
@@ -71,11 +74,15 @@ def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
     if follows and buffer.Offset() + buffer.Size() > len(data):
         raise ModelError(f"the file is cut short: it ends before the tensor {label_of(tensor)!r} does")
     raw = np.frombuffer(data, np.uint8, buffer.Size(), buffer.Offset()) if follows else buffer.DataAsNumpy()
+    if raw.size != math.prod(shape) * type_of(tensor).itemsize:
+        raise ModelError(f"the file is damaged: the tensor {label_of(tensor)!r} does not have the shape {shape}")
     array: Array = raw.view(type_of(tensor)).reshape(shape)
     if not (scaling := scaling_of(tensor)):
         return array
     channels = tensor.Quantization().QuantizedDimension() if array.ndim > 1 else 0  # a bias may have its kernel's
     along = [-1 if axis == channels else 1 for axis in range(array.ndim)]
+    if any(len(numbers) not in (1, *(shape[channels:][:1] if channels >= 0 else ())) for numbers in scaling):
+        raise ModelError(f"the file is damaged: the scales of the tensor {label_of(tensor)!r} don't fit it")
     scale, zero = (np.reshape(numbers, along) for numbers in scaling)
     return np.asarray((array - zero) * scale, np.float32)
 

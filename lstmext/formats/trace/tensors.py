@@ -116,6 +116,11 @@ def constant(values: object) -> Tensor:
     return Tensor(array, ((),) * array.ndim)
 
 
+def from_file(values: Array) -> Operand:
+    """Return a constant that a file stores. One that holds text or complex numbers can't be used."""
+    return Opaque(f"it holds values of the type {values.dtype}") if values.dtype.kind in "OSUc" else constant(values)
+
+
 def output_of(network: Network, place: int, *spans: Span) -> Tensor:
     """A node's whole output, with its features after the given axes."""
     ids = network.ids(place).reshape(*(1,) * len(spans), -1)
@@ -129,7 +134,7 @@ def distinct(values: Array) -> Array:
 
 def is_uniform(values: Array, axis: int) -> bool:
     part = distinct(values)
-    return bool((part == part.take([0], axis)).all())
+    return not part.size or bool((part == part.take([0], axis)).all())
 
 
 def known(value: Operand) -> Tensor:
@@ -190,12 +195,24 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
         raise ModelError("the shapes of its operands don't broadcast") from None
 
 
+def broadcast_to(values: Array, shape: Sequence[int]) -> Array:
+    if broadcast_shape(values.shape, shape) != tuple(shape):
+        raise ModelError(f"its operand of the shape {values.shape} does not fit the tensor")
+    return np.broadcast_to(values, shape)
+
+
 def ints(value: Operand | None) -> list[int]:
     """Sizes, axes or indices. One that follows the data's shape is a Size."""
     if not isinstance(value, Tensor) or value.is_data or value.values.dtype.kind not in "iu":
         raise ModelError("its sizes or indices depend on the data")
     check_size(value.shape, value.stretched)
     return list(map(size_of, value.values.ravel().tolist(), origins_of(value).ravel().tolist()))
+
+
+def one_int(value: Operand) -> int:
+    if len(found := ints(value)) != 1:
+        raise ModelError(f"it needs one integer, but is given {len(found)}")
+    return found[0]
 
 
 def origins_of(x: Tensor) -> Array:
@@ -218,7 +235,7 @@ def axis_size(x: Tensor, axis: int) -> int:
 
 def holds_size_of(sizes: Tensor, x: Tensor, axis: int) -> bool:
     """Whether each element of a constant is the size of this axis, for every input that the file takes."""
-    if sizes.is_data or (distinct(sizes.values) != x.shape[axis]).any():
+    if sizes.is_data or (distinct(sizes.values) != x.size(axis)).any():
         return False
     is_open = any(span.open for span in x.spans[axis])
     return not is_open or all(origin == term_of(axis_size(x, axis)) for origin in distinct(origins_of(sizes)).flat)

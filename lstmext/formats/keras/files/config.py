@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+import reprlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lstmext import limits
+from lstmext.arrays import real_array
 from lstmext.errors import ModelError
+from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files.weights import LayerWeights
 
 MOST_DEPTH = 32  # of models and wrappers inside one another
@@ -66,43 +67,53 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
-def layer_of(entry: dict[str, Any], depth: int = 0) -> Layer:
-    """A subclass of Model has no parts, whatever it is called, since its `call` may do anything."""
+def layer_of(saved: Any, depth: int = 0) -> Layer:
+    """Read a layer's record. A subclass of Model gets no parts, whatever it is called, since it may do anything."""
     limits.check("the depth of nested layers", depth, MOST_DEPTH)
-    config = {"layers": entry["config"]} if isinstance(entry.get("config"), list) else entry.get("config", {})
-    layer = Layer(_kind(entry), config, [_call(node) for node in entry.get("inbound_nodes", [])])
+    config = entry(saved, "config", dict | list, {})
+    config = {"layers": config} if isinstance(config, list) else config
+    layer = Layer(_kind(saved), config, [_call(node) for node in entry(saved, "inbound_nodes", list, [])])
     is_sequential = layer.kind == "Sequential" and "layers" in config
     is_functional = layer.kind in ("Functional", "Model") and "output_layers" in config
     if is_sequential or is_functional or layer.kind == "StackedRNNCells":
-        entries = config["cells" if layer.kind == "StackedRNNCells" else "layers"]
+        inside = entry(config, "cells" if layer.kind == "StackedRNNCells" else "layers", list)
     else:
-        entries = [config[key]] if (key := _WRAPPED.get(layer.kind)) in config else []
-    limits.check("the number of layers", len(entries), limits.MOST_ENTRIES)
-    for number, each in enumerate(entries):
+        inside = [config[key]] if (key := _WRAPPED.get(layer.kind)) in config else []
+    limits.check("the number of layers", len(inside), limits.MOST_ENTRIES)
+    for number, each in enumerate(inside):
         part = layer_of(each, depth + 1)
-        name = each.get("name") or part.config.get("name")
+        name = entry(each, "name", str, "") or entry(part.config, "name", str, "")
         layer.parts[name if name and name not in layer.parts else f"#{number}"] = part
     if is_sequential:
-        _connect_in_order(layer, config.get("build_input_shape") or entry.get("build_config", {}).get("input_shape"))
+        built_for = config.get("build_input_shape") or entry(saved, "build_config", dict, {}).get("input_shape")
+        _connect_in_order(layer, built_for)
     elif is_functional:
-        layer.inputs, layer.outputs = decoded(config["input_layers"]), decoded(config["output_layers"])
+        layer.inputs, layer.outputs = (
+            decoded(entry(config, f"{end}_layers", list | dict)) for end in ("input", "output")
+        )
         _count_calls_from_zero(layer)
     return layer
 
 
-def _kind(entry: dict[str, Any]) -> str:
+def _kind(saved: dict[str, Any]) -> str:
     """A legacy .h5 has no modules, but puts a registered class's package in its name."""
-    module, registered = entry.get("module", "keras") or "__main__", entry.get("registered_name") or ""
+    module = entry(saved, "module", str, "__main__" if "module" in saved else "keras") or "__main__"
+    name, registered = entry(saved, "class_name", str), entry(saved, "registered_name", str, "")
     is_built_in = module.split(".")[0] in ("keras", "tf_keras") and ">" not in registered
-    if registered and module == "keras.layers":  # whose classes are public, and so never registered
+    if registered and module == "keras.layers":  # The classes there are public, and so are never registered.
         is_built_in = False
-    return str(entry["class_name"]) if is_built_in else f"{module}.{entry['class_name']}"
+    return name if is_built_in else f"{module}.{name}"
 
 
 def input_shape(layer: Layer) -> list[int | None] | None:
-    """What the layer, or the first one inside it, was told to expect."""
+    """Return the shape that the layer, or the first one inside it, was told to expect."""
     shapes = (part.config.get("batch_shape") or part.config.get("batch_input_shape") for part in _firsts(layer))
-    return next((decoded(shape) for shape in shapes if shape), None)
+    shape = decoded(next(filter(None, shapes), None))
+    if shape and not (
+        isinstance(shape, list) and all(size is None or (type(size) is int and size > 0) for size in shape)
+    ):
+        raise ModelError(f"the file is damaged: an input has the shape {reprlib.repr(shape)}")
+    return shape or None
 
 
 def _firsts(layer: Layer) -> list[Layer]:
@@ -137,40 +148,48 @@ def _count_calls_from_zero(model: Layer) -> None:
 
 def _call(node: Any) -> SavedCall:
     if isinstance(node, dict) and "args" in node:
-        return SavedCall(decoded(node["args"]), decoded(node["kwargs"]))
-    entry = node  # Keras 2: [layer, call, position, options] for each tensor of the first argument
-    while entry and not _is_ref(entry):
-        if not isinstance(entry, list | dict):
-            raise ModelError(f"the file is damaged: a layer is called on {entry!r}, which is no tensor")
-        entry = next(iter(entry.values() if isinstance(entry, dict) else entry))
-    return SavedCall([decoded(node)], decoded(entry[3]) if len(entry) > 3 else {})
+        args, options = entry(node, "args", list), entry(node, "kwargs", dict)
+        return SavedCall(list(map(decoded, args)), {key: decoded(value) for key, value in options.items()})
+    first = node  # Keras 2 writes [layer, call, position, options] for each tensor of the first argument.
+    while not _is_ref(first):
+        if not isinstance(first, list | dict):
+            raise ModelError(f"the file is damaged: a layer is called on {first!r}, which is no tensor")
+        if not first:
+            return SavedCall([decoded(node)], {})
+        first = next(iter(first.values() if isinstance(first, dict) else first))
+    options = entry({"options": first[3]}, "options", dict) if first[3:] else {}
+    return SavedCall([decoded(node)], {key: decoded(value) for key, value in options.items()})
 
 
 def _is_ref(part: Any) -> bool:
-    return isinstance(part, list) and len(part) >= 3 and isinstance(part[0], str) and isinstance(part[1], int)
+    match part:
+        case ["_CONSTANT_VALUE", int(), _, *_] | [str(), int(), int(), *_]:
+            return True
+    return False
 
 
 def decoded(part: Any) -> Any:
-    """With Refs, slices and arrays in place of their spellings in JSON."""
-    if _is_ref(part):
-        return decoded(part[2]) if part[0] == "_CONSTANT_VALUE" else Ref(*part[:3])
-    if isinstance(part, list):
-        return [decoded(item) for item in part]
-    if not isinstance(part, dict):
-        return part
-    match part.get("class_name"):
-        case "__keras_tensor__":
-            return decoded(part["config"]["keras_history"])
-        case "__tuple__" | "TensorShape":
-            return decoded(part["config"]["value"] if "config" in part else part["items"])
-        case "__numpy__" | "__tensor__":
-            return np.array(part["config"]["value"])
-        case "__slice__":
-            return decoded(part["config"])
-        case "__ellipsis__":
+    """Return a copy with Refs, slices and arrays in place of their spellings in JSON."""
+    match part:
+        case list() if _is_ref(part):
+            return decoded(part[2]) if part[0] == "_CONSTANT_VALUE" else Ref(*part[:3])
+        case list():
+            return [decoded(item) for item in part]
+        case {"class_name": "__keras_tensor__", "config": {"keras_history": inner}}:
+            return decoded(inner)
+        case {"class_name": "__tuple__" | "TensorShape"}:
+            return decoded(entry(part["config"], "value") if "config" in part else entry(part, "items"))
+        case {"class_name": "__numpy__" | "__tensor__", "config": {"value": values}}:
+            return real_array("a constant", values, ModelError)
+        case {"class_name": "__slice__", "config": inner}:
+            return decoded(inner)
+        case {"class_name": "__ellipsis__"}:
             return ...
-    values = {key: decoded(value) for key, value in part.items()}
-    return slice(values["start"], values["stop"], values["step"]) if set(part) == {"start", "stop", "step"} else values
+        case {"start": start, "stop": stop, "step": step} if len(part) == 3:
+            return slice(decoded(start), decoded(stop), decoded(step))
+        case dict():
+            return {key: decoded(value) for key, value in part.items()}
+    return part
 
 
 def leaves(part: Any) -> list[Any]:

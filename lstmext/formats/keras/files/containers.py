@@ -13,6 +13,7 @@ from typing import Any
 from lstmext import limits
 from lstmext.errors import ModelError, listed
 from lstmext.formats import is_zip
+from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files import hdf5, legacy_configs, legacy_weights, shards, weight_owners
 from lstmext.formats.keras.files.config import Layer, layer_of, release
 from lstmext.formats.keras.files.weights import LayerWeights
@@ -54,8 +55,8 @@ def _read_legacy(contents: hdf5.Hdf5Contents, root: str) -> Saved:
     top, stored = contents.attributes[""], {}
     for name in _names(contents.attributes[root], "layer_names"):
         group = f"{root}/{name}".lstrip("/")
-        paths = _names(contents.attributes[group], "weight_names")
-        stored[name] = LayerWeights({path: contents.arrays[f"{group}/{path}"] for path in paths})
+        paths = _names(_member(contents.attributes, group), "weight_names")
+        stored[name] = LayerWeights({path: _member(contents.arrays, f"{group}/{path}") for path in paths})
     paths = [path for weights in stored.values() for path in weights.arrays]
     saved = Saved(
         _text(top.get("keras_version", "1" if any(map(legacy_weights.NAME.fullmatch, paths)) else "2")), stored
@@ -66,7 +67,7 @@ def _read_legacy(contents: hdf5.Hdf5Contents, root: str) -> Saved:
         saved.weights = {name: legacy_weights.upgraded(weights) for name, weights in stored.items()}
         on_theano = not any(":" in path for path in paths)  # it records no back end, but TensorFlow's names end in :0
     if "model_config" in top:
-        model = layer_of(legacy_configs.parsed(top["model_config"], saved.version, on_theano))
+        model = layer_of(legacy_configs.parsed(_text(top["model_config"]), saved.version, on_theano))
         if model.is_model:
             _hand_out(model, saved)
     return saved
@@ -100,7 +101,7 @@ def _read_archive(path: Path) -> Saved:
             contents = shards.joined(mapped, members.__contains__, read_member)
         else:
             raise ModelError(f"the archive has no model.weights.h5, and no map of shards; it holds {listed(members)}")
-    version, model = metadata["keras_version"], layer_of(config)
+    version, model = entry(metadata, "keras_version", str), layer_of(config)
     if not model.is_model:
         return _by_group(version, contents)
     arrays = {
@@ -111,14 +112,20 @@ def _read_archive(path: Path) -> Saved:
     return Saved(version, {}, model=model)
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+def _member(members: dict[str, Any], path: str) -> Any:
+    if path not in members:
+        raise ModelError(f"the file is damaged: it lists {path!r}, but does not hold it")
+    return members[path]
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def _names(attributes: dict[str, Any], key: str) -> list[str]:
     """A list too long for one attribute is cut into numbered ones."""
     keys = [key] if key in attributes else takewhile(attributes.__contains__, (f"{key}{n}" for n in count()))
-    return [_text(name) for each in keys for name in attributes[each]]
+    return [_text(name) for each in keys for name in entry(attributes, each, list)]
 
 
 def _natural_order(path: str) -> list[object]:

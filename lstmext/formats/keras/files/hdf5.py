@@ -33,12 +33,12 @@ def read(file: IO[bytes], most_bytes: int) -> Hdf5Contents:
         attributes[name] = {key: np.asarray(value).tolist() for key, value in item.attrs.items()}
         if isinstance(item, h5py.Dataset):
             if item.external or item.is_virtual:
-                raise ValueError(f"{name} is stored in another file")
+                raise OSError(f"{name} is stored in another file")
             datasets[name] = item
 
     def values(name: str, dataset: Any) -> Any:
         if dataset.size and not dataset.id.get_storage_size():  # HDF5 would make up zeros, however many
-            raise ValueError(f"{name} is declared but was never written")
+            raise OSError(f"{name} is declared but was never written")
         array = np.asarray(dataset)
         if array.dtype == "V2":  # bfloat16, the upper half of a float32, which HDF5 keeps as opaque bytes
             return (array.view("<u2").astype(np.uint32) << 16).view(np.float32)
@@ -48,7 +48,7 @@ def read(file: IO[bytes], most_bytes: int) -> Hdf5Contents:
         visit("", root)
         root.visititems(visit)
         if (declared := sum(dataset.nbytes for dataset in datasets.values())) > most_bytes:
-            raise ValueError(f"the size of its arrays in bytes is {declared:,}, past the limit of {most_bytes:,}")
+            raise OSError(f"the size of its arrays in bytes is {declared:,}, past the limit of {most_bytes:,}")
         return Hdf5Contents({name: values(name, dataset) for name, dataset in datasets.items()}, attributes)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from lstmext.errors import ModelError
+from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files.config import input_shape, layer_of, release
 from lstmext.io import json_text
 
@@ -35,20 +36,20 @@ CUDNN = {"activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": Tr
 _MERGES = {"sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum", "concat": "Concatenate", "dot": "Dot"}
 
 
-def parsed(text: str | bytes, version: str, on_theano: bool) -> Any:
+def parsed(text: str, version: str, on_theano: bool) -> Any:
     """A legacy .h5's model_config."""
     return json_text.parse(text, ModelError, object_hook=partial(_upgraded, version, on_theano))
 
 
-def _upgraded(version: str, on_theano: bool, entry: Entry) -> Entry:
+def _upgraded(version: str, on_theano: bool, saved: Entry) -> Entry:
     """JSON hands over the inner objects first, so the layers inside this one are done."""
-    kind, config = entry.get("class_name"), entry.get("config")
-    if kind == "Sequential" and isinstance(config, list) and config and "branches" in config[0]:
-        return entry | {"class_name": "Model", "config": _as_graph(entry)}
+    kind, config = saved.get("class_name"), saved.get("config")
+    if kind == "Sequential" and isinstance(config, list) and config and entry(config[0], "branches", list, None):
+        return saved | {"class_name": "Model", "config": _as_graph(saved)}
     if not isinstance(kind, str) or not isinstance(config, dict):
-        return entry
+        return saved
     if kind == "Merge" and "mode_type" in config:
-        return entry | _merge(config)
+        return saved | _merge(config)
     if kind in ("CuDNNLSTM", "CuDNNGRU"):
         kind, config = kind.removeprefix("CuDNN"), config | CUDNN
     if release(version) < (2,):
@@ -57,7 +58,7 @@ def _upgraded(version: str, on_theano: bool, entry: Entry) -> Entry:
         config = _IMPLIED.get(kind, {}) | renamed
     if on_theano and _differs_on_theano(kind, config, version):
         config = config | {"backend": "theano"}  # so that a layer that does not read it is refused
-    return entry | {"class_name": kind, "config": config}
+    return saved | {"class_name": kind, "config": config}
 
 
 def _differs_on_theano(kind: str, config: dict[str, Any], version: str) -> bool:
@@ -67,13 +68,16 @@ def _differs_on_theano(kind: str, config: dict[str, Any], version: str) -> bool:
 
 
 def _merge(config: dict[str, Any]) -> Entry:
-    mode = config["mode"] if config["mode_type"] == "raw" else "a function"
-    settings = {"concat": {"axis": config["concat_axis"]}, "dot": {"axes": config["dot_axes"], "normalize": False}}
-    entry = {
-        "class_name": _MERGES.get(mode, f"Merge by {mode}"),
-        "config": {"name": config["name"], **settings.get(mode, {})},
+    mode = str(config.get("mode")) if config["mode_type"] == "raw" else "a function"
+    settings = {
+        "concat": {"axis": config.get("concat_axis")},
+        "dot": {"axes": config.get("dot_axes"), "normalize": False},
     }
-    return entry | ({"branches": config["layers"]} if "layers" in config else {})
+    saved = {
+        "class_name": _MERGES.get(mode, f"Merge by {mode}"),
+        "config": {"name": config.get("name"), **settings.get(mode, {})},
+    }
+    return saved | ({"branches": config["layers"]} if "layers" in config else {})
 
 
 def _as_graph(sequential: Entry) -> dict[str, Any]:
@@ -81,30 +85,31 @@ def _as_graph(sequential: Entry) -> dict[str, Any]:
     layers: dict[str, Entry] = {}
     inputs: list[Any] = []
 
-    def called(entry: Entry, sources: list[Any]) -> list[Any]:
-        name = (entry["config"].get("name") if isinstance(entry["config"], dict) else None) or f"#{len(layers)}"
-        nodes = layers.setdefault(name, entry | {"name": name, "inbound_nodes": []})["inbound_nodes"]
+    def called(saved: Entry, sources: list[Any]) -> list[Any]:
+        name = entry(layer_of(saved).config, "name", str, "") or f"#{len(layers)}"
+        nodes = layers.setdefault(name, saved | {"name": name, "inbound_nodes": []})["inbound_nodes"]
         nodes += [sources] * (bool(sources) and sources not in nodes)
         return [name, nodes.index(sources) if sources else 0, 0]
 
     def end_of(model: Entry) -> list[Any]:
-        config = model["config"]
-        if model["class_name"] == "Model":
-            if shared := [each["name"] for each in config["layers"] if layers.setdefault(each["name"], each) != each]:
+        config = entry(model, "config", dict | list)
+        if entry(model, "class_name") == "Model":
+            own = {entry(each, "name", str): each for each in entry(config, "layers", list)}
+            if shared := [name for name in own if layers.setdefault(name, own[name]) != own[name]]:
                 raise ModelError(f"a Merge of models that share the layer {shared[0]!r} is not supported")
-            inputs.extend(config["input_layers"])
-            return list(config["output_layers"][0])
-        first, *others = config if model["class_name"] == "Sequential" else [model]
-        sources = [end_of(branch) for branch in first.get("branches", [])]
-        if not sources and first["class_name"] != "InputLayer":
+            inputs.extend(entry(config, "input_layers", list))
+            return next(iter(entry(config, "output_layers", list)), [])
+        first, *others = config if model["class_name"] == "Sequential" and config else [model]
+        sources = [end_of(branch) for branch in entry(first, "branches", list, [])]
+        if not sources and entry(first, "class_name") != "InputLayer":
             layer = layer_of(first)
             port = {"name": f"{layer.config.get('name', len(layers))}_input", "batch_input_shape": input_shape(layer)}
             sources = [called({"class_name": "InputLayer", "config": port}, [])]
             inputs.extend(sources)
         end = called(first, sources)
         inputs.extend([] if sources else [end])
-        for entry in others:
-            end = called(entry, [end])
+        for saved in others:
+            end = called(saved, [end])
         return end
 
     output = end_of(sequential)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import numpy as np
 
+from lstmext.arrays import Array
+from lstmext.errors import ModelError
 from lstmext.formats.keras.files.weights import LayerWeights
 
 _ROLES = {
@@ -42,8 +45,8 @@ def upgraded(weights: LayerWeights) -> LayerWeights:
         if not gate:
             arrays[f"{layer}/{name}{ending}"] = weights.arrays[path]
         elif gate in _GATES:
-            blocks = [weights.arrays[f"{layer}_{role}_{each}{ending}"] for each in _GATES[gate]]
-            arrays[f"{layer}/{name}{ending}"] = np.hstack(blocks)
+            blocks = [weights.arrays.get(f"{layer}_{role}_{each}{ending}") for each in _GATES[gate]]
+            arrays[f"{layer}/{name}{ending}"] = _joined(blocks)
     return LayerWeights(arrays)
 
 
@@ -51,5 +54,11 @@ def _by_place(weights: LayerWeights) -> LayerWeights:
     arrays = list(weights.arrays.values())
     shapes = [array.shape for array in arrays]
     if len(arrays) in _PLACES and shapes[3:] == shapes[:-3]:
-        arrays = [np.hstack([arrays[place + role] for place in _PLACES[len(shapes)]]) for role in range(3)]
+        arrays = [_joined([arrays[place + role] for place in _PLACES[len(shapes)]]) for role in range(3)]
     return LayerWeights({f"param_{number}": array for number, array in enumerate(arrays)})
+
+
+def _joined(gates: list[Any]) -> Array:
+    if len({np.shape(gate) for gate in gates}) > 1 or not np.ndim(gates[0]):
+        raise ModelError("the file is damaged: the arrays for a cell's gates are missing, or differ in shape")
+    return np.hstack(gates)

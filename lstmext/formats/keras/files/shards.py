@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lstmext import limits
 from lstmext.errors import ModelError, listed, located
+from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files import hdf5
 from lstmext.io import json_text
 from lstmext.io.files import check_start
@@ -17,8 +18,8 @@ Shards = dict[str, list[str]]  # the groups that each file holds some of
 
 def mapped(text: bytes) -> Shards:
     shards: Shards = {}
-    for group, names in json_text.parse(text, ModelError)["weight_map"].items():
-        for name in [names] if isinstance(names, str) else names:
+    for group, names in entry(json_text.parse(text, ModelError), "weight_map", dict).items():
+        for name in map(str, names if isinstance(names, list) else [names]):
             shards.setdefault(name, []).append(group.lstrip("/"))
     limits.check("the number of shards", len(shards), limits.MOST_ENTRIES)
     return shards

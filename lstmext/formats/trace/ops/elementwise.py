@@ -34,7 +34,9 @@ def activate(value: Operand, *activations: Activation) -> Tensor:
 
 
 def _of_constant(activation: Activation, values: Array) -> Array:
-    return np.asarray(evaluation.evaluate(activation, [values]), values.dtype)
+    return np.asarray(
+        evaluation.evaluate(activation, [values.astype(float) if values.dtype.kind in "biu" else values]), values.dtype
+    )
 
 
 def combine(operation: Operation, first: Operand | float, second: Operand | float) -> Tensor:

@@ -12,7 +12,17 @@ from lstmext.formats.trace.ops import array, reduction
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import activate, combine
 from lstmext.formats.trace.ops.stagewise import apply_stages
-from lstmext.formats.trace.tensors import Operand, Tensor, is_constant, is_data, known, stored, unsqueeze
+from lstmext.formats.trace.tensors import (
+    Operand,
+    Tensor,
+    broadcast_shape,
+    broadcast_to,
+    is_constant,
+    is_data,
+    known,
+    stored,
+    unsqueeze,
+)
 from lstmext.ir.stages import Activation, L2Norm, LayerNorm, Scale
 
 
@@ -40,14 +50,15 @@ def batch_norm(
     weights, bias, centre, spread = (
         stored(part, "its statistics").astype(np.float64).ravel() for part in (scale, shift, mean, variance)
     )
+    broadcast_shape(weights.shape, spread.shape)
     return StageOp(x, [Scale(weights / np.sqrt(spread + epsilon), bias, centre)], [1])
 
 
 def layer_norm(x: Operand, axes: Sequence[int], scale: Operand, shift: Operand | None, epsilon: float) -> StageOp:
     check_features(x, axes)
     weights, bias = stored(scale, "its scale"), stored(shift, "its bias") if shift else np.zeros(1)
-    shape = [1, *(x.shape[axis] for axis in axes)] if isinstance(x, Tensor) else weights.shape
-    weights, bias = (np.broadcast_to(part, shape).ravel() for part in (weights, bias))
+    shape = [1, *(x.size(axis) for axis in axes)] if isinstance(x, Tensor) else weights.shape
+    weights, bias = (broadcast_to(part, shape).ravel() for part in (weights, bias))
     return StageOp(x, [LayerNorm(weights, bias, epsilon)], axes)
 
 
@@ -55,7 +66,7 @@ def group_norm(value: Operand, groups: int | None, scale: Operand, shift: Operan
     """With no number of groups, each channel is one. The scale and shift are for each channel, or each group."""
     x = known(value)
     check_features(x, range(1 if groups else 2, x.ndim))
-    grouped = array.reshape(x, [x.shape[0], groups or x.shape[1], -1])
+    grouped = array.reshape(x, [x.size(0), groups or x.size(1), -1])
     size = grouped.shape[2]
     y = apply_stages(StageOp(grouped, [LayerNorm(np.ones(size), np.zeros(size), epsilon)], [2]))
     y = y if math.prod(known(scale).shape) != x.shape[1] else array.reshape(y, x.shape)

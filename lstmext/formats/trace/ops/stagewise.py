@@ -44,15 +44,15 @@ def apply_stage(x: Tensor, stage: Stage, axes: Sequence[int] = (), along: int | 
             shape = [-1 if axis in axes else 1 for axis in range(x.ndim)]
             parts = (stage.scale, stage.shift, stage.centre)
             return scaled(x, *(part if part is None else part.reshape(shape) for part in parts))
+        case stages.Dense() if x.shape[axes[0]] != stage.inputs:
+            time_axis.as_features(x, axes[0])  # If that axis is time or batch, this says so instead.
+            raise ModelError(f"it takes {stage.inputs} features, but is given {x.shape[axes[0]]}")
         case stages.Dense() if not x.is_data:
             products = fold_any(lambda values: np.moveaxis(values, axes[0], -1) @ stage.weights.T, [x])
             result = combine("add", products, 0 if stage.bias is None else constant(stage.bias))
             return fold_any(lambda values: np.moveaxis(values, -1, axes[0]), [result])
         case stages.Dense():
-            x = time_axis.as_features(x, axes[0])
-            if x.shape[axes[0]] != stage.inputs:
-                raise ModelError(f"it takes {stage.inputs} features, but is given {x.shape[axes[0]]}")
-            return _each_group(x, stage, axes)
+            return _each_group(time_axis.as_features(x, axes[0]), stage, axes)
         case stages.Softmax():
             return _softmax(x, stage, axes)
         case _ if not x.is_data:
