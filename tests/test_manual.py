@@ -19,6 +19,7 @@ import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx_graphs import voice_detector
 from scipy.signal import lfilter
+from scipy.special import expit, softmax
 
 import lstmext
 from lstmext.ir.spec import Node, Output, Spec
@@ -37,8 +38,8 @@ def beside_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def blocks_of(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def blocks_of(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def run_code(*blocks, **given):
@@ -58,7 +59,7 @@ def run_commands_of(page, pattern="", swaps=None):
     lines = re.findall(
         r"^lstmext ([^#\n]*)", re.sub("^lstm-run", "lstmext run", text, flags=re.MULTILINE), re.MULTILINE
     )
-    commands = [line for line in lines if re.match(r"(run|\w+ \S+\.\w+) ", line) and re.search(pattern, line)]
+    commands = [line for line in lines if re.match(r"(run|\w+ \S+\.\w+)( |$)", line) and re.search(pattern, line)]
     assert commands
     return [lstmext_command(line) for line in commands]
 
@@ -129,7 +130,7 @@ def test_segments_of_speech(page):
 
 
 def test_the_calls_of_the_api_have_these_arguments():
-    block = blocks_of("docs/api.md")[0]
+    (block,) = blocks_of("docs/api.md", "text")
     calls = re.findall(r"= model\.?(\w*)\((.*?)\)", block)
     assert len(calls) == len(block.splitlines())
     for name, printed in calls:
@@ -138,14 +139,25 @@ def test_the_calls_of_the_api_have_these_arguments():
             assert repr(parameters[argument].default) == default, (name, argument)
 
 
+def test_a_stream_gives_what_the_call_gives():
+    names = run_code(*blocks_of("docs/api.md")[:2])
+    assert names["x"].shape == (500, 2)
+    assert_allclose(np.vstack([names["first"], names["rest"]]), names["y"], atol=1e-6)
+
+
 def test_rows_background_calls_and_observers(capsys):
-    _, rows, background, observers = blocks_of("docs/api.md")
+    _, _, rows, background, observers = blocks_of("docs/api.md")
     model, decoder, x, lengths = torch_model(), torch_model(inputs=7), normal(6, 3, 5), [6, 2, 4]
     assert_allclose(run_code(rows, model=model, x=x[0])["y"], model(x)[0][0], atol=1e-6)
     names = run_code(background, encoder=model, decoder=decoder, x=x, lengths=lengths)
     assert_same_bits((names["y"], names["state"]), decoder(model(x, lengths=lengths)[0]))
     run_code(observers, model=model, x=x)
     assert "lstm" in capsys.readouterr().out.lower()
+
+
+def test_the_stages_that_inspect_lists():
+    (inspected,) = run_commands_of("docs/networks.md")
+    assert inspected.stdout.endswith(*blocks_of("docs/networks.md", "text"))
 
 
 def test_several_inputs_and_outputs(capsys):
@@ -208,11 +220,34 @@ def test_the_gpu_page(opencl):
 
 def test_the_tflite_page():
     x, y = copy_case("tflite_converted_stacked_head", "model.tflite")
-    assert_allclose(run_code(*blocks_of("docs/tflite.md"))["model"](x)[0], y, atol=2e-5)
+    assert_allclose(run_code(*blocks_of("docs/tflite.md"), x=x)["y"], y, atol=2e-5)
+
+
+def test_the_amplifier_makes_a_tone_louder():
+    loud = run_code(*blocks_of("docs/json.md"))["loud"]
+    assert loud.shape == (16000, 1)
+    assert loud.std() > 0.3
+
+
+def test_opening_a_bundle():
+    description = run_code(*blocks_of("docs/bundle.md"))["description"]
+    assert (description["version"], description["model"]["type"]) == (3, "network")
+
+
+def test_the_step_of_the_cell():
+    W, R, b, x, h, c = normal(16, 5), normal(16, 4), normal(16), normal(5), *normal(2, 4)
+    names = run_code(*blocks_of("docs/cell.md"), W=W, R=R, b=b, x=x, h=h, c=c, sigmoid=expit)
+    _, state = lstmext.LSTM.from_flat([W, R, b, 0 * b])(x[None], (h[None], c[None]))
+    assert_allclose(np.vstack(state), [names["h"], names["c"]], atol=1e-6)
+
+
+def test_timing_your_own_model():
+    (timed,) = run_commands_of("docs/performance.md", swaps={"--steps 500": "--steps 500 --seconds 0"})
+    assert "500" in timed.stdout
 
 
 def test_constants_and_the_operator_of_onnx():
-    _, constants, operator = blocks_of("docs/onnx.md")
+    _, constants, _, operator = blocks_of("docs/onnx.md")
     onnx.save(voice_detector(), "silero_vad.onnx")
     assert run_code(constants)["model"].sample_rate == 8000
     arrays = {
@@ -249,17 +284,20 @@ def classifier(torch):
     return net, x, net(x).detach().numpy()
 
 
-def test_the_pytorch_page(torch, classifier):
-    import safetensors.torch
+def test_the_pytorch_page(torch):
+    whole, accelerate, save, load = blocks_of("docs/pytorch.md")
+    names = run_code(whole)
+    net, x = names["net"], names["x"]
+    y = net(x).detach().numpy()
+    assert_allclose(names["y"], y, atol=1e-6)
+    assert_allclose(lstmext.load("model.npz")(x.numpy())[0], y, atol=1e-6)
 
-    accelerate, whole, save, load = blocks_of("docs/pytorch.md")
-    assert run_code(accelerate)["y"].shape == (1, 200, 64)
-    net, x, y = classifier
-    assert_allclose(run_code(whole, net=net, x=x)["model"](x.numpy())[0], y, atol=1e-6)
-    chain, cells = load.splitlines()
-    names = run_code(save, chain, net=net, torch=torch, safetensors=safetensors)
+    names = run_code(save, load, net=net, torch=torch)
     assert_allclose(names["model"](x.numpy())[0], y, atol=1e-6)
-    assert run_code(cells, net=net)["model"].output_size == 7
+    assert names["lstm"].output_size == 64
+
+    assert_allclose(run_code(accelerate, net=net, x=x, torch=torch)["y"], y, atol=1e-6)
+    assert type(net.lstm) is not torch.nn.LSTM
 
 
 def test_pytorch_in_the_readme(classifier):
@@ -271,9 +309,15 @@ def test_pytorch_in_the_readme(classifier):
 @pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore::FutureWarning")
 def test_exporting_to_onnx(torch, classifier):
     net, x, y = classifier
-    assert_allclose(
-        run_code(blocks_of("docs/onnx.md")[0], torch=torch, net=net, example=x)["model"](x.numpy())[0], y, atol=1e-6
-    )
+    assert_allclose(run_code(blocks_of("docs/onnx.md")[0], net=net, example=x)["y"], y, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Exporting a model to ONNX", "ignore:Converting a")
+def test_selecting_from_onnx(torch):
+    names = run_code(blocks_of("docs/pytorch.md")[0])
+    torch.onnx.export(names["net"], (names["x"],), "model.onnx", dynamo=False)
+    logits = run_code(blocks_of("docs/onnx.md")[2])["part"](names["x"].numpy())[0]
+    assert_allclose(softmax(logits, axis=-1), names["y"], atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*holds weights alone")
