@@ -86,7 +86,7 @@ def encode_call(model, x, state, lengths, threads):
 def expected(model, x, state, lengths):
     """The reference's results, their tolerance, and the very y that is wanted, if any.
 
-    A narrow product is exact, so with no bias every CPU has to give this one's bits.
+    A quantised product is exact, so with no bias every CPU has to give this one's bits.
     """
     spec = with_precision(spec_of(model), None)
     if model.precision and isinstance(spec.nodes[-1].stage, Dense):

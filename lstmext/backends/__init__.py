@@ -41,7 +41,7 @@ class Engine(Protocol):
         """
 
 
-def choose_backend(backend: str, dtype: str, is_narrow: bool = False) -> str:
+def choose_backend(backend: str, dtype: str, is_quantised: bool = False) -> str:
     """Opens no device."""
     if backend not in BACKENDS:
         raise InputError(f"backend is {backend!r}, but must be one of {listed(BACKENDS)}")
@@ -52,7 +52,7 @@ def choose_backend(backend: str, dtype: str, is_narrow: bool = False) -> str:
     has_kernels = cpu.family() != "generic"
     if backend != "auto":
         return backend
-    return "simd" if dtype == "float32" and (has_kernels or is_narrow) else "blas"
+    return "simd" if dtype == "float32" and (has_kernels or is_quantised) else "blas"
 
 
 def make_engine(program: Program, backend: str) -> Engine:

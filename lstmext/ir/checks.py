@@ -12,7 +12,7 @@ from lstmext import limits
 from lstmext.arguments import check_flag
 from lstmext.arrays import real_array
 from lstmext.errors import InputError, ModelError
-from lstmext.ir.fields import check_choice, check_count, check_number, check_shape, narrow_weight, weight
+from lstmext.ir.fields import check_choice, check_count, check_number, check_shape, quantised_weight, weight
 from lstmext.ir.quantised import Precision, Quantised
 from lstmext.ir.spec import LengthRule, Node, Spec
 from lstmext.ir.stages import Input, Select
@@ -110,7 +110,7 @@ def _with_own_weights(spec: Spec) -> Spec:
         if isinstance(part, Select):
             return Select(part.indices.astype(np.int64))
         if isinstance(part, Quantised):
-            return narrow_weight(name, part, spec.precision)
+            return quantised_weight(name, part, spec.precision)
         if isinstance(part, np.ndarray):
             array = real_array(name, part, ModelError).astype(spec.dtype, order="C")
             array.flags.writeable = False

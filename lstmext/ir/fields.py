@@ -44,7 +44,7 @@ def check_matrix(name: str, matrix: Any, shape: Shape) -> None:
     check_shape(f"the input_scales of {name}", matrix.input_scales, (matrix.size // len(matrix),))
 
 
-def narrow_weight(name: str, matrix: Quantised, precision: Precision | None) -> Quantised:
+def quantised_weight(name: str, matrix: Quantised, precision: Precision | None) -> Quantised:
     """A private copy of one that passed `check_matrix`, refusing any that could overflow the kernels' sums."""
     if precision is None or matrix.values.dtype.name != precision:
         raise ModelError(f"{name} holds {matrix.values.dtype.name}, but the model's precision is {precision or 'full'}")
@@ -86,7 +86,7 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
 
 def check_count(name: str, value: object, least: int = 1, most: int = limits.MOST_FEATURES) -> None:
     if type(value) is not int or not least <= value <= most:
-        raise ModelError(f"{name} is {value!r}, but must be a whole number from {least:,} to {most:,}")
+        raise ModelError(f"{name} is {value!r}, but must be an integer from {least:,} to {most:,}")
 
 
 def is_number(value: object) -> bool:

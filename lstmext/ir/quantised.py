@@ -22,7 +22,7 @@ MOST_INPUTS = {"int8": 1 << 17, "int16": 1 << 12}
 
 # Below these, rounding the inputs costs more than the integers save.
 FEWEST_INPUTS, FEWEST_OUTPUTS = 16, 64
-FEWEST_CELLS, FEWEST_INPUTS_OF_FEWER_CELLS = 48, 65
+FEWEST_UNITS, FEWEST_INPUTS_OF_FEWER_UNITS = 48, 65
 
 _PIECE = 1 << 18  # weights that are held in float64 at once
 
@@ -68,10 +68,10 @@ class Quantised:
         return wide.reshape(self.values.shape)
 
 
-def repays(outputs: int, inputs: int, precision: Precision, cells: int | None = None) -> bool:
-    """Whether a matrix should be narrow. `cells` is the H of the cell that it belongs to, if any."""
-    tiny = cells is not None and cells < FEWEST_CELLS
-    fewest_inputs = FEWEST_INPUTS_OF_FEWER_CELLS if tiny else FEWEST_INPUTS
+def repays(outputs: int, inputs: int, precision: Precision, units: int | None = None) -> bool:
+    """Whether a matrix should be narrow. `units` is the H of the cell that it belongs to, if any."""
+    tiny = units is not None and units < FEWEST_UNITS
+    fewest_inputs = FEWEST_INPUTS_OF_FEWER_UNITS if tiny else FEWEST_INPUTS
     return outputs >= FEWEST_OUTPUTS and fewest_inputs <= inputs <= MOST_INPUTS[precision]
 
 

@@ -25,7 +25,7 @@ def with_precision(spec: Spec, precision: Precision | None) -> Spec:
     if spec.precision == precision:
         return spec
     wide = _widened(spec) if spec.precision else spec
-    return _narrowed(wide, precision) if precision else wide
+    return _quantised(wide, precision) if precision else wide
 
 
 def matrices_of(part: Stage | Cell) -> list[tuple[str, Matrix]]:
@@ -52,17 +52,17 @@ def _widened(spec: Spec) -> Spec:
     return replace(wide, precision=None, dequantised=spec.dequantised or has_narrow_matrices(spec))
 
 
-def _narrowed(spec: Spec, precision: Precision) -> Spec:
+def _quantised(spec: Spec, precision: Precision) -> Spec:
     made: dict[int, Matrix] = {}  # by identity, so that a shared matrix stays shared
 
-    def narrow(matrix: Array, cells: int | None) -> Matrix:
-        if not repays(len(matrix), matrix.size // len(matrix), precision, cells):
+    def quantise(matrix: Array, units: int | None) -> Matrix:
+        if not repays(len(matrix), matrix.size // len(matrix), precision, units):
             return matrix
         if id(matrix) not in made:
             made[id(matrix)] = narrowed(matrix, precision) or matrix
         return made[id(matrix)]
 
-    result = _changed(_folded(spec), narrow)
+    result = _changed(_folded(spec), quantise)
     return replace(result if has_narrow_matrices(result) else spec, precision=precision)
 
 
@@ -82,7 +82,7 @@ def _changed(spec: Spec, change: Change) -> Spec:
     def changed(part: Any) -> Any:
         if isinstance(part, Recurrent):
             return replace(part, cells=tuple(map(changed, part.cells)))
-        cells = part.hidden_size if isinstance(part, Cell) else None
-        return replace(part, **{name: change(matrix, cells) for name, matrix in matrices_of(part)})
+        units = part.hidden_size if isinstance(part, Cell) else None
+        return replace(part, **{name: change(matrix, units) for name, matrix in matrices_of(part)})
 
     return replace(spec, nodes=tuple(Node(changed(stage), reads) for stage, reads in spec.nodes))

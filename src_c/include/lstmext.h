@@ -159,7 +159,7 @@ typedef struct {
     lstmext_cell_options cell;
 } lstmext_op_spec;
 
-/* A matrix of the element type, or a narrow one as in lstmext/ir/narrow.py. */
+/* A matrix of the element type, or a narrow one as in lstmext/ir/quantised.py. */
 typedef struct {
     const void *values;
     size_t integer_bytes; /* 1 or 2, or 0 if it is not narrow */

@@ -32,7 +32,7 @@ static void spread_rows(vec *to, const real *from, size_t stride, size_t rows, s
     }
 }
 
-static void gather_rows(real *to, size_t stride, const vec *from, size_t rows, size_t width) {
+static void collect_rows(real *to, size_t stride, const vec *from, size_t rows, size_t width) {
     for (size_t column = 0; column < width; column += LANES) {
         vec square[LANES];
         UNROLL (at, LANES) square[at] = from[column + at];
@@ -75,9 +75,9 @@ static void take_steps_across(const lstmext_stretch *job, size_t first_row, size
         }
         KERNEL(plain_gates)(
             &(lstmext_gates){.rows = 1, .units = hidden * LANES, .z = {z, 0}, .c = {c, 0}, .h = {h, 0}});
-        gather_rows(row_of(job->h, row), job->h.stride, h, rows, hidden);
+        collect_rows(row_of(job->h, row), job->h.stride, h, rows, hidden);
     }
-    gather_rows(row_of(job->c, first_row), job->c.stride, c, rows, hidden);
+    collect_rows(row_of(job->c, first_row), job->c.stride, c, rows, hidden);
 }
 
 static void KERNEL(steps_across)(const lstmext_stretch *job) {

@@ -29,8 +29,8 @@ INLINE vec vec_log(vec x) {
     const real_bits mantissa = ((real_bits)1 << MANTISSA_BITS) - 1;
     const vec_bits lowest = (vec_bits)vec_splat((real)ROOT_HALF);
     const vec_bits shifted = (vec_bits)x + ((vec_bits)vec_splat(1) - lowest);
-    const vec whole = vec_splat((real)(mantissa + 1)); /* its low bits count in ones */
-    const vec n = (vec)(shifted >> MANTISSA_BITS | (vec_bits)whole) - (whole + (real)EXPONENT_BIAS);
+    const vec integral = vec_splat((real)(mantissa + 1)); /* its low bits count in ones */
+    const vec n = (vec)(shifted >> MANTISSA_BITS | (vec_bits)integral) - (integral + (real)EXPONENT_BIAS);
     const vec m = (vec)((shifted & mantissa) + lowest), infinity = vec_splat((real)__builtin_inf());
     const vec inside = vec_fma(n, vec_splat((real)LN2), twice_atanh_plus((m - 1) / (m + 1), vec_splat(0)));
     const vec outside = VEC_WHERE(x == 0, -infinity, VEC_WHERE(x < 0, vec_splat((real)__builtin_nan("")), x));

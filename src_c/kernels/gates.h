@@ -46,10 +46,10 @@ static void KERNEL(general_gates)(const lstmext_gates *job) {
             vec i = vec_load(input + unit), f = vec_load(forget + unit);
             if (coupling == LSTMEXT_DERIVE_INPUT) i = 1 - f;
             if (coupling == LSTMEXT_DERIVE_FORGET) f = 1 - i;
-            vec cell = vec_fma(f, vec_load(c + unit), i * vec_load(candidate + unit));
-            cell = vec_clamp(cell, -clip, clip);
-            vec_store(c + unit, cell);
-            vec_store(h + unit, cell);
+            vec new_c = vec_fma(f, vec_load(c + unit), i * vec_load(candidate + unit));
+            new_c = vec_clamp(new_c, -clip, clip);
+            vec_store(c + unit, new_c);
+            vec_store(h + unit, new_c);
         }
         activate_row(h, units, &options->output);
         const real *output = finish_gate(job, row, gates - 1);

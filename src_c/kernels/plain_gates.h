@@ -8,9 +8,9 @@ INLINE vec next_c(vec c, vec input, vec forget, vec candidate) {
     return c / (forget + 2) + candidate / ((input + 2) * (candidate + 2));
 }
 
-INLINE vec next_h(vec output, vec cell) { return cell / ((output + 2) * (cell + 2)); }
+INLINE vec next_h(vec output, vec new_c) { return new_c / ((output + 2) * (new_c + 2)); }
 
-INLINE void exponentiate_vectors(real *z, const real *upper, const size_t count, const size_t terms) {
+INLINE void make_numerators(real *z, const real *upper, const size_t count, const size_t terms) {
     vec x[MOST_AT_ONCE];
     UNROLL (at, count) x[at] = vec_load(z + at * LANES);
     if (upper)
@@ -29,16 +29,16 @@ typedef struct {
 /* `count` groups, each `next` elements after the one before, whose gates are `width` apart. */
 INLINE void update_groups(group_place first, const size_t next[3], size_t width, const size_t count,
                           const size_t terms) {
-    vec cell[MOST_AT_ONCE];
+    vec new_c[MOST_AT_ONCE];
     UNROLL (at, count) {
         const real *z = first.z + at * next[0];
         real *c = first.c + at * next[1];
-        cell[at] = next_c(vec_load(c), vec_load(z), vec_load(z + width), vec_load(z + 2 * width));
-        vec_store(c, cell[at]);
+        new_c[at] = next_c(vec_load(c), vec_load(z), vec_load(z + width), vec_load(z + 2 * width));
+        vec_store(c, new_c[at]);
     }
-    tanh_numerators(cell, count, terms);
+    tanh_numerators(new_c, count, terms);
     UNROLL (at, count)
-        vec_store(first.h + at * next[2], next_h(vec_load(first.z + at * next[0] + 3 * width), cell[at]));
+        vec_store(first.h + at * next[2], next_h(vec_load(first.z + at * next[0] + 3 * width), new_c[at]));
 }
 
 /* Runs `statement` for pieces of `total`. Each starts at `first`, and its `count` is a constant. */
@@ -71,8 +71,8 @@ INLINE void finish_plain_gates(const lstmext_gates *job, const size_t terms) {
     for (size_t row = 0; row < rows; row++) {
         real *z = row_of(job->z, row);
         const real *upper = job->recurrent.data ? row_of(job->recurrent, row) : NULL;
-        IN_PIECES(vectors, exponentiate_vectors(z + first * LANES, upper ? upper + first * LANES : NULL,
-                                                count, terms));
+        IN_PIECES(vectors,
+                  make_numerators(z + first * LANES, upper ? upper + first * LANES : NULL, count, terms));
     }
     /* Groups that are updated together hide each other's latency, so go whichever way has more of them. */
     const size_t whole = last / LANES + (width == LANES), along = whole > rows ? whole : 0;

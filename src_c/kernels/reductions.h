@@ -13,7 +13,7 @@ INLINE real largest_of(const real *x, size_t count) {
     return top;
 }
 
-INLINE void fold_group(const real *x, real *y, size_t size, size_t inner, bool sums) {
+INLINE void reduce_group(const real *x, real *y, size_t size, size_t inner, bool sums) {
     if (inner == 1) *y = sums ? sum_of(x, size) : largest_of(x, size);
     for (size_t at = 0; inner > 1 && at < inner; at += LANES) {
         vec result = vec_load(x + at);
@@ -29,7 +29,7 @@ static void KERNEL(reduce)(lstmext_rows in, lstmext_rows out, size_t rows, const
     const bool sums = op->operation == LSTMEXT_ADD;
     for (size_t row = 0; row < rows; row++)
         for (size_t group = 0; group < groups; group++)
-            fold_group(row_of(in, row) + group * hop, row_of(out, row) + group * inner, size, inner, sums);
+            reduce_group(row_of(in, row) + group * hop, row_of(out, row) + group * inner, size, inner, sums);
 }
 
 /* Two passes, as in TFLite. */

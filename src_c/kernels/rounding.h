@@ -5,7 +5,7 @@
 #include <float.h>
 
 enum {
-    LONGEST_VECTOR = 46340, /* as in lstmext/ir/narrow.py */
+    LONGEST_VECTOR = 46340, /* as in lstmext/ir/quantised.py */
     COARSE_LEVELS = 511,    /* whose square, for each of 4096 inputs, adds up to less than 2^31 */
     ROUNDED_AT_ONCE = 8,
 };

@@ -27,28 +27,28 @@ INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h, boo
         const size_t first = vectors * piece / pieces;
         tanh_numerators(z + first, vectors * (piece + 1) / pieces - first, ALL_TERMS);
     }
-    vec cell[TINY_GROUPS], output[TINY_GROUPS];
+    vec new_c[TINY_GROUPS], output[TINY_GROUPS];
     UNROLL (at, groups) {
         const vec *gates = z + 4 * at;
         const size_t own = vectors - 4 * at < 4 ? vectors - 4 * at : 4;
-        cell[at] = next_c(vec_load(c + at * LANES), gate_of(gates, 0, own), gate_of(gates, 1, own),
-                          gate_of(gates, 2, own));
-        vec_store(c + at * LANES, cell[at]);
+        new_c[at] = next_c(vec_load(c + at * LANES), gate_of(gates, 0, own), gate_of(gates, 1, own),
+                           gate_of(gates, 2, own));
+        vec_store(c + at * LANES, new_c[at]);
         output[at] = gate_of(gates, 3, own);
     }
     if (leaves_h) {
         UNROLL (at, groups) vec_store(h + at * LANES, output[at]);
         return;
     }
-    tanh_numerators(cell, groups, ALL_TERMS);
-    UNROLL (at, groups) vec_store(h + at * LANES, next_h(output[at], cell[at]));
+    tanh_numerators(new_c, groups, ALL_TERMS);
+    UNROLL (at, groups) vec_store(h + at * LANES, next_h(output[at], new_c[at]));
 }
 
 INLINE void finish_some_h(lstmext_rows c, lstmext_rows h, const size_t rows) {
-    vec cell[MOST_AT_ONCE];
-    UNROLL (row, rows) cell[row] = vec_load(row_of(c, row));
-    tanh_numerators(cell, rows, ALL_TERMS);
-    UNROLL (row, rows) vec_store(row_of(h, row), next_h(vec_load(row_of(h, row)), cell[row]));
+    vec new_c[MOST_AT_ONCE];
+    UNROLL (row, rows) new_c[row] = vec_load(row_of(c, row));
+    tanh_numerators(new_c, rows, ALL_TERMS);
+    UNROLL (row, rows) vec_store(row_of(h, row), next_h(vec_load(row_of(h, row)), new_c[row]));
 }
 
 /* h holds the output gates. Rows that are finished together hide each other's latency. */

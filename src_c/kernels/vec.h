@@ -60,9 +60,9 @@ INLINE vec vec_select(vec_bits mask, vec yes, vec no) {
 /* Lane n of the result is lane from[n] of a followed by b. The numbers should be constants. */
 INLINE vec vec_shuffle(vec a, vec b, vec_bits from) {
 #if defined(__clang__)
-    vec picked = a;
-    UNROLL (lane, LANES) picked[lane] = from[lane] < LANES ? a[from[lane]] : b[from[lane] - LANES];
-    return picked;
+    vec shuffled = a;
+    UNROLL (lane, LANES) shuffled[lane] = from[lane] < LANES ? a[from[lane]] : b[from[lane] - LANES];
+    return shuffled;
 #else
     return __builtin_shuffle(a, b, from);
 #endif

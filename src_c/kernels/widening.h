@@ -24,9 +24,9 @@ INLINE void widen_panel(real *to, const real *from, size_t words) {
 /* As many panels at a time as fill half of the room, so that the inputs have some of L1 too. */
 static void multiply_widened(const lstmext_product *job) {
     vec room[WIDENED_ROOM / LANES];
-    const lstmext_matrix *narrow = job->terms[0].matrix;
+    const lstmext_matrix *stored = job->terms[0].matrix;
     lstmext_matrix wide = {
-        .panels = room, .words = 2 * narrow->words, .panel_stride = 2 * narrow->words * PANEL};
+        .panels = room, .words = 2 * stored->words, .panel_stride = 2 * stored->words * PANEL};
     const size_t most = (WIDENED_ROOM / 2 + wide.panel_stride - 1) / wide.panel_stride * PANEL;
     lstmext_product part = {.rows = job->rows, .term_count = 1, .terms = {{job->terms[0].input, &wide}}};
     for (size_t done = 0; done < job->columns; done += part.columns) {
@@ -34,10 +34,10 @@ static void multiply_widened(const lstmext_product *job) {
         part.columns = job->columns - done < most ? job->columns - done : most;
         for (size_t panel = 0; panel < part.columns / PANEL; panel++)
             widen_panel((real *)room + panel * wide.panel_stride,
-                        (const real *)narrow->panels + (column / PANEL + panel) * narrow->panel_stride,
-                        narrow->words);
-        wide.scales = narrow->scales + column;
-        wide.first_sums = narrow->first_sums + column;
+                        (const real *)stored->panels + (column / PANEL + panel) * stored->panel_stride,
+                        stored->words);
+        wide.scales = stored->scales + column;
+        wide.first_sums = stored->first_sums + column;
         part.start = corner_of(job->start, 0, done);
         part.out = corner_of(job->out, 0, done);
         KERNEL(multiply_int16)(&part);

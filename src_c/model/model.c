@@ -127,10 +127,10 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
                                                                                                          : 3,
                                              .options = spec->cell};
     if (!lstmext_pack_cell(model, cell, spec, arrays)) return false;
-    const lstmext_integer_type *narrow = cell->recurrent.matrix.type;
+    const lstmext_integer_type *integers = cell->recurrent.matrix.type;
     cell->gates = !lstm          ? kernels->simple_gates
                   : !cell->plain ? kernels->general_gates
-                  : narrow       ? narrow->plain_gates
+                  : integers     ? integers->plain_gates
                                  : kernels->plain_gates;
 
     const size_t columns = cell->input.matrix.columns;

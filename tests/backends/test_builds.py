@@ -65,7 +65,7 @@ def cases():
 
 
 @pytest.fixture(scope="module")
-def narrow_cases():
+def quantised_cases():
     found = []
     for precision in NARROW_TOLERANCE:
         for rows in range(1, 15):
@@ -80,10 +80,10 @@ def narrow_cases():
 
 
 @pytest.mark.parametrize("name", BUILDS)
-def test_matches_the_reference_with_the_same_bits(tmp_path, cases, narrow_cases, name):
+def test_matches_the_reference_with_the_same_bits(tmp_path, cases, quantised_cases, name):
     compiler, launcher, kernels = BUILDS[name]
     driver = build(compiler, kernels, tmp_path)
     for pair in dict(kernels).items():
         check([*launcher, driver, *pair, "1"], *cases, tmp_path / "results")
     for pair in kernels:
-        check([*launcher, driver, *pair, "1"], *narrow_cases, tmp_path / "results")
+        check([*launcher, driver, *pair, "1"], *quantised_cases, tmp_path / "results")

@@ -72,7 +72,7 @@ class PassWriter:
             case ir.Write() | ir.Copy():
                 self.copy(self._places[op.target], self._places[op.source], op.source.width)
             case ir.Gather():
-                self._stepwise("pick", op, "pick", indices=indented([initialiser(op.indices)]))
+                self._stepwise("gather", op, "gather", indices=indented([initialiser(op.indices)]))
             case ir.Product():
                 self._product(op)
             case ir.Apply(activation=activation):
@@ -88,7 +88,7 @@ class PassWriter:
                     {key: getattr(op, key) for key in ("groups", "hop", "size", "inner")},
                     op.operation == "sum",
                 )
-                self._stepwise("fold", op, op.operation, sums=sums, sums_a_row=sums and op.inner == 1, **sizes)
+                self._stepwise("reduce_groups", op, op.operation, sums=sums, sums_a_row=sums and op.inner == 1, **sizes)
             case ir.Normalize():
                 self._normalize(op)
             case ir.SoftmaxGroups():

@@ -35,7 +35,7 @@ def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> 
                 return partial(_keep_step, op, clock)
             return partial(_read, op, clock, in_type(dtype, op.taps.fill))
         case ir.Gather():
-            return _each_element("pick", clock, op.target, [op.source], device.constant(op.indices))
+            return _each_element("gather", clock, op.target, [op.source], device.constant(op.indices))
         case ir.Product():
             return _product(device, op, clock)
         case ir.Apply():
@@ -45,7 +45,7 @@ def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> 
             return _each_element("combine", clock, op.target, [op.source, op.other], NUMBERS[op.operation])
         case ir.ReduceGroups():
             sizes = op.size, op.inner, op.hop, op.operation == "sum"
-            return _each_element("fold", clock, op.target, [op.source], sizes)
+            return _each_element("reduce_groups", clock, op.target, [op.source], sizes)
         case ir.Normalize():
             weights, epsilon = device.constant(np.stack([op.weights, op.bias])), in_type(dtype, op.epsilon)
             return _each_group(device, dtype, "standardize", clock, op, len(op.weights), weights, epsilon)

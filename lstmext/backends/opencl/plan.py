@@ -39,12 +39,12 @@ def plan(program: Program, wants_y: bool) -> tuple[list[Task], Homes]:
             writers[buffer].append(task)
 
     homes, launched = Homes(), []
-    gathered: dict[Hashable, Part] = {}
+    earlier_reads: dict[Hashable, Part] = {}
     for task in tasks:
         if isinstance(task.op, Read | Write | Copy):
             buffer, filling = task.op.target.buffer, writers[task.op.target.buffer]
             is_new = buffer.role != "output" and task is filling[0]
-            if is_new and (home := _as_a_view(homes, filling) or _read_before(gathered, buffer, filling)):
+            if is_new and (home := _as_a_view(homes, filling) or _read_before(earlier_reads, buffer, filling)):
                 homes[buffer] = home
             if buffer in homes or (is_move(task) and _make_in_place(homes, task.op.source, task.op.target)):
                 continue
@@ -85,13 +85,13 @@ def _as_a_view(homes: Homes, writers: Sequence[Task]) -> Part | None:
     return Part(*starts.pop(), width) if len(starts) == 1 else None
 
 
-def _read_before(gathered: dict[Hashable, Part], buffer: Buffer, writers: Sequence[Task]) -> Part | None:
+def _read_before(earlier_reads: dict[Hashable, Part], buffer: Buffer, writers: Sequence[Task]) -> Part | None:
     """An earlier buffer with the same contents, as when both directions of a layer look up the same tokens."""
     reads = [op for op, _ in writers if isinstance(op, Read)]
     if len(reads) < len(writers):
         return None
     contents = tuple((op.source, op.target.column, op.clock, op.taps, op.pitch, op.hop, op.tokens) for op in reads)
-    first = gathered.setdefault((buffer.clock, contents), buffer.whole)
+    first = earlier_reads.setdefault((buffer.clock, contents), buffer.whole)
     return None if first.buffer is buffer else first
 
 

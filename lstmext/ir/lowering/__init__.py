@@ -65,9 +65,9 @@ def why_it_looks_ahead(spec: Spec) -> str | None:
 
 
 def _translate(spec: Spec, timing: Timing, schedule: Schedule) -> list[Features]:
-    translator, picks = Translator(spec, timing, schedule), single_steps(spec, timing.filled)
+    translator, only_steps = Translator(spec, timing, schedule), single_steps(spec, timing.filled)
     for place, stage in enumerate(with_scalings_folded(spec)):
-        translator.add(place, stage, picks.get(place))
+        translator.add(place, stage, only_steps.get(place))
     return translator.values
 
 

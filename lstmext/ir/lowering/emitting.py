@@ -41,7 +41,7 @@ def multiply(schedule: Schedule, x: Features, weights: Array, bias: Array | None
     return each_step(schedule, x, groups * len(weights), product)
 
 
-def fold(
+def reduce_groups(
     schedule: Schedule, x: Features, reduction: Reduction, size: int, inner: int, groups: int, hop: int
 ) -> Features:
     """For a mean, this gives the sum."""
@@ -63,4 +63,4 @@ def select(schedule: Schedule, x: Features, indices: Array) -> Features:
 
 def concatenate(schedule: Schedule, values: list[Features]) -> Features:
     joined = side_by_side(next((value.clock for value in values if value.clock != ONCE), ONCE), values)
-    return schedule.gathered(joined) if len(joined.pieces) > MOST_PIECES else joined
+    return schedule.in_one_piece(joined) if len(joined.pieces) > MOST_PIECES else joined

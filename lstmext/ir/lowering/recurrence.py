@@ -29,11 +29,11 @@ def recur(
     finals = {part: Buffer("between", sum(layer.widths(part))).whole for part in "hc" if part in wanted}
     initials, outputs = {part: stored for part, (stored, _) in starts.items()}, []
     for place, (cell, where) in enumerate(zip(layer.cells, passes, strict=True)):
-        source, hidden = schedule.fetch(where, x), mask and schedule.fetch(where, mask)
+        source, mask_part = schedule.fetch(where, x), mask and schedule.fetch(where, mask)
         target, y = schedule.result(where, cell.output_size)
         (h0, c0), (h, c) = ([_of_cell(layer, place, parts, part) for part in "hc"] for parts in (initials, finals))
         started = schedule.remember(1, implied=1) if starts else None
-        schedule.emit(where, Recur(source, target, cell, first_cell + place, hidden, h0, c0, started, h, c))
+        schedule.emit(where, Recur(source, target, cell, first_cell + place, mask_part, h0, c0, started, h, c))
         if "y" in wanted and mask:
             y = emitting.combine(schedule, "where", y, mask if layer.masked == "zero" else _seen(schedule, where, mask))
         outputs.append(y)

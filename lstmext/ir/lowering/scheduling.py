@@ -166,7 +166,7 @@ class Schedule:
                     self._read(where, piece, target.columns(start, piece.width), where.clock)
         return where.fetched[value]
 
-    def gathered(self, value: Features) -> Features:
+    def in_one_piece(self, value: Features) -> Features:
         """The value as one piece."""
         if len(value.pieces) == 1:
             return value

@@ -27,7 +27,7 @@ class Translator:
     def __init__(self, spec: Spec, timing: Timing, schedule: Schedule) -> None:
         self.values: list[Features] = []
         self._spec, self._timing, self._schedule = spec, timing, schedule
-        self._picked: set[int] = set()  # the sequences that were computed for one step alone
+        self._at_one_step: set[int] = set()  # the sequences that were computed for one step alone
         self._finals: dict[int, dict[str, Features]] = {}
         self._token_masks: dict[tuple[int, stages.Mask], Features] = {}
         self._cells = 0
@@ -39,12 +39,12 @@ class Translator:
         self._schedule.stage = max(0, place - len(self._spec.inputs))
         self.values.append(_on(clock, self._translate(place, stage, values, clock)))
         if only_step is not None:
-            self._picked.add(place)
+            self._at_one_step.add(place)
 
     def _step(self, source: int, place: int) -> Features:
         """What the Step at `place` makes of another node's value."""
         value, step = self.values[source], self._spec.nodes[place].stage
-        if source in self._picked or self._spec.values[source].kind == "vector":
+        if source in self._at_one_step or self._spec.values[source].kind == "vector":
             return value
         assert isinstance(step, stages.Step)
         vector, self._schedule.stage = Buffer("between", value.width), place - len(self._spec.inputs)
@@ -169,7 +169,7 @@ def _scale(schedule: Schedule, stage: stages.Scale, x: Features) -> Features:
 
 def _reduce(schedule: Schedule, stage: stages.Reduce, x: Features) -> Features:
     span = stage.size * stage.inner
-    result = emitting.fold(schedule, x, stage.operation, stage.size, stage.inner, x.width // span, span)
+    result = emitting.reduce_groups(schedule, x, stage.operation, stage.size, stage.inner, x.width // span, span)
     is_mean = stage.operation == "mean" and stage.size > 1
     return emitting.combine(schedule, "divide", result, schedule.constant([stage.size])) if is_mean else result
 

@@ -32,14 +32,14 @@ def convolve(schedule: Schedule, stage: Convolution, x: Features, clock: Clock) 
 def pool(schedule: Schedule, stage: Pool, x: Features, clock: Clock) -> Features:
     window = stage.window
 
-    def folded(value: Features, over: Window, fill: float) -> Features:
+    def reduced(value: Features, over: Window, fill: float) -> Features:
         features, groups, hop = _windows(schedule, over, value, clock, fill)
         channels = value.width // (over.positions or 1)
-        return emitting.fold(schedule, features, stage.operation, over.size, channels, groups, hop)
+        return emitting.reduce_groups(schedule, features, stage.operation, over.size, channels, groups, hop)
 
     if stage.operation == "max":
-        return folded(x, window, -math.inf)
-    sums = folded(x, window, 0)
+        return reduced(x, window, -math.inf)
+    sums = reduced(x, window, 0)
     if not window.may_pad or (stage.counts_padding and window.overhang <= 0):
         counts = schedule.constant([window.size])
     elif window.positions:
@@ -47,7 +47,7 @@ def pool(schedule: Schedule, stage: Pool, x: Features, clock: Clock) -> Features
     else:  # the same pooling of ones, in which padding that counts is part of the sequence
         counted = window.before + window.after if stage.counts_padding else 0
         ones = schedule.constant([1])._replace(clock=x.clock.then(counted))
-        counts = folded(
+        counts = reduced(
             ones, replace(window, before=0, after=window.overhang, padding="given") if counted else window, 0
         )
     return emitting.combine(schedule, "divide", sums, counts)

@@ -84,7 +84,7 @@ class Cell:
             activation.check()
 
     def _check_shapes(self) -> None:
-        check_matrix("recurrent_weights", self.recurrent_weights, ("gates * cells", "outputs"))
+        check_matrix("recurrent_weights", self.recurrent_weights, ("gates * units", "outputs"))
         hidden, rows = self.hidden_size, self.hidden_size * self.gates
         limits.check("the number of cells", hidden, limits.MOST_CELLS)
         output = hidden if self.projection is None else self.output_size

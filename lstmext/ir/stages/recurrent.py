@@ -69,7 +69,7 @@ class Recurrent(BaseStage):
     def _check(self) -> None:
         check_choice("the merge mode", self.merge, get_args(Merge))
         check_choice("reverse_output", self.reverse_output, (True, False))
-        check_choice("the output of a hidden step", self.masked, (None, "repeat", "zero"))
+        check_choice("the output of a masked step", self.masked, (None, "repeat", "zero"))
         check_choice("the states that it starts from", self.starts, ("", "h", "c", "hc"))
         cells = self.cells if isinstance(self.cells, tuple) else ()
         if len(cells) not in (1, 2) or not all(isinstance(cell, Cell) for cell in cells):

@@ -79,7 +79,7 @@ class Mask(BaseStage):
     value: float
 
     def output(self, reads: Sequence[Value]) -> Value:
-        check_number("the value to hide", self.value)
+        check_number("the value to mask", self.value)
         return _mask_of(reads)
 
     def describe(self, reads: Sequence[Value]) -> str:

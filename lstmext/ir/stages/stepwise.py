@@ -179,7 +179,7 @@ class Select(BaseStage):
         check_shape("indices", self.indices, ("features",))
         width = one(reads).width
         if self.indices.dtype.kind != "i" or self.indices.min() < 0 or self.indices.max() >= width:
-            raise ModelError(f"its indices must be whole numbers from 0 to {width - 1}")
+            raise ModelError(f"its indices must be integers from 0 to {width - 1}")
         return reads[0].of_width(len(self.indices))
 
     def describe(self, reads: Sequence[Value]) -> str:

@@ -15,7 +15,7 @@ KERNEL copy(const long steps, const long batch, VIEW(out), VIEW(in)) {
     ELEMENT(out) = in && column < WIDTH(in) ? ELEMENT(in) : 0;
 }
 
-KERNEL pick(const long steps, const long batch, VIEW(out), VIEW(in), __global const long *indices) {
+KERNEL gather(const long steps, const long batch, VIEW(out), VIEW(in), __global const long *indices) {
     FIND_ELEMENT;
     ELEMENT(out) = VECTOR(in, step, row)[indices[column]];
 }
@@ -106,7 +106,7 @@ INLINE real include(real total, real *excess, real value, bool sums) {
     return after;
 }
 
-KERNEL fold(const long steps, const long batch, VIEW(out), VIEW(in), const long4 sizes) {
+KERNEL reduce_groups(const long steps, const long batch, VIEW(out), VIEW(in), const long4 sizes) {
     FIND_ELEMENT;
     const long size = sizes.x, inner = sizes.y, hop = sizes.z, sums = sizes.w;
     __global const real *first = VECTOR(in, step, row) + column / inner * hop + column % inner;

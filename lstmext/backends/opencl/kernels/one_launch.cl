@@ -32,7 +32,7 @@ KERNEL whole_run(RUN_ARGUMENTS, VIEW(h0), VIEW(c0), VIEW(h), VIEW(c)) {
     UNROLLED for (int at = 0; at < HELD; at++) load_chunk(held + 4 * at, weights, split + at * SPLITS, unit);
     for (int at = id; at < 4 * SPLITS * CHUNKS_EACH; at += GROUP)
         latest_h[at] = h0 && at < OUTPUTS ? VECTOR(h0, direction, row)[at] : 0;
-    real cell = c0 && owns_unit ? VECTOR(c0, direction, row)[unit] : 0;
+    real cell_state = c0 && owns_unit ? VECTOR(c0, direction, row)[unit] : 0;
 
     /* The visits of this run that fall inside the row. */
     const long begin = max(first_visit, is_backward(direction) ? steps - length : 0);
@@ -61,9 +61,9 @@ KERNEL whole_run(RUN_ARGUMENTS, VIEW(h0), VIEW(c0), VIEW(h), VIEW(c)) {
 
         if (owns_unit)
             for (int other = 1; other < SPLITS; other++) sum += partial[other * HIDDEN + unit];
-        real value = owns_unit && !(KIND == LSTM || KIND == RNN) ? latest_h[unit] : 0, next_cell = cell;
-        finish_units(&sum, &next_cell, &value, id, weights, scratch);
-        if (visible) cell = next_cell;
+        real value = owns_unit && !(KIND == LSTM || KIND == RNN) ? latest_h[unit] : 0, next_c = cell_state;
+        finish_units(&sum, &next_c, &value, id, weights, scratch);
+        if (visible) cell_state = next_c;
         const long place = Y_PLACE(time, row);
 #if PROJECTED
         if (owns_unit) unprojected[unit] = value;
@@ -81,5 +81,6 @@ KERNEL whole_run(RUN_ARGUMENTS, VIEW(h0), VIEW(c0), VIEW(h), VIEW(c)) {
 
     for (int at = id; at < WIDTH(h); at += GROUP)
         VECTOR(h, direction, row)[at] = at < OUTPUTS ? latest_h[at] : 0;
-    for (int at = id; at < WIDTH(c); at += GROUP) VECTOR(c, direction, row)[at] = at < HIDDEN ? cell : 0;
+    for (int at = id; at < WIDTH(c); at += GROUP)
+        VECTOR(c, direction, row)[at] = at < HIDDEN ? cell_state : 0;
 }

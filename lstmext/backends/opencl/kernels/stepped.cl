@@ -28,9 +28,9 @@
         if (Y && IS_INSIDE(row)) Y[Y_PLACE(TIME, row) + (column)] = next_h;                                  \
     } while (0)
 
-#define SET_UNIT(row, unit, cell, value)                                                                     \
+#define SET_UNIT(row, unit, cell_state, value)                                                               \
     do {                                                                                                     \
-        if (KIND == LSTM && IS_LIVE(row)) VECTOR(c, direction, row)[unit] = (cell);                          \
+        if (KIND == LSTM && IS_LIVE(row)) VECTOR(c, direction, row)[unit] = (cell_state);                    \
         if (PROJECTED)                                                                                       \
             UNPROJECTED_ROW(row)[unit] = (value);                                                            \
         else                                                                                                 \
@@ -100,11 +100,11 @@ STEP_KERNEL(take_step) {
 #if LAYER_NORM
         Z_ROW(place.row)[unit] = sum;
 #else
-        real cell = KIND == LSTM ? VECTOR(c, direction, place.row)[unit] : 0;
+        real cell_state = KIND == LSTM ? VECTOR(c, direction, place.row)[unit] : 0;
         real value = KIND == LSTM ? 0 : H_ROW(VISIT, place.row)[unit];
         if (KIND == GRU_RESET_BEFORE) Z_ROW(place.row)[unit] = sum;
-        finish_units(&sum, &cell, &value, unit, weights, partial);
-        SET_UNIT(place.row, unit, cell, value);
+        finish_units(&sum, &cell_state, &value, unit, weights, partial);
+        SET_UNIT(place.row, unit, cell_state, value);
 #endif
     }
 }
@@ -116,13 +116,13 @@ STEP_KERNEL(finish_row) {
     const int direction = get_group_id(0) / batch, first_unit = get_local_id(0);
     const long row = get_group_id(0) % batch;
     real4 sums[UNITS_EACH];
-    real cells[UNITS_EACH], values[UNITS_EACH];
+    real cell_states[UNITS_EACH], values[UNITS_EACH];
     EACH_UNIT {
         sums[at] = Z_ROW(row)[unit];
-        cells[at] = VECTOR(c, direction, row)[unit];
+        cell_states[at] = VECTOR(c, direction, row)[unit];
     }
-    finish_units(sums, cells, values, first_unit, weights + direction * CELL_STRIDE, scratch);
-    EACH_UNIT SET_UNIT(row, unit, cells[at], values[at]);
+    finish_units(sums, cell_states, values, first_unit, weights + direction * CELL_STRIDE, scratch);
+    EACH_UNIT SET_UNIT(row, unit, cell_states[at], values[at]);
 }
 #endif
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lstmext.ir import quantised
-from lstmext.ir.fields import narrow_weight
+from lstmext.ir.fields import quantised_weight
 from lstmext.ir.quantised import LARGEST, LONGEST_VECTOR, MOST_INPUTS, narrowed, repays
 
 from builders import in_each_precision, normal
@@ -29,7 +29,7 @@ def matrices(draw):
 @given(matrices())
 def test_any_matrix_is_within_the_limits_and_half_a_step(precision, matrix):
     result = narrowed(matrix, precision)
-    narrow_weight("it", result, precision)
+    quantised_weight("it", result, precision)
     values = result.values.astype(np.float64)
     assert np.abs(values).max() <= LARGEST[precision]
     assert precision == "int8" or np.linalg.norm(values, axis=1).max() <= LONGEST_VECTOR
