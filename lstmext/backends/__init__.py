@@ -59,5 +59,5 @@ def make_engine(program: Program, backend: str) -> Engine:
     if backend == "opencl":
         from lstmext.backends.opencl import engine
 
-        return engine.Engine(program)
+        return engine.OpenCLEngine(program)
     return cpu.make_engine(program, backend)

@@ -8,7 +8,7 @@ from lstmext.backends.codegen.literals import quoted
 from lstmext.backends.codegen.operations import Functions, PassWriter
 from lstmext.backends.codegen.placement import Placement, Rows
 from lstmext.backends.codegen.rendering import helpers_for, indented, mentions, render, template
-from lstmext.backends.codegen.weights import PANEL, TILE, Weights
+from lstmext.backends.codegen.weights import PANEL, TILE, WeightArrays
 from lstmext.backends.codegen.weights_file import WeightsFile
 from lstmext.errors import InputError
 from lstmext.ir.program import Pass, Program
@@ -37,7 +37,7 @@ def write_program(
 
 def _write_code(
     program: Program, name: str, max_steps: int, weights_file: bool
-) -> tuple[dict[str, object], dict[str, str], Weights]:
+) -> tuple[dict[str, object], dict[str, str], WeightArrays]:
     """The templates' values, the sections of the source that depend on the model, and its weights."""
     interface = Interface(program, name, max_steps)
     places = Placement(program, interface, weights_file)

@@ -7,7 +7,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.backends.codegen.literals import applied, clipped, literal
 from lstmext.backends.codegen.session import Session
-from lstmext.backends.codegen.weights import PANEL, Weights, padded, round_up
+from lstmext.backends.codegen.weights import PANEL, WeightArrays, padded, round_up
 from lstmext.ir.stages import Activation
 from lstmext.ir.stages.cell import NORM_EPSILON, Cell
 
@@ -15,7 +15,7 @@ UNIT_GRAIN = 8  # a gate then ends with a whole vector, or with half of the wide
 SMALL_UNITS = 48  # up to which a step's sums fit in the registers of AVX-512
 
 
-def cell_values(cell: Cell, owner: str, weights: Weights, session: Session, steps: int) -> dict[str, object]:
+def cell_values(cell: Cell, owner: str, weights: WeightArrays, session: Session, steps: int) -> dict[str, object]:
     """`steps` is the most that it is given at once."""
     units = round_up(cell.hidden_size, UNIT_GRAIN)
     columns, output_columns = round_up(cell.gates * units, PANEL), round_up(cell.output_size, PANEL)
@@ -40,7 +40,7 @@ def cell_values(cell: Cell, owner: str, weights: Weights, session: Session, step
     }
 
 
-def _add_weights(cell: Cell, owner: str, weights: Weights) -> dict[str, str | None]:
+def _add_weights(cell: Cell, owner: str, weights: WeightArrays) -> dict[str, str | None]:
     def by_gate(blocks: Array) -> Array:
         gates = np.split(blocks, len(blocks) // cell.hidden_size)
         return np.concatenate([padded(block, UNIT_GRAIN) for block in gates])

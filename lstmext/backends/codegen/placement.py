@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lstmext.backends.codegen.interface import Interface
 from lstmext.backends.codegen.session import Session
-from lstmext.backends.codegen.weights import PANEL, TILE, Weights, is_dots, round_up
+from lstmext.backends.codegen.weights import PANEL, TILE, WeightArrays, is_dots, round_up
 from lstmext.ir.clocks import ONCE, Clock
 from lstmext.ir.program import Buffer, Part, Pass, Primitive, Product, Program, Read, Recur, Write
 
@@ -33,7 +33,7 @@ class Placement:
 
     def __init__(self, program: Program, interface: Interface, weights_file: bool, holds_y: bool = False) -> None:
         self._program, self._interface = program, interface
-        self.session, self.weights = Session(program), Weights(weights_file)
+        self.session, self.weights = Session(program), WeightArrays(weights_file)
         self.piece = TILE * (1 if program.parameter_count <= CACHED_WEIGHTS else 8)
         self.held_y = self._hold_y() if holds_y else None
         self._rows: dict[Buffer, Rows] = {}

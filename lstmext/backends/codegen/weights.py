@@ -31,7 +31,7 @@ def is_dots(op: Product) -> bool:
     return op.groups == 1 and outputs <= MOST_DOTS and inputs >= 4 * outputs
 
 
-class Weights:
+class WeightArrays:
     def __init__(self, in_file: bool) -> None:
         self.in_file = in_file
         self._arrays: dict[str, Array] = {}

@@ -50,7 +50,7 @@ class Whole:
 
 
 @dataclass(slots=True)
-class Call:
+class DeviceCall:
     queue: Queue
     dtype: np.dtype[Any]
     batch: int

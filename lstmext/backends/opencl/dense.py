@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.backends.opencl.call import Call
+from lstmext.backends.opencl.call import DeviceCall
 from lstmext.backends.opencl.device import Device, View
 from lstmext.backends.opencl.programs import Variant, specialise
 from lstmext.backends.opencl.tuning import Limits, dense_tile
 
 
-class Dense:
+class DeviceProduct:
     def __init__(self, device: Device, packed: Array, outputs: int, groups: int = 1, hop: int = 0) -> None:
         self._weights, self._groups, self._hop = device.constant(packed), groups, hop
         self._tiling = lru_cache(16)(partial(_tiling, device, packed.dtype, outputs))
 
-    def __call__(self, call: Call, steps: int, source: View, target: View) -> None:
+    def __call__(self, call: DeviceCall, steps: int, source: View, target: View) -> None:
         """The views are of the first group."""
         variant, tiles = self._tiling(steps * call.batch * self._groups)
         sizes = steps, call.batch, self._groups, self._hop

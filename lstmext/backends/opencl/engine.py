@@ -13,9 +13,9 @@ from lstmext.arrays import Array, on_device
 from lstmext.backends.cpu import Workspace
 from lstmext.backends.layouts import Form, Layout, Shape
 from lstmext.backends.opencl import discovery, pieces, transfer
-from lstmext.backends.opencl.call import Call, Clocks, Whole
+from lstmext.backends.opencl.call import Clocks, DeviceCall, Whole
 from lstmext.backends.opencl.device import NOWHERE, is_forked_child, refuse_forked_child, reporting
-from lstmext.backends.opencl.network import Network
+from lstmext.backends.opencl.network import DeviceProgram
 from lstmext.backends.opencl.pieces import Arguments
 from lstmext.backends.opencl.queues import Queue, queue_for
 from lstmext.backends.signature import Signature, alone_or_all
@@ -50,16 +50,16 @@ class DeviceSignature(Signature):
             raise InputError(f"out must be a contiguous {self.dtype} array of shape {shape}, but is {found}")
 
 
-class Engine:
+class OpenCLEngine:
     def __init__(self, program: Program) -> None:
         self.signature, self._widest = DeviceSignature(program), pieces.widest_step(program)
-        self._visiting = lru_cache(4)(partial(Network, program))  # the weights, in the contexts of the caller's arrays
+        self._visiting = lru_cache(4)(partial(DeviceProgram, program))  # a caller's context needs its own weights
         if is_forked_child():
             return  # a call will raise; an error in unpickling would kill a pool's worker and hang its parent
         device = discovery.chosen_device()
         with reporting(device.name.strip()):
             self._home = queue_for(discovery.own_queue(device))
-            self._network = Network(program, self._home.device)
+            self._network = DeviceProgram(program, self._home.device)
 
     def run(
         self,
@@ -174,7 +174,7 @@ class Engine:
             final = [transfer.empty(queue, shape, dtype) for shape in shapes]
             if layout.rows:
                 row_axis = 1 if layout.batch else None
-                call = Call(
+                call = DeviceCall(
                     queue,
                     dtype,
                     int(layout.rows),

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lstmext.backends.opencl.call import Call
-from lstmext.backends.opencl.dense import Dense
+from lstmext.backends.opencl.call import DeviceCall
+from lstmext.backends.opencl.dense import DeviceProduct
 from lstmext.backends.opencl.device import NOWHERE, Device
 from lstmext.backends.opencl.packing import pack_dense
 from lstmext.backends.opencl.plan import Task, is_move
@@ -20,7 +20,7 @@ from lstmext.ir import program as ir
 from lstmext.ir.clocks import Clock
 from lstmext.ir.unreachable import assert_never
 
-Launch = Callable[[Call], None]
+Launch = Callable[[DeviceCall], None]
 
 
 def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> Launch:
@@ -62,7 +62,7 @@ def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> 
 
 
 def _each_element(name: str, clock: Clock, target: ir.Part, sources: Sequence[ir.Part], *arguments: object) -> Launch:
-    def launch(call: Call) -> None:
+    def launch(call: DeviceCall) -> None:
         call.each_element(name, call.clocks.steps(clock), call.view(target), *map(call.view, sources), *arguments)
 
     return launch
@@ -79,7 +79,7 @@ def _each_group(
 ) -> Launch:
     variant = device.fit(lambda limits: specialise("groups", dtype, min(limits.group, REDUCING_GROUP)))
 
-    def launch(call: Call) -> None:
+    def launch(call: DeviceCall) -> None:
         groups = call.clocks.steps(clock) * call.batch * (op.source.width // size)
         views = call.view(op.target), call.view(op.source)
         call.queue.launch(variant, name, groups, call.batch, int(size), *views, *arguments)
@@ -88,12 +88,12 @@ def _each_group(
 
 
 def _product(device: Device, op: ir.Product, clock: Clock) -> Launch:
-    dense = Dense(device, pack_dense(op.weights.T, op.bias), len(op.weights), op.groups, op.hop)
+    dense = DeviceProduct(device, pack_dense(op.weights.T, op.bias), len(op.weights), op.groups, op.hop)
     source, target = op.source.columns(0, op.weights.shape[1]), op.target.columns(0, len(op.weights))
     return lambda call: dense(call, call.clocks.steps(clock), call.view(source), call.view(target))
 
 
-def _read(op: ir.Read, clock: Clock, fill: np.floating[Any], call: Call) -> None:
+def _read(op: ir.Read, clock: Clock, fill: np.floating[Any], call: DeviceCall) -> None:
     clocks, taps = call.clocks, op.taps
     is_plain = op.is_plain(clock)  # and so its padding may come from the source's
     lengths = (None, None) if is_plain else (clocks.lengths(clock), clocks.lengths(op.clock))
@@ -110,14 +110,14 @@ def _read(op: ir.Read, clock: Clock, fill: np.floating[Any], call: Call) -> None
     )
 
 
-def _keep_step(op: ir.Write, clock: Clock, call: Call) -> None:
+def _keep_step(op: ir.Write, clock: Clock, call: DeviceCall) -> None:
     target, earlier = call.view(op.target), call.whole.kept_steps.get(op, NOWHERE)
     timing = call.clocks.lengths(clock), call.clocks.steps(clock), int(op.step or 0)
     call.each_element("keep_step", 1, target, call.view(op.source), earlier, *timing)
     call.whole.kept_steps[op] = target
 
 
-def _recall(op: ir.Recall, clock: Clock, call: Call) -> None:
+def _recall(op: ir.Recall, clock: Clock, call: DeviceCall) -> None:
     steps, source, size = call.clocks.steps(clock), call.view(op.source), op.history * op.source.width
     before = call.memory0.columns(op.memory, size)
     call.each_element("recall", steps, call.view(op.target), source, before, None, 0, int(op.dilation))
@@ -126,7 +126,7 @@ def _recall(op: ir.Recall, clock: Clock, call: Call) -> None:
         call.each_element("recall", 1, after, source, before, call.clocks.lengths(clock), steps, 1)
 
 
-def _accumulate(op: ir.Accumulate, within: ir.Pass, call: Call) -> None:
+def _accumulate(op: ir.Accumulate, within: ir.Pass, call: DeviceCall) -> None:
     before, after = (memory.columns(op.memory, op.source.width) for memory in (call.memory0, call.memory))
     views = map(call.view, (op.source, op.target, op.final))
     timing = call.clocks.lengths(within.clock), call.clocks.steps(within.clock), int(within.backward)

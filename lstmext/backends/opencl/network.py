@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.backends.opencl.call import Call
+from lstmext.backends.opencl.call import DeviceCall
 from lstmext.backends.opencl.device import NOWHERE, Device, View
 from lstmext.backends.opencl.launches import Launch, make_launch
 from lstmext.backends.opencl.plan import Homes, Task, lives, plan
@@ -27,7 +27,7 @@ class _Moment(NamedTuple):
     dying: list[Buffer]
 
 
-class Network:
+class DeviceProgram:
     def __init__(self, program: Program, device: Device) -> None:
         dtype = np.dtype(program.dtype)
         if dtype == np.float64 and not device.has_float64:
@@ -50,7 +50,7 @@ class Network:
             moments = zip(groups, lives(groups, homes), strict=True)
             self._plans[wants_y] = [_Moment(launch_of(one), one[0].op.stage, *life) for one, life in moments], homes
 
-    def run(self, call: Call, x: Sequence[View], y: Sequence[View], profile: Array | None) -> None:
+    def run(self, call: DeviceCall, x: Sequence[View], y: Sequence[View], profile: Array | None) -> None:
         """Queue the call. Without y, only the state is made."""
         moments, call.homes = self._plans[bool(y)]
         views = call.views = self._constants.copy()

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.backends.opencl.programs import NUMBERS, Constant
+from lstmext.backends.opencl.programs import NUMBERS, MacroValue
 from lstmext.backends.opencl.tuning import DENSE_SIDE, WIDEST_STEP_TILE, divide_up, has_second_product
 from lstmext.ir.stages.cell import GATES, NORM_EPSILON, Cell
 
@@ -53,7 +53,7 @@ def pack_inputs(cell: Cell) -> Array:
     return pack_dense(_by_unit(cell, cell.input_weights, _places(cell)), _by_unit(cell, bias, _places(cell)))
 
 
-def pack_cell(cell: Cell) -> tuple[Array, dict[str, Constant]]:
+def pack_cell(cell: Cell) -> tuple[Array, dict[str, MacroValue]]:
     """The cell's buffer, and the constants of cell.cl that say where its parts are."""
     width, places = 4 * WIDEST_STEP_TILE, _places(cell)
     recurrent, projection, late_bias = cell.recurrent_weights, cell.projection, _by_unit(cell, cell.bias, places)
@@ -77,7 +77,7 @@ def pack_cell(cell: Cell) -> tuple[Array, dict[str, Constant]]:
     return packed, dict(zip([*parts, "CELL_STRIDE"], starts, strict=True))
 
 
-def options_of(cell: Cell) -> dict[str, Constant]:
+def options_of(cell: Cell) -> dict[str, MacroValue]:
     """The other constants of cell.cl. They decide where the parts are."""
     width = 4 * WIDEST_STEP_TILE
     return {

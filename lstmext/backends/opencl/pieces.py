@@ -24,7 +24,7 @@ class Arguments(NamedTuple):
     state: Sequence[Any]  # h, c and the memory, each of which may be None
 
 
-Run = Callable[[Arguments], tuple[list[Any], list[Any]]]  # gives each y and the state, on the device
+RunPiece = Callable[[Arguments], tuple[list[Any], list[Any]]]  # gives each y and the state, on the device
 
 
 def widest_step(program: Program) -> int:
@@ -33,7 +33,7 @@ def widest_step(program: Program) -> int:
 
 
 def run_from_the_host(
-    run: Run, signature: Signature, widest: int, batch_first: bool, given: Arguments
+    run: RunPiece, signature: Signature, widest: int, batch_first: bool, given: Arguments
 ) -> tuple[list[Array], list[Array]]:
     layout, (h, c, memory) = given.layout, given.state
     most = max(1, tuning.RUN_BYTES // (max(1, layout.rows) * widest * signature.dtype.itemsize))

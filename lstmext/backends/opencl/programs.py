@@ -12,7 +12,7 @@ from lstmext.ir.program import Anchor
 from lstmext.ir.stages import FUNCTIONS, Activation, Operation
 from lstmext.ir.stages.cell import CellKind
 
-Constant = bool | int | float | Activation
+MacroValue = bool | int | float | Activation
 
 # The kernels know each of these words by its capitals.
 NUMBERS = {
@@ -40,10 +40,10 @@ def in_type(dtype: np.dtype[Any], value: float) -> Any:
         return dtype.type(value)
 
 
-def specialise(files: str, dtype: np.dtype[Any], group: int, **constants: Constant) -> Variant:
+def specialise(files: str, dtype: np.dtype[Any], group: int, **constants: MacroValue) -> Variant:
     """`files` are the .cl files that follow common.cl, and `group` is the size of a work-group."""
 
-    def literal(value: Constant) -> str:
+    def literal(value: MacroValue) -> str:
         if isinstance(value, Activation):
             return f"{value.function.upper()}, {literal(float(value.alpha))}, {literal(float(value.beta))}"
         if not isinstance(value, float):

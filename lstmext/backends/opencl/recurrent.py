@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmext.backends.opencl import tuning
-from lstmext.backends.opencl.call import Call
-from lstmext.backends.opencl.dense import Dense
+from lstmext.backends.opencl.call import DeviceCall
+from lstmext.backends.opencl.dense import DeviceProduct
 from lstmext.backends.opencl.device import NOWHERE, Device, Memory, View
 from lstmext.backends.opencl.packing import options_of, pack_cell, pack_inputs
 from lstmext.backends.opencl.programs import Variant, specialise
@@ -53,7 +53,7 @@ class Directions:
         self._ops, self._cell, self._clock, self._device = ops, cells[0], clock, device
         packed, places = zip(*map(pack_cell, cells), strict=True)
         self._weights = device.constant(np.concatenate(packed))
-        self._inputs = [Dense(device, pack_inputs(cell), 4 * cell.hidden_size) for cell in cells]
+        self._inputs = [DeviceProduct(device, pack_inputs(cell), 4 * cell.hidden_size) for cell in cells]
         backward = sum(cell.backward << place for place, cell in enumerate(cells))
         self._constants = options_of(cells[0]) | places[0] | {"BACKWARD": backward, "DIRECTIONS": len(cells)}
         self._variants: dict[tuple[tuning.Tile | None, int], Variant] = {}
@@ -91,7 +91,7 @@ class Directions:
         sizes["UNITS_EACH"] = 1 if cell.norm_weights is None else divide_up(cell.hidden_size, group)
         return self._variants.setdefault(key, specialise(files, cell.bias.dtype, group, **self._constants, **sizes))
 
-    def __call__(self, call: Call) -> None:
+    def __call__(self, call: DeviceCall) -> None:
         ops, cell = self._ops, self._cell
         h0, c0, h, c = [state.from_step(ops[0].index) for state in (call.h0, call.c0, call.h, call.c)]
         if ops[0].memory is not None:
@@ -114,7 +114,7 @@ class Directions:
                 if final:
                     call.each_element("copy", 1, call.view(final), state.from_step(place))
 
-    def _start(self, call: Call, given: View, computed: Sequence[Part | None], width: int) -> View:
+    def _start(self, call: DeviceCall, given: View, computed: Sequence[Part | None], width: int) -> View:
         """The h or c to start from: the computed one, unless a row has started."""
         if not any(computed):
             return given
@@ -124,7 +124,7 @@ class Directions:
             call.each_element("start", 1, chosen.from_step(place), call.view(part), given.from_step(place), *started)
         return chosen
 
-    def _runs(self, call: Call) -> Iterator[_Run]:
+    def _runs(self, call: DeviceCall) -> Iterator[_Run]:
         """Projects each run's inputs before yielding it. Even a call of no steps has one, which copies the state."""
         ops, steps, lengths = self._ops, call.clocks.steps(self._clock), call.clocks.lengths(self._clock)
         views = call.view(ops[0].mask), call.view(ops[0].target), call.view(ops[-1].target)
@@ -141,7 +141,7 @@ class Directions:
             yield _Run(first, visits, steps, call.batch, self._weights, z.buffer, lengths, *views)
 
     def _step_by_step(
-        self, call: Call, variant: Variant, tile: tuning.Tile, h0: View, c0: View, h: View, c: View
+        self, call: DeviceCall, variant: Variant, tile: tuning.Tile, h0: View, c0: View, h: View, c: View
     ) -> None:
         cell, directions, queue = self._cell, len(self._ops), call.queue
         hidden, outputs = cell.hidden_size, cell.output_size

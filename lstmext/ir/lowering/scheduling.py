@@ -30,7 +30,7 @@ class OpenPass:
 
 
 @dataclass(eq=False)
-class Origin:
+class FeatureOrigin:
     """Where some features are made: in a pass, whose result is stored only if another wants it, or in no pass."""
 
     home: OpenPass | None = None
@@ -42,7 +42,7 @@ class Origin:
 
 
 class Piece(NamedTuple):
-    origin: Origin
+    origin: FeatureOrigin
     column: int
     width: int
 
@@ -79,7 +79,7 @@ def side_by_side(clock: Clock, values: Iterable[Features]) -> Features:
 
 
 def in_store(clock: Clock, part: Part, ready: int = 0, **details: Any) -> Features:
-    return Features(clock, (Piece(Origin(stored=part, ready=ready, **details), 0, part.width),))
+    return Features(clock, (Piece(FeatureOrigin(stored=part, ready=ready, **details), 0, part.width),))
 
 
 class Schedule:
@@ -146,7 +146,7 @@ class Schedule:
     def result(self, where: OpenPass, width: int) -> tuple[Part, Features]:
         """A new run buffer, and the value that it will hold."""
         part = Buffer("run", width, where.clock).whole
-        return part, Features(where.clock, (Piece(Origin(where, part), 0, width),))
+        return part, Features(where.clock, (Piece(FeatureOrigin(where, part), 0, width),))
 
     def fetch(self, where: OpenPass, value: Features, may_be_constant: bool = False) -> Part:
         """The value in one part of a run buffer of this pass."""
@@ -171,7 +171,7 @@ class Schedule:
         if len(value.pieces) == 1:
             return value
         where = self.place(value.clock, [value])
-        return Features(value.clock, (Piece(Origin(where, self.fetch(where, value)), 0, value.width),))
+        return Features(value.clock, (Piece(FeatureOrigin(where, self.fetch(where, value)), 0, value.width),))
 
     def tap(self, value: Features, clock: Clock, taps: Taps) -> Features:
         """Other steps of the value than each step's own, side by side."""
@@ -207,7 +207,7 @@ class Schedule:
             ready = max(ready, where.phase + 1)
         return ready
 
-    def _store(self, origin: Origin) -> Origin:
+    def _store(self, origin: FeatureOrigin) -> FeatureOrigin:
         if not origin.stored:
             assert origin.home and origin.live
             origin.stored = Buffer("between", origin.live.width, origin.home.clock).whole

@@ -107,7 +107,7 @@ class Translator:
             case _:
                 assert_never(stage)
 
-    def _source(self, place: int, stage: stages.Source, reads: Sequence[Features], clock: Clock) -> Features:
+    def _source(self, place: int, stage: stages.SourceStage, reads: Sequence[Features], clock: Clock) -> Features:
         schedule, given = self._schedule, self._spec.nodes[place].reads
         match stage:
             case stages.Input():

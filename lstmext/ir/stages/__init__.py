@@ -26,10 +26,10 @@ from lstmext.ir.stages.values import Kind, Value
 from lstmext.ir.stages.windows import Convolution, Pool, Window
 
 AnyMask = Mask | LengthMask
-Source = Input | Constant | Embedding | AnyMask
+SourceStage = Input | Constant | Embedding | AnyMask
 Stepwise = Activation | Dense | Scale | LayerNorm | L2Norm | Softmax | Reduce | Select | Join | Concatenate
 Temporal = Crop | Pad | Reverse | TimeSoftmax | Step | Total | Flatten | Unflatten | Repeat
-Stage = Source | Stepwise | Temporal | Convolution | Pool | Recurrent | Final
+Stage = SourceStage | Stepwise | Temporal | Convolution | Pool | Recurrent | Final
 
 __all__ = [
     "FINAL",
@@ -71,7 +71,7 @@ __all__ = [
     "Scale",
     "Select",
     "Softmax",
-    "Source",
+    "SourceStage",
     "Stage",
     "Step",
     "TimeSoftmax",

@@ -13,7 +13,7 @@ from lstmext.ir.stages.values import BaseStage, Reach, Value, numbers, one_seque
 from lstmext.records import record
 
 Merge = Literal["concat", "sum", "multiply", "average"]
-Read = TypeVar("Read")
+Operand = TypeVar("Operand")
 
 
 @record(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Recurrent(BaseStage):
         """Of each cell's "h" or "c"."""
         return [cell.output_size if part == "h" else cell.hidden_size for cell in self.cells]
 
-    def operands(self, reads: Sequence[Read]) -> tuple[Read, Read | None, dict[str, Read]]:
+    def operands(self, reads: Sequence[Operand]) -> tuple[Operand, Operand | None, dict[str, Operand]]:
         """x, the mask, and the initial "h" and "c" that it is given."""
         states = reads[2 if self.masked else 1 :]
         return reads[0], reads[1] if self.masked else None, dict(zip(self.starts, states, strict=True))
