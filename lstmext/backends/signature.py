@@ -49,6 +49,7 @@ class Signature:
         self.batch_first = bool(program.batch_first)
         h, c = program.initial_h, program.initial_c
         self.stored_state = None if h is None or c is None else (h, c)
+        self.has_own_start = self.stored_state is not None or program.needs_state
         # Backward cells start from a given state as they do in any framework, but no other stage that looks ahead can.
         self.ends_sequences = bool(program.looks_ahead) and (
             not program.only_cells_look_ahead or program.implied_memory is None

@@ -1,5 +1,3 @@
-#include "table.h"
-
 #define REAL_BITS 64
 #define KERNEL(name) lstmext_##name##_f64_generic
 #include "isa_generic.h"

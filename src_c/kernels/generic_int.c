@@ -1,5 +1,3 @@
-#include "table.h"
-
 #define REAL_BITS 32
 #define KERNEL(name) lstmext_##name##_generic
 #include "isa_generic.h"

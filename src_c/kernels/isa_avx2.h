@@ -1,9 +1,6 @@
 /* AVX2 with FMA: 16 registers of 32 bytes. */
 #include <immintrin.h>
 
-#ifndef X86_EXTRAS
-#define X86_EXTRAS ""
-#endif
 #define X86_TARGET "avx2,fma" X86_EXTRAS
 #define VEC_BYTES 32
 #define ACCUMULATORS 12

@@ -7,9 +7,6 @@
 typedef simde__m512i x86_ints;
 #else
 #include <immintrin.h>
-#ifndef X86_EXTRAS
-#define X86_EXTRAS ""
-#endif
 #define X86_TARGET "avx512f,avx512bw,avx2,fma" X86_EXTRAS
 #define X86_PREFIX _mm512_
 typedef __m512i x86_ints;

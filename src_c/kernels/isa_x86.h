@@ -1,4 +1,7 @@
 /* What the x86 families share. Only code after the pragma may use X86_TARGET's instructions. */
+#ifndef X86_EXTRAS
+#define X86_EXTRAS ""
+#endif
 #define PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
 #define PRAGMA(...) PRAGMA_TEXT(__VA_ARGS__)
 #if defined(__clang__)

@@ -3,7 +3,7 @@
 
 INLINE real sum_of(const real *x, size_t count) {
     vec sums = {0};
-    for (size_t at = 0; at < count; at += LANES) sums += vec_first(vec_load(x + at), count - at, 0);
+    for (size_t at = 0; at < count; at += LANES) sums += vec_first(vec_load(x + at), count - at);
     return vec_total(sums);
 }
 
@@ -38,7 +38,7 @@ static void normalize_row(const real *x, real *y, size_t width, const real *weig
     const real mean = sum_of(x, width) / (real)width;
     vec squares = {0};
     for (size_t at = 0; at < width; at += LANES) {
-        const vec offset = vec_first(vec_load(x + at) - mean, width - at, 0);
+        const vec offset = vec_first(vec_load(x + at) - mean, width - at);
         squares = vec_fma(offset, offset, squares);
     }
     const real scale = (real)(1 / __builtin_sqrt((double)vec_total(squares) / (double)width + epsilon));
@@ -60,7 +60,7 @@ static void softmax_row(const real *x, real *y, size_t width, bool logarithm) {
     vec sums = {0};
     for (size_t at = 0; at < width; at += LANES) {
         const vec shifted = vec_load(x + at) - top, power = vec_decay_plus(shifted, 0);
-        sums += vec_first(power, width - at, 0);
+        sums += vec_first(power, width - at);
         vec_store(y + at, logarithm ? shifted : power);
     }
     const real sum = vec_total(sums), log_sum = logarithm ? (real)__builtin_log(sum) : 0;

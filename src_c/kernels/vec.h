@@ -74,11 +74,11 @@ INLINE vec_bits vec_lane_numbers(void) {
     return numbers;
 }
 
-/* The first `count` lanes of x, and `rest` in the others. */
-INLINE vec vec_first(vec x, size_t count, real rest) {
+/* The first `count` lanes of x, and zeros in the others. */
+INLINE vec vec_first(vec x, size_t count) {
     static const real lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     if (count >= LANES) return x;
-    return VEC_WHERE(vec_load(lane_numbers) < vec_splat((real)count), x, vec_splat(rest));
+    return VEC_WHERE(vec_load(lane_numbers) < vec_splat((real)count), x, vec_splat(0));
 }
 
 INLINE real vec_total(vec x) {

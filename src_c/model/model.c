@@ -174,9 +174,7 @@ static bool build_op(lstmext_model *model, lstmext_pass *pass, lstmext_op *op, c
     case LSTMEXT_NORMALIZE:
         return (op->norm.weights = lstmext_keep_bytes(model, arrays->weights.values, spec->size * size)) &&
                (op->norm.bias = lstmext_keep_bytes(model, arrays->bias, spec->size * size));
-    case LSTMEXT_RECALL:
-        reserve_memory(model, op, 1, (taps->size - 1) * (size_t)taps->dilation * width);
-        return true;
+    case LSTMEXT_RECALL: reserve_memory(model, op, 1, lstmext_history_of(op) * width); return true;
     case LSTMEXT_ACCUMULATE:
         reserve_memory(model, op, spec->operation == LSTMEXT_ADD ? 2 : 1, width);
         return true;

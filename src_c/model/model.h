@@ -86,6 +86,10 @@ struct lstmext_model {
     bool paired; /* some phase has two passes with cells */
 };
 
+static inline size_t lstmext_history_of(const lstmext_op *recall) {
+    return (recall->spec.taps.size - 1) * (size_t)recall->spec.taps.dilation;
+}
+
 static inline void *lstmext_offset(const lstmext_model *model, const void *data, size_t elements) {
     return (char *)data + elements * model->kernels->element_size;
 }

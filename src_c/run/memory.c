@@ -8,7 +8,7 @@ void lstmext_recall(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_ru
     const lstmext_model *model = sweep->lane->model;
     const lstmext_rows rings = lstmext_rows_at(model, sweep->lane->memory, 0, op->memory_at);
     const size_t bytes = op->spec.source.width * model->kernels->element_size;
-    const size_t dilation = (size_t)op->spec.taps.dilation, history = (op->spec.taps.size - 1) * dilation;
+    const size_t dilation = (size_t)op->spec.taps.dilation, history = lstmext_history_of(op);
     size_t oldest = sweep->visited % history;
     for (size_t step = 0, stacked = 0; step < run.steps;
          step++, oldest = oldest + 1 < history ? oldest + 1 : 0)

@@ -94,10 +94,6 @@ static void store_cell(const lstmext_sweep *sweep, const lstmext_op *op, size_t 
 
 /* ---- The other operations, a row at a time ---- */
 
-static size_t history_of(const lstmext_op *op) {
-    return (op->spec.taps.size - 1) * (size_t)op->spec.taps.dilation;
-}
-
 static size_t padded_bytes(const lstmext_sweep *sweep, const lstmext_op *op) {
     return bytes_of(sweep, round_up(op->spec.source.width, sweep->lane->model->kernels->lanes));
 }
@@ -111,7 +107,8 @@ static void load_row(const lstmext_sweep *sweep, const lstmext_op *op, size_t pl
     }
     const char *from = memory_before(sweep, op, row);
     char *to = memory_in_lane(sweep, op, place);
-    lstmext_copy_vector(to, from, op->spec.primitive == LSTMEXT_RECALL ? history_of(op) * bytes : bytes);
+    lstmext_copy_vector(to, from,
+                        op->spec.primitive == LSTMEXT_RECALL ? lstmext_history_of(op) * bytes : bytes);
     if (op->spec.primitive == LSTMEXT_ACCUMULATE && op->spec.operation == LSTMEXT_ADD)
         lstmext_copy_vector(to + padded_bytes(sweep, op), from + bytes, bytes);
 }
@@ -124,7 +121,8 @@ static void store_row(const lstmext_sweep *sweep, const lstmext_op *op, size_t p
     if (op->spec.final[0].width)
         lstmext_copy_vector(stored_vector(sweep, op->spec.final[0], row), from, bytes);
     if (to && op->spec.primitive == LSTMEXT_RECALL) {
-        const size_t all = history_of(op) * bytes, newer = row->length % history_of(op) * bytes;
+        const size_t all = lstmext_history_of(op) * bytes,
+                     newer = row->length % lstmext_history_of(op) * bytes;
         lstmext_copy_vector(to, from + newer, all - newer);
         lstmext_copy_vector(to + all - newer, from, newer);
     } else if (to) {

@@ -13,6 +13,7 @@ from lstmext.ir.stages.cell import NORM_EPSILON, Cell
 
 UNIT_GRAIN = 8  # a gate then ends with a whole vector, or with half of the widest
 SMALL_UNITS = 48  # up to which a step's sums fit in the registers of AVX-512
+_LONE_GATES = ("input", "forget", "update", "reset")  # an output gate is applied with its tanh, in `_gated`
 
 
 def cell_values(cell: Cell, owner: str, weights: WeightArrays, session: Session, steps: int) -> dict[str, object]:
@@ -36,7 +37,9 @@ def cell_values(cell: Cell, owner: str, weights: WeightArrays, session: Session,
         "output_columns": output_columns,
         "projection_clip": cell.projection_clip and literal(cell.projection_clip),
         **_add_weights(cell, owner, weights),
-        **(_lstm_gates(cell, units) if cell.kind == "lstm" else _simple_gates(cell)),
+        **{f"{gate}_gate": applied(cell.gate_activation, gate, cell.gate_clip) for gate in _LONE_GATES},
+        "candidate": applied(cell.candidate_activation, "candidate", cell.gate_clip),
+        **(_lstm_gates(cell, units) if cell.kind == "lstm" else {}),
     }
 
 
@@ -77,8 +80,6 @@ def _lstm_gates(cell: Cell, units: int) -> dict[str, object]:
         "output_at": (cell.gates - 1) * units,
         "epsilon": literal(NORM_EPSILON),
         "cell_clip": cell.cell_clip and literal(cell.cell_clip),
-        **{f"{gate}_gate": applied(cell.gate_activation, gate, cell.gate_clip) for gate in ("input", "forget")},
-        "candidate": applied(cell.candidate_activation, "candidate", cell.gate_clip),
         "gated_candidate": _gated(cell, "input", cell.candidate_activation, clipped("candidate", cell.gate_clip)),
         "gated_cell": _gated(cell, "output", cell.output_activation, "cell"),
     }
@@ -89,10 +90,3 @@ def _gated(cell: Cell, gate: str, activation: Activation, value: str) -> str:
     if (cell.gate_activation.function, activation.function) == ("sigmoid", "tanh"):
         return f"gated_tanh({gate}, {value})"
     return f"{applied(cell.gate_activation, gate)} * {applied(activation, value)}"
-
-
-def _simple_gates(cell: Cell) -> dict[str, object]:
-    return {
-        **{f"{gate}_gate": applied(cell.gate_activation, gate, cell.gate_clip) for gate in ("update", "reset")},
-        "candidate": applied(cell.candidate_activation, "candidate", cell.gate_clip),
-    }

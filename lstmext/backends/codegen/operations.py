@@ -84,10 +84,8 @@ class PassWriter:
             case ir.Combine():
                 self._combine(op)
             case ir.ReduceGroups():
-                sizes, sums = (
-                    {key: getattr(op, key) for key in ("groups", "hop", "size", "inner")},
-                    op.operation == "sum",
-                )
+                sizes = {key: getattr(op, key) for key in ("groups", "hop", "size", "inner")}
+                sums = op.operation == "sum"
                 self._stepwise("reduce_groups", op, op.operation, sums=sums, sums_a_row=sums and op.inner == 1, **sizes)
             case ir.Normalize():
                 self._normalize(op)

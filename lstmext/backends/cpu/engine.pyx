@@ -144,7 +144,7 @@ cdef class Engine:
         for number, given in enumerate(program.inputs):
             self.tokens[number] = given.tokens
         self.takes_plain_arrays = not any([given.tokens or given.inner for given in program.inputs])
-        self.has_own_start = signature.stored_state is not None or program.needs_state
+        self.has_own_start = signature.has_own_start
         self.carries_memory = program.carries_memory
         self.has_plain_state = not (program.carries_memory or signature.ends_sequences)
         self.row_flops = sum(program.flops(dict.fromkeys(program.clocks, 1))) + FLOPS_PER_CELL * max(program.cells, 1)
@@ -219,7 +219,7 @@ cdef class Engine:
             return deliver(outputs, out)
 
         if stream.backup is None:
-            stream.backup = tuple([like(part) for part in stream._state])
+            stream.backup = tuple([np.empty(part.shape, part.dtype) for part in stream._state])
         copy_rows(stream.backup, stream._state, chosen, count)
         try:
             self.execute_until_signal(&call, stream._workspace, stream._threads, stream.raised)
@@ -384,10 +384,6 @@ cdef void start_call(lstmext_call *call, lstmext_input *xs, inputs, Frame frame)
 cdef void leave_state_in(lstmext_call *call, tuple state) noexcept:
     call.h, call.c = cnp.PyArray_DATA(<cnp.ndarray> state[0]), cnp.PyArray_DATA(<cnp.ndarray> state[1])
     call.memory = cnp.PyArray_DATA(<cnp.ndarray> state[2]) if len(state) > 2 else NULL
-
-
-cdef cnp.ndarray like(cnp.ndarray array):
-    return cnp.PyArray_EMPTY(array.ndim, array.shape, cnp.PyArray_TYPE(array), 0)
 
 
 cdef size_t read_threads(threads) except 0:

@@ -143,8 +143,7 @@ class OpenCLEngine:
     def _read_state(self, queue: Queue, state: Any, layout: Layout) -> Sequence[Any]:
         signature = self.signature
         if state is None:
-            has_own_start = signature.stored_state or signature.program.needs_state
-            return signature.default_state(layout.batch) if has_own_start else (None, None)
+            return signature.default_state(layout.batch) if signature.has_own_start else (None, None)
         ready = isinstance(state, tuple | list) and all(transfer.is_ready(x, queue, signature.dtype) for x in state)
         fits = ready and [part.shape for part in state] == [layout.h, layout.c]
         return state if fits else signature.convert_state(state, layout.batch)

@@ -1,6 +1,6 @@
 """Every stage. Each states its own shape rule, its reach in time and its description."""
 
-from lstmext.ir.stages.cell import GATES, NORM_EPSILON, Cell, CellKind
+from lstmext.ir.stages.cell import Cell, CellKind
 from lstmext.ir.stages.recurrent import FINAL, Final, Merge, Recurrent
 from lstmext.ir.stages.sources import Constant, Embedding, Input, LengthMask, Mask
 from lstmext.ir.stages.stepwise import (
@@ -34,10 +34,8 @@ Stage = SourceStage | Stepwise | Temporal | Convolution | Pool | Recurrent | Fin
 __all__ = [
     "FINAL",
     "FUNCTIONS",
-    "GATES",
     "IDENTITY",
     "LAST",
-    "NORM_EPSILON",
     "SIGMOID",
     "TANH",
     "Activation",
