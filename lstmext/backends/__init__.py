@@ -34,7 +34,7 @@ class Engine(Protocol):
         wants_memory: bool = True,
         profile: Array | None = None,
     ) -> tuple[Any, Any]:
-        """y and a State, from a user's arguments, none of which is changed but `out`.
+        """Return y and a State. The arguments are a user's, unchecked, and none is changed but `out`.
 
         A caller that drops the State may leave the memory out of it, which saves copying that for every row.
         `profile` gains the nanoseconds of each of the program's stages, and then each clock's steps in all rows.
@@ -42,7 +42,7 @@ class Engine(Protocol):
 
 
 def choose_backend(backend: str, dtype: str, is_quantised: bool = False) -> str:
-    """Opens no device."""
+    """Check the name, and return the back end that it stands for. This opens no device."""
     if backend not in BACKENDS:
         raise InputError(f"backend is {backend!r}, but must be one of {listed(BACKENDS)}")
     if backend == "opencl":

@@ -36,7 +36,7 @@ class Layout(NamedTuple):
         return self.batch[0] if self.batch else 1
 
     def count(self, clock: Clock, lengths: Sequence[Array | None] = ()) -> Any:
-        """A clock's steps for the whole of x; or an array of them by row, if it follows any of these lengths."""
+        """Return a clock's steps, or an array of them by row if the clock follows an input that has `lengths`."""
         if clock.input is None:
             return clock.offset
         given = lengths[clock.input] if lengths and not clock.padded else None
@@ -48,7 +48,7 @@ def features_of(port: Port) -> Shape:
 
 
 def label(letter: str, number: int, count: int) -> str:
-    """x alone, or x0, x1 and so on."""
+    """Return the name of one of `count` ports: x if it is alone, and otherwise x0, x1 and so on."""
     return letter if count == 1 else f"{letter}{number}"
 
 
@@ -71,7 +71,7 @@ def _layout(program: Program, batch: Shape, steps: tuple[int, ...], batch_first:
 
 
 def of_call(program: Program, shapes: Sequence[Shape], asked: bool | None) -> Layout:
-    """`asked` is the call's own `batch_first`."""
+    """Check the shapes of a call's inputs, and return its layout. `asked` is the call's own `batch_first`."""
     batch_first = bool(program.batch_first) if asked is None else asked
     batches, steps = [], []
     for number, (given, shape) in enumerate(zip(program.inputs, shapes, strict=True)):
@@ -95,7 +95,7 @@ def of_call(program: Program, shapes: Sequence[Shape], asked: bool | None) -> La
 
 
 def _check_layout_is_known(program: Program, number: int, shape: Shape) -> None:
-    """For an input that has both a batch and a time axis."""
+    """Refuse an input with a batch axis and a time axis, if the model can't tell which axis is which."""
     name = label("x", number, len(program.inputs))
     if program.batch_first is None:
         raise InputError(
@@ -112,7 +112,7 @@ def _check_layout_is_known(program: Program, number: int, shape: Shape) -> None:
 
 
 def of_step(program: Program, shapes: Sequence[Shape], rows: int) -> Layout:
-    """One step of a stream, whose arrays have no time axis."""
+    """Return the layout of one step of a stream, whose arrays have no time axis."""
     batch = () if rows == 1 and shapes[0] == features_of(program.inputs[0].port) else (rows,)
     layout = _layout(program, batch, (1,) * len(shapes), False, False)
     for number, (shape, form) in enumerate(zip(shapes, layout.x, strict=True)):
@@ -127,7 +127,7 @@ def of_step(program: Program, shapes: Sequence[Shape], rows: int) -> Layout:
 
 
 def check_chunk(layout: Layout, rows: int, are_chosen: bool) -> None:
-    """A chunk has a row for each of a stream's, or for each that is chosen."""
+    """Check that a chunk has a row for each of the stream's rows, or for each chosen one."""
     if layout.rows != rows:
         shapes = tuple(form.shape for form in layout.x)
         raise InputError(

@@ -24,7 +24,7 @@ NOT_A_TOKEN = np.iinfo(np.int64).min
 
 
 def tokens(name: str, value: Any) -> Array:
-    """A private int64 copy. What is not a whole number becomes NOT_A_TOKEN, which is an error unless it is padding."""
+    """Return a private int64 copy. A non-integer becomes NOT_A_TOKEN, which is an error unless it lies in padding."""
     array = real_array(name, value, InputError)
     if array.dtype.kind == "i":
         return array.astype(np.int64, order="C")
@@ -34,7 +34,7 @@ def tokens(name: str, value: Any) -> Array:
 
 
 def alone_or_all(parts: Sequence[Any]) -> Any:
-    """As users see inputs and outputs: one stays plain, and several are a tuple."""
+    """Return inputs or outputs as users see them: one stays plain, and several are a tuple."""
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
@@ -55,8 +55,8 @@ class Signature:
             not program.only_cells_look_ahead or program.implied_memory is None
         )
         self._timed = [one.port.kind != "vector" for one in program.inputs]
-        self.layout = lru_cache(256)(partial(layouts.of_call, program))  # of (the shapes of x, the call's batch_first)
-        self.step_layout = partial(layouts.of_step, program)  # of (the shapes of x, the stream's rows)
+        self.layout = lru_cache(256)(partial(layouts.of_call, program))  # takes the shapes of x, and batch_first
+        self.step_layout = partial(layouts.of_step, program)  # takes the shapes of x, and the stream's rows
 
     def is_batch_first(self, asked: bool | None) -> bool:
         return self.batch_first if asked is None else bool(check_flag("batch_first", asked))
@@ -83,7 +83,7 @@ class Signature:
         raise InputError(f"this model has {len(names)} inputs, but {name} {found}; pass a tuple of ({listed(names)})")
 
     def flat_shape(self, number: int, shape: Shape, timed: bool = True) -> Shape:
-        """An input's shape, with any inner axes that it has from the file made one."""
+        """Return an input's shape, with the inner axes that its file gave it merged into one axis of features."""
         port, inner = self.program.inputs[number][:2]
         fits_already = shape[-1:] == (port.width,) and len(shape) <= 2 + (timed and port.kind != "vector")
         return (
@@ -93,7 +93,7 @@ class Signature:
         )
 
     def convert_x(self, value: Any, timed: bool = True) -> tuple[Array, ...]:
-        """Each input in the compute type with its vectors contiguous, or as tokens. It is copied only if it must be."""
+        """Return each input as tokens, or in the compute type with contiguous vectors. It copies only if it must."""
         return tuple(self.convert_input(number, part, timed) for number, part in enumerate(self.each_input(value)))
 
     def convert_input(self, number: int, value: Any, timed: bool = True) -> Array:
@@ -107,7 +107,7 @@ class Signature:
         return x.astype(self.dtype, order="C")
 
     def convert_state(self, state: Any, batch: Shape) -> tuple[Array, Array]:
-        """(h, c) as contiguous arrays; `batch` is (B,), or () for a single sequence."""
+        """Return h and c as contiguous arrays. `batch` is (B,), or () for a single sequence."""
         if not isinstance(state, tuple | list) or len(state) != 2:
             found = f"{len(state)} items" if isinstance(state, tuple | list) else type(state).__name__
             raise InputError(f"state must be a pair (h, c), not {found}; the steps in each row go in lengths=")
@@ -121,7 +121,7 @@ class Signature:
         return parts[0], parts[1]
 
     def memory_in(self, state: Any, rows: int) -> Any:
-        """The checked memory that a state carries on with, or None for a new sequence. A device's stays there."""
+        """Return a state's checked memory, or None for a new sequence. Memory that is on a device stays there."""
         if not isinstance(state, State):
             return None
         way_out = "To start a new sequence from its h and c, pass tuple(state)"
@@ -140,7 +140,7 @@ class Signature:
         return np.require(real_array("the state's memory", memory, InputError), self.dtype, ["C", "A", "E"])
 
     def default_state(self, batch: Shape) -> tuple[Array, Array]:
-        """A fresh copy of the state to start from: the file's, or zeros."""
+        """Return a fresh copy of the state to start from: the file's, or zeros."""
         if self.program.needs_state:
             raise InputError(
                 "the file computes the initial state of a selected layer, in a part that is not selected; "
@@ -159,11 +159,11 @@ class Signature:
         return (h, c) if batch else (h[:, 0], c[:, 0])
 
     def default_memory(self, rows: int) -> Array | None:
-        """What the rows carry besides h and c before their first step, if there is anything."""
+        """Return what the rows carry besides h and c before their first step, or None if there is nothing."""
         return self.program.memory[None].repeat(rows, axis=0) if self.program.memory.size else None
 
     def convert_lengths(self, value: Any, layout: Layout, name: str = "lengths") -> tuple[Array | None, ...]:
-        """For each input, int64 of shape (B,), or None. One array serves every sequence, if they are equally long."""
+        """Return each input's lengths as (B,) int64, or None. One array may serve all sequences of equal steps."""
         timed = self._timed
         if len(timed) > 1 and _is_one_for_each(value, layout):
             found = tuple(self._lengths_of_each(self.each_input(value, name), layout, name))
@@ -190,7 +190,7 @@ class Signature:
         raise InputError(f"{name} holds {found}, but the embedding has tokens 0..{inputs[number].tokens - 1}")
 
     def each_out(self, out: Any, layout: Layout) -> Sequence[Any]:
-        """The checked array for each output."""
+        """Return the checked array for each output."""
         count = len(layout.y)
         if count > 1 and not (isinstance(out, tuple | list) and len(out) == count):
             raise InputError(f"this model has {count} outputs, so out must be a tuple of {count} arrays")
@@ -211,7 +211,7 @@ class Signature:
 
 
 def _is_one_for_each(lengths: Any, layout: Layout) -> bool:
-    """Rather than one for each row."""
+    """Return whether `lengths` has an entry for each input, rather than one for each row."""
     if not isinstance(lengths, tuple | list):
         return isinstance(lengths, Mapping)
     return any(part is None or np.ndim(part) for part in lengths) or (not layout.batch and len(lengths) > 1)

@@ -17,14 +17,14 @@ StoredStates = Mapping[Cell, tuple[Array, Array]]  # h and c, each (1 or B, widt
 
 
 class Builder:
-    """Nodes are named by their places. Those that no output needs are dropped at the end, so trying costs little."""
+    """Collects nodes, named by their places. `spec` drops those that no output needs, so a trial costs little."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.values: list[Value] = []
 
     def add(self, stage: Stage, *reads: int) -> int:
-        """The place of a node that gives the stage's result. It may be an earlier or a simpler one."""
+        """Return the place of a node that gives the stage's result, which may be an earlier or a simpler node."""
         limits.check("the number of stages, used or not", len(self.nodes) + 1, limits.MOST_STAGES_TRIED)
         node = Node(stage, reads)
         value = value_of(node, self.values)
@@ -50,7 +50,7 @@ class Builder:
         stored: StoredStates | None = None,
         also: Iterable[int] = (),
     ) -> Spec:
-        """`inputs` are in the caller's order. `also` are layers to keep for their state alone."""
+        """Finish the spec. `inputs` are in the caller's order, and `also` are layers to keep for their state alone."""
         outputs = list(outputs)
         needed = self.ancestors([*(output.node for output in outputs), *also])
         order = list(dict.fromkeys([*inputs, *sorted(needed, key=lambda at: (not self._is_input(at), at))]))
@@ -62,7 +62,7 @@ class Builder:
         return with_type_and_state(spec, stored or {})
 
     def ancestors(self, places: Iterable[int]) -> set[int]:
-        """These nodes, and all that they depend on."""
+        """Return these nodes, and all that they depend on."""
         found, waiting = set(), list(places)
         while waiting:
             if (place := waiting.pop()) not in found:
@@ -75,7 +75,7 @@ class Builder:
 
 
 def with_type_and_state(spec: Spec, stored: StoredStates) -> Spec:
-    """The cells' own weights decide the type, and a stored state of zeros counts as none."""
+    """Set the element type from the cells' weights, and add the stored state unless it is all zeros."""
     if any(cell.input_weights.dtype.type is np.float64 for cell in spec.cells):
         spec = replace(spec, dtype="float64")
     states = {index: stored[cell] for index, cell in enumerate(spec.cells) if cell in stored}
@@ -90,5 +90,5 @@ def with_type_and_state(spec: Spec, stored: StoredStates) -> Spec:
 
 
 def _without_repeats(rows: Array) -> Array:
-    """Rows that are all alike serve any batch size."""
+    """Keep one row if all are alike, because one row serves any batch size."""
     return rows[:1] if (rows == rows[:1]).all() else rows

@@ -46,7 +46,7 @@ def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None
 
 
 def _with_layout(spec: Spec, batch_first: bool | None) -> Spec:
-    """A user who gives the layout has also said that the features come last."""
+    """Set the layout. A user who gives one has also said that the features come last."""
     nodes = (
         Node(replace(stage, channels_first=False)) if isinstance(stage, Input) and not reads else Node(stage, reads)
         for stage, reads in spec.nodes

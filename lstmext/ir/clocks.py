@@ -13,7 +13,7 @@ from lstmext.records import record
 
 @record(frozen=True)
 class Clock:
-    """(n + offset) // stride steps, but at most `most`, where the input has n. None at all if n < least.
+    """Where the input has n steps, this counts (n + offset) // stride, but at most `most`, and none if n < least.
 
     Windows and crops of any depth compose to this form, so sequences whose clocks are equal always line up.
     """
@@ -26,7 +26,7 @@ class Clock:
     padded: bool = False  # n is all the steps of x, whatever the row's length
 
     def steps(self, n: Any) -> Any:
-        """For one n, or an array of them."""
+        """Return the clock's steps where the input has n. `n` may be an array of lengths."""
         if self.input is None:
             return self.offset
         steps = (n + self.offset) // self.stride * (n >= self.least)
@@ -35,7 +35,7 @@ class Clock:
         return np.minimum(steps, self.most) if isinstance(steps, np.ndarray) else min(steps, self.most)
 
     def then(self, offset: int, stride: int = 1) -> Clock:
-        """The clock of a stage that makes m > 0 steps into (m + offset) // stride."""
+        """Return the clock of a stage that makes m > 0 steps into (m + offset) // stride."""
         if self.input is None:
             return fixed(max(0, (self.offset + offset) // stride) if self.offset else 0)
         needed = max(1, stride - offset)
@@ -63,4 +63,4 @@ def fixed(steps: int) -> Clock:
     return Clock(None, steps)
 
 
-ONCE = fixed(1)  # a vector's
+ONCE = fixed(1)  # the clock of a vector

@@ -36,7 +36,7 @@ def check_shape(name: str, array: Any, shape: Shape) -> None:
 
 
 def check_matrix(name: str, matrix: Any, shape: Shape) -> None:
-    """For the weights of a product, which alone may be a `Quantised`."""
+    """Check the shape of a product's weights, which are the only arrays that may be `Quantised`."""
     if not isinstance(matrix, Quantised):
         return check_shape(name, matrix, shape)
     check_shape(name, matrix.values, shape)
@@ -45,7 +45,7 @@ def check_matrix(name: str, matrix: Any, shape: Shape) -> None:
 
 
 def quantised_weight(name: str, matrix: Quantised, precision: Precision | None) -> Quantised:
-    """A private copy of one that passed `check_matrix`, refusing any that could overflow the kernels' sums."""
+    """Return a private copy of a matrix that passed `check_matrix`. Refuse one that could overflow a kernel's sums."""
     if precision is None or matrix.values.dtype.name != precision:
         raise ModelError(f"{name} holds {matrix.values.dtype.name}, but the model's precision is {precision or 'full'}")
     limits.check(f"the number of inputs of {name} in {precision}", len(matrix.input_scales), MOST_INPUTS[precision])
@@ -67,7 +67,7 @@ def quantised_weight(name: str, matrix: Quantised, precision: Precision | None) 
 
 
 def _unchanging(array: Array) -> Array:
-    """In C order and this machine's byte order. Bytes that were read from a file can't change, and need no copy."""
+    """Return a read-only copy in C order and native byte order. An array over `bytes` can't change, and needs none."""
     is_private = isinstance(array.base, bytes) and array.flags.aligned
     array = array.astype(array.dtype.newbyteorder("="), order="C", copy=not is_private)
     array.flags.writeable = False
@@ -90,7 +90,7 @@ def check_count(name: str, value: object, least: int = 1, most: int = limits.MOS
 
 
 def is_number(value: object) -> bool:
-    """Finite in either compute type."""
+    """Return whether the value is a number that is finite in float32, and so in either compute type."""
     return isinstance(value, int | float) and abs(value) <= float(np.finfo(np.float32).max)
 
 

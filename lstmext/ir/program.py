@@ -66,7 +66,7 @@ class _Primitive:
         return [part.buffer for name, part in self.parts() if name != "target" and not name.startswith("final")]
 
 
-# Where step 0 of a Read begins, for a row with n steps in the source and m in the pass. With
+# An anchor says where step 0 of a Read begins, for a row with n steps in the source and m in the pass. With
 # short = max(0, (m - 1) * stride + (size - 1) * dilation + 1 - n):
 #   start: 0      end: n - m      last: n - 1      same: -(short // 2)      same_lower: -((short + 1) // 2)
 Anchor = Literal["start", "end", "last", "same", "same_lower"]
@@ -85,7 +85,7 @@ class Taps(NamedTuple):
 
 @record(frozen=True, eq=False)
 class Read(_Primitive):
-    """From a stored buffer to part of a run buffer. Tap k goes `k * pitch` columns after the target."""
+    """Copies from a stored buffer to part of a run buffer. Tap k goes `k * pitch` columns after the target."""
 
     source: Part
     target: Part
@@ -93,16 +93,16 @@ class Read(_Primitive):
     taps: Taps = field(default_factory=Taps)
     pitch: int = 0
     hop: int = 0  # step t reads t * hop columns further on
-    tokens: Part | None = None  # an input, whose steps are tapped instead, and choose rows of the source, a table
+    tokens: Part | None = None  # if given, this input is tapped instead, and chooses rows of the source, a table
 
     def is_plain(self, pass_clock: Clock) -> bool:
-        """Whether each step just reads that step."""
+        """Return whether each step of the pass reads the same step of the source, and nothing else."""
         return self.clock == pass_clock and self.taps == Taps() and not self.hop
 
 
 @record(frozen=True, eq=False)
 class Write(_Primitive):
-    """To part of an output or a `between` buffer: every step, or one, counted as in Python, to a vector."""
+    """Copies to part of an output or a `between` buffer. With `step`, a Python index, it copies that step alone."""
 
     source: Part
     target: Part
@@ -111,7 +111,7 @@ class Write(_Primitive):
 
 @record(frozen=True, eq=False)
 class Copy(_Primitive):
-    """The target may be part of a buffer."""
+    """Copies between run buffers. The target may be part of one."""
 
     source: Part
     target: Part
@@ -168,7 +168,7 @@ class ReduceGroups(_Primitive):
 
 @record(frozen=True, eq=False)
 class Normalize(_Primitive):
-    """Layer norm of each group of len(weights) features, in two passes."""
+    """Applies layer norm to each group of len(weights) features, taking the mean first and then the variance."""
 
     source: Part
     target: Part
@@ -179,7 +179,7 @@ class Normalize(_Primitive):
 
 @record(frozen=True, eq=False)
 class SoftmaxGroups(_Primitive):
-    """The softmax of each of `groups` equal parts, or its logarithm."""
+    """Takes the softmax, or its logarithm, of each of `groups` equal parts of the source."""
 
     source: Part
     target: Part
@@ -189,7 +189,7 @@ class SoftmaxGroups(_Primitive):
 
 @record(frozen=True, eq=False)
 class Recall(_Primitive):
-    """The steps t - (taps - 1) * dilation, ..., t - dilation, t, side by side. Only in a forward pass.
+    """Puts the steps t - (taps - 1) * dilation, ..., t - dilation, t side by side. Its pass must run forward.
 
     Its memory is the `history` steps before the call's first, oldest first.
     """
@@ -207,7 +207,7 @@ class Recall(_Primitive):
 
 @record(frozen=True, eq=False)
 class Accumulate(_Primitive):
-    """A running sum or maximum, in the pass's direction. NaN wins.
+    """Keeps a running sum or maximum, in the pass's direction. NaN wins.
 
     Its memory is the result so far, and then, for a sum, as many terms of Kahan's compensation, without which a long
     sequence's mean would drift. A term that is not finite counts as zero.
@@ -222,7 +222,7 @@ class Accumulate(_Primitive):
 
 @record(frozen=True, eq=False)
 class Recur(_Primitive):
-    """A cell, in a pass of its own direction. The target gets h at every step, hidden or not.
+    """Runs a cell, in a pass of the cell's direction. The target gets h at every step, masked or not.
 
     The initial and final parts are stored vectors. A cell that is not an LSTM ignores the given c, and leaves zeros.
     """
@@ -277,14 +277,14 @@ class Inlet(NamedTuple):
     port: Port
     inner: tuple[int, ...]  # a step's axes in the file
     tokens: int  # the size of the vocabulary, or zero
-    fewest_steps: int  # that leave every window and crop something
+    fewest_steps: int  # with fewer, some window or crop would give no steps
     channels_first: bool  # a square x could be in the file's own shape, so the call must give its layout
 
 
 class Outlet(NamedTuple):
     port: Port
-    clock: Clock  # its steps for the whole of x
-    filled: Clock  # how many of them a row keeps; the back end makes the rest zero, whatever was written
+    clock: Clock  # counts the output's steps, padding included
+    filled: Clock  # counts the steps that a row keeps; the back end makes the rest zero, whatever was written
 
 
 class Agreement(NamedTuple):
@@ -322,7 +322,7 @@ class Program:
     memory: Array  # (M,): all that a row carries from call to call besides h and c, as it is before the first
     implied_memory: Array | None  # what it is after some steps, if h and c are enough to tell
 
-    takes_lengths: bool  # they reach only a mask, and every other clock is padded
+    takes_lengths: bool  # the lengths reach only a mask, and every other clock is padded
     looks_ahead: str | None  # why it can't be run a piece at a time
     only_cells_look_ahead: bool
     needs_state: bool  # there is no default to start from
@@ -333,17 +333,17 @@ class Program:
 
     @property
     def carries_memory(self) -> bool:
-        """Whether a later call can carry on from an earlier one, and needs more than h and c for that."""
+        """Return whether a later call can carry on from an earlier one, and needs more than h and c for that."""
         return bool(self.memory.size) and not self.looks_ahead
 
     @property
     def is_summary(self) -> bool:
-        """Whether it gives one result for a whole sequence."""
+        """Return whether the size of every output is fixed, however long the inputs are."""
         return all(one.clock.input is None for one in self.outputs)
 
     @cached_property
     def clocks(self) -> tuple[Clock, ...]:
-        """All that a back end needs to work out."""
+        """Return every clock whose steps a back end has to work out for a call."""
         clocks = [ONCE, *(clock for output in self.outputs for clock in output[1:])]
         for one in self.passes:
             clocks += [one.clock, *(op.clock for op in one.ops if isinstance(op, Read))]
@@ -351,7 +351,7 @@ class Program:
 
     @cached_property
     def for_state(self) -> frozenset[Primitive]:
-        """The operations that the state depends on. A call that wants no y runs these alone."""
+        """Return the operations that the state depends on. A call that wants no y runs these alone."""
         ops: set[Primitive] = set()
         wanted: set[Buffer] = set()
         for op in reversed([op for one in self.passes for op in one.ops]):
@@ -362,7 +362,7 @@ class Program:
         return frozenset(ops)
 
     def flops(self, steps: dict[Clock, int]) -> list[int]:
-        """Of each stage's matrix products, given each clock's steps in all rows together."""
+        """Return the flops of each stage's matrix products, given each clock's steps in all rows together."""
         flops = [0] * len(self.stages)
         for one in self.passes:
             for op in one.ops:

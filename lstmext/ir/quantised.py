@@ -15,7 +15,7 @@ Precision = Literal["int16", "int8"]
 
 # int16 leaves a bit spare, since some kernels add an input to a weight.
 LARGEST = {"int8": 127, "int16": 16_383}
-# No sum of integer products is above the product of the two vectors' lengths, and 46,340 squared fits an int32.
+# A dot product is at most the product of the two vectors' lengths, and 46,340 squared fits an int32.
 LONGEST_VECTOR = 46_340
 # Past these, an int8 sum could overflow, and int16 values within that length would keep too few bits.
 MOST_INPUTS = {"int8": 1 << 17, "int16": 1 << 12}
@@ -59,7 +59,7 @@ class Quantised:
         return len(self.values)
 
     def reshape(self, *shape: int) -> Quantised:
-        """The first axis must stay as it is."""
+        """Reshape the values. The first axis must stay as it is, because the scales follow it."""
         return replace(self, values=self.values.reshape(shape))
 
     def widened(self) -> Array:
@@ -69,14 +69,14 @@ class Quantised:
 
 
 def repays(outputs: int, inputs: int, precision: Precision, units: int | None = None) -> bool:
-    """Whether a matrix should be narrow. `units` is the H of the cell that it belongs to, if any."""
+    """Return whether a matrix is worth quantising. `units` is the H of the cell that it belongs to, if any."""
     tiny = units is not None and units < FEWEST_UNITS
     fewest_inputs = FEWEST_INPUTS_OF_FEWER_UNITS if tiny else FEWEST_INPUTS
     return outputs >= FEWEST_OUTPUTS and fewest_inputs <= inputs <= MOST_INPUTS[precision]
 
 
 def narrowed(weights: Array, precision: Precision) -> Quantised | None:
-    """None if a weight or a scale is not a finite float32."""
+    """Quantise a matrix, or return None if a weight or a scale is not a finite float32."""
     matrix = weights.reshape(len(weights), -1)
     if not np.isfinite(matrix).all():
         return None
@@ -95,7 +95,7 @@ def narrowed(weights: Array, precision: Precision) -> Quantised | None:
 
 
 def _ratio(above: Array | int, below: Array) -> Array:
-    """In float64. Wherever `below` is zero, so is `above`."""
+    """Divide in float64, with 0 / 0 as 0. Wherever `below` is zero, `above` must be too."""
     return np.asarray(np.divide(above, np.where(below == 0, 1, below), dtype=np.float64))
 
 
@@ -108,5 +108,5 @@ def _steps(matrix: Array, precision: Precision) -> Array:
     steps = np.abs(matrix).max(axis=1) / LARGEST[precision]
     if precision == "int8":
         return np.asarray(steps)
-    rounding = math.sqrt(matrix.shape[1]) / 2  # the most that it can lengthen a row
+    rounding = math.sqrt(matrix.shape[1]) / 2  # the most that rounding can lengthen a row
     return np.asarray(np.maximum(steps, np.linalg.norm(matrix, axis=1) / (LONGEST_VECTOR - rounding)))

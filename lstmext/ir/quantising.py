@@ -1,4 +1,4 @@
-"""Gives a spec a precision: makes its matrices narrow, or wide again."""
+"""Gives a spec a precision: quantises its matrices, or turns them back into floats."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from lstmext.ir.spec import Node, Spec
 from lstmext.ir.stages import Cell, Convolution, Dense, Recurrent, Scale, Stage
 
 Matrix = Array | Quantised
-Change = Callable[[Any, int | None], Matrix]  # of a matrix, and the H of its cell if it has one
+Change = Callable[[Any, int | None], Matrix]  # takes a matrix, and the H of its cell if it has one
 
 
 def with_precision(spec: Spec, precision: Precision | None) -> Spec:
-    """`spec` comes from `checks.prepare`. One that has this precision already is left as it is, and keeps its bits."""
+    """Give a prepared spec this precision. A spec that has it already is returned as it is, and keeps its bits."""
     if spec.precision == precision:
         return spec
     wide = _widened(spec) if spec.precision else spec
@@ -29,7 +29,7 @@ def with_precision(spec: Spec, precision: Precision | None) -> Spec:
 
 
 def matrices_of(part: Stage | Cell) -> list[tuple[str, Matrix]]:
-    """Those that could be narrow, each with the name of its field."""
+    """Return the matrices that could be quantised, each with the name of its field."""
     if isinstance(part, Recurrent):
         return [pair for cell in part.cells for pair in matrices_of(cell)]
     if isinstance(part, Cell):
@@ -67,9 +67,9 @@ def _quantised(spec: Spec, precision: Precision) -> Spec:
 
 
 def _folded(spec: Spec) -> Spec:
-    """Nothing folds into integers later. An empty scaling stays behind, so that the stages keep their names.
+    """Fold scalings now, since none can be folded into integers. An empty Scale stays, so stages keep their names.
 
-    A scaling before a product stays. Unscaled, a large feature would round the small ones beside it to zero.
+    A scaling before a product stays, because a large unscaled feature would round the small ones beside it to zero.
     """
     nodes = (
         Node(Scale() if isinstance(old, Scale) and new is not old else new, reads)

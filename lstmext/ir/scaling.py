@@ -13,7 +13,7 @@ ROUGH_IN_FLOAT32 = 1700  # the offset, in scales, at which rounding x moves a sc
 
 
 def between_scalings(spec: Spec, before: Sequence[Sequence[Stage]], after: Sequence[Sequence[Stage]]) -> Spec:
-    """`before` has the stages for each input, and `after` those for each output."""
+    """Add the stages in `before` after each input, and those in `after` before each output."""
     nodes = list(spec.nodes[: len(spec.inputs)])
 
     def scaled(place: int, stages: Sequence[Stage]) -> int:
@@ -44,7 +44,7 @@ def _scaler_at(spec: Spec, place: int) -> Scale | None:
 
 
 def largest_offset(spec: Spec) -> float:
-    """Of any scaler, in its scales."""
+    """Return the largest offset of any of the user's scalers, as a multiple of that scaler's spread."""
     scalers = [(stage, stage.scale) for stage, _ in spec.nodes if isinstance(stage, Scale) and stage.is_scaler]
     ratios = [one.centre * scale for one, scale in scalers if one.centre is not None and scale is not None]
     ratios += [one.shift / scale for one, scale in scalers if one.shift is not None and scale is not None]
@@ -52,7 +52,7 @@ def largest_offset(spec: Spec) -> float:
 
 
 def in_scaled_units(spec: Spec, number: int, x: Array, y: Array) -> tuple[Array, Array]:
-    """An input and the first output as the network itself takes and gives them, with the features last."""
+    """Return an input and the first output as the network itself takes and gives them, with the features last."""
     if before := x_scaler(spec, number):
         x = (x - before.centre) * before.scale
         place = spec.readers[spec.readers[number][0]][0]

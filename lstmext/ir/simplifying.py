@@ -1,4 +1,4 @@
-"""Idioms that files spell in several stages, made one. Each keeps the results, and some let a model stream."""
+"""Merges idioms that files spell in several stages. Each merge keeps the results, and some let a model stream."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from lstmext.ir.stages import (
 
 
 def simplified(node: Node, nodes: Sequence[Node], values: Sequence[Value]) -> Node | int | None:
-    """A simpler node that gives the same, or the place of one that already does. The node has been checked."""
+    """Return a simpler node with the same result as this checked one, or the place of one that exists, or None."""
     stage, reads = node
     if not reads:
         return None
@@ -56,7 +56,7 @@ def simplified(node: Node, nodes: Sequence[Node], values: Sequence[Value]) -> No
 
 
 def _without_repeats(node: Node, nodes: Sequence[Node], values: Sequence[Value]) -> Node | None:
-    """Beside a sequence, a vector counts for every step already, however many there are."""
+    """Drop a Repeat beside a sequence, since a vector there already counts for every step."""
     reads = tuple(nodes[read].reads[0] if isinstance(nodes[read].stage, Repeat) else read for read in node.reads)
     beside_an_input = any(values[read].clock.input is not None for read in reads)
     return Node(node.stage, reads) if reads != node.reads and beside_an_input else None
@@ -71,7 +71,7 @@ def _is_given_over_time(window: Window) -> bool:
 
 
 def _only_drops_padding(crop: Crop, window: Window) -> bool:
-    """As a temporal convolutional network does, to make a convolution causal."""
+    """Return whether the crop drops only what padding added, as a temporal convolutional network does to be causal."""
     at_the_ends = 0 <= crop.start <= window.before and (crop.stop is None or 0 < -crop.stop <= window.after)
     return at_the_ends and window.stride == 1 and _is_given_over_time(window)
 

@@ -16,7 +16,7 @@ from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recur
 from lstmext.options import NO_OPTIONS, Options
 from lstmext.records import cached_property, record
 
-# What an input's `steps` are: those that the file was built for, merely an example's, or the only ones that are right.
+# An input's `steps` may be those that the file was built for, merely an example's, or the only ones that are right.
 LengthRule = Literal["built", "example", "only"]
 
 
@@ -31,7 +31,7 @@ class Output(NamedTuple):
 
 
 def value_of(node: Node, earlier: Sequence[Value]) -> Value:
-    """What a node gives, where it follows the nodes that gave `earlier`."""
+    """Check a node and return its value. `earlier` holds the values of the nodes before it."""
     if not isinstance(node.stage, Stage) or not isinstance(node.reads, tuple):
         raise ModelError("it is not a stage")
     for place in node.reads:
@@ -68,12 +68,12 @@ class Spec:
 
     @property
     def rate(self) -> float | None:
-        """Of the sound that it takes: what its file records, or else what its format or its user says."""
+        """Return the sample rate that the model's file records, or else the one that its format or its user gives."""
         return self.sample_rate or self.options.rate
 
     @cached_property
     def values(self) -> list[Value]:
-        """What each node gives. Raises ModelError if one does not fit."""
+        """Return each node's value, or raise ModelError for a node that does not fit what it reads."""
         values: list[Value] = []
         for place, node in enumerate(self.nodes):
             where = "an input" if place < len(self.inputs) else f"stage {self.labels[place]}"
@@ -95,7 +95,7 @@ class Spec:
 
     @cached_property
     def readers(self) -> list[list[int]]:
-        """For each node, the places of those that read it. An output counts as the place past the last."""
+        """Return the places of each node's readers. An output counts as the place past the last."""
         readers: list[list[int]] = [[] for _ in self.nodes]
         for place, node in enumerate(self.nodes):
             for read in node.reads:
@@ -106,22 +106,22 @@ class Spec:
 
     @property
     def state_widths(self) -> tuple[int, int]:
-        """The last axes of h and c."""
+        """Return the widths of h and c, which are those of the widest cells."""
         return max(cell.output_size for cell in self.cells), max(cell.hidden_size for cell in self.cells)
 
     @property
     def takes_lengths(self) -> bool:
-        """Whether the file itself takes the lengths, and so says what padded steps give."""
+        """Return whether the file itself takes the lengths, and so says what padded steps give."""
         return any(isinstance(node.stage, LengthMask) for node in self.nodes)
 
     @property
     def parameter_count(self) -> int:
-        """Weights that several stages share count once."""
+        """Count the weights. Those that several stages share count once."""
         return sum({id(array): array.size for node in self.nodes for array in node.stage.parameters}.values())
 
     @cached_property
     def looking_ahead(self) -> list[int]:
-        """The places of the stages that need later steps than the one that they give."""
+        """Return the places of the stages that need later steps than the one that they give."""
         places: list[int] = []
         sees_time: list[bool] = []
         for place, (node, value) in enumerate(zip(self.nodes, self.values, strict=True)):
@@ -133,7 +133,7 @@ class Spec:
 
     @cached_property
     def tables(self) -> list[list[Array]]:
-        """For each input, those of the embeddings that read it."""
+        """Return, for each input, the tables of the embeddings that read it."""
         tables: list[list[Array]] = [[] for _ in self.inputs]
         for stage, reads in self.nodes:
             if isinstance(stage, Embedding):
@@ -142,7 +142,7 @@ class Spec:
 
     @cached_property
     def labels(self) -> list[str]:
-        """What users call each node: inputs are x0, x1 and so on, masks count from m1, and other stages from 1."""
+        """Return the names that users see: inputs count from x0, masks from m1, and other stages from 1."""
         counters = {"x": count(), "m": count(1), "": count(1)}
         kinds = ("x" if isinstance(stage, Input) else "m" * isinstance(stage, AnyMask) for stage, _ in self.nodes)
         labels = [f"{kind}{next(counters[kind])}" for kind in kinds]

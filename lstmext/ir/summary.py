@@ -47,7 +47,7 @@ def _knobs(spec: Spec) -> str:
 
 
 def _types(stage: Stage, spec: Spec) -> str:
-    """What its products use, in a model that has a precision."""
+    """Return the types that a stage's products use, or nothing if the model has no precision."""
     uses: dict[str, dict[str, None]] = {}
     for name, matrix in matrices_of(stage) if spec.precision else ():
         kind = matrix.values.dtype.name if isinstance(matrix, Quantised) else spec.dtype
@@ -71,7 +71,7 @@ def _ports(title: str, letter: str, ports: list[tuple[Port, str]]) -> list[str]:
 
 
 def _stage_rows(spec: Spec, program: Program) -> list[tuple[str, int]]:
-    """A chain is just listed. In any other network, the stages are numbered, and say what they read."""
+    """Return each stage's text and parameter count. Unless they form a chain, stages show their numbers and wiring."""
     places = range(len(spec.inputs), len(spec.nodes))
     is_chain = len(spec.outputs) == 1 and all(spec.nodes[place].reads == (place - 1,) for place in places)
     rows, indent = [], max(len(spec.labels[place]) for place in places)

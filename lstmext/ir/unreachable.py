@@ -4,5 +4,5 @@ from typing import NoReturn
 
 
 def assert_never(value: NoReturn) -> NoReturn:
-    """Ends a `match`, so that the type checker finds a missing case."""
+    """End a `match`, so that the type checker finds a missing case."""
     raise AssertionError(f"{value!r} was not handled")

@@ -17,14 +17,15 @@ typedef enum { LSTMEXT_OK, LSTMEXT_NO_MEMORY, LSTMEXT_INTERRUPTED } lstmext_stat
 
 typedef struct lstmext_kernels lstmext_kernels;
 
-/* The families that this CPU can run, fastest first; NULL past the last, which is "generic". */
+/* These list the families that this CPU can run, fastest first, down to "generic", and then give NULL.
+ */
 const char *lstmext_family_name(size_t index);
 const lstmext_kernels *lstmext_family_kernels(size_t index, bool float64);
 
 typedef struct lstmext_integer_kernels lstmext_integer_kernels;
 
-/* The integer kernels that this CPU can run beside a family's float32 ones, fastest first; NULL past the
- * last. */
+/* These list the integer kernels that this CPU can run beside a family's float32 ones, fastest first, and
+ * then give NULL. */
 const char *lstmext_integers_name(size_t family, size_t index);
 const lstmext_integer_kernels *lstmext_integers(size_t family, size_t index);
 
@@ -39,7 +40,7 @@ typedef struct {
 
 /* ---- Building a model ---- */
 
-/* In the order of FUNCTIONS in lstmext/ir/stages/stepwise.py. */
+/* These are in the order of FUNCTIONS in lstmext/ir/stages/stepwise.py. */
 typedef enum {
     LSTMEXT_IDENTITY,
     LSTMEXT_SIGMOID,
@@ -159,10 +160,10 @@ typedef struct {
     lstmext_cell_options cell;
 } lstmext_op_spec;
 
-/* A matrix of the element type, or a narrow one as in lstmext/ir/quantised.py. */
+/* A matrix of the element type, or a quantised one as in lstmext/ir/quantised.py. */
 typedef struct {
     const void *values;
-    size_t integer_bytes; /* 1 or 2, or 0 if it is not narrow */
+    size_t integer_bytes; /* 1 or 2, or 0 if it is not quantised */
     const float *scales, *input_scales;
 } lstmext_weights;
 
@@ -183,8 +184,8 @@ typedef struct {
 
 typedef struct lstmext_model lstmext_model;
 
-/* Products go through `blas` unless it is NULL. Narrow weights need `integers`, float32 and no BLAS. `memory`
- * is a row's before its first step. Returns NULL when out of memory. */
+/* Products go through `blas` unless it is NULL. Quantised weights need `integers`, float32 and no BLAS.
+ * `memory` is a row's before its first step. Returns NULL when out of memory. */
 lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_integer_kernels *integers,
                                  const lstmext_blas *blas, lstmext_outline outline, const void *memory);
 void lstmext_model_free(lstmext_model *model);
@@ -252,13 +253,13 @@ typedef struct {
     void *h, *c;               /* the same shapes, and maybe the same arrays */
     const void *memory0;       /* (batch, memory), or NULL before the first step */
     void *memory;              /* likewise, or NULL if it is not wanted */
-    /* NULL, or (batch) distinct places: h, c and the memory then have `state_batch` rows, of which the call
+    /* If this gives (batch) distinct places, h, c and the memory have `state_batch` rows, of which the call
      * reads and writes these alone. */
     const int64_t *state_rows;
     size_t state_batch;
     size_t threads;
-    /* NULL, or (stages + clocks) zeros. Gets each stage's nanoseconds, as a mean over the threads that worked
-     * apart, and then each clock's steps in all rows. */
+    /* If not NULL, this is (stages + clocks) zeros. It gets each stage's nanoseconds, as a mean over the
+     * threads that worked apart, and then each clock's steps in all rows. */
     int64_t *profile;
     bool (*interrupted)(void *context); /* asked now and then on the calling thread; may be NULL */
     void *context;
@@ -271,12 +272,12 @@ lstmext_status lstmext_run(const lstmext_model *model, const lstmext_call *call,
 
 bool lstmext_has_openmp(void);
 
-/* The cores that affinity allows, even once OMP_PROC_BIND has pinned this thread. One without OpenMP. */
+/* Counts the cores that affinity allows, even if OMP_PROC_BIND has pinned this thread; 1 without OpenMP. */
 size_t lstmext_core_count(void);
 
-/* Concurrent calls share this many threads, though each call always has its own. Starts at one. If `polite`,
- * calls hold their threads back while other programs crowd the cores; tests turn that off to be sure of
- * getting them. */
+/* Concurrent calls share this many threads, though each call always has its own. The budget starts at one. If
+ * `polite`, calls hold their threads back while other programs crowd the cores; tests turn that off to be
+ * sure of getting them. */
 void lstmext_set_thread_budget(size_t threads, bool polite);
 
 #endif

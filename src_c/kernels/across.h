@@ -1,4 +1,4 @@
-/* A tiny cell on many rows. Its few units would leave lanes idle, so here a vector is one value of LANES
+/* Runs a tiny cell on many rows. Its few units would leave lanes idle, so here a vector is one value of LANES
  * rows. */
 
 enum { UNITS_ACROSS = LSTMEXT_UNITS_ACROSS, SUMS_ACROSS = ACCUMULATORS < 16 ? 8 : 16 };
@@ -18,7 +18,7 @@ INLINE void transpose(vec *square) {
     }
 }
 
-/* Both move whole squares. Lanes past the last row repeat it. */
+/* This and collect_rows move LANES by LANES values at a time. Lanes past the last row repeat that row. */
 static void spread_rows(vec *to, const real *from, size_t stride, size_t rows, size_t width) {
     for (size_t column = 0; column < width; column += LANES) {
         vec square[LANES];
@@ -42,7 +42,7 @@ static void collect_rows(real *to, size_t stride, const vec *from, size_t rows, 
     }
 }
 
-/* The numerators of `count` gates of a tile. `values` is x and then h. */
+/* Sums `count` gates of a tile. `values` is x and then h. */
 INLINE void sum_across(vec *z, const real *weights, const vec *values, size_t depth, const size_t count) {
     vec sums[SUMS_ACROSS];
     UNROLL (at, count) sums[at] = vec_splat(weights[at]);

@@ -9,7 +9,7 @@
 
 typedef struct {
     const char *name;
-    bool (*supported)(void); /* given that its family is */
+    bool (*supported)(void); /* asked only if its family is supported */
     const lstmext_integer_kernels *kernels;
 } integer_set;
 

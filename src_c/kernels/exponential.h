@@ -7,7 +7,7 @@ enum { MANTISSA_BITS = 23, EXPONENT_BIAS = 127, ATANH_TERMS = 8 };
 /* (e^r - 1) / r for |r| <= ln(2) / 2: a minimax fit with relative error under 2e-8. */
 static const real expm1_series[] = {1.0f,          0.49999997f,    0.16666548f,
                                     0.0416680798f, 0.00836602133f, 0.00138193427f};
-/* Shorter fits, for gates whose sums are narrow. Their errors are under 3e-5 and 5e-4. */
+/* Gates whose sums are quantised can use these shorter fits. Their errors are under 3e-5 and 5e-4. */
 enum { INT16_TERMS = 4, INT8_TERMS = 3 };
 static const real shorter_series[][INT16_TERMS] = {{1.0f, 0.503682224f, 0.167005829f},
                                                    {1.0f, 0.500016528f, 0.167496282f, 0.0416100129f}};
@@ -39,13 +39,13 @@ INLINE vec vec_abs(vec x) { return (vec)((vec_bits)x & ~(vec_bits)vec_splat((rea
 
 enum { MOST_AT_ONCE = ACCUMULATORS < 16 ? 4 : 6 };
 
-/* x = e^(rate * x) + offset, for `count` vectors with |rate * x| <= EXP_LIMIT and a rate of -1, 1 or 2.
+/* Sets x = e^(rate * x) + offset, for `count` vectors with |rate * x| <= EXP_LIMIT and a rate of -1, 1 or 2.
  *
  * With rate * x = n ln 2 + r, this is 2^n (e^r - 1) + (2^n + offset), which keeps its relative precision
  * near zero when the offset is -1. The rate is folded into the constants. Each operation depends on the one
  * before, so the vectors take each in turn, which keeps the CPU's pipelines full. */
 INLINE void exp_plus(vec *x, const size_t count, real rate, real offset, const size_t terms) {
-    /* Adding this rounds to a whole n and leaves n's biased exponent in the low bits. */
+    /* Adding this rounds n to an integer and leaves n's biased exponent in the low bits. */
     const real rounder = (real)((real_bits)3 << (MANTISSA_BITS - 1)) + EXPONENT_BIAS;
     vec shifted[MOST_AT_ONCE], series[MOST_AT_ONCE];
     UNROLL (at, count) shifted[at] = vec_fma(x[at], vec_splat(rate / (real)LN2), vec_splat(rounder));
@@ -70,7 +70,7 @@ INLINE vec vec_exp_plus(vec x, real rate, real offset) {
     return x;
 }
 
-/* e^x + offset for x <= 0; below -EXP_LIMIT, e^x stays at e^-EXP_LIMIT. */
+/* Returns e^x + offset for x <= 0; below -EXP_LIMIT, e^x stays at e^-EXP_LIMIT. */
 INLINE vec vec_decay_plus(vec x, real offset) { return vec_exp_plus(vec_clamp(x, -EXP_LIMIT, 0), 1, offset); }
 
 INLINE vec vec_sigmoid(vec x) { return (real)1 / vec_exp_plus(vec_clamp(x, -EXP_LIMIT, EXP_LIMIT), -1, 1); }
@@ -86,7 +86,7 @@ INLINE vec vec_tanh(vec x) {
     return x / (x + 2);
 }
 
-/* 2 atanh(s) + offset, for |s| <= 1/3. */
+/* Returns 2 atanh(s) + offset, for |s| <= 1/3. */
 INLINE vec twice_atanh_plus(vec s, vec offset) {
     vec series = {0};
     UNROLL (done, ATANH_TERMS)
@@ -94,7 +94,7 @@ INLINE vec twice_atanh_plus(vec s, vec offset) {
     return vec_fma(series, s, offset);
 }
 
-/* max(x, 0) + ln(1 + u) with u = e^-|x|, where ln(1 + u) = 2 atanh(u / (2 + u)). */
+/* Returns max(x, 0) + ln(1 + u) with u = e^-|x|, where ln(1 + u) = 2 atanh(u / (2 + u)). */
 INLINE vec vec_softplus(vec x) {
     const vec u = vec_decay_plus(-vec_abs(x), 0);
     return twice_atanh_plus(u / (u + 2), vec_at_least(x, vec_splat(0)));

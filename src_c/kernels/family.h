@@ -24,7 +24,7 @@ static void KERNEL(multiply)(const lstmext_product *job) { multiply_in_tiles(job
 
 #include "triangles.h"
 
-/* These make up most of a family's code, which only the families that are used for speed repay. */
+/* These are most of a family's code, so only the families that are chosen for speed get them. */
 #if REAL_BITS == 32 && !defined(PORTABLE)
 #include "tiny.h"
 

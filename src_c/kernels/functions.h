@@ -1,7 +1,7 @@
 /* The functions that need more than the bounded exponential of the gates. NaN in gives NaN out. */
 
-/* erfc(z) e^(z^2) / t as a polynomial in 2t - 1, where t = 3 / (3 + z). A Chebyshev fit over every z >= 0 at
- * which erfc is a normal number; its error is under 2e-9, or 2e-16. */
+/* This is erfc(z) e^(z^2) / t as a polynomial in 2t - 1, where t = 3 / (3 + z). It is a Chebyshev fit over
+ * every z >= 0 at which erfc is a normal number; its error is under 2e-9, or 2e-16. */
 #if REAL_BITS == 32
 static const real erfc_series[] = {0.358002302f,     0.294464823f,   0.196742827f,     0.103488778f,
                                    0.0398423015f,    0.00894626505f, -0.000405982887f, -0.00102739031f,
@@ -18,7 +18,7 @@ static const real erfc_series[] = {0.35800230236277997,    0.2944648177232963,  
 
 #define ROOT_HALF 0.707106781186547524401
 
-/* Over the whole range: the square overflows and underflows where e^x does. */
+/* Squaring e^(x / 2) covers every x, and overflows and underflows where e^x does. */
 INLINE vec vec_exp(vec x) {
     const vec root = vec_exp_plus(vec_clamp(x * (real)0.5, -EXP_LIMIT, EXP_LIMIT), 1, 0);
     return root * root;
@@ -55,7 +55,7 @@ INLINE vec vec_gelu(vec x) {
     return x * VEC_WHERE(x < 0, tail, 1 - tail);
 }
 
-/* x * sigmoid(z). The gates' sigmoid never reaches zero, which a large x would show. */
+/* Returns x * sigmoid(z). The gates' sigmoid never reaches zero, which a large x would show. */
 INLINE vec gated(vec x, vec z) { return x / (vec_exp(-z) + 1); }
 
 INLINE vec vec_gelu_tanh(vec x) {
@@ -67,7 +67,7 @@ INLINE vec vec_elu(vec x, real alpha) { return VEC_WHERE(x < 0, vec_decay_plus(x
 
 INLINE vec vec_selu(vec x) { return vec_elu(x, (real)1.6732632423543772848) * (real)1.0507009873554804934; }
 
-/* By the bits too, since a comparison takes a denormal for zero. */
+/* This compares the bits too, since a comparison of floats takes a denormal for zero. */
 INLINE vec vec_differs(vec x, vec other) {
     const vec_bits sizes_differ = (vec_bits)((vec_bits)x << 1 != (vec_bits)other << 1);
     return vec_select((vec_bits)(x != other) | sizes_differ, vec_splat(1), vec_splat(0));

@@ -1,4 +1,4 @@
-/* From the gates' sums to the new c and h, with any options. z has the column order drawn in model/matrix.c.
+/* Turns an LSTM's sums into its new c and h, with any options. model/matrix.c draws the columns of z.
  */
 
 /* The last group of units may be narrow. Its spare lanes compute garbage that nothing reads. */
@@ -8,7 +8,7 @@ INLINE size_t group_width(size_t units, size_t first) {
 
 static const double NORM_EPSILON = 1e-8; /* as in TFLite */
 
-/* One gate of one row, through its peephole, norm, clip and activation, into its row of scratch. */
+/* Takes one gate of one row, through its peephole, norm, clip and activation, into its row of scratch. */
 static const real *finish_gate(const lstmext_gates *job, size_t row, size_t gate) {
     const lstmext_gate_settings *cell = job->settings;
     const size_t units = job->units, start = gate * cell->padded + job->first_unit;

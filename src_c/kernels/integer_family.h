@@ -29,7 +29,7 @@ static void KERNEL(multiply_int8)(const lstmext_product *job) {
         multiply_in_tiles(job, 4);
 }
 
-/* Returns the number of spills. */
+/* Rounds the rows to int8, spills their large pairs, and returns the number of spills. */
 static size_t round_and_spill(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix) {
     size_t spills = 0;
     round_rows(in, out, rows, matrix, 4, 4);

@@ -1,4 +1,4 @@
-/* A tile's sums for narrow weights. They are exact, and are scaled only when they are whole. */
+/* A tile's sums for quantised weights. They are exact, and are scaled only once they are complete. */
 
 #ifdef PAIRWISE
 enum { IS_PAIRWISE = true };
@@ -44,7 +44,7 @@ typedef struct __attribute__((may_alias)) {
     uint32_t place;
 } spill;
 
-/* In words, from the start of a row's integers. */
+/* Returns where a row's spills begin, in words from the start of its integers. */
 INLINE size_t spills_start(size_t words) { return (words + LANES - 1) / LANES * LANES; }
 
 #ifdef PAIRWISE

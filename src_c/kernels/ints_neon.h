@@ -8,7 +8,7 @@ INLINE ints ints_larger(ints a, ints b) { return vmaxq_s32(a, b); }
 #ifdef DOT_PRODUCTS
 enum { INT8_SUMS = ACCUMULATORS };
 
-/* In assembly, because older compilers declare the intrinsic only if the whole build may use it. */
+/* This is in assembly because older compilers declare the intrinsic only if the whole build may use it. */
 INLINE ints ints_dot4(ints sum, const void *input, const void *weights) {
     __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
             : "+w"(sum)
@@ -25,7 +25,7 @@ INLINE ints ints_dot4(ints sum, const void *input, const void *weights) {
 }
 #endif
 
-/* The weights are parted once, for all of a tile's rows. */
+/* The shuffle that parts each lane's two weights is shared by all of a tile's rows. */
 INLINE ints ints_dot2(ints sum, const void *input, const void *weights) {
     const uint8x16_t parting = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
     const int16x8_t parted = (int16x8_t)vqtbl1q_u8((uint8x16_t)ints_load(weights), parting);

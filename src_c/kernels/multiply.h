@@ -7,7 +7,7 @@ enum {
     TILE_ROWS = 6,
     TILE_PANELS = 6,
     BLOCK_PANELS = 4 * LSTMEXT_BLOCK_UNITS / PANEL,
-    MOST_SUMS = 24,               /* that EACH_SUM covers */
+    MOST_SUMS = 24,               /* as many as EACH_SUM covers */
     PREFETCHING_ROWS = 4,         /* shorter tiles, and crossed sums, have no load slot to spare */
     AHEAD = 16384 / sizeof(real), /* for a lone tile: far enough for weights from main memory */
 };
@@ -159,8 +159,8 @@ INLINE size_t widest_tile(const size_t rows, const size_t per_word) {
     TILE(r, 5)                                                                                               \
     TILE(r, 6)
 
-/* How many of the panels that are left to take. A narrow last tile would have too few sums to hide their
- * latency. */
+/* Returns the next tile's width, given the panels that are left. A narrow last tile would have too few
+ * sums to hide their latency. */
 INLINE size_t next_width(size_t left, size_t widest) {
     return left <= widest ? left : left < 2 * widest ? (left + 1) / 2 : widest;
 }
@@ -169,7 +169,7 @@ INLINE void multiply_in_tiles(const lstmext_product *job, const size_t per_word)
     if (!job->rows) return;
     size_t widest_tiles[TILE_ROWS + 1], tallest = 0;
     UNROLL (below, TILE_ROWS) tallest += (widest_tiles[below + 1] = widest_tile(below + 1, per_word)) > 0;
-    /* The tiles are of nearly equal height, for the same reason. */
+    /* The tiles are of nearly equal height, because a short one would have too few sums too. */
     size_t row_tiles = 1, height = job->rows, taller_tiles = 0, pace = PANEL;
     if (height > tallest) {
         row_tiles = (job->rows + tallest - 1) / tallest;

@@ -26,7 +26,7 @@ typedef struct {
     real *c, *h;
 } group_place;
 
-/* `count` groups, each `next` elements after the one before, whose gates are `width` apart. */
+/* Updates `count` groups, each `next` elements after the one before, whose gates are `width` apart. */
 INLINE void update_groups(group_place first, const size_t next[3], size_t width, const size_t count,
                           const size_t terms) {
     vec new_c[MOST_AT_ONCE];

@@ -32,7 +32,7 @@ static void KERNEL(reduce)(lstmext_rows in, lstmext_rows out, size_t rows, const
             reduce_group(row_of(in, row) + group * hop, row_of(out, row) + group * inner, size, inner, sums);
 }
 
-/* Two passes, as in TFLite. */
+/* This takes the mean first and then the variance, as TFLite does. */
 static void normalize_row(const real *x, real *y, size_t width, const real *weights, const real *bias,
                           double epsilon) {
     const real mean = sum_of(x, width) / (real)width;

@@ -12,7 +12,7 @@ enum {
 
 /* Adding this leaves the nearest integer in the low bits. */
 #define ROUNDER 0x1.8p23f
-/* The least that a row's largest magnitude is taken to be, so that the levels over it is finite. */
+/* A row's largest magnitude counts as at least this, so that dividing by it gives a finite factor. */
 #define FAINTEST 0x1p-110f
 
 typedef int8_t int8_vec __attribute__((vector_size(LANES), aligned(1), may_alias));
@@ -54,9 +54,9 @@ INLINE float largest_magnitude(input_row row) {
     return ((vec)largest)[0];
 }
 
-/* The integer that the largest magnitude may become, if the row is to be no longer than LONGEST_VECTOR. The
- * length is that of a coarser rounding, whose squares add up exactly. `slack` is the most that a rounding
- * moves it. */
+/* Returns the integer that the largest magnitude may become, if the row is to be no longer than
+ * LONGEST_VECTOR. The length is that of a coarser rounding, whose squares add up exactly. `slack` is the most
+ * that a rounding moves it. */
 INLINE float int16_levels(input_row row, float inverse, float slack) {
     vec_bits squares = {0};
     EACH_INPUT(row, {
@@ -78,7 +78,7 @@ INLINE void store_low_bits(void *row, size_t at, ints x, const size_t per_word) 
         *(int16_vec *)((int16_t *)row + at) = halves;
 }
 
-/* Of every four lanes, the first two get x0 x2 and x1 x3. */
+/* In every four lanes, the first two get the products x0 x2 and x1 x3 that Winograd's sums leave over. */
 INLINE vec_bits crossed_inputs(ints rounded) {
 #ifdef PAIRWISE
     const ints low_halves = (ints)((vec_lane_numbers() & 2) == 0) & 0xffff;
@@ -117,7 +117,7 @@ INLINE void round_rows(lstmext_rows in, lstmext_rows out, size_t rows, const lst
     }
         EACH_ROW(largest[index] = largest_magnitude(row));
         EACH_ROW({
-            /* Of a quarter, because the inverse of the largest floats would be flushed to zero. */
+            /* This inverts a quarter, because the inverse of the largest floats would be flushed to zero. */
             const float inverse = 4 / largest[index];
             factors[index] = (per_word == 4 ? INT8_MAX : int16_levels(row, inverse, slack)) / 4 * inverse;
         });

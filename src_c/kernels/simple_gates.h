@@ -1,5 +1,5 @@
-/* From a GRU's or a plain RNN's sums to its new h. Each gate is a block of `padded` columns. Every loop takes
- * all the rows, so that their chains of dependent operations overlap. */
+/* Turns a GRU's or a plain RNN's sums into its new h. Each gate is a block of `padded` columns. Every loop
+ * takes all the rows, so that their chains of dependent operations overlap. */
 
 #define EACH_VECTOR(width)                                                                                   \
     for (size_t row = 0; row < job->rows; row++)                                                             \
@@ -30,7 +30,7 @@ static void KERNEL(reset_gates)(const lstmext_gates *job) {
 }
 
 static void KERNEL(simple_gates)(const lstmext_gates *gates) {
-    const lstmext_gates copy = *gates, *job = &copy; /* which the stores below can't change */
+    const lstmext_gates copy = *gates, *job = &copy; /* the stores below can't alias a copy */
     const lstmext_cell_kind kind = job->settings->options.kind;
     const size_t padded = job->settings->padded, candidate = job->settings->gates - 1;
     if (kind == LSTMEXT_GRU) finish_update_and_reset(job);

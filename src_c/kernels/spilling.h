@@ -5,7 +5,7 @@
 typedef int8_t bytes_vec __attribute__((vector_size(VEC_BYTES)));
 typedef int16_t pairs_vec __attribute__((vector_size(VEC_BYTES)));
 
-/* For a row that has been rounded to `count` words of int8. Returns the number of spills. */
+/* Spills a row that has been rounded to `count` words of int8. Returns the number of spills. */
 INLINE size_t spill_large_pairs(real *row, size_t count) {
     real *integers = row + LSTMEXT_ROW_INTEGERS;
     spill *const first = (spill *)(integers + spills_start(count)), *next = first;

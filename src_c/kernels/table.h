@@ -30,20 +30,20 @@ typedef struct {
      * block of LSTMEXT_BLOCK_UNITS are then summed from zero, and added last. */
     bool in_triangles;
 
-    const lstmext_integer_type *type; /* NULL unless they are narrow */
+    const lstmext_integer_type *type; /* NULL unless they are quantised */
     const float *input_scales;        /* (depth) */
     const float *scales;              /* (columns), none above one */
     const int32_t *first_sums;        /* (columns), which take out what the type's offset or crossing adds */
-    float gain;                       /* that all of the scales share */
+    float gain;                       /* a factor that all of the scales share */
 } lstmext_matrix;
 
 typedef struct {
-    lstmext_rows input; /* (rows, depth), or as a narrow matrix's type has rounded them */
+    lstmext_rows input; /* (rows, depth), or as a quantised matrix's type has rounded them */
     const lstmext_matrix *matrix;
 } lstmext_term;
 
-/* out = start + the terms' products, over whole panels. Every element is summed in one order: start,
- * then each term by rising depth. That is why batch, chunking and threads never change a bit. */
+/* A product sets out = start + the terms' products, over whole panels. Every element is summed in one order:
+ * start, then each term by rising depth. That is why batch, chunking and threads never change a bit. */
 typedef struct {
     size_t rows, first_column, columns;
     lstmext_rows start, out; /* both begin at first_column; a bias is a start of stride 0 */
@@ -76,14 +76,14 @@ enum { LSTMEXT_ROW_SCALE, LSTMEXT_ROW_FIRST_SUM, LSTMEXT_ROW_SPILLS, LSTMEXT_ROW
 struct lstmext_integer_type {
     size_t per_word;
     int32_t input_offset; /* for an instruction that takes its inputs unsigned */
-    /* For x86 without VNNI; see ints_x86.h. Its int8 weights are stored plus 128. Its int16 product, which
-     * int8 may take too, adds w0 w2 + w1 w3 of every four weights to a sum. */
+    /* This is set for x86 without VNNI; see ints_x86.h. Its int8 weights are stored plus 128. Its int16
+     * product, which int8 may take too, adds w0 w2 + w1 w3 of every four weights to a sum. */
     bool pairwise;
-    /* For a product of just these rows. `out` needs a word for each input, up to whole vectors of int8. */
+    /* Rounds the inputs of one product. `out` needs a word for each input, up to whole vectors of int8. */
     void (*round_rows)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix);
-    /* Of one term: out = start + its exact sums, times their scales. */
+    /* Takes one term, and sets out = start + its exact sums, times their scales. */
     void (*multiply)(const lstmext_product *product);
-    /* As the family's, but no more exact than such sums call for. */
+    /* Does what the family's plain_gates does, but no more exactly than quantised sums call for. */
     void (*plain_gates)(const lstmext_gates *gates);
 };
 
@@ -143,12 +143,13 @@ struct lstmext_kernels {
     void (*general_gates)(const lstmext_gates *gates);
     /* Finishes a GRU's update and reset gates in `recurrent`, and leaves reset * previous_h in h. */
     void (*reset_gates)(const lstmext_gates *gates);
-    /* The rest of a GRU's or a plain RNN's step. */
+    /* Takes the rest of a GRU's or a plain RNN's step. */
     void (*simple_gates)(const lstmext_gates *gates);
-    /* Whole steps of a tiny cell: a row at a time, or with a row in each lane and no head. */
+    /* These take whole steps of a tiny cell: a row at a time, or with a row in each lane and no head. */
     void (*tiny_steps)(const lstmext_stretch *stretch);
     void (*steps_across)(const lstmext_stretch *stretch);
-    /* Call it for each step in turn but the first. It leaves part of the next one done. */
+    /* Takes a step in triangles. Call it for each step in turn but the first. It leaves part of the next one
+     * done. */
     void (*lone_row_step)(const lstmext_lone_row *run, size_t step);
 
     void (*activate)(lstmext_rows in, lstmext_rows out, size_t rows, size_t width,

@@ -14,7 +14,7 @@ INLINE void add_terms(vec *sums, const size_t count, const real *values, size_t 
     }
 }
 
-/* One gate of the group whose sums start at z and fill `vectors`. */
+/* Returns one gate of the group whose sums start at z and fill `vectors`. */
 INLINE vec gate_of(const vec *z, const size_t gate, const size_t vectors) {
     const vec holder = z[gate * vectors / 4];
     const real_bits first = (real_bits)(gate * vectors % 4 * LANES / 4);
@@ -51,7 +51,7 @@ INLINE void finish_some_h(lstmext_rows c, lstmext_rows h, const size_t rows) {
     UNROLL (row, rows) vec_store(row_of(h, row), next_h(vec_load(row_of(h, row)), new_c[row]));
 }
 
-/* h holds the output gates. Rows that are finished together hide each other's latency. */
+/* Finishes h, which holds the output gates. Rows finished together hide each other's latency. */
 static __attribute__((noinline)) void finish_h(lstmext_rows c, lstmext_rows h, size_t rows, size_t units) {
     for (size_t unit = 0; unit < units; unit += LANES)
         IN_PIECES(rows, finish_some_h(corner_of(c, first, unit), corner_of(h, first, unit), count));
@@ -93,7 +93,7 @@ INLINE void take_tiny_steps(const lstmext_stretch *job, const size_t vectors, co
 #define TINY_SIZES(X)                                                                                        \
     X(1) X(2) X(4) X(5) X(6) X(8) X(9) X(10) X(12) X(13) X(14) X(16) X(17) X(18) X(20) X(21) X(22) X(24)
 
-/* Functions of their own, because GCC spills sums in one that has very many loops. */
+/* Each size has its own function, because GCC spills sums in one that has very many loops. */
 #define TINY_LOOPS(vectors)                                                                                  \
     static __attribute__((noinline)) void KERNEL(tiny_##vectors)(const lstmext_stretch *job) {               \
         if (vectors > 4 * TINY_GROUPS) return;                                                               \

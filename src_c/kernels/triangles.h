@@ -16,7 +16,7 @@ typedef struct {
     lstmext_rows sums;
 } block_sums;
 
-/* multiply.h's tile without its set-up, which would take a fifth of so short a product. */
+/* This is multiply.h's tile without its set-up, which would take a fifth of so short a product. */
 INLINE void add_to_tile(const block_sums *block, size_t panel, lstmext_rows h, size_t first, size_t end,
                         const size_t rows, const size_t panels) {
     const size_t vectors = panels * PANEL_VECTORS, panel_stride = block->panel_stride;
@@ -49,7 +49,7 @@ INLINE void add_to_block(const block_sums *block, lstmext_rows h, size_t first, 
         }
 }
 
-/* Both add the products of h's units from `first` to `end`. */
+/* This and the next add the products of h's units from `first` to `end`. */
 static __attribute__((noinline)) void add_to_one_step(const block_sums *block, lstmext_rows h, size_t first,
                                                       size_t end) {
     add_to_block(block, h, first, end, 1);
@@ -60,7 +60,7 @@ static __attribute__((noinline)) void add_to_two_steps(const block_sums *block, 
     add_to_block(block, h, first, end, 2);
 }
 
-/* The sums of `step` and the next, from the lower triangle. */
+/* Returns a block's weights, and the sums that the lower triangle adds to for `step` and the next. */
 INLINE block_sums lower_sums(const lstmext_lone_row *job, size_t step, size_t unit) {
     const lstmext_matrix *matrix = job->matrix;
     const size_t panel = 4 * unit / PANEL, left = matrix->columns / PANEL - panel;
@@ -72,7 +72,7 @@ INLINE size_t end_of_block(const lstmext_lone_row *job, size_t unit) {
     return unit + BLOCK_UNITS < job->matrix->depth ? unit + BLOCK_UNITS : job->matrix->depth;
 }
 
-/* For `steps`, one or two, from `step`. An even step's sums are in the first row of `upper`. */
+/* Sums the upper triangle for one or two `steps`. An even step's sums are in the first row of `upper`. */
 INLINE void sum_upper(const lstmext_lone_row *job, size_t step, size_t steps, size_t unit) {
     block_sums block = lower_sums(job, step, unit);
     block.sums = corner_of(job->upper, step % 2, 4 * unit);

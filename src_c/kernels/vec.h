@@ -24,7 +24,7 @@ typedef uint64_t real_bits;
 #define INLINE static inline __attribute__((always_inline))
 #endif
 
-/* A loop whose count is a constant, of at most 32, once it is inlined. */
+/* UNROLL is for a loop whose count is a constant, of at most 32, once it is inlined. */
 #if defined(LSTMEXT_COMPACT)
 #define UNROLLED
 #elif defined(__clang__)
@@ -74,7 +74,7 @@ INLINE vec_bits vec_lane_numbers(void) {
     return numbers;
 }
 
-/* The first `count` lanes of x, and zeros in the others. */
+/* Returns the first `count` lanes of x, and zeros in the others. */
 INLINE vec vec_first(vec x, size_t count) {
     static const real lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     if (count >= LANES) return x;
@@ -87,7 +87,7 @@ INLINE real vec_total(vec x) {
     return total;
 }
 
-/* NaN in either wins. */
+/* Returns NaN if either operand is NaN. */
 INLINE vec vec_larger(vec a, vec b) { return VEC_WHERE((b > a) | (b != b), b, a); }
 
 INLINE real *row_of(lstmext_rows rows, size_t row) { return (real *)rows.data + row * rows.stride; }

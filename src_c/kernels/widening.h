@@ -21,7 +21,7 @@ INLINE void widen_panel(real *to, const real *from, size_t words) {
                           (vec)ints_widened(ints_load(from + at * LANES), (uint32_t)half));
 }
 
-/* As many panels at a time as fill half of the room, so that the inputs have some of L1 too. */
+/* Widens as many panels at a time as fill half of the room, so that the inputs have some of L1 too. */
 static void multiply_widened(const lstmext_product *job) {
     vec room[WIDENED_ROOM / LANES];
     const lstmext_matrix *stored = job->terms[0].matrix;

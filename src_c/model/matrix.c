@@ -12,7 +12,7 @@
  * contiguous (depth, panel width) matrix, which a product reads front to back. For BLAS there is a
  * single panel, which makes an ordinary row-major matrix.
  *
- * Narrow weights keep that shape, with two or four neighbours in depth sharing the room of one float.
+ * Quantised weights keep that shape, with two or four neighbours in depth sharing the room of one float.
  */
 #include "model/matrix.h"
 
@@ -51,7 +51,7 @@ static int32_t integer_at(const void *values, size_t at, size_t bytes) {
     return bytes == 1 ? ((const int8_t *)values)[at] : ((const int16_t *)values)[at];
 }
 
-/* Minus whatever the kernels add to a column's sum beyond its products. It may wrap, as that sum does. */
+/* Returns minus what the kernels add to a column's sum beyond its products. It may wrap, as that sum does. */
 static int32_t first_sum_of(const lstmext_matrix *matrix, const void *values, size_t bytes) {
     const int32_t offset = matrix->type->input_offset;
     uint32_t sum = 0;
@@ -62,7 +62,7 @@ static int32_t first_sum_of(const lstmext_matrix *matrix, const void *values, si
     return (int32_t)sum;
 }
 
-/* A power of two, so that dividing the scales by it is exact. */
+/* The gain is a power of two, so that dividing the scales by it is exact. */
 static float gain_of(const float *scales, size_t count) {
     float largest = 0;
     for (size_t at = 0; at < count; at++) largest = fmaxf(largest, scales[at]);
@@ -104,7 +104,7 @@ lstmext_matrix lstmext_pack_matrix(lstmext_packer *into, lstmext_weights weights
         pack_scales(into, &matrix, weights, order);
     }
     const size_t width = model->blas.gemm ? matrix.columns : lstmext_panel_width(model);
-    /* An odd number of lines apart, panels that are read together use different cache sets. */
+    /* Panels are an odd number of lines apart, so that those read together use different cache sets. */
     matrix.panel_stride = (model->blas.gemm ? depth : matrix.words | 1) * width;
     matrix.panels = lstmext_take(into, matrix.columns / width * matrix.panel_stride);
     const size_t row_bytes = depth * (matrix.type ? weights.integer_bytes : size);

@@ -18,7 +18,7 @@ lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_i
                                      .run_slots = outline.run_slots,
                                      .between_slots = outline.between_slots,
                                      .memory = outline.memory};
-    /* One more of each, because an allocation of nothing may give NULL. */
+    /* Each gets one spare, because an allocation of nothing may give NULL. */
     const bool allocated =
         (model->clocks = calloc(outline.clocks + 1, sizeof *model->clocks)) &&
         (model->constants = calloc(outline.constants + 1, sizeof *model->constants)) &&

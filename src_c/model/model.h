@@ -17,7 +17,7 @@ typedef struct {
     lstmext_dense input;     /* its bias is zero with layer norm, which adds its own */
     lstmext_dense recurrent; /* an LSTM's has no bias */
     lstmext_dense second;   /* an LSTM's projection, or the candidate's part of a GRU that resets before it */
-    lstmext_tiny_cell tiny; /* all zero unless the cell is one */
+    lstmext_tiny_cell tiny; /* all zero unless the cell is tiny */
     lstmext_gate_settings settings;
     void (*gates)(const lstmext_gates *gates);
     bool plain;   /* as in kernels/plain_gates.h */
@@ -77,11 +77,11 @@ struct lstmext_model {
 
     size_t cell_count, widest_h, widest_c, widest_z;
     size_t widest_apart_z, widest_masked_x; /* zero without such a cell */
-    size_t widest_rounded, rounded_groups;  /* of a narrow product's inputs; zero without one */
+    size_t widest_rounded, rounded_groups;  /* of a quantised product's inputs; zero without one */
     size_t memory_room;
     size_t run_width;             /* of all the slots of sequences together */
     size_t weights, largest_cell; /* of all products over time, and the most in one recurrent matrix */
-    size_t main_clock, heaviest;  /* that of the pass over time with the most weights, and their number */
+    size_t main_clock, heaviest;  /* the clock and weights of the heaviest pass over time */
     size_t cell_passes;
     bool paired; /* some phase has two passes with cells */
 };
@@ -94,7 +94,7 @@ static inline void *lstmext_offset(const lstmext_model *model, const void *data,
     return (char *)data + elements * model->kernels->element_size;
 }
 
-/* The rows that start at (row, column). */
+/* Returns the rows that start at (row, column). */
 static inline lstmext_rows lstmext_rows_at(const lstmext_model *model, lstmext_rows rows, size_t row,
                                            size_t column) {
     return (lstmext_rows){lstmext_offset(model, rows.data, row * rows.stride + column), rows.stride};
@@ -104,7 +104,7 @@ static inline void *lstmext_row_at(const lstmext_model *model, lstmext_rows rows
     return lstmext_offset(model, rows.data, row * rows.stride);
 }
 
-/* In elements. It measures both the room that the weights take and the work of using them. */
+/* Counts elements, which measure both the room that the weights take and the work of using them. */
 static inline size_t lstmext_size_of(const lstmext_matrix *matrix) { return matrix->words * matrix->columns; }
 
 static inline bool lstmext_blas_has_threads(const lstmext_model *model) {

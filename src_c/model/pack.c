@@ -22,7 +22,7 @@ static lstmext_dense pack_dense(lstmext_packer *into, lstmext_weights weights, c
                            lstmext_pack_matrix(into, (lstmext_weights){.values = bias}, order, 1).panels};
 }
 
-/* One padded row per gate. The gate `absent`, if there is one, has no block in `values`. */
+/* Packs one padded row per gate. The gate `absent`, if there is one, has no block in `values`. */
 static const void *pack_gate_vectors(lstmext_packer *into, const void *values,
                                      const lstmext_gate_settings *cell, size_t absent) {
     const lstmext_model *model = into->model;
@@ -37,7 +37,8 @@ static const void *pack_gate_vectors(lstmext_packer *into, const void *values,
 
 static lstmext_row_order one_block(size_t rows) { return (lstmext_row_order){.gates = 1, .units = rows}; }
 
-/* Smaller cells would lose more on many rows than they gain on one. Integers need all of h for its scale. */
+/* Triangles would cost a smaller cell more on many rows than they gain on one. A quantised cell can't use
+ * them, because it needs all of h to find its scale. */
 static bool goes_in_triangles(const lstmext_model *model, const lstmext_cell *cell) {
     const size_t fewest_units = 2 * LSTMEXT_BLOCK_UNITS + !lstmext_has_wide_vectors(model);
     return cell->plain && !cell->second.matrix.columns && !model->blas.gemm && !cell->recurrent.matrix.type &&

@@ -32,7 +32,7 @@ static void sort_rows(const lstmext_model *model, const lstmext_call *call, lstm
         qsort(rows, call->batch, sizeof *rows, longest_first);
 }
 
-/* Blocks of about equal work, in a number that the workers can share evenly. */
+/* Cuts the rows into blocks of about equal work, in a number that the workers can share evenly. */
 static void cut_blocks(call_job *job) {
     const size_t batch = job->call->batch, most_rows = job->plan.block_rows;
     const lstmext_row *row = job->scratch.rows, *end = row + batch;

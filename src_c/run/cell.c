@@ -48,7 +48,7 @@ static void sum_units(const step_job *step, size_t first, size_t end, lstmext_ro
     lstmext_multiply(step->model, &product);
 }
 
-/* One thread's units of one step, a few at a time, so that their sums are finished while hot. */
+/* Takes one thread's units of one step, a few at a time, so that their sums are finished while hot. */
 static void step_slice(void *context, size_t slice, size_t slices) {
     const step_job *step = context;
     const lstmext_gate_settings *settings = &step->cell->settings;
@@ -144,10 +144,10 @@ static void set_rows(step_job *step, size_t rows) {
     step->units_at_once = lstmext_groups_at_once(step->model, step->cell, rows) * step->model->kernels->lanes;
 }
 
-/* A run of such a cell can take too long to leave an interruption waiting. */
+/* A slow cell looks for an interruption at every step, since a run would take too long. */
 static bool is_slow(const lstmext_cell *cell) { return lstmext_size_of(&cell->recurrent.matrix) >= 1 << 20; }
 
-/* Not if another thread could take half of each step. */
+/* Steps go in pairs where that pays, unless another thread could take half of each step. */
 static bool goes_in_pairs(const lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run) {
     if (!lstmext_repays_pairs(cell, run->steps, run->rows)) return false;
     const size_t threads =
@@ -195,7 +195,7 @@ static size_t move_visible(const lstmext_model *model, lstmext_rows mask, size_t
     return count;
 }
 
-/* Hidden steps cost no product. */
+/* Only the unmasked rows of each step are packed together and run, so a masked step costs no product. */
 void lstmext_run_masked_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
                              lstmext_rows in, lstmext_rows mask, lstmext_rows out) {
     const lstmext_model *model = lane->model;

@@ -1,4 +1,4 @@
-/* Moving elements about, whichever their type is. */
+/* Copies and fills elements, whichever their type is. */
 #ifndef LSTMEXT_ELEMENTS_H
 #define LSTMEXT_ELEMENTS_H
 

@@ -47,7 +47,7 @@ typedef struct {
     lstmext_rows visible_h, visible_c, visible_out; /* (block_rows, widest_h or widest_c) */
 } lstmext_lane;
 
-/* A cell's rows of the lane's h or c. */
+/* Returns a cell's rows of the lane's h or c. */
 static inline lstmext_rows lstmext_state_of(const lstmext_lane *lane, lstmext_rows state,
                                             const lstmext_cell *cell) {
     return lstmext_rows_at(lane->model, state, cell->index * lane->plan->block_rows, 0);
@@ -70,7 +70,7 @@ static inline size_t lstmext_rounded_rows(const lstmext_model *model, const lstm
     return larger(plan->run_rows, model->rounded_groups);
 }
 
-/* A narrow matrix has its inputs rounded into `room`. */
+/* Pairs a matrix with its inputs, which are first rounded into `room` if the matrix is quantised. */
 static inline lstmext_term lstmext_term_of(const lstmext_matrix *matrix, lstmext_rows in, size_t rows,
                                            lstmext_rows room) {
     if (!matrix->type) return (lstmext_term){in, matrix};
@@ -79,7 +79,7 @@ static inline lstmext_term lstmext_term_of(const lstmext_matrix *matrix, lstmext
 }
 
 /* product.c */
-void lstmext_multiply(const lstmext_model *model, lstmext_product *product); /* which it may change */
+void lstmext_multiply(const lstmext_model *model, lstmext_product *product); /* may change `product` */
 void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, size_t rows, lstmext_rows in,
                          lstmext_rows out);
 
@@ -92,7 +92,7 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
 void lstmext_run_masked_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
                              lstmext_rows in, lstmext_rows mask, lstmext_rows out);
 
-/* tiny.c: the same for a run that lstmext_is_tiny accepts. A `head`, unless NULL, is applied to h for `y`. */
+/* tiny.c: does the same for a run that lstmext_is_tiny accepts. Any `head` is applied to h to give `y`. */
 void lstmext_run_tiny_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
                            lstmext_rows in, lstmext_rows out, const lstmext_dense *head, lstmext_rows y);
 

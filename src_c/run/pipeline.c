@@ -16,7 +16,7 @@ static void advance_stage(void *context, size_t stage, size_t stages) {
     line->finished[stage] = !lstmext_advance(&line->sweeps[stage]);
 }
 
-/* The cell that has so many before it in the pass. */
+/* Returns the cell that has `before` other cells before it in the pass. */
 static const lstmext_op *find_cell(const lstmext_op *op, size_t before) {
     while (op->spec.primitive != LSTMEXT_RECUR || before-- > 0) op++;
     return op;

@@ -17,39 +17,39 @@ typedef struct {
     size_t row_steps;  /* all the (step, row) pairs of the model's main clock */
 } lstmext_plan;
 
-/* How many of the call's threads its work can keep busy. */
+/* Returns how many of the call's threads its work can keep busy. */
 size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *call);
 
 /* The plan may use fewer threads than were granted. */
 lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t wanted,
                                size_t granted);
 
-/* Into how many slices, up to `threads`, a product of `rows` by `weights` is worth cutting. */
+/* Returns into how many slices, up to `threads`, a product of `rows` by `weights` is worth cutting. */
 size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights);
 
-/* Whether to multiply a whole run's inputs first, rather than each step's along with its h. */
+/* Decides whether to multiply a whole run's inputs first, rather than each step's along with its h. */
 bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,
                             size_t row_steps);
 
-/* Whether a run goes to the kernels that own a tiny cell's time loop. */
+/* Decides whether a run goes to the kernels that own a tiny cell's time loop. */
 bool lstmext_is_tiny(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t steps,
                      size_t row_steps);
 
-/* How many of such a cell's rows to put across the lanes. The others go one by one. */
+/* Returns how many of a tiny cell's rows to put across the lanes. The others go one by one. */
 size_t lstmext_rows_across(const lstmext_model *model, const lstmext_tiny_cell *cell, size_t rows);
 
-/* Whether a run should take two steps for each reading of the weights. No step may be empty. */
+/* Decides whether a run should take two steps for each reading of the weights. No step may be empty. */
 static inline bool lstmext_repays_pairs(const lstmext_cell *cell, size_t steps, size_t row_steps) {
     return cell->recurrent.matrix.in_triangles && steps >= 4 && row_steps == steps;
 }
 
-/* Whether a step should start where the last one ended, and find those weights still in the cache. With many
- * rows there is time to prefetch them instead, which only looks forward. */
+/* Decides whether a step should start where the last one ended, and find those weights still in the cache.
+ * With many rows there is time to prefetch them instead, which only looks forward. */
 static inline bool lstmext_alternates(const lstmext_model *model, size_t rows) {
     return rows < 2 * model->kernels->tile_rows;
 }
 
-/* How many groups of units to sum before finishing their gates. */
+/* Returns how many groups of units to sum before finishing their gates. */
 size_t lstmext_groups_at_once(const lstmext_model *model, const lstmext_cell *cell, size_t rows);
 
 #endif

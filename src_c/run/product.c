@@ -18,7 +18,7 @@ typedef void fortran_gemv(const char *, const blas_integer *m, const blas_intege
                           const void *a, const blas_integer *lda, const void *x, const blas_integer *incx,
                           const void *beta, void *y, const blas_integer *incy);
 
-/* out += input * matrix. Fortran sees each row-major matrix transposed, so the operands swap. */
+/* Adds input * matrix to out. Fortran sees each row-major matrix transposed, so the operands swap. */
 static void add_with_blas(const lstmext_model *model, const lstmext_product *product,
                           const lstmext_term *term) {
     static const float one32 = 1;

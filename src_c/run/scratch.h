@@ -17,7 +17,7 @@ typedef struct {
     size_t worker_count;
 } lstmext_scratch;
 
-/* Grows the workspace if it must; false when out of memory. */
+/* Grows the workspace if it must, and returns false when out of memory. */
 bool lstmext_lay_out(lstmext_scratch *scratch, lstmext_workspace *workspace, const lstmext_model *model,
                      const lstmext_call *call, const lstmext_plan *plan);
 

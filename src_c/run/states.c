@@ -22,7 +22,7 @@ static const char *memory_before(const lstmext_sweep *sweep, const lstmext_op *o
                           (given ? state_row(sweep, row) * model->count.memory : 0) + op->spec.memory);
 }
 
-/* NULL if the call does not want it. */
+/* Returns NULL if the call does not want its memory back. */
 static char *memory_after(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_row *row) {
     const lstmext_model *model = sweep->lane->model;
     void *wanted = sweep->lane->call->memory;

@@ -4,13 +4,13 @@
 
 #include "model/model.h"
 
-/* For the whole of x. No row has more. */
+/* Returns a clock's steps for all of x, padding included. No row has more. */
 static inline size_t lstmext_all_steps(const lstmext_model *model, const lstmext_call *call, size_t clock) {
     const lstmext_clock *rule = &model->clocks[clock];
     return lstmext_steps_on(rule, rule->input < 0 ? 0 : call->x[rule->input].steps);
 }
 
-/* The lengths that the clock follows, or NULL if all rows are alike. */
+/* Returns the lengths that the clock follows, or NULL if all rows are alike. */
 static inline const int64_t *lstmext_lengths_of(const lstmext_model *model, const lstmext_call *call,
                                                 size_t clock) {
     const lstmext_clock *rule = &model->clocks[clock];
@@ -24,7 +24,7 @@ static inline size_t lstmext_length(const lstmext_model *model, const lstmext_ca
                    : lstmext_all_steps(model, call, clock);
 }
 
-/* In all rows together. */
+/* Returns a clock's steps in all rows together. */
 static inline size_t lstmext_row_steps(const lstmext_model *model, const lstmext_call *call, size_t clock) {
     if (!lstmext_lengths_of(model, call, clock)) return call->batch * lstmext_all_steps(model, call, clock);
     size_t steps = 0;

@@ -13,7 +13,8 @@ static void lap(lstmext_lane *lane, size_t stage) {
     lane->lap_start = now;
 }
 
-/* The block is in order already, unless this pass follows other lengths than the main clock's. */
+/* Sorts the block by this pass's lengths. It is sorted already if they are those of the main clock.
+ */
 lstmext_sweep lstmext_start_sweep(lstmext_lane *lane, const lstmext_pass *pass, lstmext_block block,
                                   const lstmext_sequence *between) {
     for (size_t seat = 0; seat < block.count; seat++) {
@@ -29,7 +30,7 @@ lstmext_sweep lstmext_start_sweep(lstmext_lane *lane, const lstmext_pass *pass, 
         between, lane->slots, 0};
 }
 
-/* As many steps as the lane has room for. */
+/* A run has as many steps as the lane has room for. */
 static lstmext_run_shape next_run(const lstmext_sweep *sweep) {
     const lstmext_block block = sweep->block;
     const size_t left = lstmext_steps_of(sweep) - sweep->visited, room = sweep->lane->plan->run_rows;
@@ -60,7 +61,7 @@ static inline lstmext_rows rows_of(const lstmext_sweep *sweep, lstmext_part part
     return (lstmext_rows){lstmext_offset(model, model->constants[part.number].values, part.column), 0};
 }
 
-/* Whether the operation after a cell is a dense layer of floats that a tiny cell's kernel can take along. */
+/* A tiny cell's kernel can take along the next operation, if that is a narrow dense layer of floats. */
 static bool has_head(const lstmext_sweep *sweep, const lstmext_op *cell) {
     const lstmext_op *next = cell + 1;
     if (next == sweep->end || sweep->lane->call->profile || !lstmext_is_needed(sweep, next)) return false;

@@ -10,13 +10,13 @@ typedef struct {
     const lstmext_op *ops, *end; /* all of the pass's, or one stage of a pipeline */
     lstmext_block block;
     const lstmext_sequence *between; /* by slot */
-    const lstmext_rows *slots;       /* that the next run uses */
+    const lstmext_rows *slots;       /* the slots that the next run uses */
     size_t visited;                  /* steps done */
 } lstmext_sweep;
 
 static inline size_t lstmext_steps_of(const lstmext_sweep *sweep) { return sweep->block.rows[0].length; }
 
-/* Of a step of the next run. */
+/* Returns the time of the next run's `step`th step, counted from the start of the sequence. */
 static inline size_t lstmext_time_of(const lstmext_sweep *sweep, size_t step) {
     return sweep->pass->backward ? lstmext_steps_of(sweep) - 1 - sweep->visited - step
                                  : sweep->visited + step;
@@ -57,7 +57,7 @@ lstmext_sweep lstmext_start_sweep(lstmext_lane *lane, const lstmext_pass *pass, 
 bool lstmext_advance(lstmext_sweep *sweep);
 void lstmext_sweep_to_end(lstmext_sweep sweep);
 
-/* pipeline.c: the same, with the layers shared among `stages` threads, whose lanes follow the sweep's own. */
+/* pipeline.c: sweeps with the layers shared among `stages` threads, whose lanes follow the sweep's own. */
 void lstmext_sweep_in_stages(lstmext_sweep sweep, size_t stages);
 
 /* transfer.c */
@@ -73,7 +73,7 @@ void lstmext_recall(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_ru
 void lstmext_accumulate(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run,
                         lstmext_rows from, lstmext_rows to);
 
-/* states.c: what the sweep's operations do before its first step, and after its last. */
+/* states.c: loads what operations carry before the sweep's first step, and stores it after the last. */
 void lstmext_load_states(const lstmext_sweep *sweep);
 void lstmext_store_states(const lstmext_sweep *sweep);
 

@@ -37,7 +37,7 @@ static ptrdiff_t first_tap(const lstmext_taps *taps, ptrdiff_t source_steps, ptr
     return taps->offset;
 }
 
-/* A row at a time, since each has its own ends. */
+/* This goes a row at a time, since each has its own ends. */
 static void read_taps(const lstmext_sweep *sweep, const lstmext_op_spec *spec, lstmext_run_shape run,
                       lstmext_rows to) {
     const lstmext_model *model = sweep->lane->model;
@@ -64,7 +64,7 @@ static void read_taps(const lstmext_sweep *sweep, const lstmext_op_spec *spec, l
     }
 }
 
-/* The steps of a lone row are evenly spaced on both sides. Sound has one value in each. */
+/* The steps of a lone row are evenly spaced on both sides. Sound has one float in each. */
 static void copy_steps(char *to, ptrdiff_t to_step, const char *from, ptrdiff_t from_step, size_t steps,
                        size_t bytes) {
     if (bytes == sizeof(float))

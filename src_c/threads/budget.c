@@ -12,7 +12,7 @@
 enum { MOST_SLOW_CALLS = 4 };
 
 static atomic_size_t budget = 1, in_use;
-static atomic_size_t slow_calls; /* lately: each quick one takes one off */
+static atomic_size_t slow_calls; /* counts recent ones: each quick call takes one off */
 static atomic_bool is_polite;
 static _Atomic double crowded_until;
 

@@ -13,10 +13,10 @@ void lstmext_return_threads(size_t claimed);
 double lstmext_wall_seconds(void);
 double lstmext_thread_seconds(void);
 
-/* How long a team took, and the least that any of its threads had a core for. */
+/* Reports how long a team took, and the least time for which any of its threads had a core. */
 void lstmext_report_running(double wall_seconds, double least_thread_seconds);
 
-/* Whether a team was lately held up by a thread that had no core. */
+/* Returns whether a team was lately held up by a thread that had no core. */
 bool lstmext_cores_are_crowded(void);
 
 #endif

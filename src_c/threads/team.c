@@ -16,12 +16,12 @@
 
 enum { SPINS_BEFORE_YIELD = 512 };
 
-/* Asking means taking Python's GIL, which can cost milliseconds when other threads want it. */
+/* A poll takes Python's GIL, which can cost milliseconds when other threads want it. */
 static const double SECONDS_BETWEEN_POLLS = 0.05;
 
 enum { EMPTY, POSTED, TAKEN, DISMISSED, VACANT };
 
-/* Two lines apart, because CPUs fetch lines in pairs. */
+/* Mailboxes are two cache lines apart, because CPUs fetch lines in pairs. */
 typedef struct {
     alignas(2 * CACHE_LINE) atomic_int state;
     lstmext_task *task;
@@ -57,7 +57,7 @@ bool lstmext_should_stop(lstmext_team *team) {
 
 /* ---- Sharing work ---- */
 
-/* One turn of a waiting loop. A long wait offers the core to whichever thread is being waited for. */
+/* Takes one turn of a waiting loop. A long wait offers the core to whichever thread is being waited for. */
 static void wait_a_moment(lstmext_team *team, size_t *spins) {
     if (++*spins % SPINS_BEFORE_YIELD == 0) {
         lstmext_should_stop(team);

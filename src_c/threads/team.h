@@ -17,16 +17,16 @@ lstmext_status lstmext_with_team(size_t size, const lstmext_call *call,
  * An index goes to the same thread whenever it can, so its weights stay in that core's cache. */
 void lstmext_share(lstmext_team *team, size_t count, lstmext_task *task, void *context);
 
-/* lstmext_share for long tasks, which seldom end together: cores differ in speed, and so do rows. A thread
- * whose task is done becomes the assistant of one that is still running. */
+/* Does lstmext_share for long tasks, which seldom end together: cores differ in speed, and so do rows. A
+ * thread whose task is done becomes the assistant of one that is still running. */
 void lstmext_share_and_assist(lstmext_team *team, size_t count, lstmext_task *task, void *context);
 
-/* For the task with index `seat`. Once it has an assistant, it may share work in two as often as it likes. */
+/* Once the task with index `seat` has an assistant, it may share work in two as often as it likes. */
 bool lstmext_has_assistant(const lstmext_team *team, size_t seat);
 void lstmext_share_with_assistant(lstmext_team *team, size_t seat, lstmext_task *task, void *context);
 bool lstmext_was_assisted(const lstmext_team *team);
 
-/* Whether the call has been interrupted. Any thread of the team may ask. */
+/* Returns whether the call has been interrupted. Any thread of the team may ask. */
 bool lstmext_should_stop(lstmext_team *team);
 
 #endif

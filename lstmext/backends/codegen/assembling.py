@@ -13,18 +13,18 @@ from lstmext.backends.codegen.weights_file import WeightsFile
 from lstmext.errors import InputError
 from lstmext.ir.program import Pass, Program
 
-FEW_WEIGHTS = 2048  # with no more, and narrow cells, the widest vectors would only make each division slower
+FEW_WEIGHTS = 2048  # in a model this small, with narrow cells, the widest vectors only slow each division
 
 
 def write_program(
     program: Program, name: str, max_steps: int, file_name: str | None, weights_file: bool
 ) -> dict[str, bytes]:
-    """The files of a program in float32, by their suffixes."""
+    """Return the files of a program in float32, by their suffixes."""
     values, sections, weights = _write_code(program, name, max_steps, weights_file)
     values["source"] = quoted(file_name) if file_name else "weights in memory"
     files = {}
     if weights_file:
-        # A file may go with code of any name.
+        # The fingerprint hashes code with a fixed name, so that a weights file suits code of any name.
         facts, code, _ = _write_code(program, "model", max_steps, True)
         sizes = [str(facts[fact]) for fact in ("port_sizes", "cells", "h_width", "c_width", "stored_rows", "panel")]
         file = WeightsFile(weights.floats(), [*sizes, *code.values(), template("loader.c")])
@@ -38,7 +38,7 @@ def write_program(
 def _write_code(
     program: Program, name: str, max_steps: int, weights_file: bool
 ) -> tuple[dict[str, object], dict[str, str], WeightArrays]:
-    """The templates' values, the sections of the source that depend on the model, and its weights."""
+    """Return the templates' values, the sections of the source that depend on the model, and its weights."""
     interface = Interface(program, name, max_steps)
     places = Placement(program, interface, weights_file)
     if places.spoils_x():
@@ -86,7 +86,7 @@ def _weights_values(name: str, weights_file: bool) -> dict[str, object]:
 def _write_pass(
     number: int, one: Pass, interface: Interface, places: Placement, functions: Functions
 ) -> tuple[str, str]:
-    """The call of its function, and the function, which takes those of the caller's arguments that it needs."""
+    """Return the C that calls a pass, and its function, which takes only those arguments that it uses."""
     writer = PassWriter(one, interface, places, functions)
     for op in one.ops:
         writer.add(op)
@@ -119,7 +119,7 @@ def _finish_outputs(program: Program, interface: Interface, places: Placement) -
         y, width = interface.of_output("y", number), port.width
         if (held := places.held_y) and held.stored:
             lines.append(f"copy_rows({y}, {width}, {held.array}, {width}, {interface.count(clock)}, {width});")
-        if filled != clock and filled.input is not None:  # a vector that comes from one step, which there may not be
+        if filled != clock and filled.input is not None:  # the vector comes from one step, which x may lack
             lines.append(f"if ({interface.count(filled)} == 0) fill({y}, {width}, 0);")
     return lines
 

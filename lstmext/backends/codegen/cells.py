@@ -11,13 +11,13 @@ from lstmext.backends.codegen.weights import PANEL, WeightArrays, padded, round_
 from lstmext.ir.stages import Activation
 from lstmext.ir.stages.cell import NORM_EPSILON, Cell
 
-UNIT_GRAIN = 8  # a gate then ends with a whole vector, or with half of the widest
-SMALL_UNITS = 48  # up to which a step's sums fit in the registers of AVX-512
-_LONE_GATES = ("input", "forget", "update", "reset")  # an output gate is applied with its tanh, in `_gated`
+UNIT_GRAIN = 8  # a gate padded to this ends with a whole vector, or with half of the widest
+SMALL_UNITS = 48  # with no more units, a step's sums fit in the registers of AVX-512
+_LONE_GATES = ("input", "forget", "update", "reset")  # `_gated` writes the output gate, with what it scales
 
 
 def cell_values(cell: Cell, owner: str, weights: WeightArrays, session: Session, steps: int) -> dict[str, object]:
-    """`steps` is the most that it is given at once."""
+    """Add a cell's weights and scratch, and return its templates' values. It takes at most `steps` steps at once."""
     units = round_up(cell.hidden_size, UNIT_GRAIN)
     columns, output_columns = round_up(cell.gates * units, PANEL), round_up(cell.output_size, PANEL)
     session.reserve("sums", steps * columns)

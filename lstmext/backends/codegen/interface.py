@@ -25,7 +25,7 @@ class Interface:
         return label(word, number, len(self._program.outputs))
 
     def count(self, clock: Clock) -> str:
-        """The C for a clock's steps."""
+        """Return a C expression for a clock's steps."""
         if clock.input is None:
             return str(clock.offset)
         given = self.of_input("length" if self._program.takes_lengths and not clock.padded else "steps", clock.input)
@@ -36,11 +36,11 @@ class Interface:
         return steps if clock.most is None else f"smaller({steps}, {clock.most})"
 
     def room(self, clock: Clock) -> int:
-        """The most steps that a clock can have, in a model that looks ahead."""
+        """Return the most steps that a clock can have, in a model that looks ahead."""
         return int(clock.steps(self.max_steps))
 
     def checks(self) -> list[str]:
-        """The statements that make a call fail. Tokens come last, since their check trusts the steps."""
+        """Return the statements that make a call fail. Tokens come last, since their check trusts the steps."""
         failures: dict[str, str] = {}
         for number in self._sequences:
             steps, fewest = self.of_input("steps", number), self._program.inputs[number].fewest_steps
@@ -60,7 +60,7 @@ class Interface:
         return [f"if ({condition}) return {self._prefix}_{code};" for condition, code in failures.items()]
 
     def values(self) -> dict[str, object]:
-        """For the templates of the header and the driver."""
+        """Return the values that the templates of the header and the driver need."""
         run, step = self._parameters(("steps",)), self._parameters(())
         counters = self._counters()
         return {
@@ -75,7 +75,7 @@ class Interface:
         }
 
     def _parameters(self, counts: tuple[str, ...]) -> dict[str, str]:
-        """The declaration of each, by its name. Every sequence is followed by these counts."""
+        """Return each parameter's declaration by its name. Every sequence is followed by these counts."""
         types = {"session": f"{self._name}_session *"}
         for number, one in enumerate(self._program.inputs):
             types[self.of_input("x", number)] = "const int32_t *" if one.port.kind == "tokens" else "const float *"
@@ -84,7 +84,7 @@ class Interface:
         return {name: kind + name for name, kind in types.items()}
 
     def _counters(self) -> dict[str, list[str]]:
-        """The head and body of a function for each sequence out, unless it has the steps of the one sequence in."""
+        """Return functions, as heads and bodies, that count each output's steps where they are not simply x's."""
         given, counters = [self.of_input("steps", number) for number in self._sequences], {}
         parameters = ", ".join(f"size_t {steps}" for steps in given) or "void"
         for number, (port, clock, _) in enumerate(self._program.outputs):
@@ -116,7 +116,7 @@ class Interface:
 
 
 def using_all(parameters: list[str], body: list[str]) -> list[str]:
-    """The body, in a form in which no compiler warns of an unused parameter."""
+    """Return the body after a cast to void of each parameter that it does not use, so that no compiler warns."""
     code = "\n".join(body)
     return [f"(void){name};" for name in parameters if not mentions(code, name)] + body
 

@@ -20,7 +20,7 @@ FROM_LIBM = {"log": "logf", "sqrt": "sqrtf"}
 
 
 def literal(value: float) -> str:
-    """As short as will do, for a number that people read."""
+    """Return the shortest C literal that names the float32, for a number that people will read."""
     with np.errstate(over="ignore"):
         text = f"{float(np.format_float_scientific(np.float32(value), unique=True))!r}f"
     return text.replace("inff", "UNBOUNDED")
@@ -34,7 +34,7 @@ def initialiser(array: Array) -> str:
 
 
 def quoted(text: str) -> str:
-    """A name that comes from a user, in a form that can't end a comment or a line."""
+    """Quote a name that comes from a user, so that it can't end a comment or a line."""
     return f'"{quote(text, safe=" :", errors="replace")}"'
 
 
@@ -43,7 +43,7 @@ def clipped(value: str, clip: float | None) -> str:
 
 
 def applied(activation: Activation, value: str, clip: float | None = None) -> str:
-    """A call of the function of that name in the templates."""
+    """Return C that clips the value and then calls the activation's function in the templates."""
     value = clipped(value, clip)
     if activation.function == "identity":
         return value

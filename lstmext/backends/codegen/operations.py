@@ -31,7 +31,7 @@ _OPERATIONS: dict[Operation, str] = {
 
 
 class Functions:
-    """Those of all the passes. Each is named after its stage and its job, as in conv_2_product."""
+    """The C functions of all the passes. Each is named after its stage and its job, as in conv_2_product."""
 
     def __init__(self, program: ir.Program, names: Mapping[str, object]) -> None:
         self._stages, self._names = program.stages, names
@@ -51,16 +51,16 @@ class Functions:
 
 
 class PassWriter:
-    """In the C, a pass has `total` steps, and a piece has `count` of them, from `first` on."""
+    """Writes the statements of one pass. In C, it has `total` steps, and a piece has `count`, from `first` on."""
 
     def __init__(self, one: ir.Pass, interface: Interface, places: Placement, functions: Functions) -> None:
         self._pass, self._interface, self._places, self._functions = one, interface, places, functions
         self._weights, self._session = places.weights, places.session
         self.timed = one.clock != ONCE
         self._total, self._first, self._count = ("total", "first", "count") if self.timed else ("1", "0", "1")
-        self._for_weights = ["session"] * self._weights.in_file  # the arguments through which a function finds them
+        self._for_weights = ["session"] * self._weights.in_file  # a function finds loaded weights through the session
         self.before: list[str] = []
-        self.each: list[str] = []  # for every piece
+        self.each: list[str] = []  # these run for every piece
         self.after: list[str] = []
 
     def add(self, op: ir.Primitive) -> None:
@@ -162,7 +162,7 @@ class PassWriter:
         if not self.timed:
             self.each += [f"memcpy({target}, {source.pointer()}, {width} * sizeof(float));"] * (step in (0, -1))
             return
-        # Being unsigned, this is past the piece for a step that comes before it, or that does not exist.
+        # This is unsigned, so it wraps past `count` for a step that comes before the piece or does not exist.
         place = f"{step} - first" if step >= 0 else f"total - {-step} - first"
         found = source.pointer(f"({place.removesuffix(' - first') if source.stored else place})")
         self.each += [f"if ({place} < count)", f"    memcpy({target}, {found}, {width} * sizeof(float));"]
@@ -251,6 +251,6 @@ class PassWriter:
 
 
 def _operand(name: str, part: ir.Part) -> str:
-    """One column counts for all."""
+    """Return C that loads a vector of an operand. An operand of one column is broadcast."""
     row = f"step * {name}_stride"
     return f"load_at({name} + {row}, at, width)" if part.width > 1 else f"splat({name}[{row}])"

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 
 
 class Placement:
-    """With `holds_y`, the one output is made in the session, and copied out once x is no longer needed."""
+    """Places every buffer. With `holds_y`, the one output is made in the session, and copied once x has been read."""
 
     def __init__(self, program: Program, interface: Interface, weights_file: bool, holds_y: bool = False) -> None:
         self._program, self._interface = program, interface
@@ -52,7 +52,7 @@ class Placement:
         return self.piece if is_endless else min(self.piece, self._interface.room(clock))
 
     def spoils_x(self) -> bool:
-        """Whether a call in which y is x, where that is allowed, might overwrite a step before it has read it."""
+        """Return whether a call that may pass one array as both x and y could overwrite a step before reading it."""
         inputs, outputs, passes = self._program.inputs, self._program.outputs, self._program.passes
         if len(inputs) + len(outputs) > 2 or outputs[0].port.width > inputs[0].port.width:
             return False
@@ -90,7 +90,7 @@ class Placement:
         return self.held_y or Rows(self._interface.of_output("y", buffer.number), stride)
 
     def _place_between(self) -> None:
-        """A clock's slots are the columns of one array, so a layer's two directions already lie side by side."""
+        """Make each clock's slots the columns of one array, so that a layer's two directions lie side by side."""
         by_clock: dict[Clock, list[Buffer]] = defaultdict(list)
         for buffer in (buffer for one in self._program.passes for op in one.ops for buffer in op.written):
             if buffer.role == "between":
@@ -126,7 +126,7 @@ class Placement:
                 self._rows[buffer] = Rows(array, stride, stored=False)
 
     def _mirrored(self, op: Primitive, one: Pass) -> Rows | None:
-        """Where its target's buffer would have to lie, for an operation to have nothing to do."""
+        """Return where the target's buffer would have to lie for a plain read to copy nothing, or else None."""
         if isinstance(op, Read) and op.is_plain(one.clock) and not op.tokens:
             return self[op.source].shifted(-op.target.column)
         return None

@@ -52,12 +52,12 @@ def without_comments(code: str) -> str:
 
 
 def mentions(code: str, name: str) -> bool:
-    """Whether the code, outside its comments, uses a name that is not a struct's member."""
+    """Return whether the code, outside its comments, uses a name that is not a struct's member."""
     return bool(re.search(rf"(?<![\w.]){name}\b", without_comments(code)))
 
 
 def helpers_for(code: str) -> str:
-    """Those that the code calls, and those that they call. Compilers warn of any other."""
+    """Return only the helpers that the code calls, directly or not, because compilers warn of unused ones."""
     needed: list[str] = []
     called = _called_in(code)
     for name, text in reversed([part for file in _HELPERS for part in parts(file).items()]):

@@ -17,12 +17,12 @@ class Session:
         self.fills: list[str] = []  # statements, for the memory that does not start at zero
 
     def reserve(self, member: str, floats: int) -> str:
-        """Scratch, which is as large as its largest user needs."""
+        """Return the C for a scratch array, which grows to the size that its largest user needs."""
         self._scratch[member] = max(self._scratch.get(member, 1), floats)
         return f"session->scratch.{member}"
 
     def remember(self, member: str, place: int, floats: int) -> str:
-        """The part of the program's memory that starts at `place`."""
+        """Declare the part of the program's memory that starts at `place`, and return the C for it."""
         self.memory.append(f"float {member}[{floats}];")
         self._memory_bytes += 4 * floats
         if initial := float(self._program.memory[place]):
@@ -30,7 +30,7 @@ class Session:
         return f"session->memory.{member}"
 
     def add_counter(self, member: str) -> str:
-        """Memory too, which starts at zero."""
+        """Declare a counter in the memory, which starts at zero, and return the C for it."""
         self.memory.append(f"size_t {member};")
         self._memory_bytes += _COUNTER_BYTES
         return f"session->memory.{member}"
@@ -41,6 +41,6 @@ class Session:
 
     @property
     def size(self) -> int:
-        """In bytes, without the compiler's padding."""
+        """Return the session's size in bytes, without the compiler's padding."""
         state = self._program.cells * sum(self._program.state_widths)
         return 4 * (state + sum(self._scratch.values())) + self._memory_bytes

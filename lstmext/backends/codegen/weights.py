@@ -21,12 +21,12 @@ def round_up(size: int, grain: int) -> int:
 
 
 def padded(array: Array, grain: int) -> Array:
-    """Along its first axis."""
+    """Pad the first axis with zeros to a multiple of `grain`."""
     return np.pad(array, [(0, -len(array) % grain)] + [(0, 0)] * (array.ndim - 1))
 
 
 def is_dots(op: Product) -> bool:
-    """Whether it has too few outputs to be worth a panel."""
+    """Return whether a product has too few outputs to be worth a panel, and so is taken as dot products."""
     outputs, inputs = op.weights.shape
     return op.groups == 1 and outputs <= MOST_DOTS and inputs >= 4 * outputs
 
@@ -38,7 +38,7 @@ class WeightArrays:
         self._matrices: dict[bytes, str] = {}
 
     def add(self, name: str, array: Array) -> str:
-        """Returns the C for a pointer to it."""
+        """Keep an array, and return the C for a pointer to it."""
         self._arrays[name] = array
         return f"session->weights + {_place(name)}" if self.in_file else f"weights_{name}"
 
@@ -46,7 +46,7 @@ class WeightArrays:
         return self.add(name, padded(np.zeros(outputs, np.float32) if bias is None else bias, PANEL))
 
     def add_matrix(self, name: str, matrix: Array) -> str:
-        """From (outputs, inputs) to (panel, inputs, PANEL). One that several stages share is written once."""
+        """Add an (outputs, inputs) matrix as (panel, inputs, PANEL). One that stages share is written once."""
         panels = padded(matrix, PANEL).reshape(-1, PANEL, matrix.shape[1]).swapaxes(1, 2)
         if self.in_file:  # two matrices that are equal in this model may differ in the next
             return self.add(name, panels)
@@ -56,7 +56,7 @@ class WeightArrays:
         return self._matrices[digest]
 
     def floats(self) -> Array:
-        """For a file. Each array begins a multiple of PANEL from the start."""
+        """Return all the arrays end to end, for a weights file."""
         return np.concatenate([padded(array.ravel(), PANEL) for array in self._arrays.values()])
 
     def definitions(self) -> str:

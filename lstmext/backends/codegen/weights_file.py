@@ -18,7 +18,7 @@ _FINGERPRINT_BYTES = 16
 
 
 class WeightsFile:
-    """Its fingerprint is a hash of the code that reads it, so whatever that code has built in is checked."""
+    """A weights file. Its fingerprint hashes the code that reads it, so all that is built into that is checked."""
 
     def __init__(self, floats: Array, code: Iterable[str]) -> None:
         tokens = without_comments("\n".join(code)).split()

@@ -21,7 +21,7 @@ os.register_at_fork(after_in_child=lambda: set_threads(1, 1))
 
 
 def family() -> str:
-    """The kernel family to use: the one that LSTMEXT_ISA names, else the fastest that this CPU runs."""
+    """Return the kernel family to use: the one that LSTMEXT_ISA names, else the fastest that this CPU runs."""
     name = os.environ.get("LSTMEXT_ISA", "").lower() or families()[0]
     if name not in families():
         raise InputError(f"LSTMEXT_ISA is {name!r}, but this CPU runs only {listed(families())}")
@@ -29,7 +29,7 @@ def family() -> str:
 
 
 def integer_set() -> str:
-    """The kernels for narrow products. They all give the same sums, so there is no reason to choose a slower one."""
+    """Return the fastest kernels for quantised products. All give the same sums, so there is no choice to offer."""
     return integer_sets(family())[0]
 
 

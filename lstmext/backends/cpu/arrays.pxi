@@ -1,7 +1,7 @@
 # Part of engine.pyx: what it asks of NumPy's arrays, and a Layout in a form that costs no Python to use.
 
 cdef inline Py_ssize_t count_of(arrays) noexcept:
-    """`arrays` is a tuple of them, or one alone, so that no tuple need be made for it."""
+    """Count `arrays`, which is a tuple or one bare array, so that a lone input costs no tuple."""
     return len(<tuple> arrays) if type(arrays) is tuple else 1
 
 
@@ -10,7 +10,7 @@ cdef inline cnp.ndarray part_of(arrays, Py_ssize_t number):
 
 
 cdef inline bint is_one_for_each(given, Py_ssize_t ports) noexcept:
-    """As users pass inputs and outputs: one stays plain, and several are a tuple."""
+    """Return whether `given` has the form in which users pass `ports` arrays: one bare, or several in a tuple."""
     return count_of(given) == ports and (type(given) is tuple) == (ports > 1)
 
 
@@ -34,7 +34,7 @@ cdef inline bint is_broadcast(cnp.ndarray array) noexcept:
 
 
 cdef (size_t, size_t) extent(cnp.ndarray array) noexcept:
-    """The address of an array's lowest byte, and the one past its highest."""
+    """Return the address of an array's lowest byte, and the one past its highest."""
     cdef size_t low = <size_t> cnp.PyArray_DATA(array), high = low + cnp.PyArray_ITEMSIZE(array)
     cdef int axis
     for axis in range(array.ndim):
@@ -46,7 +46,7 @@ cdef (size_t, size_t) extent(cnp.ndarray array) noexcept:
 
 
 cdef bint may_overlap(cnp.ndarray array, others, Py_ssize_t count) noexcept:
-    """With any of the first `count` others."""
+    """Return whether the array's extent meets that of any of the first `count` others."""
     cdef (size_t, size_t) first = extent(array), second
     cdef Py_ssize_t number
     for number in range(count):

@@ -33,11 +33,11 @@ include "rows.pxi"
 
 cdef enum:
     MOST_PORTS = 64  # as in limits.py
-    MOST_FRAMES = 1024  # shapes of x that an engine remembers
-    RECENT_FRAMES = 61  # those that it finds without making a key
+    MOST_FRAMES = 1024  # the shapes of x that an engine remembers
+    RECENT_FRAMES = 61  # the shapes that it finds without building a key
     TIME_MAJOR = -1
     BATCH_FIRST = -2
-    OWN_LAYOUT = -3  # the model's
+    OWN_LAYOUT = -3  # the layout that the model records
 
 cdef size_t default_threads = 1
 cdef unsigned long main_thread
@@ -48,7 +48,7 @@ cdef list spare_workspaces = []
 
 
 def families():
-    """The kernel families that this CPU runs, fastest first."""
+    """Return the kernel families that this CPU runs, fastest first."""
     names = []
     while lstmext_family_name(len(names)):
         names.append(lstmext_family_name(len(names)).decode())
@@ -56,7 +56,7 @@ def families():
 
 
 def integer_sets(family):
-    """The integer kernels that this CPU runs beside a family, fastest first."""
+    """Return the integer kernels that this CPU runs beside a family, fastest first."""
     names, number = [], families().index(family)
     while lstmext_integers_name(number, len(names)):
         names.append(lstmext_integers_name(number, len(names)).decode())
@@ -72,7 +72,7 @@ def core_count():
 
 
 def set_threads(default, budget, polite=True):
-    """Called at import, and again in a forked child."""
+    """Set the thread counts and note the main thread. This runs at import, and again in a forked child."""
     global default_threads, main_thread
     main_thread = threading.main_thread().ident
     default_threads = min(default, budget)
@@ -93,21 +93,21 @@ cdef class Workspace:
 
     @property
     def nbytes(self):
-        """The memory held now."""
+        """The bytes of scratch memory that it holds now."""
         return self.scratch.bytes
 
 
-SPLITS = ("rows", "directions", "layers", "units")  # as lstmext_split
+SPLITS = ("rows", "directions", "layers", "units")  # in the order of lstmext_split
 
 
 def latest_sharing(Workspace workspace):
-    """For tests: the split of the latest call in this workspace, its threads, and whether one assisted another."""
+    """Return the latest call's split, its threads, and whether one assisted another. Only tests ask."""
     cdef lstmext_sharing latest = workspace.scratch.latest
     return SPLITS[latest.split], latest.threads, latest.assisted
 
 
 cdef c_bool signal_arrived(void *context) noexcept nogil:
-    """Runs Python's signal handlers, and keeps what they raise in the list `context`."""
+    """Run Python's signal handlers, and keep what they raise in the list `context`."""
     with gil:
         try:
             PyErr_CheckSignals()
@@ -164,7 +164,7 @@ cdef class Engine:
         self, x, state=None, *, lengths=None, batch_first=None, out=None, workspace=None, threads=None,
         bint wants_y=True, bint wants_memory=True, cnp.ndarray profile=None,
     ):
-        """As in backends.Engine."""
+        """Run a call, as `backends.Engine.run` describes."""
         inputs = self.read_x(x, True)
         cdef Frame frame = self.frame_of(inputs, mode_of(batch_first))
         cdef lstmext_call call
@@ -196,7 +196,7 @@ cdef class Engine:
         return y, State(final) if self.has_plain_state else state_of(final, self.signature.ends_sequences)
 
     cdef advance(self, Stepper stream, x, bint timed, rows, lengths, batch_first, out):
-        """Runs a step, or a chunk if `timed`, and returns y. The stream's contiguous state is updated in place."""
+        """Run a step, or a chunk if `timed`, and return y. The stream's contiguous state is updated in place."""
         cdef int64_t *chosen = NULL if rows is None else stream.choose(rows)
         cdef Py_ssize_t count = stream._batch if rows is None else stream.selection.count
         inputs = self.read_x(x, timed)
@@ -224,14 +224,14 @@ cdef class Engine:
         try:
             self.execute_until_signal(&call, stream._workspace, stream._threads, stream.raised)
             result = deliver(outputs, out)
-            PyErr_CheckSignals()  # for one that came after the last look
+            PyErr_CheckSignals()  # a signal may have come since the engine last looked
         except BaseException:
             copy_rows(stream._state, stream.backup, chosen, count)
             raise
         return result
 
     cdef read_x(self, x, bint timed):
-        """The arrays, as `part_of` takes them."""
+        """Return the inputs as arrays that C can read: one bare, or several in a tuple."""
         cdef Py_ssize_t number
         if self.takes_plain_arrays and is_one_for_each(x, self.input_count):
             for number in range(self.input_count):
@@ -269,7 +269,7 @@ cdef class Engine:
         return frame
 
     cdef tuple read_lengths(self, lstmext_input *xs, lengths, Frame frame):
-        """Returns the arrays that `xs` now points into."""
+        """Point `xs` at the checked lengths, and return their arrays, which the caller must keep alive."""
         cdef tuple converted = self.signature.convert_lengths(lengths, frame.layout)
         cdef Py_ssize_t number
         for number in range(self.input_count):
@@ -291,7 +291,7 @@ cdef class Engine:
         )
 
     cdef make_y(self, lstmext_sequence *ys, Frame frame, out, inputs, tuple state):
-        """The arrays for C to fill, as `part_of` takes them: those of `out`, or new ones if C can't fill those."""
+        """Point `ys` at the arrays of `out`, or at new ones if C can't fill those, and return the arrays."""
         cdef Py_ssize_t number
         outputs = tuple(out) if type(out) is list and self.output_count > 1 else out
         if out is not None and not self.can_fill(outputs, frame, inputs, state):
@@ -306,7 +306,7 @@ cdef class Engine:
         return outputs
 
     cdef bint can_fill(self, out, Frame frame, inputs, tuple state) noexcept:
-        """Whether C can address each array of `out`, and would overwrite nothing else there."""
+        """Return whether C can address each array of `out`, and would overwrite nothing else there."""
         cdef Py_ssize_t number
         cdef cnp.ndarray y
         if not is_one_for_each(out, self.output_count):
@@ -324,7 +324,7 @@ cdef class Engine:
         return True
 
     cdef check_tokens(self, Py_ssize_t number, const lstmext_input *x, ptrdiff_t rows):
-        """Padding may hold anything. A model that takes lengths looks it up too, and so finds token 0 there."""
+        """Refuse a bad token, unless it is padding. A model that takes lengths reads padding, so that becomes 0."""
         cdef ptrdiff_t row, step
         cdef int64_t *token
         for row in range(rows):
@@ -334,11 +334,11 @@ cdef class Engine:
                     continue
                 if not x.lengths or step < x.lengths[row]:
                     self.signature.refuse_token(number, token[0])
-                token[0] = 0  # in a private copy
+                token[0] = 0  # x is a private copy
 
     cdef execute_until_signal(self, lstmext_call *call, workspace, threads, list raised):
-        """`raised` is an empty list, and is left so."""
-        if <unsigned long> PyThread_get_thread_ident() == main_thread:  # no other runs signal handlers
+        """Execute the call, and raise what a signal handler raised meanwhile. `raised` starts and ends empty."""
+        if <unsigned long> PyThread_get_thread_ident() == main_thread:  # no other thread runs signal handlers
             call.interrupted, call.context = signal_arrived, <void *> raised
         self.execute(call, workspace, threads)
         if raised:
@@ -393,7 +393,7 @@ cdef size_t read_threads(threads) except 0:
 
 
 cdef Workspace borrow(workspace):
-    """Marks the caller's workspace, or a spare one, as busy. The GIL makes this atomic."""
+    """Mark the caller's workspace, or a spare one, as busy. The GIL makes this atomic."""
     if workspace is None:
         workspace = spare_workspaces.pop() if spare_workspaces else Workspace()
     elif not isinstance(workspace, Workspace):

@@ -2,7 +2,7 @@
 
 @cython.final
 cdef class Selection:
-    """A checked and private copy of `rows`. Plain ones take no Python, and `distinct_rows` deals with the rest."""
+    """A checked and private copy of `rows`. Plain indices run no Python, and `distinct_rows` takes the rest."""
 
     cdef int64_t *rows  # (batch)
     cdef uint64_t *chosen_in  # (batch) the latest turn that named each row, so that nothing need be cleared
@@ -72,7 +72,7 @@ cdef class Selection:
 
 
 cdef void copy_rows(tuple targets, tuple sources, const int64_t *rows, Py_ssize_t count) noexcept:
-    """Between contiguous arrays of (..., batch, width): these rows, or all if `rows` is NULL."""
+    """Copy these rows, or all if `rows` is NULL, between contiguous arrays of (..., batch, width)."""
     cdef cnp.ndarray source
     cdef Py_ssize_t number, plane, at, batch, size, start
     cdef char *target

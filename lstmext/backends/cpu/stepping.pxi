@@ -25,8 +25,8 @@ cdef class Stepper:
     cdef readonly Workspace _workspace
     cdef readonly Guard _guard
     cdef Selection selection
-    cdef tuple backup  # of the state, while a call that may be interrupted runs
-    cdef list raised  # by signal handlers meanwhile
+    cdef tuple backup  # a copy of the state, to restore if a long call is interrupted
+    cdef list raised  # what signal handlers raise during such a call
 
     def __cinit__(self):
         self._workspace, self._guard, self.raised = Workspace(), Guard(), []
@@ -58,7 +58,7 @@ cdef class Stepper:
             self._guard.busy = False
 
     def _put(self, rows, parts):
-        """Writes rows of a state that is on the host. No Python runs here, so Ctrl-C can't leave that half done."""
+        """Write rows of a state that is on the host. No Python runs here, so Ctrl-C can't leave that half done."""
         for whole, part in zip(self._state, parts):
             whole[..., rows, :] = part
 

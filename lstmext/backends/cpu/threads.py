@@ -15,7 +15,7 @@ def default_count() -> int:
 
 
 def budget() -> int:
-    """The threads that concurrent calls share. After a fork there is one: libgomp would hang on more."""
+    """Return the threads that concurrent calls share. A forked child gets one, because libgomp would hang on more."""
     fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
     if fields and int(fields[6]) & _FORKED_WITHOUT_EXEC:
         return 1
@@ -33,7 +33,7 @@ def _allowed_cores() -> int:
 
 
 def cgroup_quotas(memberships: str, root: Path) -> list[int]:
-    """The CPU quota, in whole cores, of each of the process's cgroups and their ancestors that has one."""
+    """Return the CPU quota, rounded up to cores, of each of the process's cgroups and their ancestors that has one."""
     quotas = []
     for line in memberships.splitlines():
         _, controllers, name = line.split(":", 2)

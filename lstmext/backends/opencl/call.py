@@ -31,7 +31,7 @@ class Clocks:
         return int(self.layout.count(clock))  # a kernel's argument types follow Python's, and a shape may hold NumPy's
 
     def lengths(self, clock: Clock) -> Memory:
-        """Each row's steps, or None if every row has them all."""
+        """Return each row's steps, or None if every row has them all."""
         if not self._lengths:
             return None
         if clock not in self._sent:
@@ -46,7 +46,7 @@ class Whole:
     """What the pieces of a long call share. Most calls are one piece."""
 
     clocks: Clocks
-    kept_steps: dict[Write, View] = field(default_factory=dict)  # for the rows that ended in an earlier piece
+    kept_steps: dict[Write, View] = field(default_factory=dict)  # rows may have ended in an earlier piece
 
 
 @dataclass(slots=True)

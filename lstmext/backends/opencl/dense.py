@@ -20,7 +20,7 @@ class DeviceProduct:
         self._tiling = lru_cache(16)(partial(_tiling, device, packed.dtype, outputs))
 
     def __call__(self, call: DeviceCall, steps: int, source: View, target: View) -> None:
-        """The views are of the first group."""
+        """Queue the product for every group. The views are of the first group alone."""
         variant, tiles = self._tiling(steps * call.batch * self._groups)
         sizes = steps, call.batch, self._groups, self._hop
         call.queue.launch(variant, "dense", tiles, sizes, source, target, self._weights)

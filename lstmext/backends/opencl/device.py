@@ -82,7 +82,7 @@ class Kernel:
         self.largest_group: int = handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
 
     def bind(self, *arguments: object) -> cl.Kernel:
-        """Each is a View, Memory, an int, a tuple of four ints, or a NumPy number of the model's type."""
+        """Set the arguments. Each is a View, Memory, an int, four ints, or a NumPy number of the model's type."""
         values: list[Any] = []
         for argument in arguments:
             if type(argument) is View:
@@ -118,7 +118,7 @@ class Device:
         return min(kernel.largest_group for kernel in self.kernels(variant).values())
 
     def fit(self, choose: Callable[[Limits], Variant]) -> Variant:
-        """The variant that `choose` gives for the widest limits at which its kernels can run, which it is given last.
+        """Call `choose` with ever smaller limits until its variant's kernels can run, and return that last variant.
 
         A kernel's registers may allow it a smaller work-group than the device's, which is known only once it is built.
         """

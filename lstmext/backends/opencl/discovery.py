@@ -14,7 +14,7 @@ NO_DRIVER = (
 
 
 def all_devices() -> dict[str, cl.Device]:
-    """By the value of PYOPENCL_CTX that names each."""
+    """Return every device, keyed by the value of PYOPENCL_CTX that names it."""
     found: dict[str, cl.Device] = {}
     with suppress(cl.Error):  # the loader reports having no driver as an error
         for place, platform in enumerate(cl.get_platforms()):
@@ -24,7 +24,7 @@ def all_devices() -> dict[str, cl.Device]:
 
 
 def chosen_device() -> cl.Device:
-    """The one that PYOPENCL_CTX names, else a GPU, and of those one that has its own memory."""
+    """Return the device that PYOPENCL_CTX names. Otherwise prefer a GPU, and then a device with its own memory."""
     if not (devices := all_devices()):
         raise ModelError(NO_DRIVER)
     if not (wanted := os.environ.get("PYOPENCL_CTX")):

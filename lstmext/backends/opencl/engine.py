@@ -35,7 +35,7 @@ class DeviceSignature(Signature):
         return super().convert_input(number, value, timed)
 
     def input_for(self, queue: Queue, number: int, value: Any) -> Any:
-        """Tokens, and an array that the queue's kernels can't use where it lies, come to the host."""
+        """Convert an input. Tokens come to the host, as does an array that the kernels can't use where it lies."""
         if on_device(value) and not self.program.inputs[number].tokens:
             value = self.convert_input(number, value)
             if transfer.is_ready(value, queue, self.dtype):
@@ -75,7 +75,7 @@ class OpenCLEngine:
         wants_memory: bool = True,
         profile: Array | None = None,
     ) -> tuple[Any, Any]:
-        """As in backends.Engine."""
+        """Run a call, as `backends.Engine.run` describes."""
         refuse_forked_child()
         signature = self.signature
         if threads is not None:
@@ -102,7 +102,7 @@ class OpenCLEngine:
                 y, final = pieces.run_from_the_host(run, signature, self._widest, rows_first, given)
                 for place, part in zip(outs, y, strict=False):
                     place[...] = part
-                del run, whole  # which hold buffers
+                del run, whole  # they hold buffers that `tidy` could free
                 with queue.device.lock:
                     queue.tidy()
         return alone_or_all(outs or y) if wants_y else None, state_of(final, signature.ends_sequences)
@@ -131,7 +131,7 @@ class OpenCLEngine:
         return Arguments(layout, x, lengths, (*start, memory))
 
     def _check_tokens(self, number: int, tokens: Array, form: Form, lengths: Array | None) -> None:
-        """Padding may hold anything. What is no token there becomes token 0, in our private copy."""
+        """Refuse a bad token, unless it is padding, which becomes token 0 in our private copy."""
         by_row = np.atleast_2d(tokens.T if form.batch_axis else tokens)
         wrong = (by_row < 0) | (by_row >= self.signature.program.inputs[number].tokens)
         if wrong.any():
@@ -162,7 +162,7 @@ class OpenCLEngine:
         given: Arguments,
         outs: Sequence[Any] = (),
     ) -> tuple[list[Any], list[Any]]:
-        """Returns each y and the state, as device arrays, without waiting for them."""
+        """Return each y and the state, as device arrays, without waiting for them."""
         dtype, layout = self.signature.dtype, given.layout
         with queue.device.lock:
             network = self._network if queue.device is self._home.device else self._visiting(queue.device)

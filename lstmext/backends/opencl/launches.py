@@ -24,7 +24,7 @@ Launch = Callable[[DeviceCall], None]
 
 
 def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> Launch:
-    """`tasks` are one operation, or two cells that can share their launches."""
+    """Return the function that queues `tasks`, which are one operation, or two cells that share their launches."""
     op, within = tasks[0]
     clock = within.clock
     match op:
@@ -95,7 +95,7 @@ def _product(device: Device, op: ir.Product, clock: Clock) -> Launch:
 
 def _read(op: ir.Read, clock: Clock, fill: np.floating[Any], call: DeviceCall) -> None:
     clocks, taps = call.clocks, op.taps
-    is_plain = op.is_plain(clock)  # and so its padding may come from the source's
+    is_plain = op.is_plain(clock)  # then it needs no lengths, and may copy the source's padding
     lengths = (None, None) if is_plain else (clocks.lengths(clock), clocks.lengths(op.clock))
     call.each_element(
         "read_taps",

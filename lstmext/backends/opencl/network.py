@@ -78,7 +78,7 @@ class DeviceProgram:
 
 
 def _constant(device: Device, values: Array) -> View:
-    """The steps of a table are its tokens."""
+    """Put a constant on the device. A table's view has a step for each token."""
     width = values.shape[-1]
     return View(device.constant(values), 0, width * (values.ndim == 2), 0, width)
 

@@ -28,20 +28,20 @@ def _padded(matrix: Array, row_grain: int, column_grain: int) -> Array:
 
 
 def pack_dense(weights: Array, bias: Array | None) -> Array:
-    """`weights` is (inputs, outputs)."""
+    """Pad (inputs, outputs) weights to the tiles of dense.cl, and append the bias as a last row."""
     last = np.zeros_like(weights[:1]) if bias is None else bias[None]
     return np.concatenate([_padded(weights, DENSE_SIDE, 4 * DENSE_SIDE), _padded(last, 1, 4 * DENSE_SIDE)])
 
 
 def _places(cell: Cell, lacking: str | None = None) -> list[int]:
-    """Of the cell's gate blocks in a real4."""
+    """Return where each of the cell's gate blocks goes in a real4."""
     if cell.kind != "lstm":
         return [2] if cell.kind == "rnn" else [0, 1, 2]
     return [at for at, name in enumerate(GATES) if name not in (cell.derived_gate, lacking)]
 
 
 def _by_unit(cell: Cell, blocks: Array | None, places: Sequence[int]) -> Array:
-    """From (gate blocks, ...) to (..., 4 * H), with each unit's gates together."""
+    """Rearrange from (gate blocks, ...) to (..., 4 * H), with each unit's gates together."""
     result = np.zeros((*(() if blocks is None else blocks.shape[1:]), cell.hidden_size, 4), cell.bias.dtype)
     if blocks is not None:
         result[..., places] = blocks.reshape(len(places), cell.hidden_size, *blocks.shape[1:]).T
@@ -54,7 +54,7 @@ def pack_inputs(cell: Cell) -> Array:
 
 
 def pack_cell(cell: Cell) -> tuple[Array, dict[str, MacroValue]]:
-    """The cell's buffer, and the constants of cell.cl that say where its parts are."""
+    """Return the cell's buffer, and the constants of cell.cl that say where its parts are."""
     width, places = 4 * WIDEST_STEP_TILE, _places(cell)
     recurrent, projection, late_bias = cell.recurrent_weights, cell.projection, _by_unit(cell, cell.bias, places)
     if cell.kind == "gru":
@@ -78,7 +78,7 @@ def pack_cell(cell: Cell) -> tuple[Array, dict[str, MacroValue]]:
 
 
 def options_of(cell: Cell) -> dict[str, MacroValue]:
-    """The other constants of cell.cl. They decide where the parts are."""
+    """Return the constants of cell.cl that give a cell's sizes and options. Cells that agree in these pack alike."""
     width = 4 * WIDEST_STEP_TILE
     return {
         "KIND": NUMBERS[cell.kind],

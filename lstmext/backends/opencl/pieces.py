@@ -16,7 +16,7 @@ from lstmext.ir.program import Program
 
 
 class Arguments(NamedTuple):
-    """Of a call, checked. Each array is NumPy's, or one that the kernels can use where it lies."""
+    """A call's checked arguments. Each array is NumPy's, or one that the kernels can use where it lies."""
 
     layout: Layout
     x: Sequence[Any]
@@ -55,5 +55,5 @@ def run_from_the_host(
 
 
 def _steps(form: Form, start: int, count: int) -> tuple[slice, ...]:
-    """A vector is taken whole."""
+    """Return the index of `count` steps from `start`. A vector has no steps, so its index takes all of it."""
     return () if form.time_axis is None else (slice(None),) * form.time_axis + (slice(start, start + count),)

@@ -20,7 +20,7 @@ class Task(NamedTuple):
 
 
 class Homes(dict[Buffer, Part]):
-    """For a buffer that has no memory of its own, the part of another that it is."""
+    """Maps each buffer that has no memory of its own to the part of another buffer where it lies."""
 
     def find(self, part: Part) -> Part:
         while home := self.get(part.buffer):
@@ -29,7 +29,7 @@ class Homes(dict[Buffer, Part]):
 
 
 def plan(program: Program, wants_y: bool) -> tuple[list[Task], Homes]:
-    """The operations that need a launch, in order."""
+    """Return the operations that need a launch, in order, and the homes of the buffers that are only views."""
     tasks = [
         task for phase in program.phases for task in _interleaved(phase) if wants_y or task.op in program.for_state
     ]
@@ -53,7 +53,7 @@ def plan(program: Program, wants_y: bool) -> tuple[list[Task], Homes]:
 
 
 def is_move(task: Task) -> bool:
-    """Whether each step just gets that step of the source."""
+    """Return whether the task only copies each step of its source to the same step of its target."""
     op = task.op
     if isinstance(op, Read):
         return op.is_plain(task.within.clock) and not op.tokens
@@ -61,11 +61,11 @@ def is_move(task: Task) -> bool:
 
 
 def _interleaved(phase: Sequence[Pass]) -> list[Task]:
-    """Each pass keeps its order, and the two directions of a layer become neighbours."""
+    """Order a phase's operations so that a layer's two directions are neighbours, and each pass keeps its order."""
     cells = {op.index: op for one in phase for op in one.ops if isinstance(op, Recur)}
     turns: dict[Task, tuple[float, int]] = {}
     for one in phase:
-        turn = math.inf  # of the pass's next cell
+        turn = math.inf  # an operation takes the turn of the next cell in its pass
         for op in reversed(one.ops):
             if isinstance(op, Recur):
                 before = cells.get(op.index - 1, op)
@@ -75,7 +75,7 @@ def _interleaved(phase: Sequence[Pass]) -> list[Task]:
 
 
 def _as_a_view(homes: Homes, writers: Sequence[Task]) -> Part | None:
-    """Where the pieces of a buffer lie, if they are side by side already."""
+    """Return where the pieces of a buffer lie, if they are side by side already."""
     starts, width = set(), 0
     for task in writers:
         if not (isinstance(task.op, Read | Write | Copy) and is_move(task)):
@@ -86,7 +86,7 @@ def _as_a_view(homes: Homes, writers: Sequence[Task]) -> Part | None:
 
 
 def _read_before(earlier_reads: dict[Hashable, Part], buffer: Buffer, writers: Sequence[Task]) -> Part | None:
-    """An earlier buffer with the same contents, as when both directions of a layer look up the same tokens."""
+    """Return an earlier buffer with the same contents, as when both directions of a layer look up the same tokens."""
     reads = [op for op, _ in writers if isinstance(op, Read)]
     if len(reads) < len(writers):
         return None
@@ -106,7 +106,7 @@ def _make_in_place(homes: Homes, source: Part, target: Part) -> bool:
 
 
 def lives(moments: Sequence[Sequence[Task]], homes: Homes) -> list[tuple[list[Buffer], list[Buffer]]]:
-    """For each moment, the scratch buffers that it is first to use, and last. A cell's unread output gets none."""
+    """Return, for each moment, the scratch buffers that it uses first and last. A cell's unread output is left out."""
     used = [[homes.find(part).buffer for op, _ in tasks for _, part in op.parts()] for tasks in moments]
     counts = Counter(buffer for buffers in used for buffer in buffers)
     outputs = {homes.find(op.target).buffer for tasks in moments for op, _ in tasks if isinstance(op, Recur)}

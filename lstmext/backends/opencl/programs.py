@@ -14,7 +14,7 @@ from lstmext.ir.stages.cell import CellKind
 
 MacroValue = bool | int | float | Activation
 
-# The kernels know each of these words by its capitals.
+# The kernels see each of these words as a macro, in capitals.
 NUMBERS = {
     word: number
     for words in (FUNCTIONS, get_args(Operation), get_args(Anchor), get_args(CellKind))
@@ -41,7 +41,7 @@ def in_type(dtype: np.dtype[Any], value: float) -> Any:
 
 
 def specialise(files: str, dtype: np.dtype[Any], group: int, **constants: MacroValue) -> Variant:
-    """`files` are the .cl files that follow common.cl, and `group` is the size of a work-group."""
+    """Return the variant of `files`, the .cl files that follow common.cl, for work-groups of size `group`."""
 
     def literal(value: MacroValue) -> str:
         if isinstance(value, Activation):

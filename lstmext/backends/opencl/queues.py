@@ -14,7 +14,7 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 from lstmext.backends.opencl.device import Memory, View, device_in
 from lstmext.backends.opencl.programs import Variant
 
-MOST_SPARE_BYTES = 1 << 30  # that a queue keeps for later calls
+MOST_SPARE_BYTES = 1 << 30  # a queue keeps no more than this for later calls
 
 
 class Queue:
@@ -39,7 +39,7 @@ class Queue:
         return View(self.allocate(dtype, steps, batch, width), 0, batch * width * (steps > 1), width, width)
 
     def borrow(self, thing: object) -> None:
-        """Keep it alive until the device has finished the call that is being queued."""
+        """Keep an object alive until the device has finished the call that is being queued."""
         self._borrowed.append(thing)
 
     def end_call(self) -> cl.Event:

@@ -115,7 +115,7 @@ class Directions:
                     call.each_element("copy", 1, call.view(final), state.from_step(place))
 
     def _start(self, call: DeviceCall, given: View, computed: Sequence[Part | None], width: int) -> View:
-        """The h or c to start from: the computed one, unless a row has started."""
+        """Return the h or c to start from: the computed one, unless a row has started."""
         if not any(computed):
             return given
         chosen = call.sequence(len(computed), width)
@@ -125,7 +125,7 @@ class Directions:
         return chosen
 
     def _runs(self, call: DeviceCall) -> Iterator[_Run]:
-        """Projects each run's inputs before yielding it. Even a call of no steps has one, which copies the state."""
+        """Multiply each run's inputs and yield the run. A call of no steps has one too, which copies the state."""
         ops, steps, lengths = self._ops, call.clocks.steps(self._clock), call.clocks.lengths(self._clock)
         views = call.view(ops[0].mask), call.view(ops[0].target), call.view(ops[-1].target)
         most = min(steps, self._path.steps_in_a_run)

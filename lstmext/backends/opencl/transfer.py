@@ -30,7 +30,7 @@ def queue_of(x: DeviceArray) -> Queue:
 
 
 def is_ready(array: Any, queue: Queue, dtype: np.dtype[Any]) -> bool:
-    """Whether it is in the queue's context, in the model's type, with contiguous vectors."""
+    """Return whether an array is in the queue's context and the model's type, and has contiguous vectors."""
     if not on_device(array) or array.dtype != dtype or array.context != queue.device.context or not array.shape:
         return False
     aligned = math.gcd(array.offset, *array.strides) % dtype.itemsize == 0
@@ -54,7 +54,7 @@ def views(arrays: Sequence[DeviceArray], forms: Sequence[Form]) -> list[View]:
 
 
 def empty(queue: Queue, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
-    """A copy of a pattern that has no memory, because PyOpenCL takes as long to check a shape as to launch a kernel."""
+    """Make a device array by copying a cached one, since PyOpenCL takes as long to check a shape as to launch."""
     buffer = queue.allocate(dtype, *shape)
     if (pattern := queue.patterns.get((shape, dtype))) is None:
         if len(queue.patterns) == MOST_PATTERNS:
@@ -67,7 +67,7 @@ def empty(queue: Queue, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
 
 
 def to_device(queue: Queue, array: Any) -> Any:
-    """An array, or None, made safe to use in the call that is being queued."""
+    """Return an array as one that the call being queued can safely use on the device. None stays None."""
     if array is None:
         return None
     if not isinstance(array, np.ndarray):
@@ -82,7 +82,7 @@ def to_device(queue: Queue, array: Any) -> Any:
 
 
 def _adopt(queue: Queue, array: DeviceArray) -> None:
-    """Another queue may still be writing it, and another pool must not reuse it while we read it."""
+    """Wait for other queues that may be writing the array, and keep another pool from reusing it while we read it."""
     if foreign := [event for event in array.events if event.command_queue != queue.commands]:
         for other in {event.command_queue for event in foreign} - {None}:
             other.flush()

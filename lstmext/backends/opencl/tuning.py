@@ -44,7 +44,7 @@ class Limits(NamedTuple):
 
 
 def dense_tile(limits: Limits, rows: int, columns: int) -> tuple[int, int]:
-    """ROWS_EACH and the number of work-groups: the tallest tile that leaves no compute unit idle."""
+    """Return ROWS_EACH and the number of work-groups, for the tallest tile that leaves no compute unit idle."""
     for rows_each in (8, 4, 1):
         height = rows_each * limits.group // DENSE_SIDE
         groups = divide_up(rows, height) * divide_up(columns, 4 * DENSE_SIDE)
@@ -54,7 +54,7 @@ def dense_tile(limits: Limits, rows: int, columns: int) -> tuple[int, int]:
 
 
 def has_second_product(cell: Cell) -> bool:
-    """A GRU that resets before its candidate's product takes that as an LSTM takes its projection."""
+    """Return whether a step has a second product: a projection, or the candidate's in a GRU that resets before it."""
     return cell.projection is not None or cell.kind == "gru_reset_before"
 
 
@@ -101,7 +101,7 @@ _TILES = [Tile(WIDEST_STEP_TILE, 2, 8), Tile(WIDEST_STEP_TILE, 1, 8), Tile(8, 1,
 
 
 def step_tile(limits: Limits, cell: Cell, batch: int, directions: int) -> Tile:
-    """The largest that the batch fills and that keeps most compute units busy. Small ones reread the weights more."""
+    """Return the largest tile that the batch fills and that keeps most compute units busy. Small ones reread more."""
     # Every work-item's sums meet in local memory, and then each is finished by a work-item of its own.
     fitting = [
         tile

@@ -18,7 +18,7 @@ __all__ = ["lower"]
 
 
 def lower(spec: Spec) -> Program:
-    """`spec` comes from `checks.prepare`."""
+    """Return the program for a spec that `checks.prepare` has vouched for."""
     timing, schedule = Timing(spec), Schedule(np.dtype(spec.dtype))
     values = _translate(spec, timing, schedule)
     for number, output in enumerate(spec.outputs):

@@ -13,7 +13,7 @@ from lstmext.ir.lowering.scheduling import Features, Schedule, side_by_side
 from lstmext.ir.program import Apply, Combine, Gather, Part, Primitive, Product, ReduceGroups
 from lstmext.ir.stages import IDENTITY, Activation, Operation, Reduction
 
-MOST_PIECES = 8  # past this, one copy or pick costs less than a read for each
+MOST_PIECES = 8  # past this, one copy or gather costs less than a read for each
 
 
 def each_step(schedule: Schedule, x: Features, width: int, make: Callable[[Part, Part], Primitive]) -> Features:
@@ -44,7 +44,7 @@ def multiply(schedule: Schedule, x: Features, weights: Array, bias: Array | None
 def reduce_groups(
     schedule: Schedule, x: Features, reduction: Reduction, size: int, inner: int, groups: int, hop: int
 ) -> Features:
-    """For a mean, this gives the sum."""
+    """Emit a ReduceGroups, unless it would change nothing. A mean gives the sum, for the caller to divide."""
     if size == 1 and x.width == groups * inner and (groups == 1 or hop == inner):
         return x
     op = partial(

@@ -11,14 +11,14 @@ from lstmext.ir.quantised import Quantised
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import IDENTITY, Convolution, Dense, Recurrent, Scale, Stage
 
-# Folded forwards, a shift becomes terms of the sum that cancel, and their rounding stays. This keeps it under 1e-6.
+# A shift folded forwards becomes terms that cancel in the sum, but whose rounding stays. This keeps that under 1e-6.
 LARGEST_CANCELLING = 8.0
 
 
 def with_scalings_folded(spec: Spec, forwards: bool = True) -> list[Stage]:
-    """Each node's stage. A scaling that was folded is the identity. None is folded into a `Quantised`.
+    """Return each node's stage, with the identity in the place of each scaling that was folded into a product.
 
-    Without `forwards`, none is folded into a product that follows it.
+    A `Quantised` matrix takes no scaling. Without `forwards`, nor does a product that follows the scaling.
     """
     stages = [node.stage for node in spec.nodes]
     scalings = [(place, stage) for place, stage in enumerate(stages) if isinstance(stage, Scale) and stage.parameters]
@@ -42,7 +42,7 @@ def with_scalings_folded(spec: Spec, forwards: bool = True) -> list[Stage]:
 
 
 def _parts(scaling: Scale, width: int) -> tuple[Array, Array, Array] | None:
-    """The scale, shift and centre in float64. None if they vary over more features than a product's own."""
+    """Return the scale, shift and centre in float64, or None if one has neither 1 nor `width` values."""
     given = ((scaling.scale, 1), (scaling.shift, 0), (scaling.centre, 0))
     if any(part is not None and len(part) not in (1, width) for part, _ in given):
         return None
@@ -70,7 +70,7 @@ def _before(scaling: Scale, product: Stage) -> Stage | None:
     if isinstance(product, Recurrent):
         cells = []
         for cell in product.cells:
-            # Under layer norm, the bias is added after it.
+            # Layer norm adds the bias after normalising, so the bias can't take up a shift.
             if cell.norm_weights is not None or not (arrays := _scaled(scaling, cell.input_weights, cell.bias)):
                 return None
             cells.append(replace(cell, input_weights=arrays[0], bias=arrays[1]))

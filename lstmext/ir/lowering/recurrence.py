@@ -16,7 +16,7 @@ from lstmext.ir.stages import Activation, Merge, Recurrent, Reduction
 def recur(
     schedule: Schedule, layer: Recurrent, reads: Sequence[Features], first_cell: int, wanted: Collection[str]
 ) -> dict[str, Features]:
-    """Those of the output "y", and the final "h" and "c", that are wanted. The last two are not merged yet."""
+    """Emit the layer, and return whichever are wanted of its output "y" and its final, unmerged "h" and "c"."""
     x, mask, given = layer.operands(reads)
     steps = [x, mask] if mask else [x]
     starts = {part: schedule.stored(vector) for part, vector in given.items()}
@@ -51,7 +51,7 @@ def _of_cell(layer: Recurrent, place: int, parts: dict[str, Part], part: str) ->
 
 
 def _seen(schedule: Schedule, where: OpenPass, mask: Features) -> Features:
-    """Whether a step has been visible yet. From then on, the output that a hidden step repeats is the cell's h."""
+    """Return whether any step so far was unmasked. A masked step repeats the cell's h only from then on."""
     visible, (target, seen) = schedule.result(where, 1)[0], schedule.result(where, 1)
     schedule.emit(where, Apply(schedule.fetch(where, mask), visible, Activation("differs", 0)))
     schedule.emit(where, Accumulate(visible, "max", schedule.remember(1, implied=1), target))
@@ -85,7 +85,7 @@ def total(schedule: Schedule, operation: Reduction, x: Features) -> Features:
 
 
 def accumulate(schedule: Schedule, operation: Literal["sum", "max"], x: Features) -> Features:
-    """Each piece in the pass that makes it, so that the two directions of a layer are never stored."""
+    """Total each piece of x in the pass that makes it, so that a layer's two directions need not be stored."""
     results, ready = Buffer("between", x.width), 0
     for (start, _), piece in zip(x.placed(), x.split(), strict=True):
         where = schedule.place(x.clock, [piece])

@@ -31,14 +31,14 @@ class OpenPass:
 
 @dataclass(eq=False)
 class FeatureOrigin:
-    """Where some features are made: in a pass, whose result is stored only if another wants it, or in no pass."""
+    """Where some features come from: a pass, which stores them only if another pass asks, or a stored buffer."""
 
     home: OpenPass | None = None
-    live: Part | None = None  # in that pass
+    live: Part | None = None  # their run buffer in `home`
     stored: Part | None = None
     ready: int = 0  # the first phase that may read `stored`
-    tokens: Part | None = None  # which choose rows of `stored`
-    stage: int | None = None  # that reading it counts as the work of
+    tokens: Part | None = None  # the input whose tokens choose rows of `stored`
+    stage: int | None = None  # the stage that a profile charges for reading them
 
 
 class Piece(NamedTuple):
@@ -85,14 +85,14 @@ def in_store(clock: Clock, part: Part, ready: int = 0, **details: Any) -> Featur
 class Schedule:
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
-        self.stage = 0  # that is being lowered
+        self.stage = 0  # the stage that is being lowered
         self.constants: list[Buffer] = []
         self._passes: dict[tuple[int, Clock, bool], OpenPass] = {}
         self._memory: list[tuple[int, float, float | None]] = []
         self._memory_size = self._held = 0
 
     def phases(self) -> tuple[tuple[Pass, ...], ...]:
-        """Passes that hold cells come first in a phase, since those are worth running side by side."""
+        """Return the passes by phase. Those with cells come first, since they are worth running side by side."""
         phases: dict[int, list[Pass]] = {}
         for one in sorted(self._passes.values(), key=lambda one: (not one.holds_a_cell, one.backward)):
             if one.ops:
@@ -106,7 +106,7 @@ class Schedule:
         return in_store(ONCE, self.constants[-1].whole)
 
     def _hold(self, arrays: Iterable[Array | Quantised]) -> None:
-        """A small file can ask for many large tables, or for one matrix to be packed again and again."""
+        """Count arrays against the limit, since a small file can ask for many tables, or many copies of a matrix."""
         self._held += sum(array.nbytes for array in arrays)
         limits.check("the size in bytes of the weights and tables that its stages use", self._held, limits.MOST_BYTES)
 
@@ -126,7 +126,7 @@ class Schedule:
     def place(
         self, clock: Clock, values: Iterable[Features] = (), backward: bool | None = None, earliest: int = 0
     ) -> OpenPass:
-        """The first pass that can compute on these values. `backward` is None if either direction will do."""
+        """Return the first pass that can compute on these values. `backward` is None if either direction will do."""
         origins = [piece.origin for value in values for piece in value.pieces]
         # Vectors that come straight from the inputs go first, or a sequence would be stored to wait for them.
         phase = max(earliest, int(clock != ONCE), *(one.home.phase if one.home else one.ready for one in origins))
@@ -144,12 +144,12 @@ class Schedule:
         where.ops.append(replace(op, stage=self.stage))
 
     def result(self, where: OpenPass, width: int) -> tuple[Part, Features]:
-        """A new run buffer, and the value that it will hold."""
+        """Return a new run buffer, and the value that it will hold."""
         part = Buffer("run", width, where.clock).whole
         return part, Features(where.clock, (Piece(FeatureOrigin(where, part), 0, width),))
 
     def fetch(self, where: OpenPass, value: Features, may_be_constant: bool = False) -> Part:
-        """The value in one part of a run buffer of this pass."""
+        """Return the value in one part of a run buffer of this pass."""
         if len(value.pieces) == 1:
             origin, column, width = value.pieces[0]
             if origin.home is where and origin.live:
@@ -167,14 +167,13 @@ class Schedule:
         return where.fetched[value]
 
     def in_one_piece(self, value: Features) -> Features:
-        """The value as one piece."""
         if len(value.pieces) == 1:
             return value
         where = self.place(value.clock, [value])
         return Features(value.clock, (Piece(FeatureOrigin(where, self.fetch(where, value)), 0, value.width),))
 
     def tap(self, value: Features, clock: Clock, taps: Taps) -> Features:
-        """Other steps of the value than each step's own, side by side."""
+        """Return a value whose every step holds the steps of `value` that the taps choose, side by side."""
         where = self.place(clock, earliest=max(self._store(piece.origin).ready for piece in value.pieces))
         target, tapped = self.result(where, taps.size * value.width)
         for start, piece in value.placed():
@@ -189,7 +188,7 @@ class Schedule:
         return steps
 
     def stored(self, vector: Features) -> tuple[Part, int]:
-        """A vector in one part of a stored buffer, and the first phase that may read it."""
+        """Return the part of a stored buffer that holds all of a vector, and the first phase that may read it."""
         if len(vector.pieces) > 1:
             buffer = Buffer("between", vector.width)
             return buffer.whole, self.write(vector, buffer)
@@ -199,7 +198,7 @@ class Schedule:
         return part.columns(column, width), origin.ready
 
     def write(self, value: Features, buffer: Buffer, step: int | None = None) -> int:
-        """Each piece is written by the pass that makes it. Returns the first phase that may read the buffer."""
+        """Write each piece in the pass that makes it, and return the first phase that may read the buffer."""
         ready = 0
         for (start, _), piece in zip(value.placed(), value.split(), strict=True):
             where = self.place(value.clock, [piece])

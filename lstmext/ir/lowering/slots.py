@@ -16,7 +16,7 @@ def assign_slots(phases: Sequence[Sequence[Pass]]) -> None:
 
 
 def _assign(role: Role, moments: Iterable[list[Primitive]], pool_of: Callable[[Buffer], Hashable]) -> None:
-    """The operations of one moment may run at once, so what they use is freed only after it."""
+    """Number the buffers of one role. A moment's operations may run at once, so their slots are freed only after it."""
     uses = [
         list(dict.fromkeys(part.buffer for op in ops for _, part in op.parts() if part.buffer.role == role))
         for ops in moments
@@ -39,5 +39,5 @@ def _assign(role: Role, moments: Iterable[list[Primitive]], pool_of: Callable[[B
 
 
 def _best_fit(widths: list[int], needed: int) -> int:
-    """The place, from the end, of the narrowest that is wide enough, or else of the widest."""
+    """Return the negative index of the narrowest slot that is wide enough, or else of the widest."""
     return min(range(-len(widths), 0), key=lambda at: (widths[at] < needed, abs(widths[at] - needed)))

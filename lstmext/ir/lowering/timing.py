@@ -30,7 +30,7 @@ class Timing:
         self.filled = self._find_filled()
 
     def clock(self, clock: Clock) -> Clock:
-        """A clock of the spec's, as the program has it."""
+        """Return the clock that stands in the program for one of the spec's clocks."""
         return self._as_run(self._leader(clock))
 
     def of(self, place: int) -> Clock:
@@ -54,13 +54,13 @@ class Timing:
         return clock
 
     def _unite(self, *clocks: Clock) -> None:
-        """A fixed clock stays apart: ONCE must never come to mean anything else."""
+        """Make two clocks one, unless either is fixed, because ONCE must never come to mean anything else."""
         first, second = map(self._leader, clocks)
         if first != second and first.input is not None and second.input is not None:
             self._stand_ins[second] = first
 
     def _find_filled(self) -> list[Clock]:
-        """A vector that comes from one step alone is zeros, after a head too, for a row that has no such step."""
+        """Return each node's `Outlet.filled`: a vector computed from one step is zeros for a row without that step."""
         nodes, values = self._spec.nodes, self._spec.values
         filled: list[Clock] = []
         for stage, reads in nodes:
@@ -72,10 +72,10 @@ class Timing:
 
 
 def single_steps(spec: Spec, filled: list[Clock]) -> dict[int, int]:
-    """The stages that treat each step alone and are read for one step only, each with the place of that Step.
+    """Find the stepwise stages that are read at one step only, and map each one's place to the place of that Step.
 
-    They run on that step alone. For a row without it they would make something of its zeros, so all that follows the
-    Step must be cleared anyway.
+    Such a stage can run on that step alone. For a row that lacks the step it would turn zeros into something else, so
+    this is allowed only where everything after the Step is cleared for such rows anyway.
     """
     steps: dict[int, int] = {}
     cleared = {len(spec.nodes)}

@@ -1,4 +1,4 @@
-"""Each stage as primitives. A stage that can be spelled with those that exist needs no code in any back end."""
+"""Turns each stage into primitives. A new stage that existing primitives can spell needs no code in any back end."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Translator:
         self._cells = 0
 
     def add(self, place: int, stage: Stage, only_step: int | None) -> None:
-        """`only_step` is the place of a Step that is to go before this stage rather than after it."""
+        """Translate one node. `only_step` is the place of a Step that is to go before the stage, not after it."""
         reads, clock = self._spec.nodes[place].reads, self._timing.of(place) if only_step is None else ONCE
         values = [self.values[read] if only_step is None else self._step(read, only_step) for read in reads]
         self._schedule.stage = max(0, place - len(self._spec.inputs))
@@ -42,7 +42,7 @@ class Translator:
             self._at_one_step.add(place)
 
     def _step(self, source: int, place: int) -> Features:
-        """What the Step at `place` makes of another node's value."""
+        """Return what the Step at `place` gives when it is applied to the node at `source`."""
         value, step = self.values[source], self._spec.nodes[place].stage
         if source in self._at_one_step or self._spec.values[source].kind == "vector":
             return value
@@ -152,7 +152,7 @@ class Translator:
 
 
 def _on(clock: Clock, value: Features) -> Features:
-    """The call has made sure that the two clocks agree, unless the value is a vector, which fits any."""
+    """Move a value to another clock. This is safe because a call checks that they agree, and a vector fits any."""
     return value._replace(clock=clock)
 
 

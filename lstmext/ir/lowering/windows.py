@@ -1,4 +1,4 @@
-"""Convolution and pooling: gather each window's steps or positions side by side, and then multiply or fold them."""
+"""Convolution and pooling: gather each window's steps or positions side by side, and then multiply or reduce them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lstmext.ir.stages import Convolution, Pool, Window
 
 
 class _Windows(NamedTuple):
-    """Window g lies at g * hop in the features."""
+    """Window g starts at column g * hop of the features."""
 
     features: Features
     groups: int
@@ -44,7 +44,7 @@ def pool(schedule: Schedule, stage: Pool, x: Features, clock: Clock) -> Features
         counts = schedule.constant([window.size])
     elif window.positions:
         counts = schedule.constant(_counts(stage, window.positions).repeat(x.width // window.positions))
-    else:  # the same pooling of ones, in which padding that counts is part of the sequence
+    else:  # pool a sequence of ones to get the counts; padding that counts is made part of that sequence
         counted = window.before + window.after if stage.counts_padding else 0
         ones = schedule.constant([1])._replace(clock=x.clock.then(counted))
         counts = reduced(
@@ -61,7 +61,7 @@ def _counts(stage: Pool, positions: int) -> Array:
 
 
 def _taps(window: Window, positions: int) -> Array:
-    """The padded positions in each window."""
+    """Return each window's positions, counted from the start of the padding, as (windows, size)."""
     places = np.arange(window.clock(fixed(positions)).offset)
     return places[:, None] * window.stride + np.arange(window.size) * window.dilation
 

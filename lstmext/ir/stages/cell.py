@@ -22,10 +22,10 @@ _LSTM_ONLY = ("peepholes", "norm_weights", "projection", "derived_gate", "cell_c
 
 @record(frozen=True, eq=False)
 class Cell:
-    """The G blocks of an LSTM run input, forget, candidate, output, less `derived_gate`.
+    """One direction of a recurrent layer. Its weights are G blocks of H rows, one block for each gate.
 
-    A GRU's run update, reset, candidate. A plain RNN has only the candidate.
-    In a spec that has a precision, each of the three matrices may be a `Quantised`.
+    An LSTM's blocks are input, forget, candidate and output, less `derived_gate`. A GRU's are update, reset and
+    candidate, and a plain RNN has only the candidate. Given a precision, each of the three matrices may be `Quantised`.
     """
 
     input_weights: Array  # (G*H, I)
@@ -36,7 +36,7 @@ class Cell:
     norm_weights: Array | None = None  # (G*H,)
     projection: Array | None = None  # (P, H)
     projection_bias: Array | None = None  # (P,)
-    derived_gate: Literal["input", "forget"] | None = None  # is one minus the other
+    derived_gate: Literal["input", "forget"] | None = None  # this gate is one minus the other
     gate_clip: float | None = None
     cell_clip: float | None = None
     projection_clip: float | None = None

@@ -18,9 +18,10 @@ Operand = TypeVar("Operand")
 
 @record(frozen=True, eq=False)
 class Recurrent(BaseStage):
-    """Reads x, then a mask if it is `masked`, and then the vectors that it `starts` from, with its cells' side by side.
+    """A layer reads x, then a mask if it is `masked`, and then the states that it `starts` from.
 
-    A hidden step keeps the state. It gives zeros, or else repeats the cell's last output, which is zeros at first.
+    Each such state is one vector, with the cells side by side. A masked step keeps the state. It gives zeros, or else
+    repeats the cell's last output, which is zeros at first.
     """
 
     cells: tuple[Cell, ...]  # one, or two that read the same input
@@ -46,11 +47,11 @@ class Recurrent(BaseStage):
         return [array for cell in self.cells for array in weights_in(cell)]
 
     def widths(self, part: str) -> list[int]:
-        """Of each cell's "h" or "c"."""
+        """Return the width of each cell's "h" or "c"."""
         return [cell.output_size if part == "h" else cell.hidden_size for cell in self.cells]
 
     def operands(self, reads: Sequence[Operand]) -> tuple[Operand, Operand | None, dict[str, Operand]]:
-        """x, the mask, and the initial "h" and "c" that it is given."""
+        """Sort what the layer reads into x, the mask or None, and the initial "h" and "c" that it is given."""
         states = reads[2 if self.masked else 1 :]
         return reads[0], reads[1] if self.masked else None, dict(zip(self.starts, states, strict=True))
 
@@ -95,7 +96,7 @@ class Recurrent(BaseStage):
 
 @record(frozen=True)
 class Final(BaseStage):
-    """The final h of the layer that it reads, merged as the outputs are, or its cells' final c side by side."""
+    """Gives the final h of the layer that it reads, merged as the outputs are, or its cells' final c side by side."""
 
     part: Literal["h", "c"] = "h"
 

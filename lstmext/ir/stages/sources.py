@@ -19,12 +19,12 @@ class Input(BaseStage):
     name: str
     kind: Kind
     width: int  # 1 for tokens
-    steps: int | None = None  # that the file was built for
+    steps: int | None = None  # the length that the file was built for
     inner: tuple[int, ...] = ()  # a step's axes in the file, where it has several
     channels_first: bool = False  # the file has time after the features, and the user has not given a layout
 
     def output(self, reads: Sequence[Value]) -> Value:
-        """A sequence gets its clock from its place among the inputs."""
+        """Leave the clock unset, because `value_of` gives a sequence its clock from its place among the inputs."""
         numbers(reads, 0)
         check_choice("its kind", self.kind, get_args(Kind))
         check_count("its width", self.width, most=1 if self.kind == "tokens" else 2**62)
@@ -74,7 +74,7 @@ class Embedding(BaseStage):
 
 @record(frozen=True)
 class Mask(BaseStage):
-    """0 for a step whose token, or every one of whose features, equals `value`, and 1 for any other."""
+    """Gives 0 for a step whose token, or every one of whose features, equals `value`, and 1 for any other."""
 
     value: float
 
@@ -88,7 +88,7 @@ class Mask(BaseStage):
 
 @record(frozen=True)
 class LengthMask(BaseStage):
-    """1 for the steps of an input that lie within the call's lengths, and 0 for its padding.
+    """Gives 1 for the steps of an input that lie within the call's lengths, and 0 for its padding.
 
     It is for a file that itself takes lengths. In a model that has one, the lengths cut nothing short.
     """

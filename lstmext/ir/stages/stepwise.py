@@ -80,12 +80,12 @@ class Dense(BaseStage):
 
 @record(frozen=True, eq=False)
 class Scale(BaseStage):
-    """(x - centre) * scale + shift, each absent, or one value, or one for each feature. Batch norm is this too."""
+    """Gives (x - centre) * scale + shift, as batch norm does. Each part is absent, one value, or one per feature."""
 
     scale: Array | None = None
     shift: Array | None = None
-    centre: Array | None = None  # far from zero, subtracting it first is exact where a shift would not be
-    is_scaler: bool = field(default=False, kw_only=True)  # a user's, at either end of the network
+    centre: Array | None = None  # subtracting a large centre first is exact, where a shift would not be
+    is_scaler: bool = field(default=False, kw_only=True)  # a user added it, at an end of the network
 
     def output(self, reads: Sequence[Value]) -> Value:
         value = one(reads)
@@ -101,7 +101,7 @@ class Scale(BaseStage):
 
 @record(frozen=True, eq=False)
 class LayerNorm(BaseStage):
-    """(x - mean) / sqrt(variance + epsilon) * weights + bias, over each group's features."""
+    """Gives (x - mean) / sqrt(variance + epsilon) * weights + bias, over each group's features."""
 
     weights: Array
     bias: Array
@@ -121,7 +121,7 @@ class LayerNorm(BaseStage):
 
 @record(frozen=True)
 class L2Norm(BaseStage):
-    """Each group's features over their Euclidean length, which counts as at least `least`."""
+    """Divides each group's features by their Euclidean length, or by `least` if that is larger."""
 
     least: float
     groups: int = 1
@@ -171,7 +171,7 @@ class Reduce(BaseStage):
 
 @record(frozen=True, eq=False)
 class Select(BaseStage):
-    """Some features, in any order and maybe repeated."""
+    """Selects features by index, in any order and maybe more than once."""
 
     indices: Array  # integers
 
@@ -188,7 +188,7 @@ class Select(BaseStage):
 
 @record(frozen=True)
 class Join(BaseStage):
-    """Two values, feature by feature. One of a single feature counts for all."""
+    """Combines two values feature by feature. A value with one feature is broadcast over the other's."""
 
     operation: Operation
 

@@ -22,7 +22,7 @@ class _OverTheWhole(BaseStage):
 
 @record(frozen=True)
 class Crop(_OverTheWhole):
-    """x[start:stop], as in Python. A start that counts from the end needs a stop that does too."""
+    """Gives x[start:stop], as in Python. A start that counts from the end needs a stop that does too."""
 
     start: int = 0
     stop: int | None = None
@@ -82,7 +82,7 @@ class TimeSoftmax(_OverTheWhole):
 
 @record(frozen=True)
 class Step(BaseStage):
-    """x[index], as in Python. Zeros for a row that has no such step."""
+    """Gives x[index], as in Python, or zeros for a row that has no such step."""
 
     index: int
 
@@ -91,7 +91,7 @@ class Step(BaseStage):
         return "past" if self.index == -1 else "whole"
 
     def clock(self, source: Clock) -> Clock:
-        """One step for a row that has this one, and none for any other."""
+        """Return a clock that counts one step for a row that is long enough to have this one, and none otherwise."""
         return source.then(-max(self.index, -1 - self.index)).at_most(1)
 
     def output(self, reads: Sequence[Value]) -> Value:
@@ -109,7 +109,7 @@ LAST = Step(-1)
 
 @record(frozen=True)
 class Total(BaseStage):
-    """Each feature's sum, mean or maximum over the steps. Zeros for a row that has none."""
+    """Gives each feature's sum, mean or maximum over the steps, or zeros for a row that has no steps."""
 
     operation: Reduction
 
@@ -127,7 +127,7 @@ class Total(BaseStage):
 
 @record(frozen=True)
 class Flatten(_OverTheWhole):
-    """All the steps side by side. Every row must have just so many."""
+    """Puts all the steps side by side in one vector. Every row must have exactly `steps` of them."""
 
     steps: int
 
@@ -144,7 +144,7 @@ class Flatten(_OverTheWhole):
 
 @record(frozen=True)
 class Unflatten(_OverTheWhole):
-    """A vector cut into steps."""
+    """Cuts a vector into `steps` equal steps."""
 
     steps: int
 
@@ -157,7 +157,7 @@ class Unflatten(_OverTheWhole):
 
 @record(frozen=True)
 class Repeat(BaseStage):
-    """A vector at every step. With no number of steps, it has as many as a second value, which may be tokens."""
+    """Repeats a vector at every step. Without `steps`, it takes their number from a second value, maybe of tokens."""
 
     steps: int | None = None
 

@@ -15,7 +15,7 @@ from lstmext.ir.fields import check_count
 from lstmext.ir.quantised import Quantised
 
 Kind = Literal["sequence", "vector", "tokens"]
-Reach = Literal["step", "past", "whole"]  # of the steps that a result reads: its own, earlier ones too, or any
+Reach = Literal["step", "past", "whole"]  # a result reads its own step, earlier steps too, or any step
 
 
 class Value(NamedTuple):
@@ -31,18 +31,18 @@ class Value(NamedTuple):
 class BaseStage(ABC):
     @abstractmethod
     def output(self, reads: Sequence[Value]) -> Value:
-        """The shape rule. Raises ModelError if the stage is ill-formed, or can't take these values."""
+        """Return the stage's value, or raise ModelError if the stage is ill-formed or can't take these values."""
 
     @abstractmethod
     def describe(self, reads: Sequence[Value]) -> str:
-        """One line. What comes before a colon is the stage's name."""
+        """Describe the stage in one line. What comes before a colon serves as its name."""
 
     @property
     def reach(self) -> Reach:
         return "step"
 
     def lined_up(self, reads: Sequence[Value]) -> list[Clock]:
-        """The clocks that must agree in every row of a call."""
+        """Return the clocks that must agree in every row of a call."""
         return [value.clock for value in reads if value.kind != "vector"]
 
     @property
@@ -59,7 +59,7 @@ def _is_weight(value: object) -> bool:
 
 
 def numbers(reads: Sequence[Value], count: int) -> Sequence[Value]:
-    """That many values, none of them tokens."""
+    """Check that there are `count` values and that none holds tokens, and return them."""
     if len(reads) != count:
         raise ModelError(f"it takes {count} values, but is given {len(reads)}")
     if any(value.kind == "tokens" for value in reads):
@@ -87,7 +87,7 @@ def one_vector(reads: Sequence[Value]) -> Value:
 
 
 def joined(reads: Sequence[Value], width: int) -> Value:
-    """A vector among sequences counts for every step."""
+    """Return the value that joining these gives. A vector among sequences counts for every step."""
     clocks = [value.clock for value in reads if value.kind == "sequence"]
     if not clocks:
         return Value("vector", width)
@@ -95,7 +95,7 @@ def joined(reads: Sequence[Value], width: int) -> Value:
 
 
 def group_size(value: Value, groups: int) -> int:
-    """The features in each of some equal parts of a step."""
+    """Return the features in each of `groups` equal parts of a step, refusing a width that does not divide."""
     check_count("the number of groups", groups)
     if value.width % groups:
         raise ModelError(f"it takes {groups} equal groups of features, but is given {value.width} features")

@@ -26,7 +26,7 @@ class Window:
     before: int = 0  # padding; for a convolution, a negative amount crops
     after: int = 0
     padding: Padding = "given"
-    positions: int | None = None  # it slides over this many inside a step, rather than over time
+    positions: int | None = None  # if given, it slides over this many positions inside a step, not over time
 
     @property
     def span(self) -> int:
@@ -42,7 +42,7 @@ class Window:
 
     @property
     def overhang(self) -> int:
-        """How far past the padding a window may reach."""
+        """Return how far past the padding a window may reach."""
         return min(self.stride - 1, self.span - 1 - self.after) if self.padding == "ceil" else 0
 
     @property
@@ -53,7 +53,7 @@ class Window:
         return "whole" if self.stride > 1 or ends != (self.span - 1, 0) else "past" if self.span > 1 else "step"
 
     def ends(self, n: int) -> tuple[int, int]:
-        """The padding before and after n steps. It depends on n only if it is "same" with a stride."""
+        """Return the padding before and after n steps. It depends on n only if it is "same" with a stride."""
         if not self.is_same:
             return self.before, self.after + self.overhang
         total = max(0, (n - 1) // self.stride * self.stride + self.span - n)
@@ -66,7 +66,7 @@ class Window:
         )
 
     def slide(self, reads: Sequence[Value], channels: int | None, outputs: int | None) -> Value:
-        """The shape rule of a stage that makes a window's channels into `outputs`. None: any number, and as many."""
+        """Return the value of a stage that maps `channels` to `outputs`. Pooling takes any, and passes None."""
         if self.positions is None:
             value = one_sequence(reads, channels)
             limits.check("the size of its window", self.span * value.width, limits.MOST_FEATURES)
@@ -108,7 +108,7 @@ def _checked(window: object, may_crop: bool) -> Window:
 
 @record(frozen=True, eq=False)
 class Convolution(BaseStage):
-    """Its padding is zeros."""
+    """A convolution, whose padding is zeros."""
 
     weights: Array  # (outputs, window's size, channels); may be a Quantised
     bias: Array | None

@@ -1,4 +1,4 @@
-/* From the gates' sums to the new c and h. A unit's gates are one real4: input, forget, candidate, output;
+/* Turns the gates' sums into the new c and h. A unit's gates are one real4: input, forget, candidate, output;
  * or for a GRU update, reset, candidate, and the recurrent part of the candidate.
  * packing.py draws the weights, and defines the places in them and the cell's options. */
 
@@ -34,7 +34,7 @@ INLINE real blend(real4 z, real recurrent, real h) {
     return update * h + (1 - update) * candidate(z.z + recurrent);
 }
 
-/* The new h from the second product's sum. */
+/* Returns the new h from the second product's sum. */
 INLINE real finish_output(real sum, real4 z, real h) {
     return KIND == GRU_RESET_BEFORE ? blend(z, sum, h) : clip(sum, PROJECTION_CLIP);
 }
@@ -61,7 +61,7 @@ INLINE real4 group_sum(real4 value, __local real4 *scratch) {
 }
 #endif
 
-/* Two passes and this epsilon, as in TFLite. */
+/* Layer norm takes the mean and then the variance, and uses TFLite's epsilon, to match TFLite. */
 INLINE void normalize_units(real4 *z, int first_unit, __global const real4 *weights, __local real4 *scratch) {
 #if LAYER_NORM
     real4 sum = 0, squares = 0;
@@ -73,9 +73,9 @@ INLINE void normalize_units(real4 *z, int first_unit, __global const real4 *weig
 #endif
 }
 
-/* For the units first_unit, first_unit + GROUP and so on. With layer norm, the whole work-group must call
- * this, and have one row's units between them. A GRU is given its h. If PROJECTED, h gets what the second
- * product takes. */
+/* Finishes the units first_unit, first_unit + GROUP and so on. With layer norm, the whole work-group must
+ * call this, and have one row's units between them. A GRU is given its h. If PROJECTED, h gets what the
+ * second product takes. */
 INLINE void finish_units(real4 *z, real *c, real *h, int first_unit, __global const real4 *weights,
                          __local real4 *scratch) {
 #if KIND == RNN

@@ -1,4 +1,4 @@
-/* out = in * weights + bias for every group of every step of every row, in tiles that pass through local
+/* Sets out = in * weights + bias for every group of every step of every row, in tiles that pass through local
  * memory.
  *
  * weights is (depth padded to TILE_DEPTH, columns padded to 4 * ACROSS), and then one row of bias.
@@ -9,7 +9,7 @@
 #define TILE_DEPTH ACROSS
 #define WEIGHTS_EACH (TILE_DEPTH / DOWN)
 
-/* The (step, row, group) after this one. Division is slow on a GPU. */
+/* Returns the next (step, row, group) by counting, because division is slow on a GPU. */
 INLINE long3 next_vector(long3 at, long batch, long groups) {
     if (at.z + 1 < groups) return (long3)(at.x, at.y, at.z + 1);
     return at.y + 1 < batch ? (long3)(at.x, at.y + 1, 0) : (long3)(at.x + 1, 0, 0);

@@ -9,7 +9,7 @@
 
 /* ---- Moves ---- */
 
-/* What `in` lacks is zero, and so is everything if it is null. */
+/* Columns past the width of `in` become zero, and so does everything if `in` is null. */
 KERNEL copy(const long steps, const long batch, VIEW(out), VIEW(in)) {
     FIND_ELEMENT;
     ELEMENT(out) = in && column < WIDTH(in) ? ELEMENT(in) : 0;
@@ -98,7 +98,7 @@ KERNEL combine(const long steps, const long batch, VIEW(out), VIEW(a), VIEW(b), 
                            VECTOR(b, step, row)[WIDTH(b) > 1 ? column : 0]);
 }
 
-/* Kahan's sum, or the maximum. */
+/* Takes a value into a running sum, with Kahan's compensation, or into a running maximum. */
 INLINE real include(real total, real *excess, real value, bool sums) {
     if (!sums) return larger(total, value);
     const real term = value - *excess, after = total + term, error = (after - total) - term;
@@ -117,7 +117,7 @@ KERNEL reduce_groups(const long steps, const long batch, VIEW(out), VIEW(in), co
 
 /* ---- What a row carries. `before` is its memory as the call found it. ---- */
 
-/* The taps of the memory and `in`, end to end. Shifted by a row's length, they are its next memory. */
+/* Taps the memory and `in` as one sequence. Shifted by a row's length, that gives the row's next memory. */
 KERNEL recall(const long steps, const long batch, VIEW(out), VIEW(in), VIEW(before),
               __global const long *shifts, const long shift, const long dilation) {
     FIND_ELEMENT;
@@ -144,7 +144,7 @@ KERNEL accumulate(const long steps, const long batch, VIEW(out), VIEW(before), V
     if (out && sums) VECTOR(out, 0, row)[WIDTH(out) + column] = excess;
 }
 
-/* A cell's first h or c. `before` and `after` say whether the row has started. */
+/* Chooses a cell's first h or c. `before` and `after` say whether the row has started. */
 KERNEL start(const long steps, const long batch, VIEW(out), VIEW(computed), VIEW(given), VIEW(before),
              VIEW(after)) {
     FIND_ELEMENT;

@@ -8,7 +8,7 @@
 
 #define EACH_FEATURE for (int at = get_local_id(0); at < size; at += GROUP)
 
-/* Each use needs a scratch of its own. */
+/* Sums over the work-group. No barrier follows the reading, so each use needs a scratch of its own. */
 INLINE real total_of(real part, __local real *scratch) {
     scratch[get_local_id(0)] = part;
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -31,7 +31,7 @@ KERNEL softmax(const long batch, const long size, VIEW(out), VIEW(in), const lon
     EACH_FEATURE y[at] = logarithm ? x[at] - top - log(total) : exp(x[at] - top) / total;
 }
 
-/* Layer norm. The bias follows the weights. */
+/* Applies layer norm. In `weights`, the bias follows the scales. */
 KERNEL standardize(const long batch, const long size, VIEW(out), VIEW(in), __global const real *weights,
                    const real epsilon) {
     __local real sums[GROUP], squares[GROUP];

@@ -34,7 +34,7 @@ KERNEL whole_run(RUN_ARGUMENTS, VIEW(h0), VIEW(c0), VIEW(h), VIEW(c)) {
         latest_h[at] = h0 && at < OUTPUTS ? VECTOR(h0, direction, row)[at] : 0;
     real cell_state = c0 && owns_unit ? VECTOR(c0, direction, row)[unit] : 0;
 
-    /* The visits of this run that fall inside the row. */
+    /* Only the visits from `begin` to `end` fall inside this row. */
     const long begin = max(first_visit, is_backward(direction) ? steps - length : 0);
     const long end = min(first_visit + visits, is_backward(direction) ? steps : length);
     long next = ((direction * visits + begin - first_visit) * batch + row) * HIDDEN + unit;

@@ -20,7 +20,7 @@
 #define IS_INSIDE(row) (TIME < length_of(lengths, row, steps))
 #define IS_LIVE(row) (IS_INSIDE(row) && IS_VISIBLE(TIME, row))
 
-/* A row that has ended, has not yet begun or is hidden keeps its h. */
+/* A row that has ended, has not yet begun or is masked keeps its h. */
 #define SET_H(row, column, value)                                                                            \
     do {                                                                                                     \
         const real next_h = IS_LIVE(row) ? (value) : H_ROW(VISIT, row)[column];                              \
@@ -63,7 +63,7 @@ INLINE real4 load_inputs(__global const real *row, int chunk, const int depth) {
     return inputs;
 }
 
-/* inputs (batch, depth) times weights (depth, stride), at the place that this work-item finishes. */
+/* Returns inputs (batch, depth) times weights (depth, stride), at the place that this work-item finishes. */
 INLINE real4 multiply_tile(tile_place place, __global const real *inputs, long batch, const int depth,
                            __global const real4 *weights, const long stride, __local real4 *partial) {
     const int id = get_local_id(0), split = id / (ROW_GROUPS * TILE_COLUMNS);
@@ -110,7 +110,7 @@ STEP_KERNEL(take_step) {
 }
 
 #if LAYER_NORM
-/* A work-group for each row and direction. */
+/* A work-group takes one row of one direction, since layer norm needs all of its units. */
 STEP_KERNEL(finish_row) {
     __local real4 scratch[NORM_SCRATCH];
     const int direction = get_group_id(0) / batch, first_unit = get_local_id(0);
