@@ -58,9 +58,6 @@ class Signature:
         self.layout = lru_cache(256)(partial(layouts.of_call, program))  # takes the shapes of x, and batch_first
         self.step_layout = partial(layouts.of_step, program)  # takes the shapes of x, and the stream's rows
 
-    def is_batch_first(self, asked: bool | None) -> bool:
-        return self.batch_first if asked is None else bool(check_flag("batch_first", asked))
-
     def output_shapes(self, x_shape: Any, batch_first: bool | None) -> tuple[Any, Shape, Shape]:
         shapes = []
         for number, shape in enumerate(self.each_input(x_shape, "x_shape")):

@@ -55,14 +55,10 @@ def in_scaled_units(spec: Spec, number: int, x: Array, y: Array) -> tuple[Array,
     """Return an input and the first output as the network itself takes and gives them, with the features last."""
     if before := x_scaler(spec, number):
         x = (x - before.centre) * before.scale
-        place = spec.readers[spec.readers[number][0]][0]
-        x = x[..., order.indices] if isinstance(order := spec.nodes[place].stage, Select) and _permutes(order, x) else x
+        order = spec.nodes[spec.readers[spec.readers[number][0]][0]].stage
+        x = x[..., order.indices] if isinstance(order, Select) and order.permutes(x.shape[-1]) else x
     if after := y_scaler(spec, 0):
         y = (y - after.shift) / after.scale
         order = spec.nodes[spec.nodes[spec.outputs[0].node].reads[0]].stage
-        y = y[..., order.indices.argsort()] if isinstance(order, Select) and _permutes(order, y) else y
+        y = y[..., order.indices.argsort()] if isinstance(order, Select) and order.permutes(y.shape[-1]) else y
     return x, y
-
-
-def _permutes(stage: Select, values: Array) -> bool:
-    return sorted(stage.indices.tolist()) == list(range(values.shape[-1]))

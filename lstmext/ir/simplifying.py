@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from lstmext.arrays import Array
 from lstmext.ir.spec import Node
 from lstmext.ir.stages import (
     IDENTITY,
@@ -42,8 +41,8 @@ def simplified(node: Node, nodes: Sequence[Node], values: Sequence[Value]) -> No
             return Node(Select(first[second]), sources)
         case _, Select(indices=indices) if np.array_equal(indices, np.arange(values[reads[0]].width)):
             return reads[0]
-        case Select(indices=order), Dense(groups=1) as dense if _only_reorders(order, values[sources[0]]):
-            return Node(Dense(dense.weights[:, np.argsort(order)], dense.bias), sources)
+        case Select() as order, Dense(groups=1) as dense if order.permutes(values[sources[0]].width):
+            return Node(Dense(dense.weights[:, np.argsort(order.indices)], dense.bias), sources)
         case Dense(bias=None, groups=1) as dense, Scale(scale=None, centre=None, shift=np.ndarray() as shift):
             return Node(Dense(dense.weights, np.broadcast_to(shift, len(dense.weights))), sources)
         case Reverse(), Reverse():
@@ -60,10 +59,6 @@ def _without_repeats(node: Node, nodes: Sequence[Node], values: Sequence[Value])
     reads = tuple(nodes[read].reads[0] if isinstance(nodes[read].stage, Repeat) else read for read in node.reads)
     beside_an_input = any(values[read].clock.input is not None for read in reads)
     return Node(node.stage, reads) if reads != node.reads and beside_an_input else None
-
-
-def _only_reorders(indices: Array, source: Value) -> bool:
-    return len(indices) == source.width == len(set(indices.tolist()))
 
 
 def _is_given_over_time(window: Window) -> bool:

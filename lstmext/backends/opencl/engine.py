@@ -82,15 +82,13 @@ class OpenCLEngine:
             whole_number("threads", threads, 1)
         if not (workspace is None or isinstance(workspace, Workspace)):
             raise InputError(f"workspace must be an lstmext.Workspace, not {type(workspace).__name__}")
-        rows_first, inputs = signature.is_batch_first(batch_first), signature.each_input(x)
+        batch_first, inputs = check_flag("batch_first", batch_first), signature.each_input(x)
         resident = next(filter(on_device, inputs), None)
         queue = self._home if resident is None else transfer.queue_of(resident)
         for part in out if isinstance(out, tuple | list) else (out,):
             transfer.check_together(resident, part)
         with reporting(queue.device.name):
-            given = self._read_arguments(
-                queue, inputs, state, lengths, wants_memory, check_flag("batch_first", batch_first)
-            )
+            given = self._read_arguments(queue, inputs, state, lengths, wants_memory, batch_first)
             outs = () if out is None else signature.each_out(out, given.layout)
             if profile is not None:
                 self._count_steps(given, profile)
@@ -99,6 +97,7 @@ class OpenCLEngine:
             if resident is not None:
                 y, final = run(given, outs)
             else:
+                rows_first = signature.batch_first if batch_first is None else batch_first
                 y, final = pieces.run_from_the_host(run, signature, self._widest, rows_first, given)
                 for place, part in zip(outs, y, strict=False):
                     place[...] = part

@@ -175,6 +175,9 @@ class Select(BaseStage):
 
     indices: Array  # integers
 
+    def permutes(self, width: int) -> bool:
+        return len(self.indices) == width and set(self.indices.tolist()) == set(range(width))
+
     def output(self, reads: Sequence[Value]) -> Value:
         check_shape("indices", self.indices, ("features",))
         width = one(reads).width
