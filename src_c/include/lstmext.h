@@ -17,8 +17,7 @@ typedef enum { LSTMEXT_OK, LSTMEXT_NO_MEMORY, LSTMEXT_INTERRUPTED } lstmext_stat
 
 typedef struct lstmext_kernels lstmext_kernels;
 
-/* These list the families that this CPU can run, fastest first, down to "generic", and then give NULL.
- */
+/* These list the families that this CPU can run, fastest first, down to "generic", and then give NULL. */
 const char *lstmext_family_name(size_t index);
 const lstmext_kernels *lstmext_family_kernels(size_t index, bool float64);
 

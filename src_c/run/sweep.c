@@ -13,8 +13,7 @@ static void lap(lstmext_lane *lane, size_t stage) {
     lane->lap_start = now;
 }
 
-/* Sorts the block by this pass's lengths. It is sorted already if they are those of the main clock.
- */
+/* Sorts the block by this pass's lengths. It is sorted already if they are those of the main clock. */
 lstmext_sweep lstmext_start_sweep(lstmext_lane *lane, const lstmext_pass *pass, lstmext_block block,
                                   const lstmext_sequence *between) {
     for (size_t seat = 0; seat < block.count; seat++) {
