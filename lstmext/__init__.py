@@ -46,7 +46,6 @@ else:
         "generate_c": "runtime.generating",
         "run_files": "batch.job",
         "run_table": "batch.data_files",
-        "Workspace": "backends.cpu",
         "onnx_lstm": "runtime.onnx_operator",
         "State": "state",
         "Stream": "runtime.stream",

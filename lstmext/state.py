@@ -1,4 +1,4 @@
-"""What a model carries from one call to the next. Pickles of a state name this module."""
+"""What a model carries from one call to the next."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lstmext.arrays import Array
+from lstmext.model import _unpickle_state
 
 
 class State(tuple[Array, Array]):
@@ -16,6 +17,9 @@ class State(tuple[Array, Array]):
 
     memory: Array | None = None  # (B, M), even for one sequence, such as a convolution's history
     has_ended: bool = False  # the results rested on the end of the sequence, so no call can carry on from it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_state, (tuple(self),), vars(self)
 
 
 def state_of(parts: Sequence[Any], has_ended: bool = False) -> State:

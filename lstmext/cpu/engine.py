@@ -1,3 +1,3 @@
-from lstmext.backends.cpu import Workspace
+from lstmext import Workspace
 
 __all__ = ["Workspace"]

@@ -7,11 +7,10 @@ from typing import Any
 
 from lstmext.arrays import Array
 from lstmext.backends import choose_backend, make_engine
-from lstmext.errors import ModelError
-from lstmext.ir.checks import prepare
 from lstmext.ir.lowering import lower
 from lstmext.ir.quantising import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
+from lstmext.model import _unpickle_core as _unpickle  # released pickles look for it here, by this name
 from lstmext.runtime.observers import Observers, observed
 from lstmext.runtime.precisions import Request, choose_precision
 
@@ -52,14 +51,3 @@ class Core:
         if self.observers:
             return observed(self.engine, self.observers, x, state, **options)
         return self.engine.run(x, state, **options)
-
-    def check_streams(self) -> None:
-        if reason := self.program.looks_ahead:
-            raise ModelError(f"this model {reason}, so it can't stream; call it on whole sequences")
-
-
-def _unpickle(arrays: dict[str, Array], backend: str, precision: Request | None) -> Core:
-    """Pickles of streams name this function."""
-    from lstmext.formats import bundle
-
-    return Core(prepare(bundle.from_arrays(arrays)), backend, precision=precision)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from lstmext.io.files import FilePath
 from lstmext.ir.checks import prepare
 from lstmext.ir.program import Port
 from lstmext.ir.spec import Spec
+from lstmext.model import _unpickle, _unpickle_workspace
 from lstmext.options import NO_OPTIONS, Options, options_of
 from lstmext.runtime.core import Core
 from lstmext.runtime.observers import Event, Handle
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
 
 Inputs = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
 Lengths = ArrayLike | Sequence[ArrayLike | None] | None
+
+copyreg.pickle(Workspace, lambda workspace: (_unpickle_workspace, ()))  # its own __reduce__ would name the back end
 
 
 class LSTM:
@@ -288,13 +292,6 @@ def core_of(model: object) -> Core:
     if not isinstance(model, LSTM):
         raise InputError(f"model must be an lstmext.LSTM, from lstmext.load, not a {type(model).__name__}")
     return model._core
-
-
-def _unpickle(arrays: dict[str, Array], backend: str, precision: Request | None = None) -> LSTM:
-    return LSTM.from_arrays(arrays, backend=backend, precision=precision)
-
-
-_unpickle.__module__ = "lstmext.model"
 
 
 def load(

@@ -15,6 +15,7 @@ from lstmext.backends.cpu.engine import Stepper
 from lstmext.backends.layouts import check_chunk
 from lstmext.backends.signature import alone_or_all
 from lstmext.errors import InputError, ModelError
+from lstmext.model import _unpickle_stream as _unpickle  # released pickles look for it here, by this name
 from lstmext.runtime.core import Core
 from lstmext.state import State, parts_of, state_of
 
@@ -145,9 +146,10 @@ class Stream(Stepper):
     def take(self, rows: ArrayLike) -> Stream:
         """A new stream of these rows, in this order, with all that they carry. A row may be named many times."""
         chosen = row_numbers(rows, self._batch)
+        branch = _without_state(self._core, len(chosen), self._threads)
         with self._guard:
-            state = _taken([real_array("state", part, InputError) for part in self._state], chosen)
-        return _resumed(self._core, state, self._threads)
+            branch._state = _taken([real_array("state", part, InputError) for part in self._state], chosen)
+        return branch
 
     def __copy__(self) -> Stream:
         """A branch: it starts from this stream's state, and then goes its own way."""
@@ -160,9 +162,18 @@ class Stream(Stepper):
         with self._guard:
             return _unpickle, (self._core, _copied(self._state), self._threads)
 
+    @staticmethod
+    def _restored(core: Core, state: Sequence[Array], threads: int | None) -> Stream:
+        stream = open_stream(core, state[0].shape[1], state[:2], threads)
+        if [part.shape for part in state] != [part.shape for part in stream._state]:
+            raise ModelError("this stream was pickled by a version of lstmext that lays its memory out differently")
+        stream._put(np.arange(stream._batch), state)
+        return stream
+
 
 def open_stream(core: Core, batch: int, state: Sequence[ArrayLike] | None, threads: int | None) -> Stream:
-    core.check_streams()
+    if reason := core.program.looks_ahead:
+        raise ModelError(f"this model {reason}, so it can't stream; call it on whole sequences")
     batch = whole_number("batch", batch, 0)
     stream = _without_state(core, batch, None if threads is None else whole_number("threads", threads, 1))
     stream._state = stream._default() if state is None else stream._adopt(state)
@@ -172,21 +183,6 @@ def open_stream(core: Core, batch: int, state: Sequence[ArrayLike] | None, threa
 def _without_state(core: Core, batch: int, threads: int | None) -> Stream:
     stream = Stream.__new__(Stream)
     stream._core, stream._engine, stream._batch, stream._threads = core, core.engine, batch, threads
-    return stream
-
-
-def _resumed(core: Core, state: tuple[Array, ...], threads: int | None) -> Stream:
-    stream = _without_state(core, state[0].shape[1], threads)
-    stream._state = state
-    return stream
-
-
-def _unpickle(core: Core, state: Sequence[Array], threads: int | None) -> Stream:
-    """Pickles name this function."""
-    stream = open_stream(core, state[0].shape[1], state[:2], threads)
-    if [part.shape for part in state] != [part.shape for part in stream._state]:
-        raise ModelError("this stream was pickled by a version of lstmext that lays its memory out differently")
-    stream._put(np.arange(stream._batch), state)
     return stream
 
 
