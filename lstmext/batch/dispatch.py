@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 
 import numpy as np
 
-from lstmext.batch.tasks import Ended, Item, Outcome, SavedModel, run_task
+from lstmext.batch.tasks import Item, SavedModel, TaskOutcome, TaskReport, run_task
 from lstmext.formats import bundle
 from lstmext.io.atomic import Partial
 from lstmext.io.files import FilePath, writing
@@ -22,7 +22,7 @@ SECONDS_BETWEEN_CHECKS = 1
 
 def outcomes(
     core: Core, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
-) -> Generator[tuple[list[Item], Outcome], None, None]:
+) -> Generator[tuple[list[Item], TaskOutcome], None, None]:
     """Each task as it ends. Closing this tells the workers to stop."""
     with ExitStack() as stack:
         executor = executor or stack.enter_context(ThreadPoolExecutor(workers))
@@ -34,13 +34,14 @@ def outcomes(
         else:
             sent = stack.enter_context(_saved(core, out_dir))
 
-        pending: dict[Future[Ended], list[Item]] = {}
-        ended: SimpleQueue[Future[Ended]] = SimpleQueue()
+        pending: dict[Future[TaskReport], list[Item]] = {}
+        ended: SimpleQueue[Future[TaskReport]] = SimpleQueue()
         stack.callback(lambda: _lost_scheduler(executor) or [future.cancel() for future in pending])
         for task in tasks:
+            items = task if stop else _absolute(task)
             try:
-                future = executor.submit(run_task, sent, task if stop else _absolute(task), threads, stop)
-            except Exception as error:
+                future = executor.submit(run_task, sent, items, threads, stop)
+            except Exception as error:  # the executor is the user's, and can refuse work in any way
                 yield task, _lost_scheduler(executor) or error
             else:
                 pending[future] = task
@@ -58,12 +59,12 @@ def outcomes(
                 yield pending.pop(future), _outcome(future, executor)
 
 
-def _outcome(future: Future[Ended], executor: Executor) -> Outcome:
+def _outcome(future: Future[TaskReport], executor: Executor) -> TaskOutcome:
     try:
         return future.result()
     except CancelledError:
         return _lost_scheduler(executor) or CancelledError("the executor cancelled the work")
-    except Exception as error:  # its worker died, or could not load the model
+    except Exception as error:  # the worker died, or `run_task` raised an error that describes itself
         return _lost_scheduler(executor) or error
 
 

@@ -16,7 +16,7 @@ from lstmext.batch import planning
 from lstmext.batch.labelling import Scores
 from lstmext.batch.ledger import Ledger
 from lstmext.batch.sounds import core_for
-from lstmext.batch.tasks import Item, Outcome, run_task
+from lstmext.batch.tasks import Item, TaskOutcome, run_task
 from lstmext.errors import InputError, errors_go_to_a_terminal, warn
 from lstmext.io import atomic
 from lstmext.io.files import FilePath, check_folder
@@ -154,7 +154,7 @@ def _unwritten(lost: list[tuple[list[Item], Exception]]) -> dict[str, Exception]
 
 def _outcomes(
     work: dict[Core, list[list[Item]]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
-) -> Generator[tuple[list[Item], Outcome], None, None]:
+) -> Generator[tuple[list[Item], TaskOutcome], None, None]:
     for core, tasks in work.items():
         if not tasks or (executor is None and min(workers, len(tasks)) == 1):
             yield from ((task, run_task(core, task, threads, None)) for task in tasks)

@@ -10,8 +10,9 @@ import io
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -22,30 +23,29 @@ from lstmext.backends.layouts import features_of
 from lstmext.batch import chunks, data_files, outputs
 from lstmext.batch.inputs import opened, read_call
 from lstmext.batch.labelling import Scores
-from lstmext.errors import InputError, ModelError, collecting_warnings
+from lstmext.errors import InputError, ModelError, collecting_warnings, our_fault
 from lstmext.io import atomic, npy
 from lstmext.io.files import replacing
 from lstmext.ir.program import Program
 from lstmext.locks import ForkSafeLock
 from lstmext.options import Options
+from lstmext.runtime import ragged
 from lstmext.runtime.core import Core, Pause
 from lstmext.runtime.model import LSTM, core_of
 
 FEWEST_IN_A_BATCH = 8  # a sequence is short if a chunk has room for this many like it
 
-# A file that fails in one of these ways is left to run alone.
+# A bad file, or a lack of disk or memory, raises one of these. Any other error is a bug in lstmext.
 _BAD_FILE = (InputError, ModelError, OSError, MemoryError)
 
-Failures = dict[int, Exception]  # by place in the task
 
-
-class Ended(NamedTuple):
-    failures: Failures
+class TaskReport(NamedTuple):
+    failures: dict[int, Exception]  # by place in the task
     warnings: list[str]  # a worker may have no user to show them to
     scores: dict[int, Scores]
 
 
-Outcome = Ended | Exception  # the latter if the task was lost, maybe after it wrote some files
+TaskOutcome = TaskReport | Exception  # an error means that the task was lost, maybe after it wrote some files
 
 _loading = ForkSafeLock()
 _per_thread = threading.local()
@@ -67,6 +67,11 @@ class SavedModel(NamedTuple):
     path: str
     backend: str
 
+    def load(self) -> Core:
+        self.keep_fresh()
+        with _loading:
+            return _loaded(self)
+
     def keep_fresh(self) -> None:
         """Where there are no locks, this tells it from a leftover."""
         with suppress(OSError):
@@ -75,7 +80,7 @@ class SavedModel(NamedTuple):
     def check_wanted(self) -> None:
         """A worker can outlive its job, as when a scheduler is lost, and must not write after the job has counted."""
         if not os.path.exists(self.path):
-            raise RuntimeError("the job's hidden copy of the model is gone from the output folder")
+            raise FileNotFoundError("the job's hidden copy of the model is gone from the output folder")
 
 
 class _Short(NamedTuple):
@@ -90,43 +95,48 @@ def _loaded(saved: SavedModel) -> Core:
         return core_of(LSTM.from_arrays(npy.read_archive(file, ModelError), backend=saved.backend))
 
 
+class _OurFault(RuntimeError):
+    """A bug in lstmext stopped the work. Its cause is the original error."""
+
+
+@contextmanager
+def _admitting_bugs() -> Iterator[None]:
+    """Report as ours any error that a bad file does not explain."""
+    try:
+        yield
+    except _BAD_FILE:
+        raise
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # the frames' variables would keep the file's arrays alive
+        raise _OurFault(our_fault(error)) from error
+
+
 def run_task(
     core: Core | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
-) -> Ended:
-    with collecting_warnings() as warnings:
-        failures, scores = _run_all(core, items, threads, stop)
-    return Ended(failures, warnings, scores)
-
-
-def _run_all(
-    core: Core | SavedModel, items: Sequence[Item], threads: int | None, stop: threading.Event | None
-) -> tuple[Failures, dict[int, Scores]]:
-    saved = None
-    if isinstance(core, SavedModel):
-        core.keep_fresh()
-        with _loading:
-            saved, core = core, _loaded(core)
-
-    def check_stop() -> None:
+) -> TaskReport:
+    def check_stop(share_done: float = 0) -> None:
         if stop and stop.is_set():
-            raise KeyboardInterrupt  # passed on from the thread that waits for this one
-        if saved:
-            saved.check_wanted()
+            raise KeyboardInterrupt  # the thread that waits for this one was interrupted
+        if isinstance(core, SavedModel):
+            core.check_wanted()
 
-    written: set[int] = set()
-    for batch in _batches(_read_shorts(core, items), chunks.steps_in_a_chunk(core)):
-        check_stop()
-        written.update(_run_together(core, batch, items, threads, check_stop))
-
-    failures, scores = Failures(), {}
-    for place in sorted(set(range(len(items))) - written):
-        check_stop()
-        try:
-            scores[place] = _run_alone(core, items[place], threads, lambda done: check_stop())
-        except Exception as error:
-            error.__cause__ = error.__context__ = None  # tracebacks would keep the file's arrays alive
-            failures[place] = error.with_traceback(None)
-    return failures, {place: one for place, one in scores.items() if one}
+    with collecting_warnings() as warnings:
+        with _admitting_bugs():
+            loaded = core.load() if isinstance(core, SavedModel) else core
+            written = _run_short_files(loaded, items, threads, check_stop)
+        report = TaskReport({}, warnings, {})
+        for place in sorted(set(range(len(items))) - written):
+            check_stop()
+            try:
+                with _admitting_bugs():
+                    if scores := _run_alone(loaded, items[place], threads, check_stop):
+                        report.scores[place] = scores
+            except _OurFault as error:
+                report.failures[place] = error
+            except _BAD_FILE as error:
+                error.__cause__ = error.__context__ = None  # tracebacks would keep the file's arrays alive
+                report.failures[place] = error.with_traceback(None)
+    return report
 
 
 def _run_alone(core: Core, item: Item, threads: int | None, pause: Pause) -> Scores:
@@ -164,18 +174,13 @@ def _read_shorts(core: Core, items: Sequence[Item]) -> Iterator[_Short]:
                 yield _Short(place, x, layout.y[0].shape)
 
 
-def _batches(shorts: Iterator[_Short], room: int) -> Iterator[list[_Short]]:
-    """Groups that have at most `room` steps once they are padded."""
-    batch: list[_Short] = []
-    longest = 0
-    for short in shorts:
-        longest = max(longest, len(short.x))
-        if longest * (len(batch) + 1) > room:
-            yield batch
-            batch, longest = [], len(short.x)
-        batch.append(short)
-    if batch:
-        yield batch
+def _run_short_files(core: Core, items: Sequence[Item], threads: int | None, pause: Pause) -> set[int]:
+    """Return the places of the files that were written."""
+    shorts, written = list(_read_shorts(core, items)), set[int]()
+    for group in ragged.groups([len(short.x) for short in shorts], chunks.steps_in_a_chunk(core)):
+        pause(0)
+        written.update(_run_together(core, [shorts[number] for number in group], items, threads, pause))
+    return written
 
 
 def _reused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -189,21 +194,18 @@ def _reused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def _run_together(
-    core: Core, batch: list[_Short], items: Sequence[Item], threads: int | None, check_stop: Callable[[], None]
+    core: Core, batch: list[_Short], items: Sequence[Item], threads: int | None, pause: Pause
 ) -> list[int]:
     """Returns the places of the files that were written."""
-    lengths, first = [len(short.x) for short in batch], batch[0].x
     try:
-        x = np.empty((len(batch), max(lengths), *first.shape[1:]), first.dtype)
-        for row, short in zip(x, batch, strict=True):
-            row[: len(short.x)] = short.x
+        x, lengths = ragged.padded([short.x for short in batch])
         # Each is a single sequence, so a state stored for several rows fits none, whatever their number.
         state = [np.repeat(part, len(x), axis=1) for part in core.signature.default_state((1,))]
         y = _reused(core.signature.layout((x.shape,), True).y[0].shape, core.signature.dtype)
         core.run(x, state, lengths=lengths, batch_first=True, out=y, threads=threads, wants_memory=False)
     except _BAD_FILE:
         return []
-    check_stop()
+    pause(1)
     files = []
     for row, short in zip(y, batch, strict=True):
         values = row.ravel()[: math.prod(short.y_shape)]

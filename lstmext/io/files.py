@@ -2,6 +2,7 @@
 
 import os
 import stat
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, BinaryIO
@@ -29,6 +30,21 @@ def check_archive(file: IO[bytes], error: type[ValueError]) -> None:
         members = archive.infolist()
     limits.check("the number of members", len(members), limits.MOST_ENTRIES, error)
     limits.check("the unpacked size in bytes", sum(member.file_size for member in members), limits.MOST_BYTES, error)
+
+
+@contextmanager
+def blaming_the_file(error: type[ValueError], message: str) -> Iterator[None]:
+    """Turn a library's failure on a damaged file into `error`, with the reason in place of the {} in `message`.
+
+    Libraries fail in too many ways to list, so an error is judged by where it was raised. One from our own code passes.
+    """
+    try:
+        yield
+    except Exception as cause:
+        *_, (innermost, _line) = traceback.walk_tb(cause.__traceback__)
+        if isinstance(cause, MemoryError) or innermost.f_globals.get("__name__", "").startswith("lstmext."):
+            raise
+        raise error(message.format(cause)) from cause
 
 
 def check_folder(out_dir: object) -> None:

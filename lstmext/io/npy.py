@@ -12,9 +12,10 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from lstmext.arrays import Array
-from lstmext.io.files import check_archive, check_start
+from lstmext.io.files import blaming_the_file, check_archive, check_start
 
 MAGIC = npy_format.MAGIC_PREFIX
+_DAMAGED = "the file is truncated or damaged: {}"
 _NOT_PLAIN = (
     "the file is not a .npy or .npz, or it holds pickled objects, which are never loaded. "
     "Save plain arrays, with numpy.save(path, array) or numpy.savez(path, **arrays)"
@@ -31,10 +32,6 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def _damaged(error: type[ValueError], reason: object) -> ValueError:
-    return error(f"the file is truncated or damaged: {reason}")
-
-
 @lru_cache(maxsize=4096)
 def _parse(text: bytes) -> Header:
     """Remembered, because parsing a header takes longer than reading a small file."""
@@ -49,16 +46,16 @@ def read_header(file: IO[bytes], size: int, error: type[ValueError]) -> Header:
     if not start.startswith(MAGIC):
         check_start(start + file.read(64), error)
         raise error(_NOT_PLAIN)
+    start += b"" if start[6:7] == b"\1" else file.read(2)  # after version 1, the header's length has four bytes
+    text = start + file.read(min(int.from_bytes(start[8:], "little"), 1 << 16))
     try:
-        start += b"" if start[6] == 1 else file.read(2)
-        text = start + file.read(min(int.from_bytes(start[8:], "little"), 1 << 16))
         header = _parse(text)
     except Exception as cause:  # NumPy's parser has errors of many kinds
-        raise _damaged(error, cause) from cause
+        raise error(_DAMAGED.format(cause)) from cause
     if header.dtype.hasobject or header.dtype.subdtype:
         raise error(_NOT_PLAIN)
     if min(header.shape, default=0) < 0 or header.nbytes > size - len(text):
-        raise _damaged(error, f"it declares {header.shape} of {header.dtype} in {size:,} bytes")
+        raise error(_DAMAGED.format(f"it declares {header.shape} of {header.dtype} in {size:,} bytes"))
     return header
 
 
@@ -68,24 +65,20 @@ def read_values(file: IO[bytes], header: Header, error: type[ValueError]) -> Arr
             header.shape, header.dtype, file.read(header.nbytes), order="F" if header.fortran_order else "C"
         )
     except (TypeError, ValueError) as cause:
-        raise _damaged(error, cause) from cause
+        raise error(_DAMAGED.format(cause)) from cause
 
 
 def read_archive(file: IO[bytes], error: type[ValueError]) -> dict[str, Array]:
     import zipfile  # slow to import
 
     arrays = {}
-    try:
+    with blaming_the_file(error, _DAMAGED):
         check_archive(file, error)
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
                 with archive.open(member) as stream:
                     header = read_header(stream, member.file_size, error)
                     arrays[member.filename.removesuffix(".npy")] = read_values(stream, header, error)
-    except (MemoryError, error):
-        raise
-    except Exception as cause:  # and so have zipfile and its decompressors
-        raise _damaged(error, cause) from cause
     return arrays
 
 

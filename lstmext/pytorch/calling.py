@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
+from lstmext.errors import InputError
+
 
 def tensors_in(value: Any) -> list[Any]:
     """In the exporter's order."""
@@ -82,5 +84,8 @@ def keeps_state(module: Any, arguments: tuple[Any, ...]) -> bool:
     import torch
 
     with restoring(module):
-        first, second = ([one.clone() for one in tensors_in(module(*arguments))] for _ in range(2))
-    return not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
+        try:
+            first, second = ([one.clone() for one in tensors_in(module(*arguments))] for _ in range(2))
+            return not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
+        except Exception as cause:  # the user's module can fail in any way
+            raise InputError(f"the module fails on the example ({type(cause).__name__}: {cause})") from cause

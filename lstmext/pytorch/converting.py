@@ -40,10 +40,7 @@ def from_torch(
     module = _plain_module(module)
     arguments = tuple(_as_tensor(one, module) for one in (example if isinstance(example, tuple) else (example,)))
     with _evaluating(module), located(type(module).__name__):
-        try:
-            has_state = keeps_state(module, arguments)
-        except Exception as cause:
-            raise InputError(f"the module fails on the example ({type(cause).__name__}: {cause})") from cause
+        has_state = keeps_state(module, arguments)
         if has_state and is_script(module):
             raise ModelError("TorchScript that keeps a state between calls can't be exported; pass the original module")
         try:

@@ -42,16 +42,16 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
         "dynamic_axes": {f"x{at}": {axis: f"steps{at}"} for at, axis in free_axes.items()},
     }
     silenced = mock.patch.object(torch._C, "_jit_onnx_log")  # a failure prints the whole graph, whatever `verbose` is
+    free_len = traced_len(module) if free_axes else nullcontext()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "module.onnx")
-        with warnings.catch_warnings(), _explicit_packed_states(module), restoring(module), silenced:
+        with warnings.catch_warnings(), _explicit_packed_states(module), restoring(module), silenced, free_len:
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.simplefilter("ignore", torch.jit.TracerWarning)  # `watching` finds those that matter
             warnings.filterwarnings("ignore", module="torch|lstmext")  # of batch sizes and such, which we lift
             try:
                 # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
-                with traced_len(module) if free_axes else nullcontext():
-                    torch.onnx.export(module, arguments, path, dynamo=False, **ports)
+                torch.onnx.export(module, arguments, path, dynamo=False, **ports)
             except Exception as cause:
                 raise NotExported(_export_problem(module, cause)) from cause
         try:

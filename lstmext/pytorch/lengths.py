@@ -16,7 +16,7 @@ from lstmext.ir.stages import Input
 from lstmext.pytorch.calling import is_script
 from lstmext.pytorch.checking import BY_ROWS, BY_VALUES, Example
 from lstmext.pytorch.exporting import NotExported, spec_of
-from lstmext.pytorch.watching import INDEX, TRUTH, Place, Watch, is_harmless, watch
+from lstmext.pytorch.watching import INDEX, TRUTH, NotTraced, Place, Watch, is_harmless, watch
 from lstmext.runtime.model import model_of
 
 _TRIED: tuple[Callable[[int], int], ...] = (lambda n: max(1, n // 2), lambda n: n + 1, lambda n: 2 * n + 1)
@@ -35,7 +35,7 @@ def with_length_rule(fixed: Spec, example: Example) -> Spec:
         return replace(fixed, length_rule="example")
     try:
         longer = _watched(example, example.resized(_TRIED[-1]))
-    except Exception:  # the module itself takes no other length
+    except NotTraced:  # the module itself takes no other length
         return pinned
 
     loops = longer.operations != here.operations
@@ -73,7 +73,7 @@ def _check_branches_on_rows(example: Example, here: Watch) -> None:
         return
     try:
         wider = _watched(example, example.with_more_rows())
-    except Exception:  # the module itself takes no other number of rows
+    except NotTraced:  # the module itself takes no other number of rows
         return
     for place in _changing(here, wider):
         is_branch = here.escapes[place].way == TRUTH

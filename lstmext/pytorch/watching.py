@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from lstmext.errors import ModelError
 from lstmext.pytorch.calling import restoring, tensors_in, traced_len, with_tensors
 
 _SIZES = ("size", "shape", "numel")
@@ -25,6 +26,10 @@ TRUTH, INDEX = "__bool__", "__index__"
 _TO_PYTHON = (INDEX, "__float__", "__int__", "item", "numpy", "__array__", "tolist")
 _TRUTHS = (TRUTH, "allclose", "equal", "is_nonzero")
 _DISPATCHERS = (__name__, "torch.overrides", "torch._tensor")  # whose frames lie between a caller and the watcher
+
+
+class NotTraced(ModelError):
+    """The user's module, or PyTorch's tracer, raised the error that is this one's cause."""
 
 
 class Place(NamedTuple):
@@ -81,7 +86,10 @@ def watch(module: Any, arguments: tuple[Any, ...], data: Sequence[int], altered:
     watched.inner = module
     with restoring(module), traced_len(module), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        graph, outputs = torch.jit._get_trace_graph(watched, tuple(tensors_in(arguments)), strict=False)
+        try:
+            graph, outputs = torch.jit._get_trace_graph(watched, tuple(tensors_in(arguments)), strict=False)
+        except Exception as cause:
+            raise NotTraced(f"PyTorch can't trace it ({type(cause).__name__}: {cause})") from cause
         outputs = [tensor.clone() for tensor in tensors_in(outputs)]
     text = torch._C._jit_pass_canonicalize(graph, False).str(False)
     return Watch(watcher.escapes, watcher.operations, watcher.pool_sizes, text, outputs)
@@ -94,8 +102,9 @@ def is_harmless(module: Any, arguments: tuple[Any, ...], seen: Watch, place: Pla
         try:
             with redirect_stdout(io.StringIO()):  # the other branch may well print an alarm
                 other = watch(module, arguments, (), Alteration(place, extreme))
-        except Exception as error:
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        except NotTraced as error:
+            assert error.__cause__
+            frames = [frame for frame, _ in traceback.walk_tb(error.__cause__.__traceback__)]
             if not (_is_users(frames[-1]) and any(frame.f_code is place.code for frame in frames)):
                 return not same_graph
         else:

@@ -18,10 +18,7 @@ def of_each(core: Core, sequences: Sequence[Array], vectors: Array | None = None
     program, results = core.program, [list[Array]() for _ in sequences]
     # Where a file itself takes lengths, padding shows in its results, so there must be none.
     for group in groups(list(map(len, sequences)), steps_in_a_batch(core), pads=not program.takes_lengths):
-        lengths, first = [len(sequences[place]) for place in group], sequences[group[0]]
-        x = np.zeros((len(group), *first.shape), first.dtype)
-        for row, place in zip(x, group, strict=True):
-            row[: len(sequences[place])] = sequences[place]
+        x, lengths = padded([sequences[place] for place in group])
         xs = [vectors[group] if vectors is not None and one.port.kind == "vector" else x for one in program.inputs]
         y, _ = core.run(alone_or_all(xs), lengths=lengths, **options | {"batch_first": True, "wants_memory": False})
         ys = list(zip(each_output(y), program.outputs, strict=True))
@@ -29,6 +26,14 @@ def of_each(core: Core, sequences: Sequence[Array], vectors: Array | None = None
             kept = [y[row] if one.port.kind == "vector" else y[row, : one.clock.steps(steps)] for y, one in ys]
             results[place] = [part.copy() for part in kept]
     return results
+
+
+def padded(sequences: Sequence[Array]) -> tuple[Array, list[int]]:
+    """Return one batch-first array of the sequences, and their lengths. The longest must come first."""
+    x = np.zeros((len(sequences), *sequences[0].shape), sequences[0].dtype)
+    for row, sequence in zip(x, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return x, list(map(len, sequences))
 
 
 def steps_in_a_batch(core: Core) -> int:

@@ -7,6 +7,7 @@ import resource
 import shlex
 import subprocess
 import sys
+import traceback
 import tracemalloc
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
@@ -20,8 +21,11 @@ from hypothesis import strategies as st
 
 import lstmext
 from lstmext import InputError, run_files
-from lstmext.batch import chunks
+from lstmext.batch import chunks, outputs, tasks
 from lstmext.cli.main import main
+from lstmext.errors import OUR_FAULT
+from lstmext.io import npy
+from lstmext.runtime import ragged
 
 from builders import model_of, named, normal, outputs_in, random_call, torch_model, torch_weights, wait_until
 from strategies import chains, networks
@@ -134,6 +138,41 @@ def test_a_file_that_fails_in_an_unforeseen_way_fails_alone(inputs, jobs):
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (0, 2**58, 5)})
     assert list(run_files(MODEL, "in", "out", jobs=jobs).failed) == [Path("in/odd.npy")]
     assert_written(inputs)
+
+
+def buggy(*_, **__):
+    raise KeyError("a slip")
+
+
+def assert_is_our_fault(error):
+    assert OUR_FAULT in str(error) and "KeyError: 'a slip'" in str(error)
+    assert traceback.extract_tb(error.__cause__.__traceback__)[-1].name == "buggy"
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_bug_in_a_file_that_runs_alone_is_ours_and_the_rest_go_on(monkeypatch, inputs, jobs):
+    np.save("in/batch.npy", normal(3, 2, 5))
+    monkeypatch.setattr(outputs, "run_and_write", buggy)
+    ((path, error),) = run_files(MODEL, "in", "out", jobs=jobs).failed.items()
+    assert path == Path("in/batch.npy")
+    assert_is_our_fault(error)
+    assert_written(inputs)
+
+
+@pytest.mark.parametrize(("module", "name"), [(tasks, "read_call"), (ragged, "padded")])
+def test_a_bug_in_a_shared_batch_is_not_hidden_by_running_its_files_alone(monkeypatch, module, name):
+    monkeypatch.setattr(module, name, buggy)
+    with pytest.raises(RuntimeError) as raised:
+        run_files(MODEL, "in", "out", jobs=1)
+    assert_is_our_fault(raised.value)
+    assert_is_our_fault(run_files(MODEL, "in", "out", jobs=2).failed[Path("in/9.é.npy")])
+
+
+def test_a_bug_in_reading_an_archive_is_not_called_damage(monkeypatch):
+    np.savez("x.npz", x=normal(3, 5))
+    monkeypatch.setattr(npy, "read_values", None)
+    with pytest.raises(RuntimeError, match=OUR_FAULT):
+        run_files(MODEL, "x.npz", "out")
 
 
 def test_tasks_that_an_executor_cancels_are_failures():

@@ -72,7 +72,7 @@ def test_a_broken_executor_gives_true_counts_and_each_cause_once(cancels, cause)
     assert report.written == [Path("out", name) for name in NAMES[:3]]
     assert list(report.failed) == [Path(name) for name in NAMES[3:]]
     assert sorted(map(str, set(report.failed.values()))) == sorted([cause, "shut down"])
-    with pytest.raises(RuntimeError, match="model is gone"):
+    with pytest.raises(FileNotFoundError, match="model is gone"):
         run_task(*executor.last)  # as a worker that outlives the job does
     assert len(outputs_in("out")) == 4
 

@@ -11,7 +11,7 @@ import pandas as pd
 from lstmext import limits
 from lstmext.errors import InputError, listed
 from lstmext.io.extras import require
-from lstmext.io.files import check_archive, check_start
+from lstmext.io.files import blaming_the_file, check_archive, check_start
 from lstmext.io.tables import SPACED_SUFFIXES
 from lstmext.io.tables.cells import Mark
 from lstmext.io.tables.columns import Sheet
@@ -55,24 +55,16 @@ def _text(file: IO[bytes]) -> str:
 
 def _parquet(file: IO[bytes]) -> Any:
     require("reading .parquet files", "tables", "pyarrow")
-    try:
+    with blaming_the_file(InputError, "the file is damaged, or is no .parquet table ({})"):
         return pd.read_parquet(file)
-    except MemoryError:
-        raise
-    except Exception as cause:  # Arrow, and pandas after it, fail in many ways on a damaged file
-        raise InputError(f"the file is damaged, or is no .parquet table ({cause})") from cause
 
 
 def _workbook(file: IO[bytes], decimal: Mark | None) -> str:
     """Its one sheet of numbers as CSV, in which a title and a header are found as in any other."""
     require("reading .xlsx files", "tables", "openpyxl")
-    try:
+    with blaming_the_file(InputError, "the file is damaged, or is no .xlsx workbook ({})"):
         check_archive(file, InputError)
         sheets = pd.read_excel(file, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    except (InputError, MemoryError):
-        raise
-    except Exception as cause:  # and so do zipfile and openpyxl
-        raise InputError(f"the file is damaged, or is no .xlsx workbook ({cause})") from cause
     tables = [name for name, sheet in sheets.items() if sheet.head(200).map(_is_number).any(axis=1).sum() > 2]
     if len(tables) > 1:
         raise InputError(f"the workbook has numbers on the sheets {listed(tables)}; save the one to use by itself")
