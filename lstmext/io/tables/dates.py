@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -122,13 +121,23 @@ def forms_of(example: str) -> list[str]:
         return [_COMPACT[len(example)]] if len(example) in _COMPACT and example[:2] in ("19", "20") else []
     if example[:4].isdecimal() and example[4:5] == "-" and example[5:6].isdecimal():
         return [ISO]
-    _silence_pandas()  # that the example does not fit the order asked for
-    orders = (False,) if example[:4].isdecimal() else (False, True)
-    guesses = list(filter(None, (guess_datetime_format(example, dayfirst=dayfirst) for dayfirst in orders)))
+    guesses = list(filter(None, (guess_datetime_format(example, dayfirst=first) for first in _day_orders(example))))
     guesses += [guess.replace("%B", "%b") for guess in guesses]  # May is both
     others = [*(day + time for day in _DAYS for time in _TIMES), *_MONTHS]
     fitting = (form for form in others if not pd.isna(pd.to_datetime(example, format=form, errors="coerce")))
     return list(dict.fromkeys([*guesses, *fitting]))
+
+
+def _day_orders(example: str) -> tuple[bool, ...]:
+    """Return the values of pandas' `dayfirst` that can fit this date.
+
+    pandas warns of one that does not fit, and a warning can't be silenced without changing the filters of every thread.
+    """
+    numbers = re.search(r"(?<![\d:])(\d\d?)[-/., ]+(\d\d?)(?![\d:])", example)
+    first, second = map(int, numbers.groups()) if numbers else (0, 0)
+    if example[:4].isdecimal() or (first <= 12 < second):
+        return (False,)
+    return (True,) if first > 12 else (False, True)
 
 
 def pace_of(moments: Array) -> Any:
@@ -138,12 +147,6 @@ def pace_of(moments: Array) -> Any:
         return None
     if recent.dtype.kind != "M":
         return recent[-1] - recent[-2] if np.allclose(np.diff(recent), recent[-1] - recent[-2], atol=0) else None
-    days, gaps = pd.DatetimeIndex(recent), pd.TimedeltaIndex(np.diff(recent))
+    days, gaps = pd.DatetimeIndex(recent, freq="infer"), pd.TimedeltaIndex(np.diff(recent))
     are_trading_days = (days.day_of_week < 5).all() and gaps.median() == pd.Timedelta(days=1) and gaps.max().days < 6
-    _silence_pandas()  # that it will give an offset instead of its name; either will do
-    return pd.infer_freq(days) or ("B" if are_trading_days else None)
-
-
-def _silence_pandas() -> None:
-    """For calls from this module alone. catch_warnings would also hide the warnings of other threads."""
-    warnings.filterwarnings("ignore", module=__name__)
+    return days.freq or ("B" if are_trading_days else None)
