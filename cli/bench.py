@@ -1,72 +1,49 @@
 """`lstmext bench`."""
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
-import lstmext
 from lstmext.arrays import Array
 from lstmext.backends.layouts import features_of
 from lstmext.backends.signature import alone_or_all
-from lstmext.formats import Constants
 from lstmext.ir.program import Inlet
+from lstmext.runtime.comparing import times_of
 from lstmext.runtime.model import core_of
-from lstmext.runtime.precisions import Request
 
-from .common import (
-    Command,
-    backend_option,
-    model_argument,
-    precision_option,
-    seconds_option,
-    select_option,
-    set_option,
-    threads_option,
-    time_unit,
-)
+from . import flags
+from .common import Command, time_unit
+from .settings import ModelFile, take
 
 COUNT = click.IntRange(1, 10**9)
 
 
 @click.command(cls=Command)
-@model_argument
-@select_option
-@set_option
+@flags.model_argument
+@flags.select_option
+@flags.set_option
 @click.option("--steps", type=COUNT, help="The length of each sequence; by default the file's own, or else 100.")
 @click.option("--batch", type=COUNT, default=1, show_default=True, help="The number of sequences.")
-@backend_option
-@precision_option
-@threads_option
-@seconds_option
-def bench(
-    model_path: Path,
-    select: str | None,
-    constants: Constants,
-    steps: int | None,
-    batch: int,
-    backend: str,
-    precision: Request | None,
-    threads: int | None,
-    seconds: float,
-) -> None:
+@flags.backend_option
+@flags.precision_option
+@flags.threads_option
+@flags.seconds_option
+def bench(steps: int | None, batch: int, threads: int | None, seconds: float, **given: Any) -> None:
     """Time a model on random input, as a whole call and as a stream.
 
     \b
     Example:
       lstmext bench weights.npz --steps 500 --batch 8
     """
-    model = lstmext.load(
-        model_path, select=select, constants=constants, batch_first=False, backend=backend, precision=precision
-    )
+    model = take(ModelFile, given)._replace(batch_first=False).load()
     core = core_of(model)
     program = core.program
     xs = [_random_input(one, steps or one.port.steps or 100, batch, program.dtype) for one in program.inputs]
-    layout = core.signature.layout(tuple(x.shape for x in xs), False)
+    layout = core.layout_of(xs)
     state = tuple(np.zeros(shape, model.dtype) for shape in (layout.h, layout.c))
 
     click.echo(f"{max(layout.steps)} steps of a batch of {batch}, on {core.arithmetic}")
@@ -85,12 +62,7 @@ def _random_input(inlet: Inlet, steps: int, batch: int, dtype: str) -> Array:
 
 def _report(name: str, call: Callable[[], object], flops: int, seconds: float) -> None:
     call()
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while len(times) < 5 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+    times = times_of(call, seconds, fewest=5)
     median, (low, *_, high) = statistics.median(times), statistics.quantiles(times, n=10, method="inclusive")
     scale, unit = time_unit(median)
     click.echo(

@@ -1,4 +1,4 @@
-"""What the commands share: options, and turning a failure into one message."""
+"""What the commands share: messages, progress bars, and turning a failure into one line."""
 
 import os
 import re
@@ -8,80 +8,16 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from lstmext import InputError, ModelError
-from lstmext.backends import BACKENDS
 from lstmext.errors import errors_go_to_a_terminal, printable
 from lstmext.options import SPEECH
-from lstmext.runtime.precisions import PRECISIONS
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 SECONDS_WITHOUT_A_BAR = 0.5
 STANDARD_STREAM = Path("-")
-PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
-
-model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
-select_option = click.option(
-    "--select", metavar="PARTS", help="The parts of the file to chain, in order, such as 'embed,lstm,last,fc'."
-)
-
-
-def _numbers_by_name(context: click.Context, option: click.Parameter, settings: tuple[str, ...]) -> dict[str, float]:
-    pairs = [setting.rpartition("=") for setting in settings]
-    if not all(name for name, _, _ in pairs):
-        raise click.BadParameter("it takes a name and a number, as in sr=16000")
-    return {name: click.FLOAT(value, option, context) for name, _, value in pairs}
-
-
-set_option = click.option(
-    "--set",
-    "constants",
-    metavar="NAME=N",
-    multiple=True,
-    callback=_numbers_by_name,
-    help="Fix a scalar input of the file, such as sr=16000.",
-)
-layout_option = click.option(
-    "--batch-first/--time-major", default=None, help="Whether x is (batch, time, ...) or (time, batch, ...)."
-)
-backend_option = click.option(
-    "--backend", type=click.Choice(BACKENDS), default="auto", show_default=True, help="Where to compute."
-)
-precision_option = click.option(
-    "--precision",
-    type=click.Choice(PRECISIONS),
-    help="Permit matrix products in integers; full widens a narrow bundle.",
-)
-lengths_option = click.option("--lengths", type=PATH, metavar="F.npy", help="The steps in each row, as a .npy or .npz.")
-state_option = click.option(
-    "--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz."
-)
-seconds_option = click.option(
-    "--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="How long to time."
-)
-threads_option = click.option("--threads", type=click.IntRange(min=1), metavar="N", help="The most threads to use.")
-
-
-def grouped(title: str, *options: Callable[[Any], Any]) -> Callable[[Function], Function]:
-    """Options that --help lists together."""
-
-    def decorate(command: Function) -> Function:
-        for option in reversed(options):
-            command = option(command)
-            vars(vars(command)["__click_params__"][-1])["group"] = title
-        return command
-
-    return decorate
-
-
-def scalers(scale_x: Path | None, scale_y: Path | None, allow_pickle: bool) -> list[object]:
-    from lstmext.io.scalers import read_scaler
-
-    return [path and read_scaler(path, allow_pickle) for path in (scale_x, scale_y)]
 
 
 def refuse_to_replace(output: Path, sources: list[Path | None]) -> None:

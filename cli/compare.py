@@ -6,11 +6,9 @@ from typing import Any
 
 import click
 
-import lstmext
+from lstmext.arguments import naming
 from lstmext.backends.layouts import label
 from lstmext.backends.signature import alone_or_all
-from lstmext.formats import Constants
-from lstmext.io.kinds import source_of
 from lstmext.ir.quantising import has_narrow_matrices
 from lstmext.options import options_of
 from lstmext.runtime import comparing
@@ -18,55 +16,28 @@ from lstmext.runtime.comparing import Trial
 from lstmext.runtime.core import Core
 from lstmext.runtime.model import core_of
 
-from .common import (
-    PATH,
-    Command,
-    layout_option,
-    lengths_option,
-    model_argument,
-    note,
-    scalers,
-    seconds_option,
-    select_option,
-    set_option,
-    state_option,
-    threads_option,
-    time_unit,
-)
-from .data_options import scaler_options, sound_options, table_options
-from .single import naming, opened_call
+from . import flags
+from .common import Command, note, time_unit
+from .settings import Files, ModelFile, Scalers, take
+from .single import opened_call
 
 LARGE_SHARE = 0.03  # of an output, for an error to be remarked on
 
 
 @click.command(cls=Command, short_help="Show each precision's speed and error on your data.")
-@model_argument
-@click.argument("source", metavar="INPUT", type=PATH)
-@select_option
-@set_option
-@layout_option
-@lengths_option
-@state_option
-@threads_option
-@seconds_option
-@table_options
-@scaler_options
-@sound_options
-def compare(
-    model_path: Path,
-    source: Path,
-    select: str | None,
-    constants: Constants,
-    batch_first: bool | None,
-    lengths: Path | None,
-    state: Path | None,
-    threads: int | None,
-    seconds: float,
-    scale_x: Path | None,
-    scale_y: Path | None,
-    allow_pickle: bool,
-    **given: Any,
-) -> None:
+@flags.model_argument
+@click.argument("source", metavar="INPUT", type=flags.PATH)
+@flags.select_option
+@flags.set_option
+@flags.layout_option
+@flags.lengths_option
+@flags.state_option
+@flags.threads_option
+@flags.seconds_option
+@flags.table_options
+@flags.scaler_options
+@flags.sound_options
+def compare(source: Path, threads: int | None, seconds: float, **given: Any) -> None:
     """Run MODEL on INPUT at full precision, in int16 and in int8, and show the time, size and error of each.
 
     INPUT is as for lstm-run. Of a long table or sound, the first part is used.
@@ -75,24 +46,22 @@ def compare(
     Example:
       lstmext compare model.onnx input.npy --threads 1
     """
-    from lstmext.batch import data_files, planning
+    from lstmext.batch import data_files
 
-    from .data import started
-
+    model_file, scalers = take(ModelFile, given), take(Scalers, given)
+    files = Files((source,), given.pop("lengths"), given.pop("state"))
     options = options_of(given)
-    is_data = bool(options.given) or source_of(source.name) != "array"
-    if is_data and (lengths or state):
-        raise click.UsageError("--lengths and --state go with arrays alone, and not with tables, sounds or windows")
-    model = lstmext.load(model_path, select=select, constants=constants, batch_first=is_data or batch_first)
-    table = planning.first_table([source])
-    model, options = data_files.with_scalers(model, scalers(scale_x, scale_y, allow_pickle), options, table)
+    is_data = files.are_data(options)
+    model = model_file._replace(batch_first=is_data or model_file.batch_first).load()
+    model, options = scalers.apply(model, options, files.sources)
+    core = core_of(model)
     if is_data:
         with naming(source):
-            run = started(model, source, options, threads, lambda done: None)
+            run = data_files.start(core, str(source), options, threads, lambda done: None)
             core, x = run.core, alone_or_all(run.sample())
         trials = comparing.compare(core, x, seconds=seconds, threads=threads)
     else:
-        with opened_call(core := core_of(model), source, lengths, state) as call:
+        with opened_call(core, files) as call:
             x = call.whole_x()
             trials = comparing.compare(core, x, call.state, lengths=call.lengths, seconds=seconds, threads=threads)
     for line in _table(trials):
@@ -127,9 +96,9 @@ def _remarks(core: Core, trials: Sequence[Trial]) -> Iterator[str]:
             "errors leave out what rounding them cost. Compare the original file to see all of it."
         )
     if core.spec.dtype != "float32":
-        yield f"full precision is {core.spec.dtype} here. To run it narrow, load it in Python with dtype='float32'."
-    if idle := [trial.precision for trial in trials[1:] if not trial.is_narrow]:
-        yield f"no stage goes narrow in {' or '.join(idle)}, since no matrix has a size that gains by it."
+        yield f"full precision is {core.spec.dtype} here. To quantise it, load it in Python with dtype='float32'."
+    if idle := [trial.precision for trial in trials[1:] if not trial.is_quantised]:
+        yield f"no stage is quantised in {' or '.join(idle)}, since no matrix has a size that gains by it."
     for number, outlet in enumerate(core.program.outputs):
         name, full = label("y", number, len(core.program.outputs)), trials[0].errors[number]
         if outlet.port.width == 1:

@@ -2,37 +2,32 @@
 
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lstmext import LSTM
+from lstmext.arguments import naming
 from lstmext.batch import data_files
 from lstmext.batch.labelling import describe
 from lstmext.batch.results import Piece
-from lstmext.batch.sounds import SoundRun, core_for
+from lstmext.batch.sounds import SoundRun
 from lstmext.batch.tabular import TableRun
 from lstmext.options import Options
-from lstmext.runtime.core import Pause
 from lstmext.runtime.model import core_of
 
 from .common import echo, progress
-from .single import naming, preview, written
+from .settings import Files
+from .single import preview, written
 
 ROWS_IN_A_PREVIEW = 10
 
 
-def started(model: LSTM, source: Path, options: Options, threads: int | None, pause: Pause) -> TableRun | SoundRun:
-    return data_files.start(core_for(core_of(model), str(source), options), str(source), options, threads, pause)
-
-
-def run_data(
-    model: LSTM, source: Path, output: Path | None, options: Options, picture: Path | None, threads: int | None
-) -> None:
+def run_data(model: LSTM, files: Files, options: Options, threads: int | None) -> None:
+    source, output, picture = files.source, files.output, files.picture
     lines = list[str]()
     with naming(source), progress() as advance:
-        run = started(model, source, options, threads, advance)
+        run = data_files.start(core_of(model), str(source), options, threads, advance)
         if picture and isinstance(run, TableRun):
             run.keep()
         if output:

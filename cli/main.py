@@ -15,32 +15,21 @@ from lstmext import ModelError
 from lstmext.backends import choose_backend, cpu
 from lstmext.backends.cpu import threads
 from lstmext.errors import printable
-from lstmext.formats import Constants, bundle
+from lstmext.formats import bundle
 from lstmext.formats.common.selection import SelectNeeded, foremost
 from lstmext.ir.quantising import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.ir.summary import describe_spec
 from lstmext.options import options_of
-from lstmext.runtime.model import read_spec
 from lstmext.runtime.precisions import Request, choose_precision
 from lstmext.runtime.scaling import with_scaling
 
+from . import flags
 from .bench import bench
-from .common import (
-    Command,
-    echo,
-    layout_option,
-    model_argument,
-    note,
-    precision_option,
-    refuse_to_replace,
-    scalers,
-    select_option,
-    set_option,
-)
+from .common import Command, echo, note, refuse_to_replace
 from .compare import compare
-from .data_options import scaler_options, sound_options, table_options
 from .run import run
+from .settings import ModelFile, Scalers, take
 
 MOST_PARTS_SHOWN = 14  # with the lines around them, a screen of 24
 
@@ -57,24 +46,23 @@ def main() -> None:
 
 
 @main.command(cls=Command)
-@model_argument
-@select_option
-@set_option
-@precision_option
+@flags.model_argument
+@flags.select_option
+@flags.set_option
+@flags.precision_option
 @click.option("--all", "everything", is_flag=True, help="List every part of a large file that needs --select.")
-def inspect(
-    model_path: Path, select: str | None, constants: Constants, precision: Request | None, everything: bool
-) -> None:
+def inspect(everything: bool, **given: Any) -> None:
     """Show a model's stages, sizes and options.
 
     \b
     Example:
       lstmext inspect weights.npz
     """
+    model_file = take(ModelFile, given)
     try:
-        echo(describe_spec(_in_precision(read_spec(model_path, select, constants), precision)))
+        echo(describe_spec(_in_precision(model_file.read_spec(), model_file.precision)))
     except SelectNeeded as error:
-        for line in _contents(model_path, error, everything):
+        for line in _contents(model_file.path, error, everything):
             echo(line)
 
 
@@ -87,8 +75,8 @@ def _contents(model_path: Path, error: SelectNeeded, everything: bool) -> Iterat
     width = max(map(len, shown))
     for name, kind in shown.items():
         yield f"  {name:{width}}  {kind}"
-    if hidden := len(error.parts) - len(shown):
-        yield f"  and {hidden} more, which --all lists"
+    if others := len(error.parts) - len(shown):
+        yield f"  and {others} more, which --all lists"
     yield f"\n{'The likely chain' if error.notes else 'This runs'}: --select {shlex.quote(error.suggestion)}"
     yield from error.notes or [
         "To chain more parts, list them in order with commas; last, final and activations may be among them."
@@ -96,27 +84,16 @@ def _contents(model_path: Path, error: SelectNeeded, everything: bool) -> Iterat
 
 
 @main.command(cls=Command)
-@model_argument
+@flags.model_argument
 @click.argument("output", metavar="OUT.npz", type=click.Path(path_type=Path))
-@select_option
-@set_option
-@layout_option
-@precision_option
-@table_options
-@scaler_options
-@sound_options
-def convert(
-    model_path: Path,
-    output: Path,
-    select: str | None,
-    constants: Constants,
-    batch_first: bool | None,
-    precision: Request | None,
-    scale_x: Path | None,
-    scale_y: Path | None,
-    allow_pickle: bool,
-    **given: Any,
-) -> None:
+@flags.select_option
+@flags.set_option
+@flags.layout_option
+@flags.precision_option
+@flags.table_options
+@flags.scaler_options
+@flags.sound_options
+def convert(output: Path, **given: Any) -> None:
     """Write a model as a bundle, which needs no extra to run, and keeps the scalers and options given here.
 
     \b
@@ -126,10 +103,11 @@ def convert(
     """
     if output.suffix.lower() != ".npz":
         raise click.BadParameter(f"{printable(output)} must end in .npz", param_hint="OUT.npz")
-    refuse_to_replace(output, [model_path, scale_x, scale_y])
-    spec = read_spec(model_path, select, constants, batch_first=batch_first)
+    model_file, scalers = take(ModelFile, given), take(Scalers, given)
+    refuse_to_replace(output, [model_file.path, *scalers.paths])
+    spec, precision = model_file.read_spec(), model_file.precision
     spec = replace(spec, options=options_of(given).over(spec.options))
-    x, y = scalers(scale_x, scale_y, allow_pickle)
+    x, y = scalers.read()
     spec = _in_precision(with_scaling(spec, x, y, precision not in (None, "full")), precision)
     bundle.write(spec, output)
     if spec.precision and not has_narrow_matrices(spec):
@@ -141,41 +119,29 @@ def _in_precision(spec: Spec, precision: Request | None) -> Spec:
 
 
 @main.command(cls=Command)
-@model_argument
+@flags.model_argument
 @click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder for NAME.h and NAME.c.")
 @click.option("--name", metavar="NAME", required=True, help="A C identifier, which begins every public name.")
-@select_option
-@set_option
+@flags.select_option
+@flags.set_option
 @click.option(
     "--max-steps",
-    type=click.IntRange(min=1),
+    type=flags.COUNT,
     default=1024,
     metavar="N",
     help="The longest sequence, for a model that reads time backwards; by default, 1024.",
 )
 @click.option("--weights-file", is_flag=True, help="Put the weights in NAME.weights, which the code loads at run time.")
 @click.option("--weights-only", is_flag=True, help="Write only NAME.weights, for the code of a model of this shape.")
-def codegen(
-    model_path: Path,
-    folder: str,
-    name: str,
-    select: str | None,
-    constants: Constants,
-    max_steps: int,
-    weights_file: bool,
-    weights_only: bool,
-) -> None:
+def codegen(folder: str, **given: Any) -> None:
     """Write a model as two C files that need nothing else.
 
     \b
     Example:
       lstmext codegen weights.npz -o src/ --name tracker
     """
-    model = lstmext.load(model_path, select=select, constants=constants, backend="simd")
-    paths = lstmext.generate_c(
-        model, folder, name=name, max_steps=max_steps, weights_file=weights_file, weights_only=weights_only
-    )
-    for path in paths:
+    model = take(ModelFile, given)._replace(backend="simd").load()
+    for path in lstmext.generate_c(model, folder, **given):
         echo(path)
 
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from lstmext import LSTM
-from lstmext.batch.job import run_job
+from lstmext.batch.job import Job, run_job
 from lstmext.batch.labelling import describe
 from lstmext.errors import listed
+from lstmext.io.extras import require
 from lstmext.options import Options
 
 from .common import echo, note
+from .settings import Files, JobSettings
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -26,38 +26,24 @@ SECONDS_TO_CONNECT = 10
 
 
 def run_many(
-    model: LSTM,
-    sources: list[Path],
-    folder: Path,
-    jobs: int | None,
-    scheduler: str | None,
-    resume: bool,
-    threads: int | None,
-    options: Options,
-    scalers: list[Path | None],
+    model: LSTM, files: Files, options: Options, settings: JobSettings, threads: int | None, scalers: list[Path]
 ) -> bool:
-    """Returns whether every file succeeded."""
-    with _cluster(scheduler) as (executor, workers):
-        written, skipped, failed, ignored, scores = run_job(
-            model,
-            sources,
-            folder,
-            jobs or workers,
-            executor,
-            resume,
-            True,
-            threads or (1 if executor else None),
-            options,
-            [os.fspath(path) for path in scalers if path],
-        )
-    for source, line in ((source, line) for source, one in scores.items() for line in describe(one)):
-        echo(f"{source}: {line}", err=True)
-    _print_failures(failed)
-    if ignored:
-        note(f"these are not inputs of this job, and were ignored: {listed(ignored, 6)}")
-    counts = f"{len(written)} written, {len(skipped)} skipped, {len(failed)} failed"
-    click.echo(counts + f", {len(ignored)} ignored" * bool(ignored))
-    return not failed
+    """Return whether every file succeeded."""
+    assert files.output
+    with _cluster(settings.scheduler) as (executor, workers):
+        threads = threads or (1 if executor else None)
+        job = Job(files.sources, files.output, options, settings.jobs or workers, executor, settings.resume, True)
+        report = run_job(model, job, threads, also_read=scalers)
+    for source, scores in report.scores.items():
+        for line in describe(scores):
+            echo(f"{source}: {line}", err=True)
+    _print_failures(report.failed)
+    counts = f"{len(report.written)} written, {len(report.skipped)} skipped, {len(report.failed)} failed"
+    if report.ignored:
+        note(f"these are not inputs of this job, and were ignored: {listed(report.ignored, 6)}")
+        counts += f", {len(report.ignored)} ignored"
+    click.echo(counts)
+    return not report.failed
 
 
 def _print_failures(failed: dict[str, Exception]) -> None:
@@ -87,8 +73,7 @@ def _cluster(address: str | None) -> Iterator[tuple[Executor | None, int | None]
     if address is None:
         yield None, None
         return
-    if not find_spec("distributed"):
-        raise click.ClickException("--scheduler needs lstmext's dask extra: pip install distributed")
+    require("--scheduler", "dask", "distributed")
     from distributed import Client
 
     try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from lstmext import LSTM
 from lstmext.arrays import Array
 from lstmext.errors import printable
+from lstmext.io.extras import require
 from lstmext.io.files import replacing
 
 MOST_LINES = 8
@@ -21,8 +21,7 @@ FORMATS = (".png", ".svg", ".pdf")
 def check_possible(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise click.BadParameter(f"{printable(path)} must end in {', '.join(FORMATS)}", param_hint="--plot")
-    if not find_spec("matplotlib"):
-        raise click.ClickException("--plot needs lstmext's plot extra: pip install matplotlib")
+    require("--plot", "plot", "matplotlib")
 
 
 def draw(model: LSTM, y: Array, title: str, path: Path) -> None:

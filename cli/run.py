@@ -8,33 +8,15 @@ import click
 
 import lstmext
 from lstmext.errors import printable
-from lstmext.formats import Constants
 from lstmext.io.kinds import ARRAY_SUFFIXES, WRITTEN_SOUNDS, source_of
 from lstmext.io.tables import WRITTEN_SUFFIXES
-from lstmext.options import Options, Source, options_of
+from lstmext.options import Source, options_of
 from lstmext.runtime.observers import Event
-from lstmext.runtime.precisions import Request
 
-from . import plot
-from .common import (
-    PATH,
-    STANDARD_STREAM,
-    Command,
-    backend_option,
-    grouped,
-    layout_option,
-    lengths_option,
-    model_argument,
-    precision_option,
-    refuse_to_replace,
-    scalers,
-    select_option,
-    set_option,
-    state_option,
-    threads_option,
-)
-from .data_options import COUNT, scaler_options, sound_options, table_options
+from . import flags, plot
+from .common import STANDARD_STREAM, Command, refuse_to_replace
 from .profile import print_profile
+from .settings import Files, JobSettings, ModelFile, Scalers, take
 from .single import run_one
 
 OUTPUTS: dict[Source, tuple[str, ...]] = {
@@ -46,58 +28,36 @@ FILE_SUFFIXES = {suffix for suffixes in OUTPUTS.values() for suffix in suffixes}
 
 
 @click.command(cls=Command, short_help="Run a model on an input.")
-@model_argument
-@click.argument("sources", metavar="INPUT...", type=PATH, nargs=-1, required=True)
-@grouped(
+@flags.model_argument
+@click.argument("sources", metavar="INPUT...", type=flags.PATH, nargs=-1, required=True)
+@flags.grouped(
     "Results",
     click.option("-o", "--output", metavar="OUT", help="A .csv, .wav or .npy; an .npz for y, h and c; -; or a folder."),
-    click.option("--plot", "picture", type=PATH, metavar="F.png", help="Draw the results."),
+    click.option("--plot", "picture", type=flags.PATH, metavar="F.png", help="Draw the results."),
 )
-@table_options
-@scaler_options
-@sound_options
-@grouped("Arrays", layout_option, lengths_option, state_option)
-@grouped("The model", select_option, set_option)
-@grouped(
+@flags.table_options
+@flags.scaler_options
+@flags.sound_options
+@flags.grouped("Arrays", flags.layout_option, flags.lengths_option, flags.state_option)
+@flags.grouped("The model", flags.select_option, flags.set_option)
+@flags.grouped(
     "Many inputs",
-    click.option("--jobs", type=COUNT, metavar="N", help="Threads for many inputs; by default, the cores."),
+    click.option("--jobs", type=flags.COUNT, metavar="N", help="Threads for many inputs; by default, the cores."),
     click.option("--scheduler", metavar="ADDRESS", help="Run many inputs on this Dask cluster."),
     click.option("--resume", is_flag=True, help="Skip inputs whose outputs this same job has made already."),
 )
-@grouped(
+@flags.grouped(
     "Speed",
-    backend_option,
-    precision_option,
+    flags.backend_option,
+    flags.precision_option,
     click.option(
         "--dtype", type=click.Choice(["float32", "float64"]), help="The type to compute in, if not the file's."
     ),
-    threads_option,
+    flags.threads_option,
     click.option("--profile", is_flag=True, help="Print each stage's time and GFLOP/s on standard error."),
 )
 @click.version_option(lstmext.__version__, message="lstmext %(version)s")
-def run(
-    model_path: Path,
-    sources: tuple[Path, ...],
-    output: str | None,
-    select: str | None,
-    constants: Constants,
-    batch_first: bool | None,
-    lengths: Path | None,
-    state: Path | None,
-    backend: str,
-    precision: Request | None,
-    dtype: str | None,
-    threads: int | None,
-    jobs: int | None,
-    scheduler: str | None,
-    resume: bool,
-    profile: bool,
-    picture: Path | None,
-    scale_x: Path | None,
-    scale_y: Path | None,
-    allow_pickle: bool,
-    **given: Any,
-) -> None:
+def run(output: str | None, threads: int | None, profile: bool, **given: Any) -> None:
     """Run the LSTM in MODEL on each INPUT.
 
     An INPUT is a table (.csv, .tsv, .txt, .xlsx, .parquet), a sound (.wav, .flac, .mp3, .ogg and more), a .npy, a .npz
@@ -113,90 +73,66 @@ def run(
       lstm-run weights.npz input.npy --batch-first -o y.npy
       lstm-run model.onnx recordings/ -o results/ --jobs 8 --resume
     """
-    if "" in (output, scheduler):
+    model_file, scalers, job = take(ModelFile, given), take(Scalers, given), take(JobSettings, given)
+    if "" in (output, job.scheduler):
         raise click.UsageError(f"{'-o' if output == '' else '--scheduler'} is empty")
+    files = take(Files, given)._replace(output=Path(output) if output else None)
     options = options_of(given)
-    target = Path(output) if output else None
     to_folder = output is not None and (output.endswith(os.sep) or Path(output).is_dir())
-    many = to_folder or len(sources) > 1 or sources[0].is_dir() or resume or bool(scheduler)
-    if many:
-        one_only = {"--lengths": lengths, "--state": state, "--plot": picture, "-": STANDARD_STREAM in sources}
-        _check_many(target, to_folder, [name for name, one in one_only.items() if one], profile and bool(scheduler))
+    is_job = to_folder or len(files.sources) > 1 or files.source.is_dir() or job.resume or bool(job.scheduler)
+    if is_job:
+        _check_many(files, to_folder, profile and bool(job.scheduler))
     else:
-        _check_one(
-            source_of(sources[0].name), target, picture, [model_path, *sources, lengths, state, scale_x, scale_y]
-        )
-    is_data = not many and _is_data(sources[0], target, options, {"--lengths": lengths, "--state": state})
-    if many or threads:
-        os.environ["OPENBLAS_NUM_THREADS"] = str(1 if many else threads)  # SciPy reads it when blas is first used
+        _check_one(files, [model_file.path, files.source, files.lengths, files.state, *scalers.paths])
+    is_data = not is_job and files.are_data(options)
+    if is_job or threads:
+        os.environ["OPENBLAS_NUM_THREADS"] = str(1 if is_job else threads)  # SciPy reads it when blas is first used
 
-    model = lstmext.load(
-        model_path,
-        select=select,
-        constants=constants,
-        batch_first=batch_first,
-        backend=backend,
-        precision=precision,
-        dtype=dtype,
-    )
-    if scale_x or scale_y:
-        from lstmext.batch import data_files, planning
-
-        table = planning.first_table(sources) if scale_y else None
-        model, options = data_files.with_scalers(model, scalers(scale_x, scale_y, allow_pickle), options, table)
+    model, options = scalers.apply(model_file.load(), options, files.sources)
     events: list[Event] = []
     if profile:
         model.add_observer(events.append)
     succeeded = True
-    if many and target:
+    if is_job:
         from .many import run_many
 
-        succeeded = run_many(
-            model, list(sources), target, jobs, scheduler, resume, threads, options, [scale_x, scale_y]
-        )
+        succeeded = run_many(model, files, options, job, threads, scalers.paths)
     elif is_data:
         from .data import run_data
 
-        run_data(model, sources[0], target, options, picture, threads)
+        run_data(model, files, options, threads)
     else:
-        run_one(model, sources[0], target, lengths, state, picture, threads)
+        run_one(model, files, threads)
     if profile:
         print_profile(events)
     if not succeeded:
         raise click.exceptions.Exit(1)
 
 
-def _check_many(folder: Path | None, is_folder: bool, one_only: list[str], remote_profile: bool) -> None:
+def _check_many(files: Files, is_folder: bool, remote_profile: bool) -> None:
+    folder = files.output
     if not is_folder and (not folder or folder == STANDARD_STREAM or folder.suffix.lower() in FILE_SUFFIXES):
         raise click.UsageError(
             "many inputs, --resume and --scheduler need a folder for the results: -o FOLDER. "
             "A model with several inputs takes one .npz, with x0, x1 and so on"
         )
-    if one_only:
-        raise click.UsageError(f"{one_only[0]} goes with one input and one output file, not with a folder")
+    reads_a_pipe = STANDARD_STREAM in files.sources
+    for_one = {"--lengths": files.lengths, "--state": files.state, "--plot": files.picture, "-": reads_a_pipe}
+    if name := next(filter(for_one.get, for_one), None):
+        raise click.UsageError(f"{name} goes with one input and one output file, not with a folder")
     if remote_profile:
         raise click.UsageError("--profile can't see a cluster's workers; leave out --scheduler")
 
 
-def _is_data(source: Path, output: Path | None, options: Options, for_arrays: dict[str, Path | None]) -> bool:
-    """Whether the run is one of a table or a sound, or treats an array as a table."""
-    to_table = output is not None and source_of(output.name) == "table"
-    if not (options.given or to_table or source_of(source.name) != "array"):
-        return False
-    given = {**for_arrays, "an .npz output": output and output.suffix.lower() == ".npz", "-": source == STANDARD_STREAM}
-    if names := [name for name in given if given[name]]:
-        raise click.UsageError(f"{names[0]} goes with arrays alone, and not with tables, sounds, windows or forecasts")
-    return True
-
-
-def _check_one(source: Source, output: Path | None, picture: Path | None, sources: list[Path | None]) -> None:
+def _check_one(files: Files, read: list[Path | None]) -> None:
+    output, suffixes = files.output, OUTPUTS[source_of(files.source.name)]
     if output and output != STANDARD_STREAM:
-        if output.suffix.lower() not in (suffixes := OUTPUTS[source]):
+        if output.suffix.lower() not in suffixes:
             endings = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
             raise click.BadParameter(
                 f"{printable(output)} must end in {endings}, or in / for a folder, or be -", param_hint="-o"
             )
-        refuse_to_replace(output, sources)
-    if picture:
-        plot.check_possible(picture)
-        refuse_to_replace(picture, sources)
+        refuse_to_replace(output, read)
+    if files.picture:
+        plot.check_possible(files.picture)
+        refuse_to_replace(files.picture, read)

@@ -12,6 +12,7 @@ import click
 import numpy as np
 
 from lstmext import LSTM, InputError
+from lstmext.arguments import naming
 from lstmext.arrays import Array
 from lstmext.backends.layouts import label
 from lstmext.batch import chunks, inputs, outputs
@@ -22,54 +23,49 @@ from lstmext.runtime.model import core_of
 
 from . import plot
 from .common import STANDARD_STREAM, progress
+from .settings import Files
 
 
-def run_one(
-    model: LSTM,
-    source: Path,
-    output: Path | None,
-    lengths: Path | None,
-    state: Path | None,
-    picture: Path | None,
-    threads: int | None,
-) -> None:
-    core = core_of(model)
+def run_one(model: LSTM, files: Files, threads: int | None) -> None:
+    core, output = core_of(model), files.output
     contents: outputs.Contents = "outputs and state" if output and output.suffix.lower() == ".npz" else "y"
     if output and contents == "y" and len(model.outputs) > 1:
         raise InputError(f"this model has {len(model.outputs)} outputs, which need an .npz: -o results.npz")
-    with opened_call(core, source, lengths, state) as call:
-        if output and not picture:
+    with opened_call(core, files) as call:
+        if output and not files.picture:
             with written(output) as file, progress() as advance:
                 outputs.run_and_write(core, call, file, contents, threads, advance)
-        else:
-            ys = _run_whole(core, call, output, contents, threads)
-            if picture:
-                plot.draw(model, ys[0], source.name, picture)
-
-
-@contextmanager
-def opened_call(core: Core, source: Path, lengths: Path | None, state: Path | None) -> Iterator[Call]:
-    """What the files hold."""
-    with ExitStack() as stack:
-        with naming(source):
-            call = inputs.read_call(*stack.enter_context(_opened(source)), core.program)
-        _add_files(core, call, source, lengths, state)
-        yield call
-
-
-def _run_whole(
-    core: Core, call: Call, output: Path | None, contents: outputs.Contents, threads: int | None
-) -> tuple[Array, ...]:
-    call.whole_x()
+            return
+        call.whole_x()  # reading is no part of the time that is shown
     start = time.perf_counter()
     ys, final = chunks.run_whole(core, call, threads)
-    seconds = time.perf_counter() - start
     if output:
         with written(output) as file:
             outputs.write(file, contents, ys, final)
     else:
-        _print_summary(core, call, ys, final, seconds)
-    return ys
+        _print_summary(core, call, ys, final, time.perf_counter() - start)
+    if files.picture:
+        plot.draw(model, ys[0], files.source.name, files.picture)
+
+
+@contextmanager
+def opened_call(core: Core, files: Files) -> Iterator[Call]:
+    """Read the input, with any lengths and state. Its file stays open, since a large x is read in chunks."""
+    with ExitStack() as stack:
+        with naming(_shown(files.source)):
+            call = inputs.read_call(*stack.enter_context(_opened(files.source)), core.program)
+        for name, read in (("lengths", inputs.read_lengths), ("state", inputs.read_state)):
+            if not (path := getattr(files, name)):
+                continue
+            if getattr(call, name) is not None:
+                raise InputError(f"{files.source} holds its own {name}, so --{name} would be ambiguous; give only one")
+            with naming(_shown(path)), _opened(path) as (file, size):
+                setattr(call, name, read(file, size, core.program))
+        yield call
+
+
+def _shown(path: Path) -> str:
+    return "standard input" if path == STANDARD_STREAM else str(path)
 
 
 @contextmanager
@@ -82,26 +78,6 @@ def _opened(path: Path) -> Iterator[tuple[IO[bytes], int]]:
     else:
         with inputs.opened(path) as opened:
             yield opened
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{'standard input' if path == STANDARD_STREAM else path}: {error}") from error
-
-
-def _add_files(core: Core, call: Call, source: Path, lengths: Path | None, state: Path | None) -> None:
-    for name, path in (("lengths", lengths), ("state", state)):
-        if path and getattr(call, name) is not None:
-            raise InputError(f"{source} holds its own {name}, so --{name} would be ambiguous; give only one")
-    if lengths:
-        with naming(lengths), _opened(lengths) as (file, size):
-            call.lengths = inputs.read_lengths(file, size, core.program)
-    if state:
-        with naming(state), _opened(state) as (file, size):
-            call.state = inputs.read_state(file, size, core.program)
 
 
 @contextmanager

@@ -1,13 +1,23 @@
 """Checks of the plain arguments that users pass."""
 
 import operator
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from lstmext.arrays import Array, real_array
 from lstmext.errors import InputError
+
+
+@contextmanager
+def naming(culprit: object) -> Iterator[None]:
+    """Begin the message of any InputError with the file or argument that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{culprit}: {error}") from error
 
 
 def check_flag(name: str, value: object) -> bool | None:

@@ -28,11 +28,6 @@ def steps_in_a_chunk(core: Core) -> int:
     return max(1, CHUNK_BYTES // (width * core.signature.dtype.itemsize))
 
 
-def layout_of(core: Core, call: Call) -> Layout:
-    shapes = tuple([core.signature.flat_shape(number, x.shape) for number, x in enumerate(call.x)])
-    return core.signature.layout(shapes, None)
-
-
 def run_whole(core: Core, call: Call, threads: int | None) -> tuple[tuple[Array, ...], Carried]:
     y, final = core.run(call.whole_x(), call.state, lengths=call.lengths, threads=threads)
     return each_output(y), parts_of(final)
@@ -42,7 +37,7 @@ def is_worth_chunks(core: Core, call: Call) -> bool:
     x, program = call.x[0], core.program
     if not isinstance(x, OnDisk) or x.header.fortran_order or program.looks_ahead or len(program.outputs) > 1:
         return False
-    layout = layout_of(core, call)
+    layout = core.layout_of(call.x)
     return layout.rows * layout.steps[0] > steps_in_a_chunk(core)
 
 
@@ -50,7 +45,7 @@ def write_in_chunks(
     core: Core, call: Call, file: IO[bytes], threads: int | None, keep_state: bool, pause: Pause
 ) -> Carried:
     """Write y as a .npy, and return the final state if it is to be kept."""
-    layout = layout_of(core, call)
+    layout = core.layout_of(call.x)
     lengths: Any = np.broadcast_to(layout.steps[0], layout.rows)
     if call.lengths is not None:
         (lengths,) = core.signature.convert_lengths(call.lengths, layout)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lstmext.batch.labelling import Scores
-from lstmext.batch.sounds import SoundRun, gives_sound
+from lstmext.batch.sounds import SoundRun, core_for, gives_sound
 from lstmext.batch.tabular import TableRun, features_in
 from lstmext.errors import InputError
 from lstmext.io.files import FilePath, replacing
@@ -29,7 +29,9 @@ def output_suffix(core: Core, options: Options, suffix: str) -> str:
 
 
 def start(core: Core, source: str, options: Options, threads: int | None, pause: Pause) -> TableRun | SoundRun:
-    return (SoundRun if source_of(source) == "sound" else TableRun)(core, source, options, threads, pause)
+    if source_of(source) == "sound":
+        return SoundRun(core_for(core, source, options), source, options, threads, pause)
+    return TableRun(core, source, options, threads, pause)
 
 
 def run(core: Core, source: str, output: str, options: Options, threads: int | None, pause: Pause) -> Scores:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from queue import Empty, SimpleQueue
 
 import numpy as np
 
-from lstmext.batch.tasks import Item, SavedModel, TaskOutcome, TaskReport, run_task
+from lstmext.batch.tasks import Item, Outcomes, SavedModel, TaskReport, run_task
 from lstmext.formats import bundle
 from lstmext.io.atomic import Partial
 from lstmext.io.files import FilePath, writing
@@ -22,7 +22,7 @@ SECONDS_BETWEEN_CHECKS = 1
 
 def outcomes(
     core: Core, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
-) -> Generator[tuple[list[Item], TaskOutcome], None, None]:
+) -> Outcomes:
     """Each task as it ends. Closing this tells the workers to stop."""
     with ExitStack() as stack:
         executor = executor or stack.enter_context(ThreadPoolExecutor(workers))
@@ -59,7 +59,7 @@ def outcomes(
                 yield pending.pop(future), _outcome(future, executor)
 
 
-def _outcome(future: Future[TaskReport], executor: Executor) -> TaskOutcome:
+def _outcome(future: Future[TaskReport], executor: Executor) -> TaskReport | Exception:
     try:
         return future.result()
     except CancelledError:

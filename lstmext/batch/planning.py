@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
 from stat import S_ISDIR, S_ISREG
-from typing import NamedTuple
 
 from lstmext.batch import data_files
 from lstmext.batch.chunks import CHUNK_BYTES
@@ -25,20 +24,15 @@ TASKS_PER_WORKER = 4  # so that the workers finish together
 Found = tuple[str, os.stat_result | None]
 
 
-class Plan(NamedTuple):
-    items: list[Item]
-    ignored: list[str]  # what the folders hold besides the job's inputs
-
-
 def plan(
     inputs: FilePath | Iterable[FilePath],
     out_dir: str,
     core: Core,
     options: Options,
     ledger: Ledger,
-    also_read: Sequence[str],
-) -> Plan:
-    """`also_read` are files, such as scalers, that the job neither runs nor may replace."""
+    also_read: Sequence[FilePath],
+) -> tuple[list[Item], list[str]]:
+    """Return the files to run, and the other things that the folders hold."""
     read = {_identity(status): path for path in (core.path, *also_read) if path and (status := _status(path))}
     sources, ignored = _expand(inputs, read, options, out_dir, ledger)
     protected = read | {_identity(status): path for path, status in sources if status}
@@ -69,7 +63,7 @@ def plan(
         items[key] = Item(
             source, output, size, origin, bool(origin) and made_from == origin, _version(written), own_options
         )
-    return Plan(list(items.values()), ignored)
+    return list(items.values()), ignored
 
 
 def was_written(item: Item) -> bool:
@@ -91,7 +85,7 @@ def cut_tasks(items: list[Item], workers: int) -> list[list[Item]]:
     return tasks
 
 
-def _status(path: str) -> os.stat_result | None:
+def _status(path: FilePath) -> os.stat_result | None:
     try:
         return os.stat(path)
     except OSError:  # reading it will say why
@@ -112,15 +106,15 @@ def _is_same(folder: str, other: str) -> bool:
 
 def first_table(inputs: Iterable[FilePath]) -> str | None:
     """Of those that are named, or lie in the folders that are."""
-    for path in (os.fspath(one) for one in inputs):
-        names = (
-            [os.path.join(path, name) for name in sorted(os.listdir(path)) if name[0] != "."]
-            if os.path.isdir(path)
-            else [path]
-        )
+    for path in map(str, inputs):
+        names = [os.path.join(path, name) for name in _visible(path)] if os.path.isdir(path) else [path]
         if table := next(filter(_is_table, names), None):
             return table
     return None
+
+
+def _visible(folder: str) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if name[0] != ".")
 
 
 def _is_table(name: str) -> bool:
@@ -159,7 +153,7 @@ def _expand(
 def _inside(path: str, read: Container[tuple[int, int]], out_dir: str, ledger: Ledger) -> Iterator[Found]:
     """A folder's entries, less hidden ones, the model and its scalers, and the job's own outputs."""
     folder, is_out_dir, out_status = os.path.join(path, ""), _is_same(path, out_dir), _status(out_dir)
-    for name in sorted(name for name in os.listdir(path) if name[0] != "."):
+    for name in _visible(path):
         status = _status(folder + name)
         is_ours = status and (_identity(status) in read or (out_status and os.path.samestat(status, out_status)))
         if not (is_ours or (is_out_dir and ledger.origin(name, status))):

@@ -117,7 +117,7 @@ class TableRun:
     def _of_windows(self, windows: Windows) -> Iterator[Piece]:
         for rows, xs in windows.batches():
             self._pause(rows.start / len(windows.ends))
-            ys = windows.run(xs, threads=self._threads)
+            ys = self.core.outputs_of(xs, threads=self._threads)
             y = self._scores(xs[self._feed.main], ys) if self.options.score else at_the_end(self.core.program, ys)
             yield Piece(y, windows.ends[rows])
 

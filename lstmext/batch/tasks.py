@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -45,8 +45,6 @@ class TaskReport(NamedTuple):
     scores: dict[int, Scores]
 
 
-TaskOutcome = TaskReport | Exception  # an error means that the task was lost, maybe after it wrote some files
-
 _loading = ForkSafeLock()
 _per_thread = threading.local()
 
@@ -59,6 +57,10 @@ class Item(NamedTuple):
     done: bool  # the output is there, and was made from just that
     earlier: tuple[int, int] | None  # the output's version before the job
     options: Options | None  # None for an array that runs as it is
+
+
+# Each task comes with its report, or with an error if it was lost, maybe after it wrote some files.
+Outcomes = Generator[tuple[list[Item], TaskReport | Exception], None, None]
 
 
 class SavedModel(NamedTuple):
@@ -168,7 +170,7 @@ def _read_shorts(core: Core, items: Sequence[Item]) -> Iterator[_Short]:
         with suppress(*_BAD_FILE):
             with open(item.source, "rb", buffering=0) as file:
                 call = read_call(io.BytesIO(file.read(item.size)), item.size, core.program)
-            layout = chunks.layout_of(core, call)
+            layout = core.layout_of(call.x)
             if call.state is None and call.lengths is None and layout.rows == 1 and layout.steps[0] <= most_steps:
                 x = core.signature.convert_input(0, call.whole_x()).reshape(layout.steps[0], *features)
                 yield _Short(place, x, layout.y[0].shape)

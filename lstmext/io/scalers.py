@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lstmext.arguments import naming
 from lstmext.arrays import Array, real_array
 from lstmext.errors import InputError, listed
 from lstmext.io import json_text, npy
@@ -109,13 +110,11 @@ def _measured(scaler: Any) -> Scaler:
 
 
 def read_scaler(path: Path, allow_pickle: bool) -> Scaler:
-    try:
+    with naming(path):
         if path.suffix.lower() not in (".json", ".npz"):
             return scaler_of(_unpickled(path, allow_pickle))
         _pair_in(fields := _fields(path))
         return scaler_of(fields)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def _fields(path: Path) -> object:

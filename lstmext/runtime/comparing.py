@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.backends.signature import alone_or_all
+from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.ir.checks import prepare
 from lstmext.ir.quantising import has_narrow_matrices
 from lstmext.runtime.core import Core
@@ -34,7 +34,7 @@ class Errors(NamedTuple):
 
 class Trial(NamedTuple):
     precision: Request
-    is_narrow: bool  # some matrix is
+    is_quantised: bool  # at least one matrix holds integers
     seconds: float
     speed_up: float  # over full precision: the median of the rounds' ratios
     weight_bytes: int
@@ -98,14 +98,14 @@ def _call(core: Core, x: Any, state: Any, **options: Any) -> Callable[[], tuple[
 def _without_padding(core: Core, x: Any, lengths: Any) -> Callable[[Any], list[Array]]:
     """A function from y to each output's real steps, as (any number, features). Padding would flatter every figure."""
     signature = core.signature
-    layout = signature.layout(tuple(part.shape for part in signature.convert_x(x, True)), None)
+    layout = core.layout_of(signature.convert_x(x, True))
     lengths = () if lengths is None else signature.convert_lengths(lengths, layout)
     masks = []
     for outlet, form in zip(core.program.outputs, layout.y, strict=True):
         steps = 1 if form.time_axis is None else form.shape[form.time_axis]
         is_real = np.arange(steps)[:, None] < np.broadcast_to(layout.count(outlet.filled, lengths), layout.rows)
         masks.append((is_real.T if form.batch_axis == 0 else is_real).reshape(form.shape[:-1]))
-    return lambda y: [part[mask] for part, mask in zip(y if len(masks) > 1 else (y,), masks, strict=True)]
+    return lambda y: [part[mask] for part, mask in zip(each_output(y), masks, strict=True)]
 
 
 def _in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> Array:
@@ -113,13 +113,16 @@ def _in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> Array:
     rounds: list[list[float]] = []
     end = time.perf_counter() + seconds
     while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < end:
-        rounds.append([_turn(call, seconds / TURNS) for call in calls])
+        rounds.append([float(np.median(times_of(call, seconds / TURNS))) for call in calls])
     return np.array(rounds)
 
 
-def _turn(call: Callable[[], object], seconds: float) -> float:
-    ends = [time.perf_counter()]
-    while len(ends) < 2 or ends[-1] - ends[0] < seconds:
+def times_of(call: Callable[[], object], seconds: float, fewest: int = 1) -> list[float]:
+    """Repeat a call for about `seconds`, and return how long it took each time."""
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < fewest or time.perf_counter() < end:
+        start = time.perf_counter()
         call()
-        ends.append(time.perf_counter())
-    return float(np.median(np.diff(ends)))
+        times.append(time.perf_counter() - start)
+    return times

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from lstmext.arguments import check_flag
 from lstmext.arrays import Array
 from lstmext.backends import choose_backend, make_engine
+from lstmext.backends.layouts import Layout
+from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.ir.lowering import lower
 from lstmext.ir.quantising import has_narrow_matrices, with_precision
 from lstmext.ir.spec import Spec
@@ -51,3 +54,12 @@ class Core:
         if self.observers:
             return observed(self.engine, self.observers, x, state, **options)
         return self.engine.run(x, state, **options)
+
+    def outputs_of(self, xs: Sequence[Array], **options: Any) -> tuple[Array, ...]:
+        """Run batch-first inputs, and return every output but no state."""
+        return each_output(self.run(alone_or_all(xs), **options | {"batch_first": True, "wants_memory": False})[0])
+
+    def layout_of(self, xs: Sequence[Any], batch_first: bool | None = None) -> Layout:
+        """Check the shapes of a call's inputs, and return those of its results. Only each `shape` is read."""
+        shapes = tuple([self.signature.flat_shape(number, x.shape) for number, x in enumerate(xs)])
+        return self.signature.layout(shapes, check_flag("batch_first", batch_first))

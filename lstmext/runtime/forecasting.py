@@ -143,7 +143,7 @@ def _by_windows(feed: Feed, table: Table, x: Array, window: int, threads: int | 
         steps = x[:, stop - window : stop]
         steps = steps.swapaxes(1, 2) if is_lagged else steps
         xs = feed.inputs(steps.reshape(len(x), -1) if feed.port.kind == "vector" else steps, table.static)
-        return np.asarray(feed.core.run(alone_or_all(xs), batch_first=True, threads=threads, wants_memory=False)[0])
+        return feed.core.outputs_of(xs, threads=threads)[0]
 
     return predict
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from lstmext.arguments import check_flag, whole_number
+from lstmext.arguments import naming, whole_number
 from lstmext.arrays import Array
-from lstmext.backends.layouts import Layout, label
+from lstmext.backends.layouts import label
 from lstmext.backends.signature import alone_or_all
 from lstmext.errors import InputError, listed
 from lstmext.ir.stages import AnyMask
@@ -63,7 +63,7 @@ def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Co
     if (
         core.spec.stateful
         and "state" not in options
-        and math.prod(_layout(core, xs, options.get("batch_first")).batch) > 1
+        and math.prod(core.layout_of(xs, options.get("batch_first")).batch) > 1
     ):
         raise InputError(
             "the model is stateful, so the rows of x may be stretches of one series. Pass that series as one "
@@ -90,15 +90,10 @@ def _keeps_its_length(core: Core) -> bool:
     return core.program.is_summary and any(one.port.steps for one in core.program.inputs)
 
 
-def _layout(core: Core, xs: Sequence[Array], batch_first: bool | None) -> Layout:
-    shapes = (core.signature.flat_shape(number, x.shape) for number, x in enumerate(xs))
-    return core.signature.layout(tuple(shapes), check_flag("batch_first", batch_first))
-
-
 def _check_length(core: Core, xs: Sequence[Array], batch_first: bool | None, lengths: Any) -> None:
     if not _keeps_its_length(core):
         return
-    layout = _layout(core, xs, batch_first)
+    layout = core.layout_of(xs, batch_first)
     by_row = [None] * len(xs) if lengths is None else core.signature.convert_lengths(lengths, layout)
     for number, (inlet, steps, rows) in enumerate(zip(core.program.inputs, layout.steps, by_row, strict=True)):
         built, given = inlet.port.steps, {steps} if rows is None else {steps, *rows.tolist()}
@@ -131,7 +126,7 @@ def _of_windows(core: Core, xs: Sequence[Array], window: int, hop: int, options:
         outs = [np.empty(form.shape, core.signature.dtype) for form in windows.layout.y]
     for rows, batch in windows.batches():
         out = alone_or_all([whole[rows] for whole in outs])
-        windows.run(batch, out=out, workspace=options.get("workspace"), threads=options.get("threads"))
+        core.outputs_of(batch, out=out, workspace=options.get("workspace"), threads=options.get("threads"))
     return alone_or_all(outs)
 
 
@@ -151,12 +146,10 @@ def _is_list_of_sequences(core: Core, x: Any) -> bool:
 def _one_sequence(
     core: Core, item: Any, number: int, columns: Columns, window: int | None, read: Callable[[int], Array]
 ) -> Array:
-    try:
+    with naming(f"sequence {number} of the list"):
         (x,) = arrays_of(core, item, columns, read)
         _check_samples(core, [x])
         check_is_one_sequence(core, [x])
         if window is None:
             _check_length(core, [x], None, None)
         return core.signature.convert_input(0, x)
-    except InputError as error:
-        raise InputError(f"sequence {number} of the list: {error}") from error

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.runtime.core import Core
 from lstmext.runtime.windows import VALUES_IN_A_PIECE
 
@@ -20,8 +19,7 @@ def of_each(core: Core, sequences: Sequence[Array], vectors: Array | None = None
     for group in groups(list(map(len, sequences)), steps_in_a_batch(core), pads=not program.takes_lengths):
         x, lengths = padded([sequences[place] for place in group])
         xs = [vectors[group] if vectors is not None and one.port.kind == "vector" else x for one in program.inputs]
-        y, _ = core.run(alone_or_all(xs), lengths=lengths, **options | {"batch_first": True, "wants_memory": False})
-        ys = list(zip(each_output(y), program.outputs, strict=True))
+        ys = list(zip(core.outputs_of(xs, lengths=lengths, **options), program.outputs, strict=True))
         for row, (place, steps) in enumerate(zip(group, lengths, strict=True)):
             kept = [y[row] if one.port.kind == "vector" else y[row, : one.clock.steps(steps)] for y, one in ys]
             results[place] = [part.copy() for part in kept]

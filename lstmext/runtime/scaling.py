@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lstmext.arguments import naming
 from lstmext.backends.layouts import label
 from lstmext.errors import InputError, listed
 from lstmext.io.scalers import Scaler, scaler_of
@@ -80,10 +81,8 @@ def _scalers(letter: str, given: Any, ports: Sequence[Port], usual: int | None) 
             f"this model's {letter} is {listed(names)}, so with_scaling needs a tuple with a scaler or None for each"
         )
     for number in (number for number in each if each[number] is not None):
-        try:
+        with naming(f"the scaler of {label(letter, number, len(ports))}"):
             scalers[number] = scaler_of(each[number])
-        except InputError as error:
-            raise InputError(f"the scaler of {label(letter, number, len(ports))}: {error}") from error
     return scalers
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from lstmext.arrays import Array, on_device, real_array
 from lstmext.backends import Engine
 from lstmext.backends.cpu.engine import Stepper
 from lstmext.backends.layouts import check_chunk
-from lstmext.backends.signature import alone_or_all
+from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.errors import InputError, ModelError
 from lstmext.model import _unpickle_stream as _unpickle  # released pickles look for it here, by this name
 from lstmext.runtime.core import Core
@@ -60,11 +61,11 @@ class Stream(Stepper):
             self._state = _copied(self._state)
         return self._state
 
-    def _run(self, run: Callable[..., Any], x: Any, rows: Array | None, has_batch_axis: bool, **options: Any) -> Any:
+    def _run(self, run: Callable[..., Any], x: Any, rows: Array | None, has_batch_axis: bool) -> Any:
         """y of a run that starts from the state, or from some rows of it, and leaves it advanced."""
         h, c, *memory = self._state if rows is None else _taken(self._state_on_the_host(), rows)
         state = state_of([h, c, *memory] if has_batch_axis else [h[:, 0], c[:, 0], *memory])
-        y, ended = run(x, state, workspace=self._workspace, threads=self._threads, **options)
+        y, ended = run(x, state, workspace=self._workspace, threads=self._threads)
         final = parts_of(ended)
         final = final if has_batch_axis else (final[0][:, None], final[1][:, None], *final[2:])
         if rows is None:
@@ -90,7 +91,7 @@ class Stream(Stepper):
 
         def run(*arguments: Any, **options: Any) -> tuple[Any, Any]:
             y, final = self._engine.run(*arguments, batch_first=False, out=views, **options)
-            parts = zip(y if len(y_axes) > 1 else (y,), y_axes, strict=True)
+            parts = zip(each_output(y), y_axes, strict=True)
             return alone_or_all(outs or [part[(0,) * len(axes)] for part, axes in parts]), final
 
         return self._run(run, x, chosen, True)
@@ -104,15 +105,8 @@ class Stream(Stepper):
         inputs = core.signature.convert_x(chunk)
         layout = core.signature.layout(tuple([x.shape for x in inputs]), check_flag("batch_first", batch_first))
         check_chunk(layout, self._batch if chosen is None else len(chosen), chosen is not None)
-        return self._run(
-            core.run,
-            alone_or_all(inputs),
-            chosen,
-            bool(layout.batch),
-            lengths=lengths,
-            batch_first=batch_first,
-            out=out,
-        )
+        run = partial(core.run, lengths=lengths, batch_first=batch_first, out=out)
+        return self._run(run, alone_or_all(inputs), chosen, bool(layout.batch))
 
     @property
     def state(self) -> State:

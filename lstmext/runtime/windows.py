@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lstmext.arrays import Array
 from lstmext.backends.layouts import Layout
-from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.runtime.core import Core
 
 VALUES_IN_A_PIECE = 1 << 22  # enough rows to keep every core busy, in some 16 MB
@@ -38,10 +36,6 @@ class Windows:
         count, step = len(self.ends), self._rows_in_a_piece()
         for rows in (slice(first, min(first + step, count)) for first in range(0, count, step)):
             yield rows, [self._cut(number, rows) for number in range(len(self.xs))]
-
-    def run(self, xs: Sequence[Array], **options: Any) -> tuple[Array, ...]:
-        y, _ = self.core.run(alone_or_all(xs), batch_first=True, wants_memory=False, **options)
-        return each_output(y)
 
     def _cut(self, number: int, rows: slice) -> Array:
         """A view, if the windows are evenly spaced. Steps are converted before they overlap, and so only once."""

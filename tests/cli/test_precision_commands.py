@@ -105,7 +105,7 @@ def test_compare_says_what_a_reader_must_know():
     torch_model(dtype="float64", **SIZES).save("double.npz")
     np.save("nan.npy", np.where(np.arange(3)[:, None] == 1, np.nan, X))
     np.save("empty.npy", X[:0])
-    assert "no stage goes narrow in int16 or int8" in command("compare small.npz x.npy --seconds 0").stderr
+    assert "no stage is quantised in int16 or int8" in command("compare small.npz x.npy --seconds 0").stderr
     assert "weights are int8 already" in command("compare narrow.npz x.npy --seconds 0").stderr
     assert "full precision is float64" in command("compare double.npz x.npy --seconds 0").stderr
     result = command("compare w.npz nan.npy --seconds 0")

@@ -3,30 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import InputError
 
-
-class Times(Protocol):
-    """What says when each row is."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def labels(self) -> Array:
-        """As the table has them."""
-
-    @property
-    def moments(self) -> Array | None:
-        """Dates or counts, unless the labels are only words."""
-
-    def following(self, series: slice, steps: int, as_written: bool) -> tuple[Array, Array] | None:
-        """The labels and the moments of the steps after these rows, if those keep a pace."""
+if TYPE_CHECKING:
+    from lstmext.io.tables.timeline import Timeline
 
 
 class Table(NamedTuple):
@@ -34,7 +19,7 @@ class Table(NamedTuple):
     bounds: Array  # where each series starts, and where the last ends
     names: Sequence[str] = ()  # of the features
     row_names: Any = None  # for messages: each row's number in its file, or its label in a frame's index
-    times: Times | None = None
+    times: Timeline | None = None
     ids: Mapping[str, Array] = {}  # for each column that tells the series apart, its value in each
     static: Array | None = None  # (series, features)
     targets: Mapping[str, Array] = {}  # each target's column, with its gaps

@@ -1,14 +1,73 @@
-"""The options for tables and sounds, which running, converting and comparing all take."""
+"""The options that several commands take."""
 
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
+from lstmext.backends import BACKENDS
 from lstmext.options import SPEECH
+from lstmext.runtime.precisions import PRECISIONS
 
-from .common import PATH, grouped
+Callback = TypeVar("Callback", bound=Callable[..., object])
 
 COUNT, COUNT_OR_NONE = click.IntRange(min=1), click.IntRange(min=0)
+PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
+
+
+def grouped(title: str, *options: Callable[[Any], Any]) -> Callable[[Callback], Callback]:
+    """Options that --help lists together."""
+
+    def decorate(command: Callback) -> Callback:
+        for option in reversed(options):
+            command = option(command)
+            vars(vars(command)["__click_params__"][-1])["group"] = title
+        return command
+
+    return decorate
+
+
+model_argument = click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
+select_option = click.option(
+    "--select", metavar="PARTS", help="The parts of the file to chain, in order, such as 'embed,lstm,last,fc'."
+)
+
+
+def _numbers_by_name(context: click.Context, option: click.Parameter, settings: tuple[str, ...]) -> dict[str, float]:
+    pairs = [setting.rpartition("=") for setting in settings]
+    if not all(name for name, _, _ in pairs):
+        raise click.BadParameter("it takes a name and a number, as in sr=16000")
+    return {name: click.FLOAT(value, option, context) for name, _, value in pairs}
+
+
+set_option = click.option(
+    "--set",
+    "constants",
+    metavar="NAME=N",
+    multiple=True,
+    callback=_numbers_by_name,
+    help="Fix a scalar input of the file, such as sr=16000.",
+)
+layout_option = click.option(
+    "--batch-first/--time-major", default=None, help="Whether x is (batch, time, ...) or (time, batch, ...)."
+)
+backend_option = click.option(
+    "--backend", type=click.Choice(BACKENDS), default="auto", show_default=True, help="Where to compute."
+)
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    help="Permit matrix products in integers; full widens a quantised bundle.",
+)
+lengths_option = click.option("--lengths", type=PATH, metavar="F.npy", help="The steps in each row, as a .npy or .npz.")
+state_option = click.option(
+    "--state", type=PATH, metavar="F.npz", help="The h and c to start from, such as an earlier -o F.npz."
+)
+seconds_option = click.option(
+    "--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="How long to time."
+)
+threads_option = click.option("--threads", type=COUNT, metavar="N", help="The most threads to use.")
 
 
 def _switch(name: str, text: str) -> Any:
