@@ -32,8 +32,7 @@ if TYPE_CHECKING:
     from lstmext.backends.cpu import Workspace
     from lstmext.batch.data_files import run_table
     from lstmext.batch.job import run_files
-    from lstmext.pytorch.accelerating import accelerate
-    from lstmext.pytorch.converting import from_torch
+    from lstmext.pytorch.api import accelerate, from_torch
     from lstmext.runtime.generating import generate_c
     from lstmext.runtime.model import LSTM, load, validate
     from lstmext.runtime.onnx_operator import onnx_lstm
@@ -41,8 +40,8 @@ if TYPE_CHECKING:
     from lstmext.state import State
 else:
     _HOMES = {
-        "accelerate": "pytorch.accelerating",
-        "from_torch": "pytorch.converting",
+        "accelerate": "pytorch.api",
+        "from_torch": "pytorch.api",
         "generate_c": "runtime.generating",
         "run_files": "batch.job",
         "run_table": "batch.data_files",

@@ -8,24 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from lstmext.batch.labelling import Scores
-from lstmext.batch.sounds import SoundRun, core_for, gives_sound
+from lstmext.batch.sounds import SoundRun, core_for
 from lstmext.batch.tabular import TableRun, features_in
 from lstmext.errors import InputError
 from lstmext.io.files import FilePath, replacing
-from lstmext.io.kinds import WRITTEN_SOUNDS, source_of
+from lstmext.io.kinds import source_of
 from lstmext.options import Options, options_of
 from lstmext.runtime.core import Core, Pause
 from lstmext.runtime.model import LSTM, core_of, scaled
 from lstmext.runtime.series import is_frame
-
-
-def output_suffix(core: Core, options: Options, suffix: str) -> str:
-    """For an input that ends in `suffix`."""
-    if (source := source_of(suffix)) == "array":
-        return ".npy"
-    if source == "table" or not gives_sound(core.program, options.over(core.spec.options)):
-        return ".csv"
-    return suffix.lower() if suffix.lower() in WRITTEN_SOUNDS else ".wav"
 
 
 def start(core: Core, source: str, options: Options, threads: int | None, pause: Pause) -> TableRun | SoundRun:

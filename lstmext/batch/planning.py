@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
+from pathlib import Path
 from stat import S_ISDIR, S_ISREG
 
-from lstmext.batch import data_files
 from lstmext.batch.chunks import CHUNK_BYTES
 from lstmext.batch.ledger import Ledger, job_digest, origin_of
+from lstmext.batch.sounds import gives_sound
 from lstmext.batch.tasks import Item
 from lstmext.errors import InputError
 from lstmext.io.files import FilePath
-from lstmext.io.kinds import ARRAY_SUFFIXES, holds_numbers, source_of
+from lstmext.io.kinds import ARRAY_SUFFIXES, WRITTEN_SOUNDS, holds_numbers, source_of
 from lstmext.io.tables import SPACED_SUFFIXES
 from lstmext.options import Options
 from lstmext.runtime.core import Core
@@ -41,22 +42,19 @@ def plan(
     job = job_digest(core, options)
     existing = {name.casefold() for name in os.listdir(out_dir)} if os.path.isdir(out_dir) else set()
     folder, real_folder = os.path.join(out_dir, ""), os.path.join(os.path.realpath(out_dir), "")
-    array_suffix, has_options = ".npy" if len(core.program.outputs) == 1 else ".npz", bool(options.given)
+    has_options = bool(options.given)
     items: dict[str, Item] = {}
     for source, status in dict(sources).items():
         stem, suffix = os.path.splitext(os.path.basename(source))
         own_options = options if has_options or source_of(suffix) != "array" else None
-        name = stem + (data_files.output_suffix(core, options, suffix) if own_options else array_suffix)
+        name = stem + _output_suffix(core, own_options, suffix)
         output = folder + name
         written = _status(output) if name.casefold() in existing else None
         made_from = ledger.origin(name, written)
         if written and ((among_inputs and not made_from) or _identity(written) in protected):
             lost = protected.get(_identity(written), "a file among the inputs")
             raise InputError(f"the output {output} would replace {lost}; choose another folder")
-        # Two outputs are one file if a link joins them, or if only case parts them and the system ignores it.
-        is_link = name.casefold() in existing and os.path.islink(output)
-        key = os.path.realpath(output) if is_link else real_folder + name
-        key = key.casefold() if sys.platform == "darwin" else key
+        key = _file_key(real_folder + name, name.casefold() in existing)
         if key in items:
             raise InputError(f"{items[key].source} and {source} would both be written to {output}; rename one")
         size, origin = (status.st_size, origin_of(job, status)) if status and S_ISREG(status.st_mode) else (0, "")
@@ -64,6 +62,22 @@ def plan(
             source, output, size, origin, bool(origin) and made_from == origin, _version(written), own_options
         )
     return list(items.values()), ignored
+
+
+def _output_suffix(core: Core, options: Options | None, suffix: str) -> str:
+    if options is None:
+        return ".npy" if len(core.program.outputs) == 1 else ".npz"
+    if (source := source_of(suffix)) == "array":
+        return ".npy"
+    if source == "table" or not gives_sound(core.program, options.over(core.spec.options)):
+        return ".csv"
+    return suffix.lower() if suffix.lower() in WRITTEN_SOUNDS else ".wav"
+
+
+def _file_key(path: str, may_exist: bool) -> str:
+    """Two outputs are one file if a link joins them, or if only their case differs and the system ignores that."""
+    path = os.path.realpath(path) if may_exist and os.path.islink(path) else path
+    return path.casefold() if sys.platform == "darwin" else path
 
 
 def was_written(item: Item) -> bool:
@@ -104,7 +118,7 @@ def _is_same(folder: str, other: str) -> bool:
     return os.path.isdir(folder) and os.path.isdir(other) and os.path.samefile(folder, other)
 
 
-def first_table(inputs: Iterable[FilePath]) -> str | None:
+def first_table(inputs: Iterable[Path]) -> str | None:
     """Of those that are named, or lie in the folders that are."""
     for path in map(str, inputs):
         names = [os.path.join(path, name) for name in _visible(path)] if os.path.isdir(path) else [path]

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
+import torch
+
 from lstmext.errors import InputError
 
 
@@ -20,8 +22,6 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 def is_script(module: Any) -> bool:
-    import torch
-
     return isinstance(module, torch.jit.ScriptModule)
 
 
@@ -37,8 +37,6 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
 @contextmanager
 def restoring(module: Any) -> Iterator[None]:
     """Undoes what a `forward` does to attributes and buffers, such as keeping its last state in one."""
-    import torch
-
     holders = [one for part in module.modules() for one in (vars(part), part._buffers) if isinstance(one, dict)]
     entries = [dict(holder) for holder in holders]
     tensors = {id(one): one for one in tensors_in(holders) if not isinstance(one, torch.nn.Parameter)}.values()
@@ -57,7 +55,6 @@ def restoring(module: Any) -> Iterator[None]:
 @contextmanager
 def traced_len(module: Any) -> Iterator[None]:
     """In the files that define the module, len(x) is x.size(0): the same number, but one that a trace can follow."""
-    import torch
 
     def length(value: Any) -> Any:
         return value.size(0) if isinstance(value, torch.Tensor) and torch.jit.is_tracing() else len(value)
@@ -81,8 +78,6 @@ def outputs_of(module: Any, arguments: tuple[Any, ...]) -> list[Any]:
 
 
 def keeps_state(module: Any, arguments: tuple[Any, ...]) -> bool:
-    import torch
-
     with restoring(module):
         try:
             first, second = ([one.clone() for one in tensors_in(module(*arguments))] for _ in range(2))

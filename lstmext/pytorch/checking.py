@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 
 from lstmext.arrays import Array, real_array
 from lstmext.backends.signature import alone_or_all, each_output
@@ -76,8 +77,6 @@ class Example:
 
     def with_more_rows(self) -> tuple[Any, ...]:
         """The new rows differ, so that a mean or a maximum over all would too. Other tensors are lengths or a state."""
-        import torch
-
         given = tensors_in(self.arguments)
         for at, one in enumerate(given):
             if one.ndim:

@@ -8,36 +8,23 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+import torch
 
-from lstmext.errors import InputError, ModelError, located, warn
+from lstmext.errors import ModelError, located, warn
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
-from lstmext.pytorch.accelerating import check_module
 from lstmext.pytorch.calling import is_script, keeps_state
 from lstmext.pytorch.checking import BY_ROWS, TOLERANCE, Example
 from lstmext.pytorch.exporting import spec_of
-from lstmext.runtime.model import LSTM, model_of
-from lstmext.runtime.precisions import Request
+from lstmext.pytorch.lengths import with_length_rule
+from lstmext.runtime.model import model_of
 
 _WAY_OUT = "lstmext.accelerate(module) speeds up its recurrent layers alone"
 
 
-def from_torch(
-    module: Any,
-    example: Any,
-    *,
-    batch_first: bool | None = None,
-    backend: str = "auto",
-    precision: Request | None = None,
-    dtype: DTypeLike | None = None,
-) -> LSTM:
-    """Make a model of a whole `nn.Module`, as it runs after `eval()`. Weights are copied.
-
-    `example` is what its `forward` takes: a tensor, or a tuple of arguments. The model must give what the module
-    gives on it, or ModelError is raised. The options are those of `load`.
-    """
-    module = _plain_module(module)
+def convert(module: Any, example: Any) -> Spec:
+    if is_script(module):  # what a call does to TorchScript's attributes can't be undone, so a copy takes the calls
+        module = copy.deepcopy(module)
     arguments = tuple(_as_tensor(one, module) for one in (example if isinstance(example, tuple) else (example,)))
     with _evaluating(module), located(type(module).__name__):
         has_state = keeps_state(module, arguments)
@@ -52,19 +39,10 @@ def from_torch(
                 "the module keeps a state between calls. Each call of the model starts from the one that it has now; "
                 "to carry on, pass the state that the call before returned, or use model.stream()"
             )
-    return model_of(prepare(spec, dtype, batch_first), backend, precision)
-
-
-def _plain_module(module: Any) -> Any:
-    """What a call does to TorchScript's attributes can't be undone, so a copy takes the calls."""
-    if hasattr(module, "range_constraints"):  # as a program from torch.export has, and so has its module()
-        raise InputError("an exported program keeps only the example's shapes; pass the module that it was made from")
-    return copy.deepcopy(module) if is_script(check_module(module)) else module
+    return spec
 
 
 def _checked_spec(module: Any, arguments: tuple[Any, ...]) -> Spec:
-    from lstmext.pytorch.lengths import with_length_rule  # which imports PyTorch
-
     fixed = spec_of(module, arguments)
     example = Example(model := model_of(prepare(fixed), "auto"), module, arguments)
     if (error := example.error_with_more_rows(model)) > TOLERANCE:
@@ -81,8 +59,6 @@ def _checked_spec(module: Any, arguments: tuple[Any, ...]) -> Spec:
 
 
 def _as_tensor(value: Any, module: Any) -> Any:
-    import torch
-
     if not isinstance(value, np.ndarray):
         return value
     tensor, like = torch.tensor(value), next(module.parameters(), torch.empty(0))
@@ -91,8 +67,6 @@ def _as_tensor(value: Any, module: Any) -> Any:
 
 @contextmanager
 def _evaluating(module: Any) -> Iterator[None]:
-    import torch
-
     modes = [(part, part.training) for part in module.modules()]
     try:
         module.eval()

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
+
 from lstmext.errors import ModelError
 from lstmext.formats import state_dict
 from lstmext.formats.onnx.recurrent_weights import NO_PROJECTION
@@ -28,8 +30,6 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
 
     `free_axes` has, for the tensors at some places, an axis whose size is left open.
     """
-    import torch
-
     if isinstance(module, torch.nn.LSTM) and module.proj_size:  # ONNX has no projection
         return replace(state_dict.read(module.state_dict(), None), batch_first=module.batch_first)
     require("from_torch", "onnx", "onnx")
@@ -63,7 +63,6 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
 @contextmanager
 def _explicit_packed_states(module: Any) -> Iterator[None]:
     """The exporter fails on a lone packed layer that makes its own zero state, if only its last state is used."""
-    import torch
 
     def with_zeros(rnn: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         x, state, *_ = (*arguments, options.get("hx"), None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -30,13 +29,7 @@ def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Co
         raise TypeError(f"predict() takes no {listed(sorted(unknown))}; its other options are {listed(OPTIONS)}")
     options = {name: value for name, value in options.items() if value is not None}
     is_list = _is_list_of_sequences(core, x)
-    if window is None and all(map(is_frame, x if is_list else [x])):
-        window = core.spec.options.window or (core.program.inputs[0].port.steps if _keeps_its_length(core) else None)
-        hop = core.spec.options.hop if window and hop is None else hop
-    hop = whole_number("hop", 1 if hop is None else hop, 1)
-    if window is None and hop != 1:
-        raise InputError("hop is the distance between windows, so it needs a window")
-    window = window if window is None else whole_number("window", window, 1)
+    window, hop = _window_and_hop(core, window, hop, all(map(is_frame, x if is_list else [x])))
 
     def read(steps: int) -> Array:
         """Windows leave out the steps after the last, and those between them if the hop is longer."""
@@ -50,8 +43,21 @@ def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Co
             return list(map(alone_or_all, of_each(core, sequences, **options)))
         return [_of_windows(core, [sequence], window, hop, options) for sequence in sequences]
     _check_samples(core, xs := arrays_of(core, x, columns, read))
-    if window is not None:
-        return _of_windows(core, xs, window, hop, options)
+    return _of_batch(core, xs, options) if window is None else _of_windows(core, xs, window, hop, options)
+
+
+def _window_and_hop(core: Core, window: int | None, hop: int | None, are_frames: bool) -> tuple[int | None, int]:
+    """Check both. For frames, they default to what the model stores or was built for."""
+    if window is None and are_frames:
+        window = core.spec.options.window or (core.program.inputs[0].port.steps if _keeps_its_length(core) else None)
+        hop = core.spec.options.hop if window and hop is None else hop
+    hop = whole_number("hop", 1 if hop is None else hop, 1)
+    if window is None and hop != 1:
+        raise InputError("hop is the distance between windows, so it needs a window")
+    return window if window is None else whole_number("window", window, 1), hop
+
+
+def _of_batch(core: Core, xs: list[Array], options: dict[str, Any]) -> Any:
     port = core.program.inputs[0].port
     if len(xs) == 1 and (port.kind, port.width, xs[0].ndim) == ("sequence", 1, 2) and xs[0].shape[1] != 1:
         if (core.spec.rate or core.spec.is_plug_in) and xs[0].shape[1] <= min(MOST_CHANNELS, len(xs[0]) - 1):
@@ -60,11 +66,7 @@ def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Co
             )
         xs, options = [xs[0][..., None]], {"batch_first": True} | options
     _check_length(core, xs, options.get("batch_first"), options.get("lengths"))
-    if (
-        core.spec.stateful
-        and "state" not in options
-        and math.prod(core.layout_of(xs, options.get("batch_first")).batch) > 1
-    ):
+    if core.spec.stateful and "state" not in options and core.layout_of(xs, options.get("batch_first")).rows > 1:
         raise InputError(
             "the model is stateful, so the rows of x may be stretches of one series. Pass that series as one "
             "sequence; or, if each row starts afresh, use the plain call, model(x)"

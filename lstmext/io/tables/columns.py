@@ -83,11 +83,15 @@ class Finder:
         return places[0]
 
 
+def with_role(columns: Sequence[Column], *roles: Role) -> list[int]:
+    return [place for place, column in enumerate(columns) if column.role in roles]
+
+
 def numeric_features(
     columns: Sequence[Column], widths: Sequence[int], doubtful: Sequence[Collection[int]]
 ) -> list[int]:
     """The numeric columns, less as many of the `doubtful` groups as it takes for one of the `widths` to fit."""
-    places = everything = [place for place, column in enumerate(columns) if column.role == "numbers"]
+    places = everything = with_role(columns, "numbers")
     for group in (*doubtful, None):
         if len(places) in widths:
             return places

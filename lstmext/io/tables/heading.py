@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lstmext.errors import InputError
@@ -66,14 +66,16 @@ def heading_of(rows: Sequence[Row]) -> Heading:
     lacks_a_name = names and len(rows[header[-1]].cells) == width - 1 and any(row[-1] for row in body)
     if lacks_a_name and counts_rows([row[0] for row in body]):
         names = [["", *row[:-1]] for row in names]  # R gives the row numbers no cell in the header
-
-    columns = []
-    for place, (kind, words) in enumerate(zip(usual, _words_by_column(names, width), strict=True)):
-        if kind == "date":  # the other rows of such a column say what those rows are, as Price and Ticker do
-            words = [word for word in words if _NAMES_TIME.match(word)][:1] or words
-        role = role_of(" ".join(words) if names else _letters(place), kind, [row[place] for row in body])
-        columns.append(named_by(words, role) if names else Column(_letters(place), role))
+    columns = list(_columns(names, usual, body))
     return Heading(start, columns[: _width(rows[start:], columns, bool(names))], bool(names))
+
+
+def _columns(names: list[list[str]], usual: list[Kind], body: list[list[str]]) -> Iterator[Column]:
+    for place, (kind, words) in enumerate(zip(usual, _words_by_column(names, len(usual)), strict=True)):
+        if kind == "date":  # above the dates, words such as Price and Ticker name the header's rows, and not the column
+            words = [word for word in words if _NAMES_TIME.match(word)][:1] or words
+        words = words if names else [_letters(place)]
+        yield named_by(words, role_of(" ".join(words), kind, [row[place] for row in body]))
 
 
 def _words_by_column(names: list[list[str]], width: int) -> list[list[str]]:
@@ -86,39 +88,43 @@ def _words_by_column(names: list[list[str]], width: int) -> list[list[str]]:
 
 
 def _header_and_start(cells: list[list[str]], kinds: list[list[Kind]], usual: list[Kind]) -> tuple[list[int], int]:
-    """The places of the header's rows, and of the first of data. A damaged row of data stays, to be refused."""
+    """Find the header's rows and the first row of data. A damaged row of data stays, so that it is refused later."""
     valued = [place for place, kind in enumerate(usual) if kind in VALUES]
-    numeric = [place for place in valued if usual[place] == "number"]
-    fits = [sum(row[place] == usual[place] for place in valued) for row in kinds]
-    typical = sorted(fits)[len(fits) // 2] or max(fits)
-    first_whole = next(at for at, fit in enumerate(fits) if fit >= typical)
-
-    def is_text(at: int) -> bool:
-        is_a_step_of_gaps = {kinds[at][place] for place in valued} - {"blank"} == {"gap"}
-        return not fits[at] and "word" in kinds[at] and not is_a_step_of_gaps
-
-    def is_only_a_label(at: int) -> bool:
-        return not any(cells[at][place] for place in valued)
-
-    def names_columns(at: int) -> bool:
-        is_title = len(usual) > 1 and not any(cells[at][1:])
-        return is_text(at) and not is_title and 2 * sum(bool(cells[at][place]) for place in numeric) >= len(numeric)
-
-    named = [at for at in range(first_whole) if names_columns(at)]
-    start = named[-1] if named else 0
-    while start < first_whole and is_text(start) and not (named and is_only_a_label(start)):
-        start += 1
-    if not named:  # names that are numbers, such as years, still show by a word above the dates
-        above_dates = any(usual[place] == "date" and kinds[start][place] in ("word", "blank") for place in valued)
-        above_labels = usual[0] == "word" and _UNIT_OF_TIME.fullmatch(cells[start][0])
-        return ([start], start + 1) if above_dates or above_labels else ([], start)
-    # A row of units may have only dashes.
-    while start < first_whole and not cells[start][0] and set(cells[start]) <= {"", "-"}:
-        start += 1
-    top = named[-1]
+    is_text = _text_above_the_data(kinds, usual, valued)
+    named = [at for at, text in enumerate(is_text) if text and _names_columns(cells[at], usual)]
+    if not named:
+        start = [*is_text, False].index(False)
+        return ([start], start + 1) if _names_time(cells[start], kinds[start], usual) else ([], start)
+    top = start = named[-1]
     while top - 1 in named:
         top -= 1
+    while start < len(is_text) and is_text[start] and any(cells[start][place] for place in valued):
+        start += 1
+    # A row of units may have only dashes.
+    while start < len(is_text) and not cells[start][0] and set(cells[start]) <= {"", "-"}:
+        start += 1
     return [at for at in range(top, start) if set(cells[at]) - {"", "-"}], start
+
+
+def _text_above_the_data(kinds: list[list[Kind]], usual: list[Kind], valued: list[int]) -> list[bool]:
+    """For each row above the first typical row of data, return whether it holds words instead of values."""
+    fits = [sum(row[place] == usual[place] for place in valued) for row in kinds]
+    typical = sorted(fits)[len(fits) // 2] or max(fits)
+    first_typical = next(at for at, fit in enumerate(fits) if fit >= typical)
+    only_gaps = [{row[place] for place in valued} - {"blank"} == {"gap"} for row in kinds[:first_typical]]
+    return [not fits[at] and "word" in kinds[at] and not only_gaps[at] for at in range(first_typical)]
+
+
+def _names_columns(row: list[str], usual: list[Kind]) -> bool:
+    is_title = len(usual) > 1 and not any(row[1:])
+    above_numbers = [cell for cell, kind in zip(row, usual, strict=True) if kind == "number"]
+    return not is_title and 2 * sum(map(bool, above_numbers)) >= len(above_numbers)
+
+
+def _names_time(row: list[str], kinds: list[Kind], usual: list[Kind]) -> bool:
+    """A header whose names are numbers, such as years, still shows itself by a word above the dates."""
+    above_dates = {kind for kind, below in zip(kinds, usual, strict=True) if below == "date"}
+    return bool(above_dates & {"word", "blank"} or (usual[0] == "word" and _UNIT_OF_TIME.fullmatch(row[0])))
 
 
 def _is_numbering(body: list[list[str]], usual: list[Kind]) -> bool:

@@ -17,7 +17,7 @@ from lstmext.arrays import Array
 from lstmext.errors import InputError, warn
 from lstmext.io.tables import cells
 from lstmext.io.tables.cells import Mark, shown
-from lstmext.io.tables.columns import Cells
+from lstmext.io.tables.columns import Cells, with_role
 from lstmext.io.tables.heading import VALUES, Row, counts_rows, heading_of, separator_of
 
 MOST_ROWS_IN_THE_HEAD, FEWEST_ROWS_IN_THE_HEAD, CELLS_IN_THE_HEAD = 200, 12, 20_000  # which show the layout
@@ -108,9 +108,9 @@ class TextSheet:
         plain = [place for place in numbers if marks[place] == mark and place not in others]
         try:
             frame = self._parsed({*numbers, *others}, plain, mark)
-        except ValueError as error:
-            if isinstance(error, InputError):
-                raise
+        except InputError:
+            raise
+        except ValueError:  # some number has a spelling that pandas does not read
             frame, plain = self._parsed({*numbers, *others}, [], mark), []
         rows = frame.index.to_numpy() + self._first
         values = {
@@ -122,7 +122,7 @@ class TextSheet:
     def _parsed(self, places: set[int], plain: list[int], mark: Mark) -> Any:
         """The index counts the rows from the first step. Columns that are not `plain` numbers stay text."""
         width = len(self.columns)
-        last = max((at for at, column in enumerate(self.columns) if column.role in ("numbers", "dates")), default=0)
+        last = max(with_role(self.columns, "numbers", "dates"), default=0)
         # pandas neither fills nor counts the cells that it does not keep, so one more column catches a row's excess.
         header = self._separator.join(map(str, range(width + 1))).encode()
         kept = sorted({*places, last, width})
@@ -152,12 +152,9 @@ class TextSheet:
         for number, row, _ in filter(_is_a_step, rows):
             is_short = len(row) <= last and (len(row) > 1 or self.columns[0].role == "numbers")
             if is_short or any(row[width:]):
-                advice = "give it an empty cell for each value that it lacks"
-                advice = (
-                    advice
-                    if is_short
-                    else "a cell that holds the separator, as a decimal comma does, must be in quotes"
-                )
+                advice = "a cell that holds the separator, as a decimal comma does, must be in quotes"
+                if is_short:
+                    advice = "give it an empty cell for each value that it lacks"
                 raise InputError(
                     f"row {number + self._first - 1} has {len(row)} cells, but the table has {width} columns; {advice}"
                 )
@@ -177,7 +174,7 @@ class TextSheet:
 
     def _likely_mark(self, column: list[str], name: str) -> Mark:
         """For a column that has only such numbers as 1,234 and 1.234."""
-        numeric = [place for place, one in enumerate(self.columns) if one.role == "numbers"]
+        numeric = with_role(self.columns, "numbers")
         sample = (cell for row in self._sample for place in numeric for cell in row.cells[place : place + 1])
         if len(usual := set(cells.telling_marks(sample))) == 1:
             return usual.pop()

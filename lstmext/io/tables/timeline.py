@@ -14,7 +14,7 @@ from lstmext.arrays import Array
 from lstmext.errors import InputError
 from lstmext.io.tables import dates, future
 from lstmext.io.tables.cells import shown
-from lstmext.io.tables.columns import Cells, Column, Sheet, folded
+from lstmext.io.tables.columns import Cells, Column, Sheet, folded, with_role
 from lstmext.io.tables.dates import Reading
 
 KEEP_ORDER = "--keep-order takes the rows as they stand"
@@ -47,24 +47,29 @@ class TimeColumns(NamedTuple):
 
 def time_columns(sheet: Sheet, taken: Collection[int]) -> TimeColumns | None:
     """`taken` are the columns that have another job. Of those, only a date or its parts can say when a row is."""
-    columns = list(enumerate(sheet.columns))
-    named = [(place, folded(column.name)) for place, column in columns if sheet.has_names and column.role != "empty"]
+    named = [(at, folded(one.name)) for at, one in enumerate(sheet.columns) if sheet.has_names and one.role != "empty"]
     parts = {
         unit: at for unit, short in _UNITS.items() for at, name in named[::-1] if re.fullmatch(f"{unit}|{short}", name)
     }
-    times = [place for place, column in columns if column.role == "times of day"]
-    dated = [place for place, column in columns if column.role == "dates"]
+    times, dated = with_role(sheet.columns, "times of day"), with_role(sheet.columns, "dates")
     times += [place for place, name in named if name == "time" and place in dated[1:]]  # such as 18.00.00
     clock = {"time": times[0]} if times else {unit: parts[unit] for unit in _CLOCK_UNITS if unit in parts}
     if dated:
         return TimeColumns("dates", dated[0], clock, [place for place in dated[1:] if place not in times])
     if "year" in parts and parts.keys() & {"quarter", "month", "week", "doy"}:
         return TimeColumns("split", parts["year"], parts | clock)
+    return _without_dates(sheet, named, times, taken)
+
+
+def _without_dates(
+    sheet: Sheet, named: list[tuple[int, str]], times: list[int], taken: Collection[int]
+) -> TimeColumns | None:
+    """Find the column that best counts or labels the rows. `times` are the columns that hold times of day."""
     numbers = [(at, name) for at, name in named if at not in taken and sheet.columns[at].role in ("numbers", "index")]
     candidates: dict[Kind, list[int]] = {
         "count": [place for place, name in numbers if _COUNT.fullmatch(name) and name != "index"],
         "round": times + [place for place, name in numbers if _ROUND.fullmatch(name)],
-        "words": [place for place, column in columns if column.role == "text" and place not in taken],
+        "words": [place for place in with_role(sheet.columns, "text") if place not in taken],
     }
     return next((TimeColumns(kind, places[0]) for kind, places in candidates.items() if places), None)
 

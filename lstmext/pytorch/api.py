@@ -1,11 +1,15 @@
-"""`lstmext.accelerate`."""
+"""`accelerate` and `from_torch`. They check that PyTorch is installed before they import the rest of this folder."""
 
 from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from numpy.typing import DTypeLike
+
 from lstmext.errors import InputError, listed, warn
 from lstmext.io.extras import require
+from lstmext.ir.checks import prepare
+from lstmext.runtime.model import LSTM, model_of
 from lstmext.runtime.precisions import Request, check_request
 
 Module = TypeVar("Module")
@@ -17,7 +21,7 @@ def accelerate(module: Module, *, precision: Request | None = None) -> Module:
     That takes effect on the CPU, after `eval()` and under `torch.no_grad()`. Otherwise the originals run.
     """
     check_request(precision)
-    parts: dict[str, Any] = dict(check_module(module).named_modules())
+    parts: dict[str, Any] = dict(_check_module(module).named_modules())
     from torch import nn
 
     from lstmext.pytorch.swapped import AcceleratedGRU, AcceleratedLSTM
@@ -34,7 +38,29 @@ def accelerate(module: Module, *, precision: Request | None = None) -> Module:
     return module
 
 
-def check_module(module: object) -> Any:
+def from_torch(
+    module: Any,
+    example: Any,
+    *,
+    batch_first: bool | None = None,
+    backend: str = "auto",
+    precision: Request | None = None,
+    dtype: DTypeLike | None = None,
+) -> LSTM:
+    """Make a model of a whole `nn.Module`, as it runs after `eval()`. Weights are copied.
+
+    `example` is what its `forward` takes: a tensor, or a tuple of arguments. The model must give what the module
+    gives on it, or ModelError is raised. The options are those of `load`.
+    """
+    if hasattr(module, "range_constraints"):  # a program from torch.export has these, and so has its module()
+        raise InputError("an exported program keeps only the example's shapes; pass the module that it was made from")
+    _check_module(module)
+    from lstmext.pytorch.converting import convert
+
+    return model_of(prepare(convert(module, example), dtype, batch_first), backend, precision)
+
+
+def _check_module(module: object) -> Any:
     require("a PyTorch module", "torch", "torch")
     from torch import nn
 
