@@ -85,8 +85,8 @@ def _table(trials: Sequence[Trial]) -> Iterator[str]:
                 [*([""] * len(first) if number else first), label("y", number, len(trial.errors)), *sizes, share]
             )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+    for name, *fields in rows:
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, fields, widths[1:])])
 
 
 def _remarks(core: Core, trials: Sequence[Trial]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from lstmext import LSTM
 from lstmext.arguments import naming
 from lstmext.batch import data_files
 from lstmext.batch.labelling import describe
-from lstmext.batch.results import Piece
+from lstmext.batch.results import ResultPiece
 from lstmext.batch.sounds import SoundRun
 from lstmext.batch.tabular import TableRun
 from lstmext.options import Options
@@ -68,7 +68,7 @@ def _of_frames(frames: Iterable[Any]) -> tuple[str, str]:
     return f"{len(whole)} result{'s' * (len(whole) != 1)}", text
 
 
-def _of_arrays(run: TableRun | SoundRun, pieces: Iterable[Piece]) -> tuple[str, str]:
+def _of_arrays(run: TableRun | SoundRun, pieces: Iterable[ResultPiece]) -> tuple[str, str]:
     """Only the ends are shown, so only they are kept."""
     count, kept = 0, None
     for y, _ in pieces:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.batch.results import Piece
+from lstmext.batch.results import ResultPiece
 from lstmext.batch.sounds import SoundRun, gives_sound
 from lstmext.batch.tabular import TableRun
 from lstmext.errors import printable
@@ -31,7 +31,7 @@ def draw(run: TableRun | SoundRun, title: str, path: Path) -> None:
 
 def _draw_table(run: TableRun, title: str, path: Path) -> None:
     table, labeller, options = run.table, run.labeller, run.options
-    whole = Piece(*map(np.concatenate, zip(*run.pieces(), strict=True)))
+    whole = ResultPiece(*map(np.concatenate, zip(*run.pieces(), strict=True)))
     series, rows = labeller.places(whole)
     times, moments = labeller.times_at(series, rows, "moments"), table.times.moments if table.times else None
     if times is None or moments is None or times.dtype.kind == "O" or table.times is None:
@@ -92,7 +92,7 @@ def _draw_sound(run: SoundRun, title: str, path: Path) -> None:
             _outline(below, (y[:, 0].reshape(-1, 1) for y, _ in run.pieces()), seconds, run.rate, "output", "C0")
             return
         stride = 1 if run.options.segments else max(1, round(seconds * run.rate / run.hop) // (10 * BINS))
-        pieces = [Piece(y[::stride, :1].copy(), steps[::stride].copy()) for y, steps in run.pieces()]
+        pieces = [ResultPiece(y[::stride, :1].copy(), steps[::stride].copy()) for y, steps in run.pieces()]
         y, steps = map(np.concatenate, zip(*pieces, strict=True))
         draw_over(below, run.seconds(steps), y[:, 0], ["probability"] * bool(run.options.segments))
         if run.options.segments:

@@ -10,7 +10,7 @@ import lstmext
 from lstmext.errors import printable
 from lstmext.io.kinds import ARRAY_SUFFIXES, WRITTEN_SOUNDS, source_of
 from lstmext.io.tables import WRITTEN_SUFFIXES
-from lstmext.options import Source, options_of
+from lstmext.options import InputKind, options_of
 from lstmext.runtime.observers import Event
 
 from . import flags, plot
@@ -19,7 +19,7 @@ from .profile import print_profile
 from .settings import Files, JobSettings, ModelFile, Scalers, take
 from .single import run_one
 
-OUTPUTS: dict[Source, tuple[str, ...]] = {
+OUTPUTS: dict[InputKind, tuple[str, ...]] = {
     "array": (*ARRAY_SUFFIXES, *WRITTEN_SUFFIXES),
     "table": (*WRITTEN_SUFFIXES, ".npy"),
     "sound": (*WRITTEN_SOUNDS, *WRITTEN_SUFFIXES, ".npy"),

@@ -16,7 +16,7 @@ from lstmext.arguments import naming
 from lstmext.arrays import Array
 from lstmext.backends.layouts import label
 from lstmext.batch import chunks, inputs, outputs
-from lstmext.batch.inputs import Call
+from lstmext.batch.inputs import CallInput
 from lstmext.io.files import replacing
 from lstmext.runtime.core import Core
 from lstmext.runtime.model import core_of
@@ -28,7 +28,7 @@ from .settings import Files
 
 def run_one(model: LSTM, files: Files, threads: int | None) -> None:
     core, output = core_of(model), files.output
-    contents: outputs.Contents = "outputs and state" if output and output.suffix.lower() == ".npz" else "y"
+    contents: outputs.OutputContents = "outputs and state" if output and output.suffix.lower() == ".npz" else "y"
     if output and contents == "y" and len(model.outputs) > 1:
         raise InputError(f"this model has {len(model.outputs)} outputs, which need an .npz: -o results.npz")
     with opened_call(core, files) as call:
@@ -49,7 +49,7 @@ def run_one(model: LSTM, files: Files, threads: int | None) -> None:
 
 
 @contextmanager
-def opened_call(core: Core, files: Files) -> Iterator[Call]:
+def opened_call(core: Core, files: Files) -> Iterator[CallInput]:
     """Read the input, with any lengths and state. Its file stays open, since a large x is read in chunks."""
     with ExitStack() as stack:
         with naming(_shown(files.source)):
@@ -92,7 +92,9 @@ def written(output: Path) -> Iterator[IO[bytes]]:
     sys.stdout.buffer.flush()
 
 
-def _print_summary(core: Core, call: Call, ys: tuple[Array, ...], final: chunks.Carried, seconds: float) -> None:
+def _print_summary(
+    core: Core, call: CallInput, ys: tuple[Array, ...], final: chunks.StateParts, seconds: float
+) -> None:
     def shapes(letter: str, parts: Sequence[Array | inputs.OnDisk]) -> str:
         return ", ".join(f"{label(letter, number, len(parts))} {part.shape}" for number, part in enumerate(parts))
 

@@ -13,12 +13,12 @@ from lstmext import limits
 from lstmext.arguments import check_flag, whole_number
 from lstmext.errors import InputError, listed
 
-Source = Literal["array", "table", "sound"]
+InputKind = Literal["array", "table", "sound"]
 Names = tuple[str | int, ...]
 
 SPEECH = 0.5  # the probability at which a segment starts, unless another is given
 _FOR_ARRAYS = ("window", "hop", "forecast", "score")
-_FOR: dict[Source, tuple[str, ...]] = {
+_FOR: dict[InputKind, tuple[str, ...]] = {
     "array": _FOR_ARRAYS,
     "table": (*_FOR_ARRAYS, "columns", "decimal", "target", "lead", "id", "static", "fill", "keep_order"),
     "sound": ("frame", "hop", "rate", "mono", "segments", "knobs", "gain"),
@@ -57,10 +57,10 @@ class Options(NamedTuple):
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
 
-    def suits(self, source: Source) -> bool:
+    def suits(self, source: InputKind) -> bool:
         return self.given.keys() <= set(_FOR[source])
 
-    def over(self, stored: Options, source: Source | None = None) -> Options:
+    def over(self, stored: Options, source: InputKind | None = None) -> Options:
         """These, and those of the stored ones that go with them and with such a file."""
         if source and (others := [name for name in self.given if name not in _FOR[source]]):
             raise InputError(f"{flag(others[0])} does not go with {'an' if source == 'array' else 'a'} {source}")

@@ -11,14 +11,14 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.backends.layouts import Layout, features_of
 from lstmext.backends.signature import each_output
-from lstmext.batch.inputs import Call, OnDisk
+from lstmext.batch.inputs import CallInput, OnDisk
 from lstmext.io import npy
 from lstmext.runtime.core import Core, Pause
 from lstmext.state import parts_of, state_of
 
 CHUNK_BYTES = 8 << 20  # of x and y together
 
-Carried = tuple[Array, ...]  # h, c and maybe the memory
+StateParts = tuple[Array, ...]  # h, c and maybe the memory
 
 
 def steps_in_a_chunk(core: Core) -> int:
@@ -28,12 +28,12 @@ def steps_in_a_chunk(core: Core) -> int:
     return max(1, CHUNK_BYTES // (width * core.signature.dtype.itemsize))
 
 
-def run_whole(core: Core, call: Call, threads: int | None) -> tuple[tuple[Array, ...], Carried]:
+def run_whole(core: Core, call: CallInput, threads: int | None) -> tuple[tuple[Array, ...], StateParts]:
     y, final = core.run(call.whole_x(), call.state, lengths=call.lengths, threads=threads)
     return each_output(y), parts_of(final)
 
 
-def is_worth_chunks(core: Core, call: Call) -> bool:
+def is_worth_chunks(core: Core, call: CallInput) -> bool:
     x, program = call.x[0], core.program
     if not isinstance(x, OnDisk) or x.header.fortran_order or program.looks_ahead or len(program.outputs) > 1:
         return False
@@ -42,8 +42,8 @@ def is_worth_chunks(core: Core, call: Call) -> bool:
 
 
 def write_in_chunks(
-    core: Core, call: Call, file: IO[bytes], threads: int | None, keep_state: bool, pause: Pause
-) -> Carried:
+    core: Core, call: CallInput, file: IO[bytes], threads: int | None, keep_state: bool, pause: Pause
+) -> StateParts:
     """Write y as a .npy, and return the final state if it is to be kept."""
     layout = core.layout_of(call.x)
     lengths: Any = np.broadcast_to(layout.steps[0], layout.rows)
@@ -69,7 +69,7 @@ def write_in_chunks(
     return h.reshape(layout.h), c.reshape(layout.c), *memory
 
 
-def _initial_state(core: Core, call: Call, layout: Layout) -> list[Array]:
+def _initial_state(core: Core, call: CallInput, layout: Layout) -> list[Array]:
     """With a batch axis. Rows that start alike take the memory of one."""
     signature, stored = core.signature, core.program.initial_h
     if call.state is not None:
@@ -84,7 +84,7 @@ def _initial_state(core: Core, call: Call, layout: Layout) -> list[Array]:
 
 
 def _feed(
-    core: Core, call: Call, state: list[Array], steps: int, run: int, lengths: Array, threads: int | None
+    core: Core, call: CallInput, state: list[Array], steps: int, run: int, lengths: Array, threads: int | None
 ) -> Iterator[Array]:
     """The pieces of y for some rows, whose `state` is kept up to date. A vector comes after an empty piece for each."""
     (x,), program, batch_first, latest = call.x, core.program, core.signature.batch_first, None

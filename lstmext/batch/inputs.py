@@ -26,7 +26,7 @@ class OnDisk:
     """An x that has not been read yet. Its file is open at the first value."""
 
     file: IO[bytes]
-    header: npy.Header
+    header: npy.NpyHeader
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -34,11 +34,11 @@ class OnDisk:
 
     def read(self, shape: tuple[int, ...]) -> Array:
         """The next values, in this shape."""
-        return npy.read_values(self.file, npy.Header(shape, *self.header[1:]), InputError)
+        return npy.read_values(self.file, npy.NpyHeader(shape, *self.header[1:]), InputError)
 
 
 @dataclass
-class Call:
+class CallInput:
     x: tuple[Array | OnDisk, ...]
     state: State | None = None
     lengths: Array | tuple[Array | None, ...] | None = None
@@ -61,13 +61,13 @@ def opened(path: FilePath) -> Iterator[tuple[IO[bytes], int]]:
         yield file, os.fstat(file.fileno()).st_size
 
 
-def read_call(file: IO[bytes], size: int, program: Program) -> Call:
+def read_call(file: IO[bytes], size: int, program: Program) -> CallInput:
     count = len(program.inputs)
     if not npy.is_archive(file):
         header = npy.read_header(file, size, InputError)
         if count > 1:
             raise InputError(f"it is one array, but this model has {count} inputs; save an .npz of {_names(program)}")
-        return Call((OnDisk(file, header),))
+        return CallInput((OnDisk(file, header),))
     arrays = npy.read_archive(file, InputError)
     xs, each_lengths = ([label(stem, number, count) for number in range(count)] for stem in ("x", "lengths"))
     names = [one.port.name for one in program.inputs]
@@ -78,7 +78,7 @@ def read_call(file: IO[bytes], size: int, program: Program) -> Call:
             f"it holds {listed(arrays) or 'nothing'}, but an input holds {_names(program)} and maybe h0, c0, lengths"
         )
     state = State(_state_in(arrays)) if arrays.keys() & {"h0", "c0"} else None
-    return Call(tuple(arrays[name] for name in xs), state, _lengths_in(arrays, count))
+    return CallInput(tuple(arrays[name] for name in xs), state, _lengths_in(arrays, count))
 
 
 def _names(program: Program) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.batch.results import Piece, frame_of, names_for
+from lstmext.batch.results import ResultPiece, frame_of, names_for
 from lstmext.io.tables.table import Table
 from lstmext.options import Options
 from lstmext.runtime.feeding import horizon_of, lead_of
@@ -40,7 +40,7 @@ class Labeller:
         steps = horizon_of(width, len(targets))
         return targets if steps == 1 else [f"{name}+{step + 1}" for step in range(steps) for name in targets]
 
-    def scored(self, piece: Piece) -> Piece:
+    def scored(self, piece: ResultPiece) -> ResultPiece:
         """Adds its errors to the scores. The last value is the latest that the model could have seen."""
         targets = list(self.table.targets.values()) * (not self._options.forecast)
         for column, name in enumerate(self.names(piece.y.shape[1]) if targets else ()):
@@ -56,7 +56,7 @@ class Labeller:
                 row += len(errors), np.abs(errors).sum(), np.square(errors).sum()
         return piece
 
-    def frames(self, pieces: Iterable[Piece]) -> Iterator[Any]:
+    def frames(self, pieces: Iterable[ResultPiece]) -> Iterator[Any]:
         for piece in map(self.scored, pieces):
             series, rows = self.places(piece)
             labels = self.times_at(series, rows, "labels")
@@ -74,7 +74,7 @@ class Labeller:
                         columns.append((f"{target}_actual", self._beside(actual[target], piece.rows[part], self.lead)))
                 yield frame_of(columns)
 
-    def places(self, piece: Piece) -> tuple[Array, Array]:
+    def places(self, piece: ResultPiece) -> tuple[Array, Array]:
         """Each result's series, and the row that dates it, which may lie past the end of that series."""
         if not (steps := self._options.forecast):
             return self.table.series_of(piece.rows), piece.rows + self.lead

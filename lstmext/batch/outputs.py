@@ -9,17 +9,17 @@ from typing import IO, Literal
 from lstmext.arrays import Array
 from lstmext.backends.layouts import label
 from lstmext.batch import chunks
-from lstmext.batch.chunks import Carried
-from lstmext.batch.inputs import Call
+from lstmext.batch.chunks import StateParts
+from lstmext.batch.inputs import CallInput
 from lstmext.io import npy
 from lstmext.runtime.core import Core, Pause
 
-Contents = Literal["y", "outputs", "outputs and state"]  # the first is a .npy
+OutputContents = Literal["y", "outputs", "outputs and state"]  # the first is a .npy
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 
 def run_and_write(
-    core: Core, call: Call, file: IO[bytes], contents: Contents, threads: int | None, pause: Pause
+    core: Core, call: CallInput, file: IO[bytes], contents: OutputContents, threads: int | None, pause: Pause
 ) -> None:
     if not chunks.is_worth_chunks(core, call):
         write(file, contents, *chunks.run_whole(core, call, threads))
@@ -30,7 +30,7 @@ def run_and_write(
         _write_state(member, final)
 
 
-def write(file: IO[bytes], contents: Contents, ys: tuple[Array, ...], final: Carried) -> None:
+def write(file: IO[bytes], contents: OutputContents, ys: tuple[Array, ...], final: StateParts) -> None:
     with _members(file, contents) as member:
         for number, y in enumerate(ys):
             with member(label("y", number, len(ys))) as y_file:
@@ -38,14 +38,14 @@ def write(file: IO[bytes], contents: Contents, ys: tuple[Array, ...], final: Car
         _write_state(member, final if contents == "outputs and state" else ())
 
 
-def _write_state(member: Opener, final: Carried) -> None:
+def _write_state(member: Opener, final: StateParts) -> None:
     for name, part in zip(("h", "c", "memory"), final, strict=False):
         with member(name) as file:
             npy.write(file, part)
 
 
 @contextmanager
-def _members(file: IO[bytes], contents: Contents) -> Iterator[Opener]:
+def _members(file: IO[bytes], contents: OutputContents) -> Iterator[Opener]:
     if contents == "y":
         yield lambda _: nullcontext(file)
         return

@@ -22,7 +22,7 @@ from lstmext.runtime.core import Core
 MOST_FILES_IN_A_TASK = 128
 TASKS_PER_WORKER = 4  # so that the workers finish together
 
-Found = tuple[str, os.stat_result | None]
+ListedFile = tuple[str, os.stat_result | None]
 
 
 def plan(
@@ -142,9 +142,9 @@ def _expand(
     options: Options,
     out_dir: str,
     ledger: Ledger,
-) -> tuple[list[Found], list[str]]:
+) -> tuple[list[ListedFile], list[str]]:
     """The files to run, and the others that the folders hold."""
-    sources, ignored = list[Found](), list[str]()
+    sources, ignored = list[ListedFile](), list[str]()
     for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
         if not isinstance(given, str | os.PathLike):
             raise InputError(f"inputs must be paths of files or folders, not {type(given).__name__}")
@@ -164,7 +164,7 @@ def _expand(
     return sources, ignored
 
 
-def _inside(path: str, read: Container[tuple[int, int]], out_dir: str, ledger: Ledger) -> Iterator[Found]:
+def _inside(path: str, read: Container[tuple[int, int]], out_dir: str, ledger: Ledger) -> Iterator[ListedFile]:
     """A folder's entries, less hidden ones, the model and its scalers, and the job's own outputs."""
     folder, is_out_dir, out_status = os.path.join(path, ""), _is_same(path, out_dir), _status(out_dir)
     for name in _visible(path):

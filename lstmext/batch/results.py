@@ -17,7 +17,7 @@ from lstmext.ir.stages import Convolution, Crop, Pad, Pool, Window
 from lstmext.runtime.core import Core
 
 
-class Piece(NamedTuple):
+class ResultPiece(NamedTuple):
     y: Array  # (results, every output's features)
     rows: Array  # of the table: the last that each result saw, or for a forecast the first that it predicts
 

@@ -11,7 +11,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.backends.signature import each_output
 from lstmext.batch import chunks
-from lstmext.batch.results import Piece, by_step, frame_of, names_for
+from lstmext.batch.results import ResultPiece, by_step, frame_of, names_for
 from lstmext.batch.segments import segments_of
 from lstmext.errors import InputError
 from lstmext.io import npy, signals, sound
@@ -132,7 +132,7 @@ class SoundRun:
         silence = np.zeros((self.channels, round(SECONDS_TO_SETTLE * self.rate), 1), self.core.signature.dtype)
         return self.core.run(self._with_knobs(silence), batch_first=True, threads=self._threads)[1]
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[ResultPiece]:
         """Each y is (results, channels, features). A model that looks ahead needs the sound whole."""
         core, program, done, state = self.core, self.core.program, 0, self._settled()
         for x in [np.concatenate(list(self._steps()), axis=1)] if program.looks_ahead else self._steps():
@@ -140,7 +140,7 @@ class SoundRun:
             rows, last_seen = by_step(core, each_output(y), x.shape[1])
             if self.options.gain and gives_sound(program, self.options):
                 rows = rows * 10 ** (self.options.gain / 20)
-            piece, done = Piece(rows.swapaxes(0, 1), done + last_seen), done + x.shape[1]
+            piece, done = ResultPiece(rows.swapaxes(0, 1), done + last_seen), done + x.shape[1]
             if not program.is_summary:
                 yield piece
         if program.is_summary:
@@ -150,7 +150,7 @@ class SoundRun:
         """When each of these steps ends."""
         return np.asarray(np.minimum((steps + 1) * self.hop, self.samples) / self.rate)
 
-    def segments(self, pieces: Iterable[Piece]) -> list[Array]:
+    def segments(self, pieces: Iterable[ResultPiece]) -> list[Array]:
         """For each channel."""
         y = np.concatenate([piece.y[..., 0] for piece in pieces])
         if not ((y >= 0) & (y <= 1)).all():
@@ -159,7 +159,7 @@ class SoundRun:
             )
         return [segments_of(one, self.options.segments or 0, self.hop, self.samples, self.rate) for one in y.T]
 
-    def frames(self, pieces: Iterable[Piece]) -> Iterator[Any]:
+    def frames(self, pieces: Iterable[ResultPiece]) -> Iterator[Any]:
         if not self.options.segments:
             for y, steps in ((piece.y.reshape(len(piece.y), -1), piece.rows) for piece in pieces):
                 yield frame_of([("seconds", self.seconds(steps)), *zip(names_for(y.shape[1]), y.T, strict=True)])

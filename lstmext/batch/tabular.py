@@ -12,7 +12,7 @@ from lstmext.arrays import Array
 from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.batch import inputs
 from lstmext.batch.labelling import Labeller
-from lstmext.batch.results import Piece, at_the_end, by_step
+from lstmext.batch.results import ResultPiece, at_the_end, by_step
 from lstmext.errors import InputError, listed, warn
 from lstmext.io import npy
 from lstmext.io.extras import require
@@ -27,7 +27,7 @@ from lstmext.runtime.core import Core, Pause
 from lstmext.runtime.feeding import Feed, is_stepped
 from lstmext.runtime.series import arrays_of, check_is_one_sequence
 from lstmext.runtime.stream import open_stream
-from lstmext.runtime.windows import Windows
+from lstmext.runtime.windows import SlidingWindows
 
 
 class TableRun:
@@ -42,13 +42,13 @@ class TableRun:
             raise InputError("--lead says where a target lies, so it needs --target")
         forecasting.check_size(core, options.forecast or 0)
         self.table = _array(self._feed, source) if is_array else _table(self._feed, source)
-        self.labeller, self._kept = Labeller(self.table, options), list[Piece]()
+        self.labeller, self._kept = Labeller(self.table, options), list[ResultPiece]()
 
     def keep(self) -> None:
         """Run now, for results that are wanted more than once."""
         self._kept = list(self.pieces())
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[ResultPiece]:
         if self._kept:
             return iter(self._kept)
         options, is_summary = self.options, self.core.program.is_summary
@@ -84,7 +84,7 @@ class TableRun:
     def _static(self, series: Any) -> Array | None:
         return None if self.table.static is None else self.table.static[series]
 
-    def _forecast(self, steps: int) -> Iterator[Piece]:
+    def _forecast(self, steps: int) -> Iterator[ResultPiece]:
         table, starts = self.table, forecasting.starts_of(self.table)
         y = forecasting.forecast(self._feed, table, steps, self._threads, self._pause)
         fed = [feature for feature in table.fed or range(table.values.shape[1]) if feature is not None]
@@ -97,9 +97,9 @@ class TableRun:
                     f"the last rows are {least:.4g} or more, but the forecast stays within {most:.2g}, so a scaler is "
                     "missing; give the one from training, as --scale-x and --scale-y"
                 )
-        yield Piece(y.reshape(-1, y.shape[2]), starts)
+        yield ResultPiece(y.reshape(-1, y.shape[2]), starts)
 
-    def _windows(self) -> Windows | None:
+    def _windows(self) -> SlidingWindows | None:
         table, options = self.table, self.options
         if not (window := self._feed.window(self.core.program.is_summary or bool(options.score))):
             return None
@@ -114,12 +114,12 @@ class TableRun:
         table.check_read(table.covered(ends + 1 - window, ends + 1))
         return self._feed.windows(table, window, ends)
 
-    def _of_windows(self, windows: Windows) -> Iterator[Piece]:
+    def _of_windows(self, windows: SlidingWindows) -> Iterator[ResultPiece]:
         for rows, xs in windows.batches():
             self._pause(rows.start / len(windows.ends))
             ys = self.core.outputs_of(xs, threads=self._threads)
             y = self._scores(xs[self._feed.main], ys) if self.options.score else at_the_end(self.core.program, ys)
-            yield Piece(y, windows.ends[rows])
+            yield ResultPiece(y, windows.ends[rows])
 
     def _scores(self, x: Array, ys: tuple[Array, ...]) -> Array:
         if len(ys) > 1 or ys[0].size != x.size:
@@ -130,7 +130,7 @@ class TableRun:
         x, y = scaling.in_scaled_units(self.core.spec, self._feed.main, x, ys[0])
         return np.asarray(np.abs(y.reshape(x.shape) - x).reshape(len(x), -1).mean(1, keepdims=True))
 
-    def _at_each_step(self) -> Iterator[Piece]:
+    def _at_each_step(self) -> Iterator[ResultPiece]:
         """A stateful model gives a result at every row, though it gives one for a whole call."""
         table, lengths, ys, rows = self.table, np.diff(self.table.bounds), [], []
         stream = open_stream(self.core, len(lengths), None, self._threads)
@@ -140,9 +140,9 @@ class TableRun:
             rows.append(table.bounds[running] + step)
             xs = self._feed.inputs(self._feed.steps(table.values[rows[-1]]), self._static(running))
             ys.append(at_the_end(self.core.program, each_output(stream.step(alone_or_all(xs), rows=running))))
-        yield Piece(np.concatenate(ys)[np.concatenate(rows).argsort()], np.arange(len(table.values)))
+        yield ResultPiece(np.concatenate(ys)[np.concatenate(rows).argsort()], np.arange(len(table.values)))
 
-    def _whole(self) -> Iterator[Piece]:
+    def _whole(self) -> Iterator[ResultPiece]:
         """Short series share batches, and a long one runs in parts if it can."""
         core, table, room = self.core, self.table, ragged.steps_in_a_batch(self.core)
         can_stream = not core.program.looks_ahead and not core.program.is_summary
@@ -157,9 +157,9 @@ class TableRun:
             ]
             results = zip(ragged.of_each(core, xs, self._static(numbers), threads=self._threads), series, strict=True)
             pieces = [self._piece([y[None] for y in ys], rows) for ys, rows in results]
-            yield Piece(*map(np.concatenate, zip(*pieces, strict=True)))
+            yield ResultPiece(*map(np.concatenate, zip(*pieces, strict=True)))
 
-    def _in_parts(self, series: slice, static: Array | None, room: int) -> Iterator[Piece]:
+    def _in_parts(self, series: slice, static: Array | None, room: int) -> Iterator[ResultPiece]:
         state = None
         for rows in (slice(start, min(start + room, series.stop)) for start in range(series.start, series.stop, room)):
             self._pause(rows.start / len(self.table.values))
@@ -167,9 +167,9 @@ class TableRun:
             y, state = self.core.run(x, state, batch_first=True, threads=self._threads)
             yield self._piece(each_output(y), rows)
 
-    def _piece(self, ys: Any, rows: slice) -> Piece:
+    def _piece(self, ys: Any, rows: slice) -> ResultPiece:
         y, last_seen = by_step(self.core, ys, rows.stop - rows.start)
-        return Piece(y[0], rows.start + last_seen)
+        return ResultPiece(y[0], rows.start + last_seen)
 
 
 def _sheet(source: Any, options: Options) -> Sheet:

@@ -147,7 +147,7 @@ def _run_alone(core: Core, item: Item, threads: int | None, pause: Pause) -> Sco
     with opened(item.source) as (file, size):
         call = read_call(file, size, core.program)
         with replacing(item.output) as output:
-            contents: outputs.Contents = "y" if len(core.program.outputs) == 1 else "outputs"
+            contents: outputs.OutputContents = "y" if len(core.program.outputs) == 1 else "outputs"
             outputs.run_and_write(core, call, output, contents, threads, pause)
             pause(1)
     return {}

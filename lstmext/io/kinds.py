@@ -4,7 +4,7 @@ import os
 
 from lstmext.errors import InputError
 from lstmext.io import tables
-from lstmext.options import Source
+from lstmext.options import InputKind
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 WRITTEN_SOUNDS = (".wav", ".flac")
@@ -22,7 +22,7 @@ _UNREAD = {
 }
 
 
-def source_of(path: str) -> Source:
+def source_of(path: str) -> InputKind:
     name = path.lower()
     return "table" if name.endswith(tables.SUFFIXES) else "sound" if name.endswith(SOUND_SUFFIXES) else "array"
 

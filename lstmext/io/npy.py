@@ -22,7 +22,7 @@ _NOT_PLAIN = (
 )
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -33,14 +33,16 @@ class Header(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: bytes) -> Header:
+def _parse(text: bytes) -> NpyHeader:
     """Remembered, because parsing a header takes longer than reading a small file."""
     file = io.BytesIO(text)
     is_first_version = npy_format.read_magic(file) == (1, 0)
-    return Header(*(npy_format.read_array_header_1_0 if is_first_version else npy_format.read_array_header_2_0)(file))
+    return NpyHeader(
+        *(npy_format.read_array_header_1_0 if is_first_version else npy_format.read_array_header_2_0)(file)
+    )
 
 
-def read_header(file: IO[bytes], size: int, error: type[ValueError]) -> Header:
+def read_header(file: IO[bytes], size: int, error: type[ValueError]) -> NpyHeader:
     """Read up to the data of a .npy that is `size` bytes long."""
     start = file.read(10)
     if not start.startswith(MAGIC):
@@ -59,7 +61,7 @@ def read_header(file: IO[bytes], size: int, error: type[ValueError]) -> Header:
     return header
 
 
-def read_values(file: IO[bytes], header: Header, error: type[ValueError]) -> Array:
+def read_values(file: IO[bytes], header: NpyHeader, error: type[ValueError]) -> Array:
     try:
         return np.ndarray(
             header.shape, header.dtype, file.read(header.nbytes), order="F" if header.fortran_order else "C"

@@ -27,7 +27,7 @@ _UNKNOWN_SIZES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)  # as
 _NO_END = "Last page lacks an end-of-stream bit"
 
 
-class Header(NamedTuple):
+class SoundHeader(NamedTuple):
     rate: int
     channels: int
     samples: int
@@ -55,7 +55,7 @@ def _opened(path: str) -> Iterator[Any]:
         yield sound
 
 
-def header_of(path: str) -> Header:
+def header_of(path: str) -> SoundHeader:
     with _opened(path) as sound:
         limits.check("the sound's rate", sound.samplerate, limits.MOST_HERTZ, InputError)
         for stated, held in (map(int, sizes) for sizes in _CUT_SHORT.findall(sound.extra_info)):
@@ -68,7 +68,7 @@ def header_of(path: str) -> Header:
             raise InputError("the sound is truncated: its stream has no end")
         if not sound.frames:
             raise InputError("the sound has no samples")
-        return Header(sound.samplerate, sound.channels, sound.frames, sound.subtype)
+        return SoundHeader(sound.samplerate, sound.channels, sound.frames, sound.subtype)
 
 
 def blocks_of(path: str, samples: int, dtype: str) -> Iterator[Array]:
@@ -94,7 +94,7 @@ def _states_its_length(mp3: str) -> bool:
         return bool(re.search(b"(Xing|Info)\0\0\0", file.read(1 << 16)))
 
 
-def write(file: IO[bytes], name: str, blocks: Callable[[], Iterator[Array]], like: Header, gain: float) -> None:
+def write(file: IO[bytes], name: str, blocks: Callable[[], Iterator[Array]], like: SoundHeader, gain: float) -> None:
     """In the format that `name` ends in, with the sample type of `like` if it can be. `gain` has been applied."""
     import soundfile
 
@@ -115,7 +115,7 @@ def write(file: IO[bytes], name: str, blocks: Callable[[], Iterator[Array]], lik
         )
 
 
-def _write(file: IO[bytes], name: str, container: str, blocks: Iterator[Array], header: Header) -> float:
+def _write(file: IO[bytes], name: str, container: str, blocks: Iterator[Array], header: SoundHeader) -> float:
     """Returns the peak. A WAV of integers is given up at the first block that would clip."""
     import soundfile
 

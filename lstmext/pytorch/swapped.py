@@ -27,9 +27,9 @@ class _Packed:
         self.places = [weight.data_ptr() for weight in weights.values()]
         self.views = [weight.detach().numpy() for weight in weights.values()]
         self.contents = [view.tobytes() for view in self.views]
-        narrow = precision if self.views[0].dtype == np.float32 else None
+        quantised = precision if self.views[0].dtype == np.float32 else None
         try:
-            self.model: LSTM | None = LSTM.from_arrays(weights, batch_first=False, precision=narrow)
+            self.model: LSTM | None = LSTM.from_arrays(weights, batch_first=False, precision=quantised)
         except ModelError:  # such as a NaN among the weights, which is PyTorch's to deal with
             self.model = None
 

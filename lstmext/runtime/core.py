@@ -25,9 +25,9 @@ class Core:
         """`spec` comes from `checks.prepare`."""
         self.requested_backend, self.requested_precision = backend, precision
         self.path = path  # of the file that it came from, which a batch job must not overwrite
-        narrow = choose_precision(spec, backend, precision)
-        self.backend = choose_backend(backend, spec.dtype, bool(narrow))
-        self.spec = with_precision(spec, narrow)
+        quantised = choose_precision(spec, backend, precision)
+        self.backend = choose_backend(backend, spec.dtype, bool(quantised))
+        self.spec = with_precision(spec, quantised)
         self.program = lower(self.spec)
         self.engine = make_engine(self.program, self.backend)
         self.signature = self.engine.signature
@@ -37,8 +37,8 @@ class Core:
     @property
     def arithmetic(self) -> str:
         """In words, for the commands."""
-        narrow = f", with {self.spec.precision} products" * has_narrow_matrices(self.spec)
-        return f"{self.backend} in {self.spec.dtype}{narrow}"
+        quantised = f", with {self.spec.precision} products" * has_narrow_matrices(self.spec)
+        return f"{self.backend} in {self.spec.dtype}{quantised}"
 
     def pickled(self) -> tuple[dict[str, Array], str, Request | None]:
         from lstmext.formats import bundle

@@ -12,7 +12,7 @@ from lstmext.io.tables.table import Table
 from lstmext.ir import scaling
 from lstmext.options import Options
 from lstmext.runtime.core import Core
-from lstmext.runtime.windows import Windows
+from lstmext.runtime.windows import SlidingWindows
 
 
 class Feed:
@@ -63,14 +63,14 @@ class Feed:
     def inputs(self, x: Array, static: Array | None) -> list[Array]:
         return [x] if static is None else [static, x] if self.main else [x, static]
 
-    def windows(self, table: Table, window: int, ends: Array) -> Windows:
+    def windows(self, table: Table, window: int, ends: Array) -> SlidingWindows:
         x = self.steps(table.values)
         if self.may_lag and table.values.shape[1] == 1:
             x, window = sliding_window_view(np.r_[np.zeros(window - 1, x.dtype), x[:, 0]], window), 1
         if self.port.kind == "vector" and window > 1:
             raise InputError(f"this model takes one row, so it takes no window but {self.port.width}, of one column")
         owners = ends if self.port.kind == "vector" else table.series_of(ends)
-        return Windows(self.core, self.inputs(x, table.static), window, ends, owners)
+        return SlidingWindows(self.core, self.inputs(x, table.static), window, ends, owners)
 
 
 def is_stepped(core: Core) -> bool:

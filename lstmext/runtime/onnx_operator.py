@@ -39,13 +39,13 @@ def onnx_lstm(
         axes = "batch_size, seq_length" if batch_first else "seq_length, batch_size"
         raise InputError(f"X has shape {x.shape}, but this layout and W need ({axes}, {layer.input_size})")
     steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
-    directions, hidden = len(layer.cells), layer.cells[0].hidden_size
+    directions, units = len(layer.cells), layer.cells[0].hidden_size
 
     def swapped(state: Array) -> Array:
         return np.ascontiguousarray(state.swapaxes(0, 1)) if batch_first else state
 
     def initial(name: str, value: ArrayLike | None) -> Array:
-        shape = (batch, directions, hidden) if batch_first else (directions, batch, hidden)
+        shape = (batch, directions, units) if batch_first else (directions, batch, units)
         state = np.zeros(shape, core.signature.dtype) if value is None else real_array(name, value, InputError)
         if state.shape != shape:
             raise InputError(f"{name} has shape {state.shape}, but this call needs {shape}")
@@ -59,5 +59,5 @@ def onnx_lstm(
     y, (h, c) = core.run(x, state, lengths=lengths)
     empty = np.full(batch, steps == 0) if lengths is None else lengths == 0
     h[:, empty] = c[:, empty] = 0  # as ONNX Runtime does
-    y = y.reshape(*x.shape[:2], directions, hidden)
+    y = y.reshape(*x.shape[:2], directions, units)
     return y if batch_first else np.ascontiguousarray(y.swapaxes(1, 2)), swapped(h), swapped(c)

@@ -18,7 +18,7 @@ from lstmext.runtime.core import Core
 from lstmext.runtime.feeding import is_stepped
 from lstmext.runtime.ragged import of_each
 from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence, is_frame
-from lstmext.runtime.windows import Windows
+from lstmext.runtime.windows import SlidingWindows
 
 OPTIONS = ("state", "lengths", "batch_first", "out", "workspace", "threads")
 MOST_CHANNELS = 8
@@ -121,7 +121,7 @@ def _of_windows(core: Core, xs: Sequence[Array], window: int, hop: int, options:
     if (steps := counts.pop()) < window:
         raise InputError(f"there are {steps} steps, which is too few for a window of {window}")
     ends, xs = np.arange(window - 1, steps, hop), [x if has else x[None] for x, has in zip(xs, timed, strict=True)]
-    windows = Windows(core, xs, window, ends, np.broadcast_to(0, ends.shape))
+    windows = SlidingWindows(core, xs, window, ends, np.broadcast_to(0, ends.shape))
     if "out" in options:
         outs = core.signature.each_out(options["out"], windows.layout)
     else:

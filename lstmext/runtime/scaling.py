@@ -27,7 +27,7 @@ class UnnamedFeatures(InputError):
     """A scaler can't be cut to the targets until the features have names."""
 
 
-def with_scaling(spec: Spec, x: Any, y: Any, is_narrow: bool = False, options: Options = NO_OPTIONS) -> Spec:
+def with_scaling(spec: Spec, x: Any, y: Any, is_quantised: bool = False, options: Options = NO_OPTIONS) -> Spec:
     """`spec` comes from `checks.prepare`, and so does the result. `options` may name the targets and the columns."""
     if x is None and y is None:
         return spec
@@ -49,13 +49,13 @@ def with_scaling(spec: Spec, x: Any, y: Any, is_narrow: bool = False, options: O
         after[number] += [] if scaler.order is None else [Select(scaler.order.argsort())]
         after[number].append(Scale(scaler.scale, shift=scaler.offset, is_scaler=True))
     scaled = replace(scaling.between_scalings(spec, before, after), columns=columns)
-    return prepare(scaled, _exact_type(scaled, is_narrow))
+    return prepare(scaled, _exact_type(scaled, is_quantised))
 
 
-def _exact_type(spec: Spec, is_narrow: bool) -> str | None:
+def _exact_type(spec: Spec, is_quantised: bool) -> str | None:
     """In float32, the changes of a value that lies far from zero are lost before its offset is taken from it."""
     ratio = scaling.largest_offset(spec)
-    if not (is_narrow or spec.precision):
+    if not (is_quantised or spec.precision):
         return "float64" if ratio > LARGEST_OFFSET_IN_FLOAT32 else None
     if ratio > scaling.ROUGH_IN_FLOAT32:
         raise InputError(

@@ -14,7 +14,7 @@ from lstmext.runtime.core import Core
 VALUES_IN_A_PIECE = 1 << 22  # enough rows to keep every core busy, in some 16 MB
 
 
-class Windows:
+class SlidingWindows:
     """`xs` has each input's steps, and the windows end at the steps `ends`, which rise.
 
     An input that is a vector has some rows instead, and `owners` says which of those each window takes.

@@ -15,7 +15,7 @@ import pandas as pd
 from lstmext.arrays import Array
 from lstmext.errors import InputError
 from lstmext.io.tables import columns, timeline
-from lstmext.io.tables.columns import Cells, Finder, Sheet
+from lstmext.io.tables.columns import Fields, Finder, Sheet
 from lstmext.io.tables.table import Table
 from lstmext.io.tables.timeline import KEEP_ORDER, Repeats, TimeColumns, Timeline
 from lstmext.options import Options
@@ -66,20 +66,20 @@ def table_of(sheet: Sheet, wanted: Wanted, may_sort: bool = True) -> Table:
     options, choice = wanted.options, choose(sheet, wanted)
     taken = {place for places in choice for place in places}
     time = timeline.time_columns(sheet, taken)
-    cells = sheet.cells(
+    fields = sheet.fields(
         {*choice.features, *choice.targets, *choice.static}, {*choice.ids, *(time.places if time else ())}
     )
-    if not len(cells.row_names):
+    if not len(fields.row_names):
         raise InputError("the table has no rows")
-    series, ids = _series_of(sheet, cells, choice.ids)
-    times = time and _timeline(time, sheet, cells, series, bool(options.keep_order), may_sort)
+    series, ids = _series_of(sheet, fields, choice.ids)
+    times = time and _timeline(time, sheet, fields, series, bool(options.keep_order), may_sort)
     if not (ids or options.keep_order or (time and time.kind in ("dates", "split", "count"))):
         _check_is_one_series(sheet, taken, may_sort)
     order = times.order if times else np.argsort(series, kind="stable")
     bounds = np.searchsorted(series[order], np.arange(series.max() + 2))
 
     def numbers(places: Sequence[int]) -> Array:
-        values = np.stack([cells.numbers[place][order] for place in places], axis=1)
+        values = np.stack([fields.numbers[place][order] for place in places], axis=1)
         return np.where(np.isfinite(values), values, np.nan)
 
     names = [sheet.columns[place].name for place in choice.features]
@@ -87,25 +87,25 @@ def table_of(sheet: Sheet, wanted: Wanted, may_sort: bool = True) -> Table:
         str(name): numbers([place])[:, 0] for name, place in zip(options.target or (), choice.targets, strict=True)
     }
     fed = [choice.features.index(place) if place in choice.features else None for place in choice.targets]
-    table = Table(numbers(choice.features), bounds, names, cells.row_names[order], times, ids, None, targets, fed)
+    table = Table(numbers(choice.features), bounds, names, fields.row_names[order], times, ids, None, targets, fed)
     _check_spellings(table)
     if choice.static:
         table = table._replace(static=_constant(table, numbers(choice.static), options.static or ()))
     return table._replace(values=_filled(table, options.fill)) if options.fill else table
 
 
-def _series_of(sheet: Sheet, cells: Cells, places: Sequence[int]) -> tuple[Array, dict[str, Array]]:
+def _series_of(sheet: Sheet, fields: Fields, places: Sequence[int]) -> tuple[Array, dict[str, Array]]:
     """Each row's series, numbered in the order of the ids, and each id's values. Ids that are numbers sort as such."""
-    series = np.zeros(len(cells.row_names), np.int64)
+    series = np.zeros(len(fields.row_names), np.int64)
     for place in places:
-        codes, distinct = cells.others[place].factorize()
+        codes, distinct = fields.others[place].factorize()
         if (codes < 0).any():
-            raise InputError(f"row {cells.row_names[codes.argmin()]} has no {sheet.columns[place].name}; fill it in")
+            raise InputError(f"row {fields.row_names[codes.argmin()]} has no {sheet.columns[place].name}; fill it in")
         texts, alike = np.unique(np.asarray(distinct.astype(str).str.normalize("NFC"), str), return_inverse=True)
         ranks = np.lexsort((texts, pd.to_numeric(texts.astype(object), errors="coerce"))).argsort()[alike]
         series = np.unique(series * len(distinct) + ranks[codes], return_inverse=True)[1]
     firsts = np.unique(series, return_index=True)[1] if places else series[:0]
-    return series, {sheet.columns[place].name: cells.others[place].to_numpy()[firsts] for place in places}
+    return series, {sheet.columns[place].name: fields.others[place].to_numpy()[firsts] for place in places}
 
 
 def _check_spellings(table: Table) -> None:
@@ -123,41 +123,42 @@ def _check_spellings(table: Table) -> None:
 
 
 def _timeline(
-    time: TimeColumns, sheet: Sheet, cells: Cells, series: Array, keeps_order: bool, may_sort: bool
+    time: TimeColumns, sheet: Sheet, fields: Fields, series: Array, keeps_order: bool, may_sort: bool
 ) -> Timeline | None:
-    if time.kind == "words" and not pd.MultiIndex.from_arrays([series, cells.others[time.main]]).is_unique:
+    if time.kind == "words" and not pd.MultiIndex.from_arrays([series, fields.others[time.main]]).is_unique:
         return None  # they are a kind of thing, and label no row
     try:
-        times = _by_any_column(time, sheet, cells, series, keeps_order)
+        times = _by_any_column(time, sheet, fields, series, keeps_order)
     except Repeats as repeats:
         others = [at for at, column in enumerate(sheet.columns) if at not in time.places and column.role != "empty"]
-        place = timeline.likely_id(sheet.columns, sheet.cells((), others), repeats.keys, series)
+        place = timeline.likely_id(sheet.columns, sheet.fields((), others), repeats.keys, series)
         if repeats.is_certain or (place is not None and sheet.columns[place].role == "text"):
             raise InputError(f"{repeats}. {_advice(sheet, place, bool(series.any()), may_sort)}") from None
-        return Timeline(time, sheet, cells, series, keeps_order=True)
+        return Timeline(time, sheet, fields, series, keeps_order=True)
     except InputError as error:
         raise error if may_sort else InputError(str(error).replace(f"; or {KEEP_ORDER}", "")) from None
     if not may_sort and (moved := np.flatnonzero(np.diff(times.order) < 0)).size:
+        row = fields.row_names[times.order[moved[0]]]
         raise InputError(
-            f"the rows are not in the order of their {times.name}, as at row {cells.row_names[times.order[moved[0]]]}. "
+            f"the rows are not in the order of their {times.name}, as at row {row}. "
             "Sort them from the oldest, or use lstmext.run_table, which does"
         )
     return times
 
 
-def _by_any_column(time: TimeColumns, sheet: Sheet, cells: Cells, series: Array, keeps_order: bool) -> Timeline:
-    """Of several columns of dates, one that the rows are sorted by is the one that they go by."""
+def _by_any_column(time: TimeColumns, sheet: Sheet, fields: Fields, series: Array, keeps_order: bool) -> Timeline:
+    """If several columns hold dates, prefer one by which the rows are already sorted."""
     for main in (time.main, *time.others) if time.others and not keeps_order else ():
         with suppress(InputError):
-            if (times := Timeline(time._replace(main=main), sheet, cells, series, keeps_order)).runs_one_way:
+            if (times := Timeline(time._replace(main=main), sheet, fields, series, keeps_order)).runs_one_way:
                 return times
-    return Timeline(time, sheet, cells, series, keeps_order)
+    return Timeline(time, sheet, fields, series, keeps_order)
 
 
 def _check_is_one_series(sheet: Sheet, taken: Collection[int], is_command: bool) -> None:
     """Without times that could repeat, only a column's name and its values show that there are several."""
     named = [at for at, column in enumerate(sheet.columns) if at not in taken and _ID.fullmatch(column.name)]
-    for place, texts in sheet.cells((), named).others.items() if named and sheet.has_names else ():
+    for place, texts in sheet.fields((), named).others.items() if named and sheet.has_names else ():
         if 1 < (count := texts.nunique()) <= len(texts) / 2:
             raise InputError(
                 f"column {sheet.columns[place].name} has {count} values. {_advice(sheet, place, False, is_command)}"

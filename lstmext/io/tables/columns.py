@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from lstmext.arrays import Array
 from lstmext.errors import InputError, listed
 
-Role = Literal["numbers", "dates", "times of day", "text", "index", "empty"]
+ColumnRole = Literal["numbers", "dates", "times of day", "text", "index", "empty"]
 
 _INDEX = re.compile(r"|index|unnamed: \d+(\.\d+)?", re.IGNORECASE)
 _DATES = re.compile(r"(.*[ _.])?(date|date[ _]?time|time[ _]?stamp)", re.IGNORECASE)
@@ -18,11 +18,11 @@ _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{
 
 class Column(NamedTuple):
     name: str  # its words in every row of the header, or a spreadsheet's letters
-    role: Role
+    role: ColumnRole
     aliases: tuple[str, ...] = ()  # such as its word in one row of the header
 
 
-class Cells(NamedTuple):
+class Fields(NamedTuple):
     """Some columns by their places, without the empty rows."""
 
     row_names: Any
@@ -37,16 +37,16 @@ class Sheet(Protocol):
     has_names: bool
     starts_with_a_count: bool  # it has no header, and its first column counts the rows
 
-    def cells(self, numbers: Collection[int], others: Collection[int]) -> Cells: ...
+    def fields(self, numbers: Collection[int], others: Collection[int]) -> Fields: ...
 
 
-def named_by(words: Sequence[Any], role: Role) -> Column:
-    """From its cells in the rows of the header."""
+def named_by(words: Sequence[Any], role: ColumnRole) -> Column:
+    """From its fields in the rows of the header."""
     texts = [text for word in words if (text := str(word))]
     return Column(" ".join(texts), role, (*texts, " ".join(texts[::-1])) if len(texts) > 1 else ())
 
 
-def role_of_numbers(name: str, sample: Sequence[str]) -> Role:
+def role_of_numbers(name: str, sample: Sequence[str]) -> ColumnRole:
     """Numbers that number the rows, or stand for dates, are no features unless they are asked for."""
     if _DATES.fullmatch(name) or (sample and all(map(_COMPACT_DATE.fullmatch, sample))):
         return "dates"
@@ -83,7 +83,7 @@ class Finder:
         return places[0]
 
 
-def with_role(columns: Sequence[Column], *roles: Role) -> list[int]:
+def with_role(columns: Sequence[Column], *roles: ColumnRole) -> list[int]:
     return [place for place, column in enumerate(columns) if column.role in roles]
 
 

@@ -32,25 +32,25 @@ _MONTHS = (MONTH_AND_YEAR, "%b %Y", "%Y %b", "%Y-%b", "%m/%Y", "%m-%Y", "%Y/%m")
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
-class Reading(NamedTuple):
+class ParsedDates(NamedTuple):
     moments: Array  # datetime64, in UTC if the dates have zones; or numbers, such as seconds since 1970
     form: str | None = None  # in which they were written, if they were text
 
 
-def readings(labels: Any) -> list[Reading]:
+def readings(labels: Any) -> list[ParsedDates]:
     """Each way in which all of a Series can be read."""
     if isinstance(labels.dtype, pd.PeriodDtype):
-        return [Reading(labels.dt.to_timestamp().to_numpy())]
+        return [ParsedDates(labels.dt.to_timestamp().to_numpy())]
     if labels.dtype.kind == "m":
-        return [Reading(labels.dt.total_seconds().to_numpy())]
+        return [ParsedDates(labels.dt.total_seconds().to_numpy())]
     if labels.dtype.kind == "M":
-        return [Reading(_in_utc(labels))]
+        return [ParsedDates(_in_utc(labels))]
     texts, found = _in_usual_words(labels if isinstance(labels.iloc[0], str) else labels.astype(str)), []
     for form in forms_of(texts.iloc[0]):
         with suppress(ValueError, OverflowError):
-            found.append(Reading(_parsed(texts, form), form))
+            found.append(ParsedDates(_parsed(texts, form), form))
     with suppress(ValueError, TypeError):
-        return found or [Reading(pd.to_numeric(labels).to_numpy())]
+        return found or [ParsedDates(pd.to_numeric(labels).to_numpy())]
     return []
 
 

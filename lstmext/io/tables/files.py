@@ -13,8 +13,8 @@ from lstmext.errors import InputError, listed
 from lstmext.io.extras import require
 from lstmext.io.files import blaming_the_file, check_archive, check_start
 from lstmext.io.tables import SPACED_SUFFIXES
-from lstmext.io.tables.cells import Mark
 from lstmext.io.tables.columns import Sheet
+from lstmext.io.tables.fields import Mark
 from lstmext.io.tables.frames import FrameSheet
 from lstmext.io.tables.text import TextSheet
 
@@ -70,16 +70,18 @@ def _workbook(file: IO[bytes], decimal: Mark | None) -> str:
         raise InputError(f"the workbook has numbers on the sheets {listed(tables)}; save the one to use by itself")
     sheet = sheets[next(iter(tables or sheets))]
     if decimal == ",":  # or the point in a true number would be read as marking thousands
-        sheet = sheet.map(lambda cell: str(cell).replace(".", ",") if _is_number(cell) else cell)
+        sheet = sheet.map(lambda field: str(field).replace(".", ",") if _is_number(field) else field)
     return str(sheet.apply(_without_midnights).to_csv(header=False, index=False))
 
 
-def _is_number(cell: object) -> bool:
-    return isinstance(cell, int | float)
+def _is_number(field: object) -> bool:
+    return isinstance(field, int | float)
 
 
 def _without_midnights(column: Any) -> Any:
     """A workbook keeps a date as its midnight."""
-    if any(isinstance(cell, datetime.datetime) and cell.time() != datetime.time() for cell in column):
+    if any(isinstance(field, datetime.datetime) and field.time() != datetime.time() for field in column):
         return column
-    return pd.Series([cell.date() if isinstance(cell, datetime.datetime) else cell for cell in column], dtype=object)
+    return pd.Series(
+        [field.date() if isinstance(field, datetime.datetime) else field for field in column], dtype=object
+    )

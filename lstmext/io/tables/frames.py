@@ -10,8 +10,8 @@ import pandas as pd
 
 from lstmext.arrays import Array
 from lstmext.errors import InputError
-from lstmext.io.tables import cells
-from lstmext.io.tables.columns import Cells, Column, Role, named_by, role_of_numbers
+from lstmext.io.tables import fields
+from lstmext.io.tables.columns import Column, ColumnRole, Fields, named_by, role_of_numbers
 
 ROWS_IN_A_SAMPLE = 50
 
@@ -34,9 +34,9 @@ class FrameSheet:
             column = _column(level.head(ROWS_IN_A_SAMPLE))
             self.columns.append(column._replace(role="index") if column.role == "numbers" else column)
 
-    def cells(self, numbers: Collection[int], others: Collection[int]) -> Cells:
+    def fields(self, numbers: Collection[int], others: Collection[int]) -> Fields:
         values = {place: self._numbers(place) for place in numbers}
-        return Cells(self._frame.index, values, {place: self._series(place) for place in others})
+        return Fields(self._frame.index, values, {place: self._series(place) for place in others})
 
     def _series(self, place: int) -> Any:
         own = self._frame.shape[1]
@@ -49,11 +49,11 @@ class FrameSheet:
         if pd.api.types.is_numeric_dtype(series):
             return np.asarray(series.to_numpy(np.float64, na_value=np.nan))
         texts = series.astype(object)
-        if any("," in str(cell) for cell in texts.unique()):
+        if any("," in str(field) for field in texts.unique()):
             raise InputError(
                 f"column {name} holds text with commas, which may mark decimals or thousands; make it numbers"
             )
-        return cells.numbers_in(texts, ".", name, self._frame.index)
+        return fields.numbers_in(texts, ".", name, self._frame.index)
 
 
 def _column(sample: Any) -> Column:
@@ -61,13 +61,13 @@ def _column(sample: Any) -> Column:
     name, role = " ".join(map(str, words)), _role_by_type(sample)
     if role is None:
         texts = [str(value).strip() for value in sample.dropna()]
-        role = cells.role_of(name, cells.usual_kind(map(cells.kind_of, texts)), texts)
+        role = fields.role_of(name, fields.usual_kind(map(fields.kind_of, texts)), texts)
     elif role == "numbers":
         role = role_of_numbers(name, list(map(str, sample.tolist())))
     return named_by(words, role)
 
 
-def _role_by_type(sample: Any) -> Role | None:
+def _role_by_type(sample: Any) -> ColumnRole | None:
     if sample.dtype.kind in "mM" or isinstance(sample.dtype, pd.PeriodDtype):
         return "dates"
     return "numbers" if pd.api.types.is_numeric_dtype(sample) else None

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lstmext.errors import InputError
-from lstmext.io.tables.cells import Kind, kind_of, role_of, usual_kind
 from lstmext.io.tables.columns import Column, named_by
+from lstmext.io.tables.fields import FieldKind, kind_of, role_of, usual_kind
 
 VALUES = ("number", "date")
 _NAMES_TIME = re.compile("date|time", re.IGNORECASE)
@@ -19,7 +19,7 @@ _UNIT_OF_TIME = re.compile("(date|time|period|year|quarter|month|week|day|hour)s
 
 class Row(NamedTuple):
     number: int  # as a spreadsheet counts, from 1 and with the empty ones
-    cells: list[str]
+    fields: list[str]
     offset: int = 0  # where its text starts
 
 
@@ -36,8 +36,8 @@ def separator_of(lines: Sequence[str], separators: str) -> str:
 
     def misfit(separator: str) -> tuple[int, int]:
         rows = [row for row in csv.reader(lines, delimiter=separator, skipinitialspace=True) if row]
-        cells = (cell.strip() for row in rows for cell in row)
-        text = sum(len(cell) for cell in cells if kind_of(cell) != "number")
+        fields = (field.strip() for row in rows for field in row)
+        text = sum(len(field) for field in fields if kind_of(field) != "number")
         return text, len(rows) - max(Counter(map(len, rows)).values(), default=0)
 
     best = min(separators, key=misfit)
@@ -46,31 +46,31 @@ def separator_of(lines: Sequence[str], separators: str) -> str:
 
 def heading_of(rows: Sequence[Row]) -> Heading:
     """`rows` are the first that are not empty."""
-    width = max(len(row.cells) for row in rows)
-    cells = [row.cells + [""] * (width - len(row.cells)) for row in rows]
-    kinds = [[kind_of(cell) for cell in row] for row in cells]
+    width = max(len(row.fields) for row in rows)
+    fields = [row.fields + [""] * (width - len(row.fields)) for row in rows]
+    kinds = [[kind_of(field) for field in row] for row in fields]
     with_values = [row for row in kinds if any(kind in VALUES for kind in row)]
     if not with_values:
         raise InputError(
             "it holds no rows of numbers; columns must be parted by commas, semicolons or tabs, or in a .txt by spaces"
         )
     usual = [usual_kind(column) for column in zip(*with_values, strict=True)]
-    header, start = _header_and_start(cells, kinds, usual)
+    header, start = _header_and_start(fields, kinds, usual)
 
-    body = cells[start:]
+    body = fields[start:]
     if not body:
         raise InputError("it has a header, but no rows of numbers")
     if not header and (_is_numbering(body, usual) or _are_names(body, usual, rows[start].number)):
         header, start, body = [start], start + 1, body[1:]
-    names = [cells[at] for at in header]
-    lacks_a_name = names and len(rows[header[-1]].cells) == width - 1 and any(row[-1] for row in body)
+    names = [fields[at] for at in header]
+    lacks_a_name = names and len(rows[header[-1]].fields) == width - 1 and any(row[-1] for row in body)
     if lacks_a_name and counts_rows([row[0] for row in body]):
-        names = [["", *row[:-1]] for row in names]  # R gives the row numbers no cell in the header
+        names = [["", *row[:-1]] for row in names]  # R gives the row numbers no field in the header
     columns = list(_columns(names, usual, body))
     return Heading(start, columns[: _width(rows[start:], columns, bool(names))], bool(names))
 
 
-def _columns(names: list[list[str]], usual: list[Kind], body: list[list[str]]) -> Iterator[Column]:
+def _columns(names: list[list[str]], usual: list[FieldKind], body: list[list[str]]) -> Iterator[Column]:
     for place, (kind, words) in enumerate(zip(usual, _words_by_column(names, len(usual)), strict=True)):
         if kind == "date":  # above the dates, words such as Price and Ticker name the header's rows, and not the column
             words = [word for word in words if _NAMES_TIME.match(word)][:1] or words
@@ -79,7 +79,7 @@ def _columns(names: list[list[str]], usual: list[Kind], body: list[list[str]]) -
 
 
 def _words_by_column(names: list[list[str]], width: int) -> list[list[str]]:
-    """A spreadsheet saves a cell that spans several columns in the first alone, and the names below it then repeat."""
+    """A spreadsheet saves a field that spans several columns in the first alone, and the names below it then repeat."""
     lowest = [name for name in names[-1] if name] if names else []
     for row in names[:-1] if len(set(lowest)) < len(lowest) else ():
         for place in range(1, width):
@@ -87,26 +87,28 @@ def _words_by_column(names: list[list[str]], width: int) -> list[list[str]]:
     return [[row[place] for row in names if row[place]] for place in range(width)]
 
 
-def _header_and_start(cells: list[list[str]], kinds: list[list[Kind]], usual: list[Kind]) -> tuple[list[int], int]:
+def _header_and_start(
+    fields: list[list[str]], kinds: list[list[FieldKind]], usual: list[FieldKind]
+) -> tuple[list[int], int]:
     """Find the header's rows and the first row of data. A damaged row of data stays, so that it is refused later."""
     valued = [place for place, kind in enumerate(usual) if kind in VALUES]
     is_text = _text_above_the_data(kinds, usual, valued)
-    named = [at for at, text in enumerate(is_text) if text and _names_columns(cells[at], usual)]
+    named = [at for at, text in enumerate(is_text) if text and _names_columns(fields[at], usual)]
     if not named:
         start = [*is_text, False].index(False)
-        return ([start], start + 1) if _names_time(cells[start], kinds[start], usual) else ([], start)
+        return ([start], start + 1) if _names_time(fields[start], kinds[start], usual) else ([], start)
     top = start = named[-1]
     while top - 1 in named:
         top -= 1
-    while start < len(is_text) and is_text[start] and any(cells[start][place] for place in valued):
+    while start < len(is_text) and is_text[start] and any(fields[start][place] for place in valued):
         start += 1
     # A row of units may have only dashes.
-    while start < len(is_text) and not cells[start][0] and set(cells[start]) <= {"", "-"}:
+    while start < len(is_text) and not fields[start][0] and set(fields[start]) <= {"", "-"}:
         start += 1
-    return [at for at in range(top, start) if set(cells[at]) - {"", "-"}], start
+    return [at for at in range(top, start) if set(fields[at]) - {"", "-"}], start
 
 
-def _text_above_the_data(kinds: list[list[Kind]], usual: list[Kind], valued: list[int]) -> list[bool]:
+def _text_above_the_data(kinds: list[list[FieldKind]], usual: list[FieldKind], valued: list[int]) -> list[bool]:
     """For each row above the first typical row of data, return whether it holds words instead of values."""
     fits = [sum(row[place] == usual[place] for place in valued) for row in kinds]
     typical = sorted(fits)[len(fits) // 2] or max(fits)
@@ -115,30 +117,30 @@ def _text_above_the_data(kinds: list[list[Kind]], usual: list[Kind], valued: lis
     return [not fits[at] and "word" in kinds[at] and not only_gaps[at] for at in range(first_typical)]
 
 
-def _names_columns(row: list[str], usual: list[Kind]) -> bool:
+def _names_columns(row: list[str], usual: list[FieldKind]) -> bool:
     is_title = len(usual) > 1 and not any(row[1:])
-    above_numbers = [cell for cell, kind in zip(row, usual, strict=True) if kind == "number"]
+    above_numbers = [field for field, kind in zip(row, usual, strict=True) if kind == "number"]
     return not is_title and 2 * sum(map(bool, above_numbers)) >= len(above_numbers)
 
 
-def _names_time(row: list[str], kinds: list[Kind], usual: list[Kind]) -> bool:
+def _names_time(row: list[str], kinds: list[FieldKind], usual: list[FieldKind]) -> bool:
     """A header whose names are numbers, such as years, still shows itself by a word above the dates."""
     above_dates = {kind for kind, below in zip(kinds, usual, strict=True) if below == "date"}
     return bool(above_dates & {"word", "blank"} or (usual[0] == "word" and _UNIT_OF_TIME.fullmatch(row[0])))
 
 
-def _is_numbering(body: list[list[str]], usual: list[Kind]) -> bool:
+def _is_numbering(body: list[list[str]], usual: list[FieldKind]) -> bool:
     """pandas calls columns 0, 1, 2 unless it is told otherwise. A lone 0 may as well be a value."""
     first = (
-        body[0][1:] if not body[0][0] else [cell for cell, kind in zip(body[0], usual, strict=True) if kind != "word"]
+        body[0][1:] if not body[0][0] else [field for field, kind in zip(body[0], usual, strict=True) if kind != "word"]
     )
-    others_are_whole = all(cell.isdecimal() or not cell for row in body[1:] for cell in row)
+    others_are_whole = all(field.isdecimal() or not field for row in body[1:] for field in row)
     if first != [str(place) for place in range(len(first))] or len(body) < 2:
         return False
     return not body[0][0] or (len(body[0]) > 1 and not others_are_whole)
 
 
-def _are_names(body: list[list[str]], usual: list[Kind], number: int) -> bool:
+def _are_names(body: list[list[str]], usual: list[FieldKind], number: int) -> bool:
     """Names can be numbers, such as years or wavelengths. They show as whole ones above none that are."""
     numeric = [place for place, kind in enumerate(usual) if kind == "number"]
     named = [place for place in numeric if kind_of(body[0][place]) == "number"]
@@ -156,14 +158,14 @@ def _are_names(body: list[list[str]], usual: list[Kind], number: int) -> bool:
 
 
 def _width(body: Sequence[Row], columns: list[Column], has_names: bool) -> int:
-    """Past this, a cell has no column. It would mean that the row's other cells have moved."""
+    """Past this, a field has no column. It would mean that the row's other fields have moved."""
     if has_names:
         return max(place + 1 for place, column in enumerate(columns) if column.name or not place)
-    return Counter(len(row.cells) for row in body).most_common(1)[0][0]
+    return Counter(len(row.fields) for row in body).most_common(1)[0][0]
 
 
-def counts_rows(cells: list[str]) -> bool:
-    return len(cells) > 1 and any(cells == [str(first + at) for at in range(len(cells))] for first in (0, 1))
+def counts_rows(fields: list[str]) -> bool:
+    return len(fields) > 1 and any(fields == [str(first + at) for at in range(len(fields))] for first in (0, 1))
 
 
 def _letters(place: int) -> str:

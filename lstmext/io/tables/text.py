@@ -15,12 +15,12 @@ import pandas as pd
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import InputError, warn
-from lstmext.io.tables import cells
-from lstmext.io.tables.cells import Mark, shown
-from lstmext.io.tables.columns import Cells, with_role
+from lstmext.io.tables import fields
+from lstmext.io.tables.columns import Fields, with_role
+from lstmext.io.tables.fields import Mark, shown
 from lstmext.io.tables.heading import VALUES, Row, counts_rows, heading_of, separator_of
 
-MOST_ROWS_IN_THE_HEAD, FEWEST_ROWS_IN_THE_HEAD, CELLS_IN_THE_HEAD = 200, 12, 20_000  # which show the layout
+MOST_ROWS_IN_THE_HEAD, FEWEST_ROWS_IN_THE_HEAD, FIELDS_IN_THE_HEAD = 200, 12, 20_000  # which show the layout
 MOST_CLOSING_ROWS = 8
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\b.*", re.IGNORECASE)
 _USUAL_GAPS = ["", "NA", "N/A", "NaN", "nan", "null"]  # with any other, a column takes the slower way
@@ -33,14 +33,14 @@ class TextSheet:
         csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_LINE))
         data = text.replace("\r\n", "\n").replace("\r", "\n").encode()
         lines = [line[:1000].decode(errors="ignore") for line in islice(filter(bytes.strip, io.BytesIO(data)), 60)]
-        is_one_column = decimal == "," and all("," in cells.marks_of(line.strip()) for line in lines)
+        is_one_column = decimal == "," and all("," in fields.marks_of(line.strip()) for line in lines)
         self._separator = "\t" if is_one_column or not lines else separator_of(lines, separators)
         self._decimal = decimal
 
         head = self._head_of(data)
         header_rows, self.columns, self.has_names = heading_of(head)
         self._sample, self._first = head[header_rows:], head[header_rows].number
-        self.starts_with_a_count = not self.has_names and counts_rows([row.cells[0] for row in self._sample])
+        self.starts_with_a_count = not self.has_names and counts_rows([row.fields[0] for row in self._sample])
         self._body = self._without_closing_rows(data[head[header_rows].offset :].rstrip(b"\n"), path)
 
     def _rows(self, data: bytes) -> Iterator[Row]:
@@ -54,7 +54,7 @@ class TextSheet:
         try:
             reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
             for number, row in enumerate(reader, 1):
-                yield Row(number, [cell.strip() for cell in row], offset)
+                yield Row(number, [field.strip() for field in row], offset)
                 offset = file.tell()
         except csv.Error as cause:
             raise InputError(_OPEN_QUOTE.format(cause)) from cause
@@ -63,7 +63,7 @@ class TextSheet:
         head: list[Row] = []
         for row in filter(_is_a_step, self._rows(data)):
             head.append(row)
-            is_enough = len(head) >= FEWEST_ROWS_IN_THE_HEAD and len(head) * len(row.cells) > CELLS_IN_THE_HEAD
+            is_enough = len(head) >= FEWEST_ROWS_IN_THE_HEAD and len(head) * len(row.fields) > FIELDS_IN_THE_HEAD
             if is_enough or len(head) == MOST_ROWS_IN_THE_HEAD:
                 break
         if not head:
@@ -71,7 +71,7 @@ class TextSheet:
         return head
 
     def _without_closing_rows(self, body: bytes, path: str) -> bytes:
-        """A total, or a note in the first cell, is no step if no step follows it."""
+        """A total, or a note in the first field, is no step if no step follows it."""
         end, closing = len(body), list[Row]()
         while len(self.columns) > 1 and len(closing) < MOST_CLOSING_ROWS and (start := body.rfind(b"\n", 0, end)) > 0:
             line = body[start + 1 : end]
@@ -82,27 +82,27 @@ class TextSheet:
             closing += [row._replace(number=self._first + body.count(b"\n", 0, end))] if _is_a_step(row) else []
             end = start
         for row in reversed(closing):
-            warn(f"{path}: row {row.number}, {shown(row.cells[0])}, was left out as a total or a note")
+            warn(f"{path}: row {row.number}, {shown(row.fields[0])}, was left out as a total or a note")
         return body[:end]
 
     def _closes(self, row: Row) -> bool:
-        first, has_label = row.cells[0], self.columns[0].role == "text"  # then a lone word is a step with gaps
-        is_note = not has_label and not any(row.cells[1:]) and cells.kind_of(first) not in (*VALUES, "gap")
-        is_dated = any(cells.kind_of(cell) == "date" for cell in row.cells[1:])  # so it is of a series called Total
+        first, has_label = row.fields[0], self.columns[0].role == "text"  # then a lone word is a step with gaps
+        is_note = not has_label and not any(row.fields[1:]) and fields.kind_of(first) not in (*VALUES, "gap")
+        is_dated = any(fields.kind_of(field) == "date" for field in row.fields[1:])  # so it is of a series called Total
         return not first[:1].isdigit() and not is_dated and bool(is_note or _SUMMARY.fullmatch(first))
 
     def _check_last(self, row: Row, number: int) -> None:
         """A total may go by any word, or by none."""
-        usual = {cells.kind_of(one.cells[0]) for one in self._sample if one.number < number}
-        kind = cells.kind_of(row.cells[0]) if row.cells else None
+        usual = {fields.kind_of(one.fields[0]) for one in self._sample if one.number < number}
+        kind = fields.kind_of(row.fields[0]) if row.fields else None
         is_gap = usual == {"number"} and kind in ("blank", "gap")
         if len(usual) == 1 and kind and kind not in usual and not is_gap:
             raise InputError(
-                f"row {number} begins with {shown(row.cells[0])}, unlike the others. Remove it if it is a total or a "
+                f"row {number} begins with {shown(row.fields[0])}, unlike the others. Remove it if it is a total or a "
                 "note, and otherwise make its first cell like theirs"
             )
 
-    def cells(self, numbers: Collection[int], others: Collection[int]) -> Cells:
+    def fields(self, numbers: Collection[int], others: Collection[int]) -> Fields:
         marks = {place: self._known_mark(place) for place in numbers}
         mark: Mark = next(filter(None, marks.values()), ".")
         plain = [place for place in numbers if marks[place] == mark and place not in others]
@@ -117,13 +117,13 @@ class TextSheet:
             place: frame[place].to_numpy() if place in plain else self._spelled(frame[place], place, rows)
             for place in numbers
         }
-        return Cells(rows, values, {at: frame[at].str.strip() for at in others})
+        return Fields(rows, values, {at: frame[at].str.strip() for at in others})
 
     def _parsed(self, places: set[int], plain: list[int], mark: Mark) -> Any:
         """The index counts the rows from the first step. Columns that are not `plain` numbers stay text."""
         width = len(self.columns)
         last = max(with_role(self.columns, "numbers", "dates"), default=0)
-        # pandas neither fills nor counts the cells that it does not keep, so one more column catches a row's excess.
+        # pandas neither fills nor counts the fields that it does not keep, so one more column catches a row's excess.
         header = self._separator.join(map(str, range(width + 1))).encode()
         kept = sorted({*places, last, width})
         try:
@@ -147,7 +147,7 @@ class TextSheet:
         return frame if is_regular else frame[self._steps_among(self._rows(self._body), last, len(frame))]
 
     def _steps_among(self, rows: Iterable[Row], last: int, count: int) -> Array:
-        """Which rows are not empty. In one with too few or too many cells, some may have moved."""
+        """Which rows are not empty. In one with too few or too many fields, some may have moved."""
         width, are_steps = len(self.columns), np.zeros(count, bool)
         for number, row, _ in filter(_is_a_step, rows):
             is_short = len(row) <= last and (len(row) > 1 or self.columns[0].role == "numbers")
@@ -162,26 +162,26 @@ class TextSheet:
         return are_steps
 
     def _known_mark(self, place: int) -> Mark | None:
-        """As far as the column's first cells tell. Between commas, a number with another mark has quotes."""
-        sample = (cell for row in self._sample for cell in row.cells[place : place + 1])
-        return self._decimal or next(iter(cells.telling_marks(sample)), "." if self._separator == "," else None)
+        """As far as the column's first fields tell. Between commas, a number with another mark has quotes."""
+        sample = (field for row in self._sample for field in row.fields[place : place + 1])
+        return self._decimal or next(iter(fields.telling_marks(sample)), "." if self._separator == "," else None)
 
     def _spelled(self, texts: Any, place: int, rows: Array) -> Array:
         name = self.columns[place].name
-        distinct = [cell.strip() for cell in texts.dropna().unique()]
-        mark = self._decimal or next(iter(cells.telling_marks(distinct)), None) or self._likely_mark(distinct, name)
-        return cells.numbers_in(texts, mark, name, rows)
+        distinct = [field.strip() for field in texts.dropna().unique()]
+        mark = self._decimal or next(iter(fields.telling_marks(distinct)), None) or self._likely_mark(distinct, name)
+        return fields.numbers_in(texts, mark, name, rows)
 
     def _likely_mark(self, column: list[str], name: str) -> Mark:
         """For a column that has only such numbers as 1,234 and 1.234."""
         numeric = with_role(self.columns, "numbers")
-        sample = (cell for row in self._sample for place in numeric for cell in row.cells[place : place + 1])
-        if len(usual := set(cells.telling_marks(sample))) == 1:
+        sample = (field for row in self._sample for place in numeric for field in row.fields[place : place + 1])
+        if len(usual := set(fields.telling_marks(sample))) == 1:
             return usual.pop()
         with_comma, with_point = (
-            next((cell for cell in column if mark in cell and cells.marks_of(cell)), "") for mark in ",."
+            next((field for field in column if mark in field and fields.marks_of(field)), "") for mark in ",."
         )
-        like_counts = any(len(cell) == 3 and cell.isdecimal() for cell in column)  # as 1.234 is among such as 987
+        like_counts = any(len(field) == 3 and field.isdecimal() for field in column)  # as 1.234 is among such as 987
         if with_comma and not with_point and self._separator == ";":
             return ","  # which is why such a file has semicolons
         if with_comma or (with_point and (self._separator == ";" or (like_counts and self._separator != ","))):
@@ -194,4 +194,4 @@ class TextSheet:
 
 def _is_a_step(row: Row) -> bool:
     """Rather than empty. A lone "" is how a gap is written in a table of one column."""
-    return any(row.cells) or row.cells == [""]
+    return any(row.fields) or row.fields == [""]

@@ -13,9 +13,9 @@ import pandas as pd
 from lstmext.arrays import Array
 from lstmext.errors import InputError
 from lstmext.io.tables import dates, future
-from lstmext.io.tables.cells import shown
-from lstmext.io.tables.columns import Cells, Column, Sheet, folded, with_role
-from lstmext.io.tables.dates import Reading
+from lstmext.io.tables.columns import Column, Fields, Sheet, folded, with_role
+from lstmext.io.tables.dates import ParsedDates
+from lstmext.io.tables.fields import shown
 
 KEEP_ORDER = "--keep-order takes the rows as they stand"
 _DAY_UNITS = {"year": "yr", "quarter": "qtr", "month": "mo|mon|mnth", "week": "wk", "doy": "day ?of ?year", "day": "dy"}
@@ -31,11 +31,11 @@ _ROUND = re.compile(r"(quarter|month|week|day|hour|minute|second)s?( ?[(\[].*)?"
 _MONTHS = {name.lower(): number for number, name in enumerate(calendar.month_abbr)}
 
 # A date or a count gives the rows their order. A round, such as the hour alone, and words only label them.
-Kind = Literal["dates", "split", "count", "round", "words"]
+TimeKind = Literal["dates", "split", "count", "round", "words"]
 
 
 class TimeColumns(NamedTuple):
-    kind: Kind
+    kind: TimeKind
     main: int
     parts: Mapping[str, int] = {}  # the year, the month and so on; or a "time" of day
     others: Sequence[int] = ()  # further columns of dates
@@ -66,7 +66,7 @@ def _without_dates(
 ) -> TimeColumns | None:
     """Find the column that best counts or labels the rows. `times` are the columns that hold times of day."""
     numbers = [(at, name) for at, name in named if at not in taken and sheet.columns[at].role in ("numbers", "index")]
-    candidates: dict[Kind, list[int]] = {
+    candidates: dict[TimeKind, list[int]] = {
         "count": [place for place, name in numbers if _COUNT.fullmatch(name) and name != "index"],
         "round": times + [place for place, name in numbers if _ROUND.fullmatch(name)],
         "words": [place for place in with_role(sheet.columns, "text") if place not in taken],
@@ -84,11 +84,11 @@ class Repeats(InputError):
 class Timeline:
     """The rows' labels and moments, in `order`. `series` numbers each row's series, in the table's own order."""
 
-    def __init__(self, found: TimeColumns, sheet: Sheet, cells: Cells, series: Array, keeps_order: bool) -> None:
-        self._found, self._cells, self._series, self._columns = found, cells, series, sheet.columns
+    def __init__(self, found: TimeColumns, sheet: Sheet, fields: Fields, series: Array, keeps_order: bool) -> None:
+        self._found, self._cells, self._series, self._columns = found, fields, series, sheet.columns
         self.name = "Date" if found.kind == "split" else sheet.columns[found.main].name * sheet.has_names
         self.name = self.name or ("date" if found.kind == "dates" else "label")
-        self._texts = cells.others[found.main]
+        self._texts = fields.others[found.main]
         self._form: str | None = None
         self._ahead: dict[tuple[bytes, int, bool], tuple[Array, Array] | None] = {}
         self.moments: Array | None = None
@@ -130,10 +130,10 @@ class Timeline:
                 f"column {self.name} seems to count time, but it goes up and down. Sort the rows; or {KEEP_ORDER}"
             )
 
-    def _of_main(self) -> list[Reading]:
+    def _of_main(self) -> list[ParsedDates]:
         texts = self._texts
         if self._columns[self._found.main].role == "times of day":
-            return [Reading(self._clock(self._found.main) / np.timedelta64(1, "s"))]
+            return [ParsedDates(self._clock(self._found.main) / np.timedelta64(1, "s"))]
         if texts.isna().any() or not (found := dates.readings(texts)):
             wrong = int(texts.isna().argmax()) if texts.isna().any() else dates.first_unreadable(texts)
             problem = (
@@ -159,7 +159,7 @@ class Timeline:
             )
         return numbers
 
-    def _of_parts(self) -> Reading:
+    def _of_parts(self) -> ParsedDates:
         """A year that starts in another month than January, as a fiscal one does, is moved so that its months rise."""
         known, year = self._found.parts, self._part("year")
         year = year if (year > 99).any() else pd.Series(dates.full_years(year.to_numpy()), year.index)
@@ -179,9 +179,9 @@ class Timeline:
             row = self._cells.row_names[moments.isna().argmax()]
             raise InputError(f"the year, month and day of row {row} are no date. Correct them; or {KEEP_ORDER}")
         self._texts = moments.astype(str)
-        return Reading(moments.to_numpy(), dates.ISO)
+        return ParsedDates(moments.to_numpy(), dates.ISO)
 
-    def _with_clock(self, readings: list[Reading]) -> list[Reading]:
+    def _with_clock(self, readings: list[ParsedDates]) -> list[ParsedDates]:
         """Where the dates alone repeat, other columns may have the time of day."""
         parts, days = self._found.parts, readings[0].moments
         clock = np.zeros(len(days), "m8[s]")
@@ -190,7 +190,7 @@ class Timeline:
                 clock = clock + (self._clock(parts[unit]) if unit == "time" else self._spans(unit))
         if not clock.any():
             return readings
-        readings, _ = self._likeliest([Reading(one.moments + clock, dates.ISO) for one in readings])
+        readings, _ = self._likeliest([ParsedDates(one.moments + clock, dates.ISO) for one in readings])
         self._texts = (
             self._texts.astype(str) + " " + pd.Series(np.datetime64("2000-01-01") + clock).dt.strftime("%H:%M:%S")
         )
@@ -212,7 +212,7 @@ class Timeline:
             numbers, unit = numbers // 100 * 60 + numbers % 100, "minute"
         return np.asarray(pd.to_timedelta(numbers, unit=unit).to_numpy())
 
-    def _likeliest(self, readings: list[Reading]) -> tuple[list[Reading], list[Array]]:
+    def _likeliest(self, readings: list[ParsedDates]) -> tuple[list[ParsedDates], list[Array]]:
         """Of such as 01/02/2024, those that keep a pace, and then those that run one way. Also each one's order."""
         pairs = [(reading, self._sorted(reading.moments)) for reading in readings]
         if len(pairs) > 1:
@@ -261,10 +261,10 @@ class Timeline:
         return self._ahead[key]
 
 
-def likely_id(columns: Sequence[Column], cells: Cells, keys: Array, series: Array) -> int | None:
+def likely_id(columns: Sequence[Column], fields: Fields, keys: Array, series: Array) -> int | None:
     """The place of a column that parts the rows with one time, and has few values itself."""
     times, ranks = pd.factorize(keys)[0] * (series.max() + 1) + series, {}
-    for place, texts in cells.others.items():
+    for place, texts in fields.others.items():
         codes, distinct = texts.factorize()
         if _OF_TIME.fullmatch(folded(columns[place].name)):
             continue

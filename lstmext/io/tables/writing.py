@@ -32,7 +32,7 @@ def write_csv(file: IO[bytes], name: str, frames: Iterable[Any]) -> None:
             file.write(header.getvalue().encode())
         columns, quoting = [], "none"
         for _, column in frame.items():
-            if column.dtype.kind in "fiu":  # in a lone column, an empty cell would be an empty line
+            if column.dtype.kind in "fiu":  # in a lone column, an empty field would be an empty line
                 columns.append(pa.array(column.to_numpy(), from_pandas=frame.shape[1] > 1))
                 continue
             texts = pa.array(column.astype(str).where(column.notna()), pa.large_string(), from_pandas=True)
@@ -44,9 +44,9 @@ def write_csv(file: IO[bytes], name: str, frames: Iterable[Any]) -> None:
         file.write(text.getvalue())
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that begins like a formula, and would start a row at a bare carriage return."""
-    if not isinstance(cell, str):
-        return cell
-    cell = cell.replace("\r\n", "\n").replace("\r", "\n")
-    return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
+def _as_text(field: Any) -> Any:
+    """A spreadsheet would run a field that begins like a formula, and would start a row at a bare carriage return."""
+    if not isinstance(field, str):
+        return field
+    field = field.replace("\r\n", "\n").replace("\r", "\n")
+    return f"'{field}" if _FORMULA.match(field) and not _PLAIN_NUMBER.fullmatch(field) else field

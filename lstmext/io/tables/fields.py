@@ -1,4 +1,4 @@
-"""What the text of a cell is: a number in one spelling or another, a date, a gap or a word."""
+"""What the text of a field is: a number in one spelling or another, a date, a gap or a word."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import InputError
-from lstmext.io.tables.columns import Role, role_of_numbers
+from lstmext.io.tables.columns import ColumnRole, role_of_numbers
 
 Mark = Literal[".", ","]  # the decimal one
-Kind = Literal["blank", "gap", "number", "date", "word"]
+FieldKind = Literal["blank", "gap", "number", "date", "word"]
 
 _SPACES = " '\u2019\u00a0\u202f\u2009"  # which group thousands beside either mark
 _CURRENCIES = "$€£¥₹"
@@ -45,62 +45,62 @@ _TO_PLAIN = {
 }
 
 
-def marks_of(cell: str) -> list[Mark]:
+def marks_of(field: str) -> list[Mark]:
     """Those under which it is a number."""
-    return [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(_sign_first(cell))]
+    return [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(_sign_first(field))]
 
 
-def _sign_first(cell: str) -> str:
+def _sign_first(field: str) -> str:
     """Accounts write a negative number as (1.5) or 1.5-."""
-    if cell.startswith("(") and cell.endswith(")"):
-        return "-" + cell[1:-1]
-    return "-" + cell[:-1] if cell.endswith("-") else cell
+    if field.startswith("(") and field.endswith(")"):
+        return "-" + field[1:-1]
+    return "-" + field[:-1] if field.endswith("-") else field
 
 
-def kind_of(cell: str) -> Kind:
-    if not cell:
+def kind_of(field: str) -> FieldKind:
+    if not field:
         return "blank"
-    if cell.removeprefix("-").replace(".", "", 1).isdecimal() or marks_of(cell):
+    if field.removeprefix("-").replace(".", "", 1).isdecimal() or marks_of(field):
         return "number"
-    return "date" if _DATE.fullmatch(cell) else "gap" if _GAP.fullmatch(cell) else "word"
+    return "date" if _DATE.fullmatch(field) else "gap" if _GAP.fullmatch(field) else "word"
 
 
-def telling_marks(cells: Iterable[str]) -> Iterable[Mark]:
-    """The mark of each cell that can be read in one way only."""
-    return (marks[0] for cell in cells if ("," in cell or "." in cell) and len(marks := marks_of(cell)) == 1)
+def telling_marks(fields: Iterable[str]) -> Iterable[Mark]:
+    """The mark of each field that can be read in one way only."""
+    return (marks[0] for field in fields if ("," in field or "." in field) and len(marks := marks_of(field)) == 1)
 
 
-def number_in(cell: str, mark: Mark) -> float | None:
+def number_in(field: str, mark: Mark) -> float | None:
     """NaN for a gap, and None for anything else that is no number with this mark."""
-    if _SPELLINGS[mark].fullmatch(signed := _sign_first(cell)):
+    if _SPELLINGS[mark].fullmatch(signed := _sign_first(field)):
         return float(signed.translate(_TO_PLAIN[mark]))
-    return math.nan if not cell or _GAP.fullmatch(cell) else None
+    return math.nan if not field or _GAP.fullmatch(field) else None
 
 
-def role_of(name: str, kind: Kind, sample: Sequence[str]) -> Role:
-    """Of a column whose cells are mostly of this kind."""
+def role_of(name: str, kind: FieldKind, sample: Sequence[str]) -> ColumnRole:
+    """Of a column whose fields are mostly of this kind."""
     if kind == "date":
         return "times of day" if any(map(TIME_OF_DAY.fullmatch, sample)) else "dates"
     return role_of_numbers(name, sample) if kind == "number" else "text" if kind == "word" else "empty"
 
 
-def usual_kind(kinds: Iterable[Kind]) -> Kind:
+def usual_kind(kinds: Iterable[FieldKind]) -> FieldKind:
     counts = Counter(kinds)
-    present: list[Kind] = [kind for kind in ("number", "date", "word") if counts[kind]]
+    present: list[FieldKind] = [kind for kind in ("number", "date", "word") if counts[kind]]
     return max(present, key=lambda kind: counts[kind], default="gap" if counts["gap"] else "blank")
 
 
 def numbers_in(texts: Any, mark: Mark, name: str, row_names: Any) -> Array:
     """Of a pandas Series that holds spellings which pandas does not read, such as $1,200 or n/a."""
-    codes, cells = texts.fillna("").astype(str).str.strip().factorize()
-    values = [number_in(cell, mark) for cell in cells]
+    codes, fields = texts.fillna("").astype(str).str.strip().factorize()
+    values = [number_in(field, mark) for field in fields]
     if None in values:
-        cell = cells[wrong := values.index(None)]
-        problem = f"but the column's decimal mark is '{mark}'" if marks_of(cell) else "which is not a number"
+        field = fields[wrong := values.index(None)]
+        problem = f"but the column's decimal mark is '{mark}'" if marks_of(field) else "which is not a number"
         row = row_names[np.argmax(codes == wrong)]
-        raise InputError(f"row {row} of column {name} holds {shown(cell)}, {problem}; correct it, or remove the row")
+        raise InputError(f"row {row} of column {name} holds {shown(field)}, {problem}; correct it, or remove the row")
     return np.asarray(np.array(values, np.float64)[codes])
 
 
-def shown(cell: object) -> str:
-    return repr(text if len(text := str(cell)) <= 40 else text[:40] + "...")
+def shown(field: object) -> str:
+    return repr(text if len(text := str(field)) <= 40 else text[:40] + "...")
