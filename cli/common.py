@@ -29,12 +29,12 @@ def refuse_to_replace(output: Path, sources: list[Path | None]) -> None:
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
-    """The factor and the name of the unit in which to show such a time."""
+    """Return the factor and the name of the unit in which to show such a time."""
     return (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
 
 
 def echo(text: object, err: bool = False) -> None:
-    """For any line that may hold a name from a file."""
+    """Print a line with its control codes escaped, since it may hold a name from a file."""
     click.echo(printable(text), err=err)
 
 
@@ -44,7 +44,7 @@ def note(message: object) -> None:
 
 @contextmanager
 def progress() -> Iterator[Callable[[float], None]]:
-    """The function takes the share that is done. A bar appears on a terminal once a run has proved long."""
+    """Yield a function that takes the share that is done. A bar appears on a terminal once a run has proved long."""
     start, bars = time.monotonic(), list[Any]()
     is_seen = errors_go_to_a_terminal()
     with ExitStack() as stack:
@@ -61,14 +61,14 @@ def progress() -> Iterator[Callable[[float], None]]:
 
 
 class Command(click.Command):
-    """Reports a bad file or argument with exit status 1 and no traceback, and each warning in one line."""
+    """A command that reports a bad file or argument with status 1 and no traceback, and each warning in one line."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.context_settings["help_option_names"] = ["-h", "--help"]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """--segments may do without its number, and then a file that follows is no value of its."""
+        """Give a bare --segments its default, so that click does not take the file after it for its number."""
         pairs = zip(args, [*args[1:], ""], strict=False)
         args = [
             f"{word}={SPEECH}" if word == "--segments" and not re.fullmatch(r"[-+.\de]+", after) else word

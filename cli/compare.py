@@ -21,7 +21,7 @@ from .common import Command, note, time_unit
 from .settings import Files, ModelFile, Scalers, take
 from .single import opened_call
 
-LARGE_SHARE = 0.03  # of an output, for an error to be remarked on
+LARGE_SHARE = 0.03  # an RMS error above this share of the output's RMS gets a note
 
 
 @click.command(cls=Command, short_help="Show each precision's speed and error on your data.")

@@ -69,7 +69,7 @@ def _of_frames(frames: Iterable[Any]) -> tuple[str, str]:
 
 
 def _of_arrays(run: TableRun | SoundRun, pieces: Iterable[ResultPiece]) -> tuple[str, str]:
-    """Only the ends are shown, so only they are kept."""
+    """Return y's shape and a preview. Only the ends are shown, so only they are kept."""
     count, kept = 0, None
     for y, _ in pieces:
         count, kept = count + len(y), y if kept is None else np.concatenate([kept, y])

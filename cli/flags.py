@@ -17,7 +17,7 @@ PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
 
 def grouped(title: str, *options: Callable[[Any], Any]) -> Callable[[Callback], Callback]:
-    """Options that --help lists together."""
+    """Combine options into one decorator. --help lists them together under `title`."""
 
     def decorate(command: Callback) -> Callback:
         for option in reversed(options):
@@ -71,7 +71,7 @@ threads_option = click.option("--threads", type=COUNT, metavar="N", help="The mo
 
 
 def _switch(name: str, text: str) -> Any:
-    """With a way to turn off one that a bundle keeps."""
+    """Make a flag that also has a --no- form, which turns off one that a bundle keeps."""
     return click.option(f"--{name}/--no-{name}", default=None, help=text)
 
 

@@ -31,7 +31,7 @@ from .compare import compare
 from .run import run
 from .settings import ModelFile, Scalers, take
 
-MOST_PARTS_SHOWN = 14  # with the lines around them, a screen of 24
+MOST_PARTS_SHOWN = 14  # with the lines around them, these fill a screen of 24
 
 
 @click.group(commands=[run, bench, compare], context_settings={"help_option_names": ["-h", "--help"]})

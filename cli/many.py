@@ -69,7 +69,7 @@ def _without_logs() -> Iterator[None]:
 
 @contextmanager
 def _cluster(address: str | None) -> Iterator[tuple[Executor | None, int | None]]:
-    """A Dask cluster's executor and its number of threads."""
+    """Yield a Dask cluster's executor and its number of threads, or two Nones if there is no address."""
     if address is None:
         yield None, None
         return

@@ -15,10 +15,11 @@ from lstmext.errors import printable
 from .plot import MOST_LINES, draw_over, line, panels
 
 MOST_PANELS = 4
-LEAST_HISTORY, HISTORY_PER_STEP = 100, 8  # the rows shown before a forecast, which more would dwarf
-BINS = 2000  # across a sound, which is more than a picture has pixels
+LEAST_HISTORY, HISTORY_PER_STEP = 100, 8  # a longer history would dwarf the forecast
+BINS = 2000  # a sound is drawn in more bins than a picture has pixels
 GREY = "0.55"
-RESULT_COLOURS = ["black", "teal", "crimson", "navy", "olive", "orchid", "peru", "slategrey"]  # unlike the features'
+# These differ from the colours in which the features are drawn.
+RESULT_COLOURS = ["black", "teal", "crimson", "navy", "olive", "orchid", "peru", "slategrey"]
 
 
 def draw(run: TableRun | SoundRun, title: str, path: Path) -> None:
@@ -43,7 +44,7 @@ def _draw_table(run: TableRun, title: str, path: Path) -> None:
         zip(table.names or [f"x[{at}]" for at in range(table.values.shape[1])], table.values.T, strict=True)
     )
     actual = table.targets or (features if options.forecast else {})
-    # A panel for each of the first series, or else for each column. Results that predict none go under the features.
+    # Each of the first series, or else each column, gets a panel. Results with no target go under the features.
     shown, count = np.unique(series)[: MOST_PANELS if actual else MOST_PANELS // 2], len(table.bounds) - 1
     columns = list(enumerate(actual))[: max(1, MOST_PANELS // len(shown))]
     title += f", {len(shown)} of {count} series" * (len(shown) < count)
@@ -105,7 +106,7 @@ def _draw_sound(run: SoundRun, title: str, path: Path) -> None:
 
 
 def _outline(axes: Any, blocks: Iterable[Array], seconds: float, rate: int, name: str, colour: str) -> None:
-    """The lowest and highest sample in each bin."""
+    """Draw the lowest and highest sample in each bin."""
     size, done, times, extremes = max(1, round(seconds * rate) // BINS), 0, [], []
     for block in filter(len, blocks):
         starts = np.arange(0, len(block), size)

@@ -25,7 +25,7 @@ def check_possible(path: Path) -> None:
 
 
 def draw(model: LSTM, y: Array, title: str, path: Path) -> None:
-    """The first row over time. A pooled y has no time, so show its rows."""
+    """Draw the first row of y over time. A pooled y has no time, so draw its rows instead."""
     pooled = model.outputs[0].kind == "vector"
     title += ", y0" * (len(model.outputs) > 1)
     if y.ndim == 3 and y.size:
@@ -37,7 +37,7 @@ def draw(model: LSTM, y: Array, title: str, path: Path) -> None:
 
 
 def draw_over(axes: Any, times: Any, y: Array, names: Sequence[str] = (), as_dots: bool = False) -> None:
-    """Lines for a few outputs, else a heat map."""
+    """Draw a line for each of a few outputs, or a heat map of many."""
     if y.shape[1] <= MOST_LINES or not y.size:
         for values, name in zip(y.T[:MOST_LINES], names or [f"y[{at}]" for at in range(y.shape[1])], strict=False):
             line(axes, times, values, name, "o" if as_dots or len(y) == 1 else "-")
@@ -51,7 +51,7 @@ def draw_over(axes: Any, times: Any, y: Array, names: Sequence[str] = (), as_dot
 
 
 def line(axes: Any, times: Any, values: Any, name: str, style: str = "-", **options: Any) -> Any:
-    """Its name is not its label, which a legend would hide if it began with an underscore."""
+    """Draw a line. Its name is kept apart from its label, which a legend would hide if it began with an underscore."""
     (drawn,) = axes.plot(times, values, style, **{"linewidth": 1} | options)
     vars(drawn)["legend"] = printable(name)
     return drawn
@@ -59,7 +59,7 @@ def line(axes: Any, times: Any, values: Any, name: str, style: str = "-", **opti
 
 @contextmanager
 def panels(count: int, title: str, unit: str, path: Path) -> Iterator[list[Any]]:
-    """One above the other, and saved once they have been drawn on."""
+    """Yield axes that stand one above the other, and save the figure once they have been drawn on."""
     from matplotlib import dates, ticker
     from matplotlib.figure import Figure
 

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from . import streams
 
-OBJECTS_PER_COLLECTION = 100_000  # more than a format's imports and a small model make
+OBJECTS_PER_COLLECTION = 100_000  # a format's imports and a small model make fewer, so a short run never collects
 
 
 def lstm_run() -> None:

@@ -20,7 +20,7 @@ class _Messages(io.FileIO):
 
 @contextmanager
 def guarded() -> Iterator[None]:
-    """Run a whole command. A closed sys.stdin or sys.stdout stays None, for what needs one to refuse."""
+    """Make the standard streams safe for a whole command. A closed sys.stdin or sys.stdout stays None."""
     # An output file must not get a closed stream's number, and with it whatever a library prints.
     while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(null, True)
@@ -29,7 +29,7 @@ def guarded() -> Iterator[None]:
     sys.stderr = io.TextIOWrapper(messages, encoding, "backslashreplace", line_buffering=True)
     try:
         yield
-    except OSError as error:  # from --help or --version, which print before a command can catch it
+    except OSError as error:  # --help and --version print before a command can catch this
         sys.exit(f"Error: {error}")
     finally:
         try:

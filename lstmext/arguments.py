@@ -33,7 +33,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def integers(name: str, value: Any) -> Array:
-    """A private int64 copy, so that nothing can change the values once they are checked."""
+    """Return a private int64 copy, so that nothing can change the values once they are checked."""
     array = real_array(name, value, InputError)
     if array.dtype.kind == "i":
         return array.astype(np.int64, order="C")
@@ -47,7 +47,7 @@ def integers(name: str, value: Any) -> Array:
 
 
 def row_numbers(rows: Any, batch: int) -> Array:
-    """The rows of a stream that indices or a boolean mask name, in order, as int64 in 0..batch - 1."""
+    """Return the rows of a stream that indices or a boolean mask name, in order, as int64 in 0..batch - 1."""
     if isinstance(rows, slice | Set):
         raise InputError(f"rows is a {type(rows).__name__}, but must be a list of indices, or a boolean mask")
     given = real_array("rows", rows, InputError)

@@ -9,7 +9,7 @@ Array = NDArray[Any]
 
 
 def on_device(value: object) -> bool:
-    """Whether it is a PyOpenCL array."""
+    """Return whether this is a PyOpenCL array."""
     return hasattr(value, "base_data")
 
 

@@ -16,7 +16,7 @@ from lstmext.errors import InputError, listed
 InputKind = Literal["array", "table", "sound"]
 Names = tuple[str | int, ...]
 
-SPEECH = 0.5  # the probability at which a segment starts, unless another is given
+SPEECH = 0.5  # a segment starts at this probability, unless another is given
 _FOR_ARRAYS = ("window", "hop", "forecast", "score")
 _FOR: dict[InputKind, tuple[str, ...]] = {
     "array": _FOR_ARRAYS,
@@ -32,7 +32,7 @@ _CLASHES = {
 
 
 class Options(NamedTuple):
-    """None is an option that was not given. Make one with `options_of`."""
+    """The options of a run. None means that one was not given. Make these with `options_of`, which checks them."""
 
     columns: Names | None = None
     decimal: Literal[".", ","] | None = None
@@ -61,7 +61,7 @@ class Options(NamedTuple):
         return self.given.keys() <= set(_FOR[source])
 
     def over(self, stored: Options, source: InputKind | None = None) -> Options:
-        """These, and those of the stored ones that go with them and with such a file."""
+        """Return these options, plus the stored ones that do not clash with them and that suit this kind of input."""
         if source and (others := [name for name in self.given if name not in _FOR[source]]):
             raise InputError(f"{flag(others[0])} does not go with {'an' if source == 'array' else 'a'} {source}")
         outdated = {other for pair in _CLASHES for mine, other in (pair, pair[::-1]) if getattr(self, mine)}
@@ -69,7 +69,7 @@ class Options(NamedTuple):
         return Options(**{name: value for name, value in kept.items() if name not in outdated} | self.given)
 
     def __str__(self) -> str:
-        """As on the command line."""
+        """Spell the options as they are given on the command line."""
         words = []
         for name, value in self.given.items():
             text = ",".join(map(str, value)) if isinstance(value, tuple) else value
@@ -85,7 +85,7 @@ def flag(name: str) -> str:
 
 
 def options_of(given: Mapping[str, Any]) -> Options:
-    """From what a user passed, or a bundle holds."""
+    """Check and convert the options that a user passed, or that a bundle holds."""
     if unknown := sorted(given.keys() - set(Options._fields)):
         raise TypeError(f"there is no option {unknown[0]}; the options are {listed(Options._fields, 30)}")
     options = Options(**{name: _CHECKS[name](name, value) for name, value in given.items() if value is not None})
@@ -99,7 +99,7 @@ def options_of(given: Mapping[str, Any]) -> Options:
 
 
 def _items(value: Any) -> list[Any]:
-    """Text is parted at its commas, as on the command line."""
+    """Return a list, splitting text at its commas as the command line does."""
     if isinstance(value, str):
         return next(csv.reader([" ".join(value.splitlines())], skipinitialspace=True))
     return list(value) if isinstance(value, Iterable) else [value]

@@ -15,7 +15,7 @@ class State(tuple[Array, Array]):
     A plain pair, such as `tuple(state)`, starts a new sequence from that h and c.
     """
 
-    memory: Array | None = None  # (B, M), even for one sequence, such as a convolution's history
+    memory: Array | None = None  # (B, M), even for one sequence; it holds things such as a convolution's history
     has_ended: bool = False  # the results rested on the end of the sequence, so no call can carry on from it
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -23,7 +23,7 @@ class State(tuple[Array, Array]):
 
 
 def state_of(parts: Sequence[Any], has_ended: bool = False) -> State:
-    """From h, c and maybe the memory."""
+    """Make a State from h, c and maybe the memory."""
     state = State(parts[:2])
     if len(parts) > 2:
         state.memory = parts[2]

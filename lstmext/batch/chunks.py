@@ -16,13 +16,13 @@ from lstmext.io import npy
 from lstmext.runtime.core import Core, Pause
 from lstmext.state import parts_of, state_of
 
-CHUNK_BYTES = 8 << 20  # of x and y together
+CHUNK_BYTES = 8 << 20  # x and y share these
 
 StateParts = tuple[Array, ...]  # h, c and maybe the memory
 
 
 def steps_in_a_chunk(core: Core) -> int:
-    """Of one row."""
+    """Return how many steps of one row fit in a chunk."""
     program = core.program
     width = program.input_size + sum(one.port.width for one in program.outputs)
     return max(1, CHUNK_BYTES // (width * core.signature.dtype.itemsize))
@@ -52,7 +52,7 @@ def write_in_chunks(
     start = _initial_state(core, call, layout)
     file.write(npy.header_bytes(layout.y[0].shape, core.signature.dtype))
 
-    # In the order of both files: groups of rows if batch-first, else all rows by runs of steps.
+    # Follow the order of both files: groups of rows if they are batch-first, and else runs of steps of all rows.
     room, finals = steps_in_a_chunk(core), []
     rows_with_room = CHUNK_BYTES // sum(part[..., 0, :].nbytes for part in start)
     group = max(1, min(room // layout.steps[0], rows_with_room)) if core.signature.batch_first else layout.rows
@@ -70,7 +70,7 @@ def write_in_chunks(
 
 
 def _initial_state(core: Core, call: CallInput, layout: Layout) -> list[Array]:
-    """With a batch axis. Rows that start alike take the memory of one."""
+    """Return the parts of the state, each with a batch axis. Rows that start alike share their memory."""
     signature, stored = core.signature, core.program.initial_h
     if call.state is not None:
         state = signature.convert_state(call.state, layout.batch)
@@ -86,7 +86,7 @@ def _initial_state(core: Core, call: CallInput, layout: Layout) -> list[Array]:
 def _feed(
     core: Core, call: CallInput, state: list[Array], steps: int, run: int, lengths: Array, threads: int | None
 ) -> Iterator[Array]:
-    """The pieces of y for some rows, whose `state` is kept up to date. A vector comes after an empty piece for each."""
+    """Yield some rows' y a chunk at a time, and update their `state`. A vector y is empty until the last chunk."""
     (x,), program, batch_first, latest = call.x, core.program, core.signature.batch_first, None
     assert isinstance(x, OnDisk)
     for start in range(0, steps, run):

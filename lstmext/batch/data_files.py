@@ -34,7 +34,7 @@ def run(core: Core, source: str, output: str, options: Options, threads: int | N
 
 
 def with_scalers(model: LSTM, scalers: Sequence[Any], options: Options, table: Any) -> tuple[LSTM, Options]:
-    """A scaler for y may have to be cut to the targets. If nothing else names the features, `table` does."""
+    """Add scalers to a model. Cutting y's scaler to the targets may need the features' names from `table`."""
     if all(scaler is None for scaler in scalers):
         return model, options
     from lstmext.runtime.scaling import UnnamedFeatures

@@ -23,7 +23,7 @@ SECONDS_BETWEEN_CHECKS = 1
 def outcomes(
     core: Core, tasks: list[list[Item]], out_dir: FilePath, workers: int, executor: Executor | None, threads: int
 ) -> Outcomes:
-    """Each task as it ends. Closing this tells the workers to stop."""
+    """Yield each task as it ends. Closing the generator tells the workers to stop."""
     with ExitStack() as stack:
         executor = executor or stack.enter_context(ThreadPoolExecutor(workers))
         sent: Core | SavedModel = core
@@ -77,7 +77,7 @@ def _lost_scheduler(executor: Executor) -> Exception | None:
 
 @contextmanager
 def _saved(core: Core, out_dir: FilePath) -> Iterator[SavedModel]:
-    """A bundle in a partial file that is never committed, so that it lasts only as long as the job."""
+    """Save the model for the workers in a partial file that is never committed, so it lasts only as long as the job."""
     name = os.path.join(os.getcwd(), out_dir, f"lstmext-model-{os.urandom(8).hex()}.npz")
     with Partial(name) as partial:
         with writing(partial, out_dir) as file:
@@ -87,7 +87,7 @@ def _saved(core: Core, out_dir: FilePath) -> Iterator[SavedModel]:
 
 
 def _absolute(task: list[Item]) -> list[Item]:
-    """For a worker whose working folder may differ."""
+    """Make the paths absolute, since a worker may have another working folder."""
     here = os.getcwd()
     return [
         item._replace(source=os.path.join(here, item.source), output=os.path.join(here, item.output)) for item in task

@@ -1,4 +1,4 @@
-"""Input files: a .npy that is x, or an .npz with x (or x0, x1...); and the lengths and state, in it or apart."""
+"""Input files: a .npy that holds x, or an .npz that holds x (or x0, x1...) and maybe the lengths and a state."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class OnDisk:
         return self.header.shape
 
     def read(self, shape: tuple[int, ...]) -> Array:
-        """The next values, in this shape."""
+        """Read the file's next values, as an array of this shape."""
         return npy.read_values(self.file, npy.NpyHeader(shape, *self.header[1:]), InputError)
 
 
@@ -44,14 +44,14 @@ class CallInput:
     lengths: Array | tuple[Array | None, ...] | None = None
 
     def whole_x(self) -> Any:
-        """As a model takes it."""
+        """Read what is still on disk, and return x in the form that a model takes."""
         self.x = tuple(part.read(part.shape) if isinstance(part, OnDisk) else part for part in self.x)
         return alone_or_all(self.x)
 
 
 @contextmanager
 def opened(path: FilePath) -> Iterator[tuple[IO[bytes], int]]:
-    """A file and its size."""
+    """Yield the open file and its size in bytes."""
     check_is_read(path)
     try:
         file = open(path, "rb")  # noqa: SIM115
@@ -107,7 +107,7 @@ def read_lengths(file: IO[bytes], size: int, program: Program) -> Array | tuple[
 
 
 def read_state(file: IO[bytes], size: int, program: Program) -> State:
-    """h0 and c0 start a sequence; h and c carry one on, which must be exact."""
+    """Read a state. The names h0 and c0 start a new sequence, while h and c must carry one on exactly."""
     if not npy.is_archive(file):
         shape = npy.read_header(file, size, InputError).shape
         raise InputError(

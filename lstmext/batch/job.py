@@ -36,7 +36,7 @@ class Report(Generic[Name]):
     written: list[Name]  # outputs
     skipped: list[Name]  # inputs whose outputs the same job had made already
     failed: dict[Name, Exception]  # by input; files that were lost to one cause share one error
-    ignored: list[Name]  # what the folders hold that is no input: other kinds of file, and folders
+    ignored: list[Name]  # the folders' other files, and their subfolders
     scores: dict[Name, Scores]  # by input, for the tables that were run with a target
 
 

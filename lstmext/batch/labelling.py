@@ -22,12 +22,12 @@ class Labeller:
     def __init__(self, table: Table, options: Options) -> None:
         self.table, self._options = table, options
         self.lead = lead_of(table, options) if table.targets else 0
-        # The sums of ones, of absolute errors and of squared errors: a row for the model, and one for the last value.
+        # Each holds the count, absolute error and squared error, in a row for the model and one for the last value.
         self._sums: dict[str, Array] = {}
 
     @property
     def scores(self) -> Scores:
-        """Of the pieces so far."""
+        """Return the errors of all the pieces that have been scored so far."""
         found: Scores = {}
         for name, ((rows, *ours), (others, *last)) in self._sums.items():
             found[name] = {"rows": int(rows), "mae": ours[0] / rows, "rmse": (ours[1] / rows) ** 0.5} if rows else {}
@@ -41,7 +41,7 @@ class Labeller:
         return targets if steps == 1 else [f"{name}+{step + 1}" for step in range(steps) for name in targets]
 
     def scored(self, piece: ResultPiece) -> ResultPiece:
-        """Adds its errors to the scores. The last value is the latest that the model could have seen."""
+        """Add a piece's errors to the scores, beside those of repeating the latest value that the model saw."""
         targets = list(self.table.targets.values()) * (not self._options.forecast)
         for column, name in enumerate(self.names(piece.y.shape[1]) if targets else ()):
             step, target = divmod(column, len(targets))
@@ -75,13 +75,13 @@ class Labeller:
                 yield frame_of(columns)
 
     def places(self, piece: ResultPiece) -> tuple[Array, Array]:
-        """Each result's series, and the row that dates it, which may lie past the end of that series."""
+        """Return each result's series, and the row that dates it, which may lie past the end of that series."""
         if not (steps := self._options.forecast):
             return self.table.series_of(piece.rows), piece.rows + self.lead
         return np.arange(len(piece.rows)).repeat(steps), (piece.rows[:, None] + np.arange(steps)).ravel()
 
     def times_at(self, series: Array, rows: Array, what: str) -> Array | None:
-        """The "labels" or the "moments" of such rows. Past an end they are missing, unless the series keeps a pace."""
+        """Return these rows' "labels" or "moments". A row past its series' end has none, unless the pace is even."""
         table = self.table
         if table.times is None or (known := getattr(table.times, what)) is None:
             return None
@@ -104,7 +104,7 @@ class Labeller:
         return np.asarray(found)
 
     def _beside(self, values: Array, rows: Array, shift: int) -> Array:
-        """NaN outside each row's own series."""
+        """Return the values that lie `shift` rows after `rows`, or NaN where that is outside the row's series."""
         bounds, series = self.table.bounds, self.table.series_of(rows)
         is_inside = (rows + shift >= bounds[series]) & (rows + shift < bounds[series + 1])
         return np.asarray(np.where(is_inside, values[(rows + shift) % len(values)], np.nan))

@@ -24,7 +24,7 @@ NAME = ".lstmext-ledger"
 
 
 def job_digest(core: Core, options: Options) -> str:
-    """Of all that decides an output, besides its input. The model's bundle holds its scalers, layout and precision."""
+    """Hash all that decides an output except its input. The bundle covers the scalers, layout and precision."""
     digest = hashlib.sha256(repr((__version__, core.backend, options)).encode())
     for array in bundle.to_arrays(core.spec).values():
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
@@ -32,7 +32,7 @@ def job_digest(core: Core, options: Options) -> str:
 
 
 def origin_of(job: str, source: os.stat_result) -> str:
-    """A program can set a file's mtime back, but not its ctime."""
+    """Identify a job and its input. The ctime is included because, unlike the mtime, no program can set it back."""
     return f"{job} {source.st_size} {source.st_mtime_ns} {source.st_ctime_ns}"
 
 
@@ -53,12 +53,12 @@ class Ledger:
                     self._entries[name] = origin, version
 
     def origin(self, name: str, status: os.stat_result | None) -> str | None:
-        """What made this file, unless no job did, or it has been changed since."""
+        """Return what made this file, or None if no job did or the file has changed since."""
         origin, version = self._entries.get(name, (None, None))
         return origin if status and version == _version(status) else None
 
     def record(self, outputs: Iterable[tuple[str, str]]) -> None:
-        """Each is the path of an output that has just been written, and its origin."""
+        """Note outputs that have just been written, each given as its path and its origin."""
         made = {}
         for path, origin in outputs:
             with suppress(OSError):

@@ -14,7 +14,7 @@ from lstmext.batch.inputs import CallInput
 from lstmext.io import npy
 from lstmext.runtime.core import Core, Pause
 
-OutputContents = Literal["y", "outputs", "outputs and state"]  # the first is a .npy
+OutputContents = Literal["y", "outputs", "outputs and state"]  # "y" is a .npy, and the others are an .npz
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 
@@ -49,7 +49,7 @@ def _members(file: IO[bytes], contents: OutputContents) -> Iterator[Opener]:
     if contents == "y":
         yield lambda _: nullcontext(file)
         return
-    import zipfile  # slow to import
+    import zipfile  # it is slow to import
 
     with zipfile.ZipFile(file, "w") as archive:
         yield lambda name: archive.open(f"{name}.npy", "w", force_zip64=True)

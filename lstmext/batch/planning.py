@@ -20,7 +20,7 @@ from lstmext.options import Options
 from lstmext.runtime.core import Core
 
 MOST_FILES_IN_A_TASK = 128
-TASKS_PER_WORKER = 4  # so that the workers finish together
+TASKS_PER_WORKER = 4  # several small tasks let the workers finish together
 
 ListedFile = tuple[str, os.stat_result | None]
 
@@ -81,12 +81,12 @@ def _file_key(path: str, may_exist: bool) -> str:
 
 
 def was_written(item: Item) -> bool:
-    """Whether the output has been replaced since the plan was made."""
+    """Return whether the output has been replaced since the plan was made."""
     return _version(_status(item.output)) not in (None, item.earlier)
 
 
 def cut_tasks(items: list[Item], workers: int) -> list[list[Item]]:
-    """Largest first, so that files of like length share a batch and no large one is left for last."""
+    """Group the files, largest first, so that those of like length share a batch and no large one is left for last."""
     most_files = max(1, min(MOST_FILES_IN_A_TASK, len(items) // (workers * TASKS_PER_WORKER)))
     tasks: list[list[Item]] = []
     size = 0
@@ -119,7 +119,7 @@ def _is_same(folder: str, other: str) -> bool:
 
 
 def first_table(inputs: Iterable[Path]) -> str | None:
-    """Of those that are named, or lie in the folders that are."""
+    """Return the first table that is among the inputs, or inside one of their folders."""
     for path in map(str, inputs):
         names = [os.path.join(path, name) for name in _visible(path)] if os.path.isdir(path) else [path]
         if table := next(filter(_is_table, names), None):
@@ -132,7 +132,7 @@ def _visible(folder: str) -> list[str]:
 
 
 def _is_table(name: str) -> bool:
-    """A folder's .txt may well be a README."""
+    """A .txt may be a README, so it counts as a table only if it starts with numbers."""
     return source_of(name) == "table" and (not name.lower().endswith(SPACED_SUFFIXES) or holds_numbers(name))
 
 
@@ -143,7 +143,7 @@ def _expand(
     out_dir: str,
     ledger: Ledger,
 ) -> tuple[list[ListedFile], list[str]]:
-    """The files to run, and the others that the folders hold."""
+    """Return the files to run, and the others that the folders hold."""
     sources, ignored = list[ListedFile](), list[str]()
     for given in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
         if not isinstance(given, str | os.PathLike):
@@ -165,7 +165,7 @@ def _expand(
 
 
 def _inside(path: str, read: Container[tuple[int, int]], out_dir: str, ledger: Ledger) -> Iterator[ListedFile]:
-    """A folder's entries, less hidden ones, the model and its scalers, and the job's own outputs."""
+    """Yield a folder's entries, except hidden files, the model and its scalers, and the job's own outputs."""
     folder, is_out_dir, out_status = os.path.join(path, ""), _is_same(path, out_dir), _status(out_dir)
     for name in _visible(path):
         status = _status(folder + name)

@@ -19,17 +19,17 @@ from lstmext.runtime.core import Core
 
 class ResultPiece(NamedTuple):
     y: Array  # (results, every output's features)
-    rows: Array  # of the table: the last that each result saw, or for a forecast the first that it predicts
+    rows: Array  # the table's last row that each result saw, or the first row that a forecast predicts
 
 
 def at_the_end(program: Program, ys: Sequence[Array]) -> Array:
-    """(rows, features): what each row gives after all its steps. A y of a fixed length, a horizon, is all of that."""
+    """Return each row's last step of y, as (rows, features). A y of a fixed length, a horizon, is kept whole."""
     pairs = zip(ys, program.outputs, strict=True)
     return np.hstack([y.reshape(len(y), -1) if one.clock.input is None else y[:, -1] for y, one in pairs])
 
 
 def by_step(core: Core, ys: Sequence[Array], steps: int) -> tuple[Array, Array]:
-    """Batch-first outputs as (rows, results, features), and the last step of x that each result saw."""
+    """Join batch-first outputs as (rows, results, features), and find the last step of x that each result saw."""
     if core.program.is_summary:
         return at_the_end(core.program, ys)[:, None], np.array([steps - 1])
     if len({y.shape[:-1] for y in ys}) > 1:
@@ -39,7 +39,7 @@ def by_step(core: Core, ys: Sequence[Array], steps: int) -> tuple[Array, Array]:
 
 
 def _last_seen(spec: Spec, results: Array, steps: int) -> Array:
-    """Follows the results back to x, through each stage that moves steps."""
+    """Follow the results' step numbers back to x, through each stage that moves steps."""
     places: Sequence[int] = [output.node for output in spec.outputs]
     while timed := [place for place in places if spec.values[place].clock.input is not None]:
         stage, places = spec.nodes[timed[0]]
@@ -63,7 +63,7 @@ def names_for(width: int) -> list[str]:
 
 
 def frame_of(columns: Iterable[tuple[str, Any]]) -> Any:
-    """A pandas frame. A name that is taken already gets an underscore."""
+    """Make a pandas frame. A column whose name is taken already gets an underscore."""
     require("a table of results", "tables", "pandas")
     import pandas as pd
 

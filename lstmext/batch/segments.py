@@ -8,12 +8,12 @@ import numpy as np
 
 from lstmext.arrays import Array
 
-SLACK = 0.15  # how far under its threshold the probability must fall for a pause to begin
+SLACK = 0.15  # a pause begins when the probability falls this far under its threshold
 PAUSE, SHORTEST, MARGIN = 0.1, 0.25, 0.03  # in seconds
 
 
 def segments_of(probabilities: Array, threshold: float, hop: int, samples: int, rate: int) -> Array:
-    """(segments, 2): the start and end of each, in seconds. There is a probability for each `hop` samples."""
+    """Return the start and end of each segment in seconds, as (segments, 2). A probability covers `hop` samples."""
     found = np.array(list(_stretches(probabilities, threshold, hop, samples, PAUSE * rate)), float).reshape(-1, 2)
     found = found[found[:, 1] - found[:, 0] >= SHORTEST * rate]
     return np.asarray(np.clip(found + np.array([-MARGIN, MARGIN]) * rate, 0, samples) / rate)

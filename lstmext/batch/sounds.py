@@ -27,7 +27,7 @@ SECONDS_TO_SETTLE = 0.5
 
 
 def gives_sound(program: Program, options: Options) -> bool:
-    """Whether each step gives as many samples as it moves on by."""
+    """Return whether y is a sound, which it is if each step gives as many samples as the input moves on by."""
     (port, clock, _), *others = program.outputs
     return (
         not others and not options.segments and clock == Clock(0) and port.width == (options.hop or options.frame or 1)
@@ -35,7 +35,7 @@ def gives_sound(program: Program, options: Options) -> bool:
 
 
 def core_for(core: Core, path: str, options: Options) -> Core:
-    """Its file's own branch for 8 kHz, if it has one, the sound has that rate, and the user has not chosen."""
+    """Return the model's branch for 8 kHz if it has one, the sound has that rate, and no option says otherwise."""
     if core.at_8_khz and source_of(path) == "sound" and not (options.frame or options.hop or options.rate):
         with suppress(InputError, OSError):  # the run says what is wrong with the sound
             if sound.header_of(path).rate == 8000:
@@ -45,7 +45,7 @@ def core_for(core: Core, path: str, options: Options) -> Core:
 
 
 class SoundRun:
-    """`options` are those that were given for this run. They and the model's sizes are checked before any work."""
+    """One run of a model on a sound. It checks the options against the model before any work."""
 
     def __init__(self, core: Core, path: str, options: Options, threads: int | None, pause: Pause) -> None:
         self.core, self.path, self._threads, self._pause = core, path, threads, pause
@@ -54,7 +54,7 @@ class SoundRun:
         self.frame, self.hop = options.frame or 1, options.hop or 1
         self.rate = round(options.rate or core.spec.sample_rate or self.header.rate)
         self.channels = 1 if options.mono else self.header.channels
-        self.samples = self._read = 0  # so far, at the model's rate and at the sound's
+        self.samples = self._read = 0  # these count the samples so far, at the model's rate and at the sound's
         self._check_features()
         self._check_options()
 
@@ -98,7 +98,7 @@ class SoundRun:
             raise InputError("--segments needs a model that gives one probability at each step")
 
     def blocks(self) -> Iterator[Array]:
-        """(samples, channels), at the model's rate."""
+        """Yield the sound at the model's rate, in blocks of shape (samples, channels)."""
         self.samples = self._read = 0
         room = min(chunks.steps_in_a_chunk(self.core) * self.hop, MOST_SAMPLES_IN_A_BLOCK) // self.header.channels
         size, dtype = max(1, room * min(self.rate, self.header.rate) // self.rate), self.core.signature.dtype
@@ -118,22 +118,22 @@ class SoundRun:
         return np.concatenate([x, np.broadcast_to(np.array(knobs, x.dtype), (*x.shape[:2], len(knobs)))], axis=2)
 
     def _steps(self) -> Iterator[Array]:
-        """(channels, steps, features)."""
+        """Yield the model's input, in blocks of shape (channels, steps, features)."""
         return (self._with_knobs(x).swapaxes(0, 1) for x in signals.framed(self.blocks(), self.frame, self.hop))
 
     def sample(self) -> list[Array]:
-        """A batch-first call like the first of this run."""
+        """Return the batch-first inputs of this run's first call."""
         return [next(self._steps())]
 
     def _settled(self) -> Any:
-        """The state in which a plug-in starts, once it has played silence."""
+        """Return the state that a plug-in model reaches by playing silence, or None for any other model."""
         if not self.core.spec.is_plug_in or self.core.program.looks_ahead:
             return None
         silence = np.zeros((self.channels, round(SECONDS_TO_SETTLE * self.rate), 1), self.core.signature.dtype)
         return self.core.run(self._with_knobs(silence), batch_first=True, threads=self._threads)[1]
 
     def pieces(self) -> Iterator[ResultPiece]:
-        """Each y is (results, channels, features). A model that looks ahead needs the sound whole."""
+        """Yield the results, each y as (results, channels, features). A model that looks ahead gets the sound whole."""
         core, program, done, state = self.core, self.core.program, 0, self._settled()
         for x in [np.concatenate(list(self._steps()), axis=1)] if program.looks_ahead else self._steps():
             y, state = core.run(x, state, batch_first=True, threads=self._threads)
@@ -147,11 +147,11 @@ class SoundRun:
             yield piece
 
     def seconds(self, steps: Array) -> Array:
-        """When each of these steps ends."""
+        """Return the time at which each of these steps ends."""
         return np.asarray(np.minimum((steps + 1) * self.hop, self.samples) / self.rate)
 
     def segments(self, pieces: Iterable[ResultPiece]) -> list[Array]:
-        """For each channel."""
+        """Return the segments of each channel."""
         y = np.concatenate([piece.y[..., 0] for piece in pieces])
         if not ((y >= 0) & (y <= 1)).all():
             raise InputError(
@@ -169,7 +169,7 @@ class SoundRun:
             yield frame_of([*channels, ("start", found[:, 0]), ("end", found[:, 1])])
 
     def write(self, file: IO[bytes], name: str) -> None:
-        """As sound, as an array or as a table, whichever `name` asks for."""
+        """Write a sound, an array or a table, as the suffix of `name` asks."""
         if name.lower().endswith(WRITTEN_SOUNDS):
             if not gives_sound(self.core.program, self.options):
                 raise InputError(
@@ -187,7 +187,7 @@ class SoundRun:
             npy.write_growing(file, (y[:, 0] if self.channels == 1 else y for y, _ in self.pieces()))
 
     def _sound(self) -> Iterator[Array]:
-        """At the sound's own rate and length, and so less what the zeros of the last frame gave."""
+        """Yield y at the input's own rate and length, which drops what the last frame's padding gave."""
         blocks = (y.swapaxes(1, 2).reshape(-1, y.shape[1]) for y, _ in self.pieces())
         at_its_rate = signals.resampled(signals.cut(blocks, lambda: self.samples), self.rate, self.header.rate)
         return signals.cut(at_its_rate, lambda: self._read)

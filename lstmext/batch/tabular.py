@@ -31,7 +31,7 @@ from lstmext.runtime.windows import SlidingWindows
 
 
 class TableRun:
-    """`source` is a path or a data frame, and `options` are those that were given for this run."""
+    """One run of a model on a table. `source` is a path or a data frame."""
 
     def __init__(self, core: Core, source: Any, options: Options, threads: int | None, pause: Pause) -> None:
         is_array = isinstance(source, str) and source_of(source) == "array"
@@ -45,7 +45,7 @@ class TableRun:
         self.labeller, self._kept = Labeller(self.table, options), list[ResultPiece]()
 
     def keep(self) -> None:
-        """Run now, for results that are wanted more than once."""
+        """Run now and keep the results, so that asking for them twice does not run the model twice."""
         self._kept = list(self.pieces())
 
     def pieces(self) -> Iterator[ResultPiece]:
@@ -74,7 +74,7 @@ class TableRun:
             write_csv(file, name, self.labeller.frames(pieces))
 
     def sample(self) -> list[Array]:
-        """A batch-first call like the first of this run."""
+        """Return the batch-first inputs of this run's first call."""
         if windows := self._windows():
             return next(windows.batches())[1]
         self.table.check_read()
@@ -131,7 +131,7 @@ class TableRun:
         return np.asarray(np.abs(y.reshape(x.shape) - x).reshape(len(x), -1).mean(1, keepdims=True))
 
     def _at_each_step(self) -> Iterator[ResultPiece]:
-        """A stateful model gives a result at every row, though it gives one for a whole call."""
+        """Run a stateful model one row at a time, since it gives only one result for each call."""
         table, lengths, ys, rows = self.table, np.diff(self.table.bounds), [], []
         stream = open_stream(self.core, len(lengths), None, self._threads)
         for step in range(longest := lengths.max()):
@@ -143,7 +143,7 @@ class TableRun:
         yield ResultPiece(np.concatenate(ys)[np.concatenate(rows).argsort()], np.arange(len(table.values)))
 
     def _whole(self) -> Iterator[ResultPiece]:
-        """Short series share batches, and a long one runs in parts if it can."""
+        """Run each series whole. Short ones share batches, and a long one runs in parts if the model can stream."""
         core, table, room = self.core, self.table, ragged.steps_in_a_batch(self.core)
         can_stream = not core.program.looks_ahead and not core.program.is_summary
         for _, group in groupby(enumerate(table.series), lambda pair: (pair[1].start // room, pair[1].stop // room)):
@@ -188,7 +188,7 @@ def _table(feed: Feed, source: Any) -> Table:
 
 
 def features_in(core: Core, source: Any, options: Options) -> tuple[str, ...]:
-    """The names of the columns that a run on this table would take."""
+    """Return the names of the columns that a run on this table would take."""
     feed = Feed(core, options.over(core.spec.options, "table"))
     sheet = _sheet(source, feed.options)
     from lstmext.io.tables.assembling import Wanted, choose

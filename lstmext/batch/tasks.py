@@ -52,11 +52,11 @@ _per_thread = threading.local()
 class Item(NamedTuple):
     source: str
     output: str
-    size: int  # of the source; zero unless it is a plain file
+    size: int  # the source's bytes, or zero unless it is a plain file
     origin: str  # what its output is made from, as the ledger has it
-    done: bool  # the output is there, and was made from just that
+    done: bool  # the output exists, and was made from this same origin
     earlier: tuple[int, int] | None  # the output's version before the job
-    options: Options | None  # None for an array that runs as it is
+    options: Options | None  # this is None for an array that runs as it is
 
 
 # Each task comes with its report, or with an error if it was lost, maybe after it wrote some files.
@@ -75,7 +75,7 @@ class SavedModel(NamedTuple):
             return _loaded(self)
 
     def keep_fresh(self) -> None:
-        """Where there are no locks, this tells it from a leftover."""
+        """Touch the file, because on a file system without locks an old partial file is removed as a leftover."""
         with suppress(OSError):
             os.utime(self.path)
 
@@ -154,7 +154,7 @@ def _run_alone(core: Core, item: Item, threads: int | None, pause: Pause) -> Sco
 
 
 def _can_share_a_batch(program: Program) -> bool:
-    """Whether a row, cut to its length, gives all of one .npy just as it would alone."""
+    """Return whether a row of a batch, cut to its length, gives just the .npy that it would give alone."""
     one_each = len(program.inputs) == len(program.outputs) == 1
     return one_each and program.inputs[0].port.kind != "vector" and not program.takes_lengths
 
@@ -186,7 +186,7 @@ def _run_short_files(core: Core, items: Sequence[Item], threads: int | None, pau
 
 
 def _reused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Room for a batch's y. Fresh pages would cost a tenth as much as a small model's arithmetic."""
+    """Return room for a batch's y. Fresh pages would cost a tenth as much as a small model's arithmetic."""
     size = math.prod(shape) * dtype.itemsize
     if size > chunks.CHUNK_BYTES:
         return np.empty(shape, dtype)
@@ -198,10 +198,10 @@ def _reused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 def _run_together(
     core: Core, batch: list[_Short], items: Sequence[Item], threads: int | None, pause: Pause
 ) -> list[int]:
-    """Returns the places of the files that were written."""
+    """Return the places of the files that were written."""
     try:
         x, lengths = ragged.padded([short.x for short in batch])
-        # Each is a single sequence, so a state stored for several rows fits none, whatever their number.
+        # Each file is a single sequence, so a state stored for several rows must be refused, whatever their number.
         state = [np.repeat(part, len(x), axis=1) for part in core.signature.default_state((1,))]
         y = _reused(core.signature.layout((x.shape,), True).y[0].shape, core.signature.dtype)
         core.run(x, state, lengths=lengths, batch_first=True, out=y, threads=threads, wants_memory=False)

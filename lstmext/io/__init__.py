@@ -1,1 +1,1 @@
-"""What reads and writes files for every other part."""
+"""Reading and writing files: arrays, tables, sounds and scalers."""

@@ -15,7 +15,7 @@ FilePath = str | os.PathLike[str]
 
 
 def check_start(start: bytes, error: type[ValueError]) -> None:
-    """Raise `error` with the plain reasons that a file which begins so holds nothing to read."""
+    """Raise `error` if a file's first bytes show that it is empty, or only a Git LFS pointer."""
     if not start:
         raise error("the file is empty")
     if start.startswith(b"version https://git-lfs"):
@@ -23,8 +23,8 @@ def check_start(start: bytes, error: type[ValueError]) -> None:
 
 
 def check_archive(file: IO[bytes], error: type[ValueError]) -> None:
-    """Hold a zip file to the limits, by what its directory declares."""
-    import zipfile  # slow to import, and a run on a .npy needs none
+    """Refuse a zip file whose directory declares too many members or bytes."""
+    import zipfile  # it is slow to import, and a run on a .npy does not need it
 
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
@@ -54,7 +54,7 @@ def check_folder(out_dir: object) -> None:
 
 @contextmanager
 def writing(partial: Partial, shown: FilePath) -> Iterator[BinaryIO]:
-    """Open a partial file, whose errors name `shown` instead."""
+    """Open a partial file for writing. Errors name `shown`, since users never see the partial file's name."""
     try:
         with open(partial.fileno(), "wb", closefd=False) as file:
             yield file

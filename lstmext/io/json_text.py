@@ -8,7 +8,7 @@ from lstmext import limits
 
 
 def parse(text: bytes | str, error: type[ValueError], **options: Any) -> Any:
-    """Raises `error` past a limit, and a plain ValueError if it is no JSON."""
+    """Raise `error` if the text is past a limit, and a plain ValueError if it is not JSON."""
     limits.check("the size of the JSON in bytes", len(text), limits.MOST_JSON_BYTES, error)
     data = text.encode(errors="replace") if isinstance(text, str) else text
     limits.check("the number of values in the JSON", data.count(b","), limits.MOST_JSON_VALUES, error)

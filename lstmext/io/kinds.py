@@ -28,14 +28,14 @@ def source_of(path: str) -> InputKind:
 
 
 def check_is_read(path: str | os.PathLike[str]) -> None:
-    """An array may have any other name."""
+    """Refuse the suffixes of formats that we know but do not read. A file with any other is tried as an array."""
     suffix = os.path.splitext(path)[1].lower()
     if kind := next((kind for suffixes, kind in _UNREAD.items() if suffix in suffixes.split()), None):
         raise InputError(f"a {suffix} file is {kind}")
 
 
 def holds_numbers(path: str) -> bool:
-    """Whether a text's start is mostly digits, as a table's is and a README's is not."""
+    """Return whether a text's start is mostly digits, as a table's is and a README's is not."""
     try:
         with open(path, "rb") as file:
             start = file.read(1 << 14)

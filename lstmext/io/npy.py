@@ -34,7 +34,7 @@ class NpyHeader(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _parse(text: bytes) -> NpyHeader:
-    """Remembered, because parsing a header takes longer than reading a small file."""
+    """The result is cached, because parsing a header takes longer than reading a small file."""
     file = io.BytesIO(text)
     is_first_version = npy_format.read_magic(file) == (1, 0)
     return NpyHeader(
@@ -71,7 +71,7 @@ def read_values(file: IO[bytes], header: NpyHeader, error: type[ValueError]) -> 
 
 
 def read_archive(file: IO[bytes], error: type[ValueError]) -> dict[str, Array]:
-    import zipfile  # slow to import
+    import zipfile  # it is slow to import
 
     arrays = {}
     with blaming_the_file(error, _DAMAGED):
@@ -92,14 +92,14 @@ def is_archive(file: IO[bytes]) -> bool:
 
 @lru_cache(maxsize=4096)
 def header_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    """What comes before the values of a C-ordered array."""
+    """Return the bytes that come before the values of a C-ordered array."""
     file = io.BytesIO()
     npy_format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     return file.getvalue()
 
 
 def write_growing(file: IO[bytes], parts: Iterator[Array]) -> None:
-    """An array that comes in parts along its first axis. NumPy's header has room for that axis to grow."""
+    """Write an array that comes in parts along its first axis. NumPy's header has room for that axis to grow."""
     if not file.seekable():
         write(file, np.concatenate(list(parts)))
         return

@@ -16,7 +16,7 @@ from lstmext.errors import InputError, listed
 from lstmext.io import json_text, npy
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".save", ".sav", ".gz", ".bin")
-PROBES = np.array([-40, -1, 0.3, 0.5, 2, 40])[:, None]  # scaled values, far enough out to meet any clipping
+PROBES = np.array([-40, -1, 0.3, 0.5, 2, 40])[:, None]  # these scaled values reach far enough out to meet any clipping
 _FAR = 2.0**20
 
 
@@ -32,7 +32,7 @@ class Scaler(NamedTuple):
 
 
 def scaler_of(given: Any) -> Scaler:
-    """Of a fitted scikit-learn scaler, of (offset, scale), or of a mapping with those and maybe the columns."""
+    """Convert a fitted scikit-learn scaler, an (offset, scale) pair, or a mapping with those and maybe columns."""
     if isinstance(given, Scaler):
         return given
     if hasattr(given, "transform") and hasattr(given, "fit"):
@@ -75,7 +75,7 @@ def _per_feature(name: str, value: Any) -> Array:
 
 
 def _measured(scaler: Any) -> Scaler:
-    """From what it does, and not from its attributes, which differ by class, option and release."""
+    """Find a scaler's offset and scale by running it, since its attributes differ by class, option and release."""
     name = type(scaler).__name__
     if not hasattr(scaler, "n_features_in_"):
         raise InputError(f"the {name} has not been fitted")
@@ -94,11 +94,11 @@ def _measured(scaler: Any) -> Scaler:
         try:
             start, *moved = scaled(np.vstack([np.zeros(count), np.eye(count) * _FAR]))
             order, offset, scale = (np.array(moved) != start).argmax(0), np.zeros(count), np.full(count, _FAR)
-            for _ in range(2):  # the second time near the offset, where rounding is least
+            for _ in range(2):  # the second round measures near the offset, where rounding is least
                 low, high = scaled(np.array([offset, offset + scale]))
                 scale[order] /= high - low
                 offset[order] -= low * scale[order]
-            probes = PROBES * np.linspace(1, 2, count)  # unlike in each feature, so that any mixing shows
+            probes = PROBES * np.linspace(1, 2, count)  # they differ in each feature, so that any mixing shows
             agrees = np.allclose(scaled(offset + probes * scale), probes[:, order], rtol=1e-5, atol=1e-5)
         except (AttributeError, TypeError, ValueError) as cause:
             raise InputError(refusal) from cause
@@ -137,7 +137,7 @@ def _unpickled(path: Path, allow_pickle: bool) -> object:
         )
     if not find_spec("sklearn"):
         raise InputError("a pickled scaler needs the library that made it: pip install scikit-learn")
-    import joblib  # which scikit-learn brings, and which reads plain pickles too
+    import joblib  # scikit-learn installs it, and it reads plain pickles too
 
     with path.open("rb") as file:
         try:

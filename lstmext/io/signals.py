@@ -12,7 +12,7 @@ from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import InputError
 
-ZERO_CROSSINGS = 10  # on either side of the filter, which is the default of SciPy's resample_poly
+ZERO_CROSSINGS = 10  # the filter has this many on either side, as in SciPy's resample_poly
 
 
 def resampled(blocks: Iterable[Array], rate: int, new_rate: int) -> Iterator[Array]:
@@ -40,7 +40,7 @@ def resampled(blocks: Iterable[Array], rate: int, new_rate: int) -> Iterator[Arr
 
 
 def cut(blocks: Iterable[Array], length: Callable[[], int]) -> Iterator[Array]:
-    """To a length that grows as the sound is read."""
+    """Drop the samples past `length()`, which grows as the sound is read."""
     given = 0
     for block in blocks:
         yield (block := block[: length() - given])
@@ -48,7 +48,7 @@ def cut(blocks: Iterable[Array], length: Callable[[], int]) -> Iterator[Array]:
 
 
 def framed(blocks: Iterable[Array], frame: int, hop: int) -> Iterator[Array]:
-    """Views, (frames, channels, frame). The first has frame - hop zeros on its left, and the last is filled up."""
+    """Yield views of shape (frames, channels, frame). frame - hop zeros begin the first, and zeros fill the last."""
     held = None  # (channels, samples), so that each frame is contiguous
     for block in blocks:
         held = np.zeros((block.shape[1], frame - hop), block.dtype) if held is None else held

@@ -21,9 +21,10 @@ from lstmext.io.files import check_start
 _KEPT_TYPES = ("PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")
 _MOST_BYTES_IN_A_WAV = (1 << 32) - (1 << 16)  # its sizes have 32 bits
 _NOT_WHOLE = "it could not be written whole; the disk may be full"
-# From libsndfile's log, for each kind of file: the size that the header states, and the size that there is.
+# libsndfile's log gives the size that a header states and the true size, under a name for each kind of file.
 _CUT_SHORT = re.compile(r"^ *(?:data|Riff size|riff|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_UNKNOWN_SIZES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)  # as a recorder states that writes to a pipe
+# A recorder that writes to a pipe can't know the size, and states one of these instead.
+_UNKNOWN_SIZES = range(0x7FFF0000, 0x80010000), range(0xFFFF0000, 1 << 32)
 _NO_END = "Last page lacks an end-of-stream bit"
 
 
@@ -36,7 +37,7 @@ class SoundHeader(NamedTuple):
 
 @contextmanager
 def _opened(path: str) -> Iterator[Any]:
-    """A soundfile.SoundFile."""
+    """Yield a soundfile.SoundFile that only reads forwards."""
     require("reading sound", "sound", "soundfile")
     import soundfile
 
@@ -89,13 +90,13 @@ def blocks_of(path: str, samples: int, dtype: str) -> Iterator[Array]:
 
 
 def _states_its_length(mp3: str) -> bool:
-    """Without such a frame, the length is only estimated from the file's size."""
+    """An MP3 states its length in a Xing or Info frame. Without one, the length is only an estimate."""
     with open(mp3, "rb") as file:
         return bool(re.search(b"(Xing|Info)\0\0\0", file.read(1 << 16)))
 
 
 def write(file: IO[bytes], name: str, blocks: Callable[[], Iterator[Array]], like: SoundHeader, gain: float) -> None:
-    """In the format that `name` ends in, with the sample type of `like` if it can be. `gain` has been applied."""
+    """Write in the format of `name`'s suffix, with `like`'s sample type if it fits. The blocks have their `gain`."""
     import soundfile
 
     container = "FLAC" if name.lower().endswith(".flac") else "WAV"
@@ -116,7 +117,7 @@ def write(file: IO[bytes], name: str, blocks: Callable[[], Iterator[Array]], lik
 
 
 def _write(file: IO[bytes], name: str, container: str, blocks: Iterator[Array], header: SoundHeader) -> float:
-    """Returns the peak. A WAV of integers is given up at the first block that would clip."""
+    """Write the blocks and return their peak. A WAV of integers is given up at the first block that would clip."""
     import soundfile
 
     size = header.samples * header.channels * {"PCM_16": 2, "PCM_24": 3, "DOUBLE": 8}.get(header.subtype, 4)
@@ -135,7 +136,7 @@ def _write(file: IO[bytes], name: str, container: str, blocks: Iterator[Array], 
                 frames += len(block)
     except soundfile.LibsndfileError as cause:
         raise OSError(None, f"it can't be written as {container}: {cause.error_string}", name) from cause
-    except AssertionError as cause:  # soundfile's report of a short write
+    except AssertionError as cause:  # this is how soundfile reports a short write
         raise OSError(None, _NOT_WHOLE, name) from cause
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and not _ends_at(file, frames):
         raise OSError(None, _NOT_WHOLE, name)
@@ -143,7 +144,7 @@ def _write(file: IO[bytes], name: str, container: str, blocks: Iterator[Array], 
 
 
 def _ends_at(file: IO[bytes], frames: int) -> bool:
-    """libsndfile writes the last block and the header as it closes a file, and reports no failure there."""
+    """Read the file's end back, because libsndfile reports no failure in what it writes as it closes a file."""
     import soundfile
 
     os.lseek(file.fileno(), 0, os.SEEK_SET)

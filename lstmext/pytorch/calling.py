@@ -13,7 +13,7 @@ from lstmext.errors import InputError
 
 
 def tensors_in(value: Any) -> list[Any]:
-    """In the exporter's order."""
+    """Return the tensors in a nest of dicts, tuples and lists, in the order that the exporter sees them."""
     if isinstance(value, dict | tuple | list):
         return [
             tensor for part in (value.values() if isinstance(value, dict) else value) for tensor in tensors_in(part)
@@ -26,7 +26,7 @@ def is_script(module: Any) -> bool:
 
 
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
-    """The same arguments, with others in the place of their tensors."""
+    """Return the same nest of arguments, with the next of `tensors` in the place of each of its own."""
     if isinstance(value, dict):
         return {name: with_tensors(part, tensors) for name, part in value.items()}
     if isinstance(value, tuple | list):
@@ -36,7 +36,7 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
 
 @contextmanager
 def restoring(module: Any) -> Iterator[None]:
-    """Undoes what a `forward` does to attributes and buffers, such as keeping its last state in one."""
+    """Undo what a `forward` does to attributes and buffers, such as keeping its last state in one."""
     holders = [one for part in module.modules() for one in (vars(part), part._buffers) if isinstance(one, dict)]
     entries = [dict(holder) for holder in holders]
     tensors = {id(one): one for one in tensors_in(holders) if not isinstance(one, torch.nn.Parameter)}.values()
@@ -54,7 +54,7 @@ def restoring(module: Any) -> Iterator[None]:
 
 @contextmanager
 def traced_len(module: Any) -> Iterator[None]:
-    """In the files that define the module, len(x) is x.size(0): the same number, but one that a trace can follow."""
+    """Make len(x) mean x.size(0) in the files that define the module, because a trace can follow only the latter."""
 
     def length(value: Any) -> Any:
         return value.size(0) if isinstance(value, torch.Tensor) and torch.jit.is_tracing() else len(value)
@@ -72,7 +72,7 @@ def traced_len(module: Any) -> Iterator[None]:
 
 
 def outputs_of(module: Any, arguments: tuple[Any, ...]) -> list[Any]:
-    """Copies, since an output may be a buffer."""
+    """Call the module and return copies of its outputs, since an output may be a buffer that is then restored."""
     with restoring(module):
         return [tensor.clone() for tensor in tensors_in(module(*arguments))]
 

@@ -1,4 +1,4 @@
-"""Holds a model against the module that it was exported from. A port's name ends in its tensor's place."""
+"""Checks a model against the module that it was exported from. The input x2 stands for the module's third tensor."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from lstmext.errors import InputError, ModelError
 from lstmext.pytorch.calling import outputs_of, tensors_in, with_tensors
 from lstmext.runtime.model import LSTM, core_of
 
-TOLERANCE = 1e-4  # of an output's largest value, or of 1; float32 rounding stays far below, and a wrong reading above
-OTHER_VALUES = (-1.0, 0.125)  # times the example; a trace keeps only the branch that the example took
+# This is a share of an output's largest value, or of 1. float32's rounding stays far below, and a wrong reading above.
+TOLERANCE = 1e-4
+OTHER_VALUES = (-1.0, 0.125)  # the example is scaled by these, since a trace keeps only the branch that it took
 BY_VALUES = "what it computes depends on the example's values, as through an if or item(), which an export can't keep"
 BY_ROWS = "what it gives for a row depends on the other rows or their number, but lstmext runs each row alone"
 _CHANNELS_FIRST, _ONE_STEP = 1, 2  # places among the readings
@@ -26,7 +27,7 @@ class Example:
     """A module and the arguments that it was exported with, and how a model of it takes those."""
 
     def __init__(self, model: LSTM, module: Any, arguments: tuple[Any, ...]) -> None:
-        """Raises ModelError unless the model gives what the module gives."""
+        """Raise ModelError unless the model gives what the module gives."""
         self.module, self.arguments = module, arguments
         self.places = [_place(port.name) for port in model.inputs]
         error, self._reading = _least_error(model, module, arguments, 1.0)
@@ -48,7 +49,7 @@ class Example:
         return all(tensors_in(self.arguments)[at].shape[axis] == 1 for at, axis in self._batch_axes.items())
 
     def error_with_more_rows(self, model: LSTM) -> float:
-        """It is infinite if the module then gives another shape."""
+        """Return the model's error on a doubled batch, which is infinite if the module then gives another shape."""
         return self._error(model, self.with_more_rows()) if self.has_rows else 0.0
 
     @property
@@ -59,24 +60,24 @@ class Example:
         return not self._error(model, arguments, factor) > TOLERANCE
 
     def _error(self, model: LSTM, arguments: tuple[Any, ...], factor: float = 1.0) -> float:
-        """It is no disagreement if either refuses such arguments."""
+        """Return the model's error against the module, which is zero if either refuses such arguments."""
         with suppress(AssertionError, ValueError, RuntimeError, IndexError):
             return _least_error(model, self.module, arguments, factor, self._reading)[0]
         return 0.0
 
     def resized(self, steps: Callable[[int], int]) -> tuple[Any, ...]:
-        """The arguments, with `steps(T)` in the place of each sequence's T steps."""
+        """Return the arguments, with `steps(T)` steps in the place of each sequence's T."""
         given = tensors_in(self.arguments)
         for at, tensor in enumerate(given):
             if at in self.time_axes:
                 count = tensor.shape[axis := self.time_axes[at]]
                 given[at] = tensor[(slice(None),) * axis + ([step % count for step in range(steps(count))],)]
-            elif at not in self.places and not tensor.is_floating_point():  # lengths
+            elif at not in self.places and not tensor.is_floating_point():  # such a tensor holds lengths
                 given[at] = tensor.new_tensor([steps(length) for length in tensor.flatten().tolist()]).view_as(tensor)
         return tuple(with_tensors(self.arguments, iter(given)))
 
     def with_more_rows(self) -> tuple[Any, ...]:
-        """The new rows differ, so that a mean or a maximum over all would too. Other tensors are lengths or a state."""
+        """Return the arguments with twice the rows. The new rows differ, so that a mean over rows would too."""
         given = tensors_in(self.arguments)
         for at, one in enumerate(given):
             if one.ndim:
@@ -86,7 +87,7 @@ class Example:
         return tuple(with_tensors(self.arguments, iter(given)))
 
     def _axes(self, model: LSTM) -> tuple[dict[int, int], dict[int, int]]:
-        """The time axes and the batch axes of the tensors that have them, by their places."""
+        """Return the time axes and the batch axes of the tensors that have them, keyed by the tensors' places."""
         given, signature = tensors_in(self.arguments), core_of(model).signature
         xs = list(_readings(model, [_array(given[at]) for at in self.places]))[self._reading]
         forms = signature.layout(tuple(x.shape for x in signature.convert_x(alone_or_all(xs))), model.batch_first).x
@@ -108,7 +109,7 @@ class Example:
 def _least_error(
     model: LSTM, module: Any, arguments: tuple[Any, ...], factor: float, known: int | None = None
 ) -> tuple[float, int]:
-    """Over the readings, or in the known one. Tensors that are no inputs are lengths, or a state, tried at zero."""
+    """Return the least error over the readings, or the `known` one's, and that reading. A given state is zeroed."""
     given, places = tensors_in(arguments), [_place(port.name) for port in model.inputs]
     tried = [one * factor * (at in places) if one.is_floating_point() else one for at, one in enumerate(given)]
     outputs = outputs_of(module, with_tensors(arguments, iter(tried)))
@@ -143,16 +144,16 @@ def _place(name: str) -> int:
 
 
 def _readings(model: LSTM, xs: Sequence[Array]) -> Iterator[list[Array]]:
-    """The example in each layout that a module may have, starting with ours."""
+    """Yield the example in each layout that a module may have, starting with ours."""
     timed = [port.kind == "sequence" for port in model.inputs]
     yield list(xs)
     yield [x.swapaxes(1, 2) if has and x.ndim == 3 else x for x, has in zip(xs, timed, strict=True)]
-    yield [x[None] if has else x for x, has in zip(xs, timed, strict=True)]  # one step for each call
+    yield [x[None] if has else x for x, has in zip(xs, timed, strict=True)]  # the module takes one step in each call
     yield [x[..., None] if has else x for x, has in zip(xs, timed, strict=True)]
 
 
 def _error(y: Array, wanted: Array) -> float:
-    """Ours has the features last, and drops a reshape at the end."""
+    """Return the least relative error over y's layouts, since ours has the features last and drops a final reshape."""
     if y.size != wanted.size:
         return np.inf
     forms = [y, y.swapaxes(1, 2), y.swapaxes(0, 1)] if y.ndim == 3 else [y]

@@ -1,4 +1,4 @@
-"""`lstmext.from_torch`: exports a module to ONNX, reads that, and checks the result against the module."""
+"""The work of `from_torch`: it exports a module to ONNX, reads that, and checks the result against the module."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ class NotExported(ModelError):
 
 
 def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int] = {}) -> Spec:
-    """Its inputs are x0, x1... and its outputs y0, y1..., by their places among the module's tensors.
+    """Export and read a module. Inputs are named x0, x1... and outputs y0, y1..., by their places among its tensors.
 
     `free_axes` has, for the tensors at some places, an axis whose size is left open.
     """
@@ -48,7 +48,7 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
         with warnings.catch_warnings(), _explicit_packed_states(module), restoring(module), silenced, free_len:
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.simplefilter("ignore", torch.jit.TracerWarning)  # `watching` finds those that matter
-            warnings.filterwarnings("ignore", module="torch|lstmext")  # of batch sizes and such, which we lift
+            warnings.filterwarnings("ignore", module="torch|lstmext")  # they warn of limits that we lift
             try:
                 # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
                 torch.onnx.export(module, arguments, path, dynamo=False, **ports)
@@ -62,7 +62,7 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
 
 @contextmanager
 def _explicit_packed_states(module: Any) -> Iterator[None]:
-    """The exporter fails on a lone packed layer that makes its own zero state, if only its last state is used."""
+    """Pass zeros to a lone packed layer, since the exporter fails on its own zero state if only h or c is used."""
 
     def with_zeros(rnn: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         x, state, *_ = (*arguments, options.get("hx"), None)

@@ -20,11 +20,11 @@ from lstmext.pytorch.watching import INDEX, TRUTH, NotTraced, Place, Watch, is_h
 from lstmext.runtime.model import model_of
 
 _TRIED: tuple[Callable[[int], int], ...] = (lambda n: max(1, n // 2), lambda n: n + 1, lambda n: 2 * n + 1)
-_FAR = 1000  # steps added for a loop in Python, which may treat its later turns differently
+_FAR = 1000  # a loop in Python is also tried this much longer, since it may treat its later turns differently
 
 
 def with_length_rule(fixed: Spec, example: Example) -> Spec:
-    """`fixed` comes from an export at the example's shapes."""
+    """Return a spec that takes any length if that proves right, or else `fixed`, held to the example's length."""
     pinned = replace(fixed, length_rule="only")
     here = _watched(example, example.arguments)
     for place, escape in here.escapes.items():
@@ -57,18 +57,18 @@ def with_length_rule(fixed: Spec, example: Example) -> Spec:
 
 
 def _watched(example: Example, arguments: tuple[object, ...]) -> Watch:
-    """TorchScript runs no Python, and exports its branches as they are."""
+    """TorchScript runs no Python and exports its branches as they are, so there is nothing to watch in it."""
     return Watch({}) if is_script(example.module) else watch(example.module, arguments, example.places)
 
 
 def _changing(here: Watch, there: Watch) -> list[Place]:
-    """The places at which Python reads a size that differs between two calls."""
+    """Return the places at which Python reads a size that differs between two calls."""
     sizes = {place: escape.sizes for place, escape in there.escapes.items()}
     return [place for place, escape in here.escapes.items() if escape.sizes != sizes.get(place, frozenset())]
 
 
 def _check_branches_on_rows(example: Example, here: Watch) -> None:
-    """The other branch may well be another way to the same numbers, such as a squeeze."""
+    """Refuse a branch on the number of rows, unless it is another way to the same numbers, such as a squeeze."""
     if not (example.has_rows and here.escapes):
         return
     try:
@@ -82,7 +82,7 @@ def _check_branches_on_rows(example: Example, here: Watch) -> None:
 
 
 def _without_loops(fixed: Spec, example: Example, pools_by_length: bool) -> list[Spec]:
-    """The specs that may be right at any length. There are none if the reader can't follow the length.
+    """Return the specs that may be right at any length. There are none if the reader can't follow the length.
 
     Where an operator takes the length as a setting, as in max_pool1d(y, y.size(2)), the exporter fails or keeps the
     example's. The reader makes that a pool of any length, but only from the fixed export.

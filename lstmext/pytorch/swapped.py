@@ -17,7 +17,7 @@ from lstmext.runtime.model import LSTM
 from lstmext.runtime.precisions import Request
 
 _PLAIN = (torch.Tensor, nn.Parameter)
-_PADDED_VALUES = 1 << 21  # of x and y together, for some rows of a PackedSequence
+_PADDED_VALUES = 1 << 21  # x and y of one padded batch from a PackedSequence hold this many together
 
 
 class _Packed:
@@ -30,7 +30,7 @@ class _Packed:
         quantised = precision if self.views[0].dtype == np.float32 else None
         try:
             self.model: LSTM | None = LSTM.from_arrays(weights, batch_first=False, precision=quantised)
-        except ModelError:  # such as a NaN among the weights, which is PyTorch's to deal with
+        except ModelError:  # the weights may hold a NaN, for example, which is PyTorch's to deal with
             self.model = None
 
     def is_of(self, weights: list[Any]) -> bool:
@@ -40,7 +40,7 @@ class _Packed:
 
 
 def _is_plain_inference() -> bool:
-    """Whether nothing needs to see PyTorch's own operators run."""
+    """Return whether nothing, such as a tracer or autocast, needs to see PyTorch's own operators run."""
     return not (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
@@ -65,7 +65,7 @@ def _can_take(tensors: list[Any]) -> bool:
 
 
 def _accelerated(module: Any, given: Any, hx: Any) -> tuple[Any, Any] | None:
-    """What the original gives, or None where that has to run, if only to raise its own error."""
+    """Return what the original layer would, or None if the original has to run, if only to raise its own error."""
     if module.training or not _is_plain_inference():
         return None
     is_packed, is_lstm = isinstance(given, PackedSequence), module.mode == "LSTM"
@@ -102,7 +102,7 @@ def _of_tensor(model: LSTM, x: Any, state: Any, batch_first: bool) -> tuple[Any,
 
 
 def _of_packed(model: LSTM, given: Any, state: Any) -> tuple[Any, Any]:
-    """The data has the longest row first at each step. The state has the rows in the caller's order."""
+    """Run a PackedSequence. Its data has the longest row first at each step, but the state keeps the caller's order."""
     data, sizes = given.data.numpy(force=True), given.batch_sizes.numpy()
     if data.ndim != 2 or len(data) != sizes.sum() or (np.diff(sizes) > 0).any():
         raise InputError("the packed data does not fit its batch sizes")

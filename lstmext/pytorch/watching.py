@@ -25,7 +25,7 @@ _SIZES = ("size", "shape", "numel")
 TRUTH, INDEX = "__bool__", "__index__"
 _TO_PYTHON = (INDEX, "__float__", "__int__", "item", "numpy", "__array__", "tolist")
 _TRUTHS = (TRUTH, "allclose", "equal", "is_nonzero")
-_DISPATCHERS = (__name__, "torch.overrides", "torch._tensor")  # whose frames lie between a caller and the watcher
+_DISPATCHERS = (__name__, "torch.overrides", "torch._tensor")  # their frames lie between a caller and the watcher
 
 
 class NotTraced(ModelError):
@@ -44,14 +44,14 @@ class Place(NamedTuple):
 
 
 class Alteration(NamedTuple):
-    """The first truth at a place goes the other way, and any other value there is the "max" or "min" of its type."""
+    """A change to make at one place: its first truth is inverted, and other values become their type's extreme."""
 
     place: Place
     extreme: str
 
 
 class Escape(NamedTuple):
-    """What the values that became plain at one place came from."""
+    """The origin of the tensors that became plain Python values at one place."""
 
     way: str  # TRUTH, INDEX, or the name of the method
     from_data: bool
@@ -73,7 +73,7 @@ class Watch(NamedTuple):
 
 
 def watch(module: Any, arguments: tuple[Any, ...], data: Sequence[int], altered: Alteration | None = None) -> Watch:
-    """`data` are the places of x among the arguments' tensors."""
+    """Trace one call, and note what it takes into Python. `data` gives the places of x among the arguments' tensors."""
     watcher = _Watcher(altered)
 
     class Watched(torch.nn.Module):  # type: ignore[misc]
@@ -96,7 +96,7 @@ def watch(module: Any, arguments: tuple[Any, ...], data: Sequence[int], altered:
 
 
 def is_harmless(module: Any, arguments: tuple[Any, ...], seen: Watch, place: Place, same_graph: bool = True) -> bool:
-    """Whether another value at this place changes nothing, or only makes the user's code raise, as an assert does."""
+    """Return whether another value at this place changes nothing, or only makes the user's code raise."""
     is_truth = seen.escapes[place].way == TRUTH
     for extreme in ("max",) if is_truth else ("max", "min"):
         try:
@@ -125,7 +125,7 @@ def _extreme_like(tensor: Any, extreme: str) -> Any:
 
 
 class _Watcher(TorchFunctionMode):  # type: ignore[misc]
-    """Tensors are known by their ids, and are kept so that no id comes twice."""
+    """A hook on every tensor operation. It knows tensors by their ids, and keeps them so that no id is reused."""
 
     def __init__(self, altered: Alteration | None) -> None:
         super().__init__()
@@ -168,7 +168,7 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def _note(self, escape: Escape) -> Place | None:
-        """PyTorch's own layers only check their arguments."""
+        """Record an escape and return its place. PyTorch's own layers are ignored, since they only check sizes."""
         frame = inspect.currentframe()
         while frame and frame.f_globals.get("__name__") in _DISPATCHERS:
             frame = frame.f_back

@@ -20,7 +20,7 @@ os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of its
 
 
 def submit(call: Callable[[Any], Result], x: Any) -> Future[Result]:
-    """call(x), where x may be the future of a call whose y is to be used."""
+    """Start `call(x)` and return its future. If x is another call's future, wait for it and use its y."""
     future: Future[Result] = Future()
 
     def run() -> None:

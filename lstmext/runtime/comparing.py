@@ -1,4 +1,4 @@
-"""Runs one call in each precision, and measures what the narrow ones gain and lose."""
+"""Runs one call in each precision, and measures what the quantised ones gain and lose."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ from lstmext.runtime.core import Core
 from lstmext.runtime.precisions import Request
 
 FEWEST_ROUNDS = 3
-TURNS = 30  # of all precisions together, if the time allows
+TURNS = 30  # the precisions share this many turns, if the time allows
 
 
 class Errors(NamedTuple):
-    """Of one output, against full precision and without padding. A figure is None if there is nothing to take it of."""
+    """One output's errors against full precision, without padding. A figure is None if no value counts for it."""
 
     largest: float | None
     rms: float | None
-    argmax_differs: float | None  # a share of the steps or vectors; None too for an output of one feature
+    argmax_differs: float | None  # a share of the steps or vectors; it is None for an output of one feature
     size: float | None  # the RMS of the values themselves, at full precision
     left_out: int  # values that are NaN or infinite at full precision
-    lost: int  # others that are so at this one; `largest` and `rms` leave them out too
+    lost: int  # values that are NaN or infinite only at this precision; `largest` and `rms` leave them out too
 
 
 class Trial(NamedTuple):
     precision: Request
     is_quantised: bool  # at least one matrix holds integers
     seconds: float
-    speed_up: float  # over full precision: the median of the rounds' ratios
+    speed_up: float  # the median, over the rounds, of full precision's time divided by this one's
     weight_bytes: int
     errors: list[Errors]  # for each output
 
@@ -44,7 +44,7 @@ class Trial(NamedTuple):
 def compare(
     core: Core, x: Any, state: Any = None, *, lengths: Any = None, seconds: float = 1, **options: Any
 ) -> list[Trial]:
-    """Full precision, int16 and int8, timed for about `seconds` in all. The other options are `Engine.run`'s."""
+    """Run and time full precision, int16 and int8, for about `seconds` in all. Other options go to `Engine.run`."""
     in_float32 = core.spec if core.spec.dtype == "float32" else prepare(core.spec, "float32")
     cores: dict[Request, Core] = {
         "full": Core(core.spec, "auto", precision="full"),
@@ -65,7 +65,7 @@ def compare(
 
 
 def errors_of(got: Array, wanted: Array) -> Errors:
-    """Both are (any number, features)."""
+    """Compare two arrays of shape (any number, features)."""
     counted = np.isfinite(wanted)
     both = counted & np.isfinite(got)
     differences = np.abs(np.subtract(got[both], wanted[both], dtype=np.float64))
@@ -96,7 +96,7 @@ def _call(core: Core, x: Any, state: Any, **options: Any) -> Callable[[], tuple[
 
 
 def _without_padding(core: Core, x: Any, lengths: Any) -> Callable[[Any], list[Array]]:
-    """A function from y to each output's real steps, as (any number, features). Padding would flatter every figure."""
+    """Return a function that takes y to each output's real steps, since padding would flatter every figure."""
     signature = core.signature
     layout = core.layout_of(signature.convert_x(x, True))
     lengths = () if lengths is None else signature.convert_lengths(lengths, layout)
@@ -109,7 +109,7 @@ def _without_padding(core: Core, x: Any, lengths: Any) -> Callable[[Any], list[A
 
 
 def _in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> Array:
-    """Seconds, as (rounds, calls). The calls take turns, so that a noisy moment can't favour one."""
+    """Return seconds, as (rounds, calls). The calls take turns, so that a noisy moment can't favour one."""
     rounds: list[list[float]] = []
     end = time.perf_counter() + seconds
     while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < end:

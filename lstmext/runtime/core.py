@@ -17,14 +17,14 @@ from lstmext.model import _unpickle_core as _unpickle  # released pickles look f
 from lstmext.runtime.observers import Observers, observed
 from lstmext.runtime.precisions import Request, choose_precision
 
-Pause = Callable[[float], None]  # is told what share of the work is done, and may raise to stop it
+Pause = Callable[[float], None]  # long work calls this with the share that is done, and it may raise to stop
 
 
 class Core:
     def __init__(self, spec: Spec, backend: str, path: str | None = None, precision: Request | None = None) -> None:
-        """`spec` comes from `checks.prepare`."""
+        """`spec` must have been through `checks.prepare`."""
         self.requested_backend, self.requested_precision = backend, precision
-        self.path = path  # of the file that it came from, which a batch job must not overwrite
+        self.path = path  # a batch job must not overwrite the model's own file
         quantised = choose_precision(spec, backend, precision)
         self.backend = choose_backend(backend, spec.dtype, bool(quantised))
         self.spec = with_precision(spec, quantised)
@@ -32,11 +32,11 @@ class Core:
         self.engine = make_engine(self.program, self.backend)
         self.signature = self.engine.signature
         self.observers: Observers = {}
-        self.at_8_khz: Callable[[], Core] | None = None  # loads the branch that its file has for such sound
+        self.at_8_khz: Callable[[], Core] | None = None  # this loads the file's branch for 8 kHz sound, if any
 
     @property
     def arithmetic(self) -> str:
-        """In words, for the commands."""
+        """Describe the back end and the number types, for the commands to print."""
         quantised = f", with {self.spec.precision} products" * has_narrow_matrices(self.spec)
         return f"{self.backend} in {self.spec.dtype}{quantised}"
 
@@ -46,11 +46,11 @@ class Core:
         return bundle.to_arrays(self.spec), self.requested_backend, self.requested_precision
 
     def __reduce__(self) -> tuple[Callable[..., Core], tuple[object, ...]]:
-        """Streams that are pickled together then hold the weights once."""
+        """A core is pickled as an object of its own, so that streams that share one store its weights once."""
         return _unpickle, self.pickled()
 
     def run(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
-        """`Engine.run`, observed."""
+        """Call `Engine.run`, and report to any observers."""
         if self.observers:
             return observed(self.engine, self.observers, x, state, **options)
         return self.engine.run(x, state, **options)

@@ -16,7 +16,7 @@ from lstmext.runtime.windows import SlidingWindows
 
 
 class Feed:
-    """It checks, before a table is read, that the model can take one with these options."""
+    """The way from a table to a model's inputs. Making one checks that the model suits the options."""
 
     def __init__(self, core: Core, options: Options) -> None:
         self.core, self.options = core, options
@@ -41,11 +41,11 @@ class Feed:
 
     @property
     def widths(self) -> list[int]:
-        """The numbers of columns that will do."""
+        """Return the numbers of columns that the model can take, with the usual one first."""
         return [self.port.width, *[1] * self.may_lag]
 
     def window(self, keeps_length: bool) -> int | None:
-        """With `keeps_length`, the default is the length that the file was built for."""
+        """Return the window, if any. With `keeps_length`, it defaults to the length that the file was built for."""
         if self.options.window or self.port.kind == "vector":
             return self.options.window or 1
         if keeps_length and self.core.spec.stateful and self.core.program.looks_ahead:
@@ -57,7 +57,7 @@ class Feed:
         return self.port.steps if keeps_length and not is_stepped(self.core) else None
 
     def steps(self, values: Array) -> Array:
-        """Tokens have no axis of features."""
+        """Drop the axis of features if the model takes tokens, which have none."""
         return values[..., 0] if self.port.kind == "tokens" else values
 
     def inputs(self, x: Array, static: Array | None) -> list[Array]:
@@ -74,12 +74,12 @@ class Feed:
 
 
 def is_stepped(core: Core) -> bool:
-    """Whether it was trained with its state carried from one stretch of a series to the next, and can run so."""
+    """Return whether the model was trained with its state carried between stretches of a series, and can run so."""
     return core.spec.stateful and not core.program.looks_ahead
 
 
 def lead_of(table: Table, options: Options) -> int:
-    """How far after a window's last row its target lies."""
+    """Return how many rows after a window's last row its target lies."""
     if options.lead is None and None in table.fed:
         raise InputError(
             f"the target {list(table.targets)[table.fed.index(None)]} is no feature, so say which row y predicts: "

@@ -22,7 +22,7 @@ from lstmext.runtime.stream import open_stream
 
 
 def forecast_of(core: Core, history: Any, steps: int, window: int | None, columns: series.Columns) -> Array:
-    """`LSTM.forecast`."""
+    """Do the work of `LSTM.forecast`."""
     stored, steps = core.spec.options, whole_number("steps", steps, 0)
     is_frame = series.is_frame(history)
     kept = Options(target=stored.target, lead=stored.lead) if is_frame else Options()
@@ -45,7 +45,7 @@ def check_size(core: Core, steps: int, count: int = 1) -> None:
 
 
 def starts_of(table: Table) -> Array:
-    """In each series, the first row to forecast: the one after its last target."""
+    """Return each series' first row to forecast, which is the one after its last known target."""
     if not table.targets:
         return table.bounds[1:]
     is_known = ~np.isnan(np.array(list(table.targets.values()))).all(axis=0)
@@ -56,7 +56,7 @@ def starts_of(table: Table) -> Array:
 def forecast(
     feed: Feed, table: Table, steps: int, threads: int | None = None, pause: Pause = lambda done: None
 ) -> Array:
-    """(series, steps, targets). Without targets, y is all the features."""
+    """Return the forecast, as (series, steps, targets). Without targets, y predicts all the features."""
     core, features = feed.core, table.values.shape[1]
     fed, lead = table.fed or range(features), lead_of(table, feed.options)
     _check_feeds_back(feed, table, lead)
@@ -70,7 +70,7 @@ def forecast(
         raise InputError(
             f"this model {core.program.looks_ahead}, so it can't carry its state; give the window of its training"
         )
-    known = (window or 1) + lead - 1  # the rows of history that the first prediction reaches back over
+    known = (window or 1) + lead - 1  # the first prediction reaches back over this many rows
     rows = _rows_around(table, known, steps, lead, is_all_read=not window)
     x = np.where((rows < table.bounds[1:, None])[..., None], table.values[rows % len(table.values)], np.nan)
     x = x.astype(core.signature.dtype)
@@ -114,7 +114,7 @@ def _check_feeds_back(feed: Feed, table: Table, lead: int) -> None:
 
 
 def _rows_around(table: Table, known: int, steps: int, lead: int, is_all_read: bool) -> Array:
-    """(series, known + steps): the rows before and from each forecast's start, which may lie past its series' end."""
+    """Return the `known` rows before each forecast and its `steps` rows, which may lie past its series' end."""
     starts, firsts, ends = starts_of(table), table.bounds[:-1], table.bounds[1:]
     for short in np.flatnonzero(starts - firsts < max(known, 1))[:1]:
         name = table.title(short) if table.ids else "the history"
@@ -122,7 +122,7 @@ def _rows_around(table: Table, known: int, steps: int, lead: int, is_all_read: b
             f"{name} has {starts[short] - firsts[short]} steps, but the first prediction needs {max(known, 1)}"
             + "; take its rows out of the table" * bool(table.ids)
         )
-    reach = steps - lead  # the rows from the start on that a prediction reads
+    reach = steps - lead  # the predictions read this many rows from the start on
     table.check_read(table.covered(firsts if is_all_read else starts - known, starts + min(reach, 0)))
     if reach > 0 and table.targets and (others := sorted(set(range(len(table.names))) - set(table.fed))):
         for short in np.flatnonzero(ends - starts < reach)[:1]:
@@ -136,7 +136,7 @@ def _rows_around(table: Table, known: int, steps: int, lead: int, is_all_read: b
 
 
 def _by_windows(feed: Feed, table: Table, x: Array, window: int, threads: int | None) -> Callable[[int], Array]:
-    """The function gives y for the window that stops before a step of x."""
+    """Return a function that gives y for the window that stops just before a given step of x."""
     is_lagged = x.shape[2] != feed.port.width
 
     def predict(stop: int) -> Array:
@@ -149,7 +149,7 @@ def _by_windows(feed: Feed, table: Table, x: Array, window: int, threads: int | 
 
 
 def _carrying(feed: Feed, table: Table, x: Array, firsts: Array, threads: int | None) -> Callable[[int], Array]:
-    """`firsts` are the table's rows at which x begins."""
+    """Return a function like that of `_by_windows`, but which carries the state. x begins at the rows `firsts`."""
     stream, taken = open_stream(feed.core, len(x), None, threads), 0
     for number, rows in enumerate(map(slice, table.bounds[:-1], firsts)):
         static = None if table.static is None else table.static[number, None]

@@ -1,4 +1,4 @@
-"""`generate_c`: checks its arguments, and writes the files."""
+"""`generate_c`, which checks its arguments and writes the files."""
 
 from __future__ import annotations
 

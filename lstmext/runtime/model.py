@@ -89,52 +89,52 @@ class LSTM:
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        """Each input's `name`, `kind`, `width`, and `steps`: the length that the file was built for, or None."""
+        """Give each input's `name`, `kind`, `width`, and `steps`: the length that the file was built for, or None."""
         return tuple(one.port for one in self._core.program.inputs)
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        """The same of each output."""
+        """Describe each output, as `inputs` does each input."""
         return tuple(one.port for one in self._core.program.outputs)
 
     @property
     def input_size(self) -> int:
-        """The features in one step of x, or of its first sequence; with an embedding, the width of a token's vector."""
+        """Count the features in a step of x, or of its first sequence. With an embedding, count a token's vector."""
         return self._core.program.input_size
 
     @property
     def output_size(self) -> int:
-        """The last axis of y, or of its first output."""
+        """Give the size of the last axis of y, or of its first output."""
         return self._core.program.outputs[0].port.width
 
     @property
     def batch_first(self) -> bool:
-        """Whether x and y are (batch, time, ...) rather than (time, batch, ...)."""
+        """Say whether x and y are (batch, time, ...) rather than (time, batch, ...)."""
         return self._core.signature.batch_first
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The type of the arithmetic and of the results."""
+        """Give the type of the arithmetic and of the results."""
         return self._core.signature.dtype
 
     @property
     def sample_rate(self) -> float | None:
-        """In Hz, of the sound that the model was made for, if its file records that or its format implies it."""
+        """Give the rate, in Hz, that the model was made for, if its file records that or its format implies it."""
         return self._core.spec.rate
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those for tables and sounds that it keeps; see `with_options`."""
+        """Give the options for tables and sounds that the model keeps; see `with_options`."""
         return self._core.spec.options.given
 
     @property
     def backend(self) -> str:
-        """The back end that was chosen."""
+        """Name the back end that was chosen."""
         return self._core.backend
 
     @property
     def precision(self) -> Request | None:
-        """What was asked for, or else what the bundle records, unless that was widened. `inspect` shows each stage."""
+        """Give the precision that was asked for, or else the bundle's, unless that was widened to float32."""
         return self._core.requested_precision or self._core.spec.precision
 
     def __call__(
@@ -236,7 +236,7 @@ class LSTM:
         return background.submit(partial(self, state=state, **options), x)
 
     def add_observer(self, fn: Callable[[Event], object]) -> Handle:
-        """After each call, `fn(event)` gets each stage's `name`, `seconds` and `flops`. Returns a handle."""
+        """Call `fn(event)` after each call with each stage's `name`, `seconds` and `flops`. Return a handle."""
         if not callable(fn):
             raise InputError(f"an observer must be a function of one event, not {fn!r}")
         handle = Handle(self._core.observers)
@@ -268,7 +268,7 @@ class LSTM:
 def model_of(
     spec: Spec, backend: str, precision: Request | None = None, path: str | None = None, kind: type[LSTM] = LSTM
 ) -> LSTM:
-    """`spec` comes from `checks.prepare`."""
+    """`spec` must have been through `checks.prepare`."""
     model = kind.__new__(kind)
     model._core = Core(spec, backend, path, precision)
     return model
@@ -280,7 +280,7 @@ def _with_spec(model: LSTM, spec: Spec) -> LSTM:
 
 
 def scaled(model: LSTM, x: Any, y: Any, options: Options = NO_OPTIONS) -> LSTM:
-    """`with_scaling`, for a run whose options may name the targets."""
+    """Do the work of `with_scaling`, for a run whose options may name the targets."""
     from lstmext.runtime.scaling import with_scaling
 
     core = model._core
@@ -319,7 +319,7 @@ def load(
 
     core = (model := loaded(constants))._core
     if core.spec.options.frame and not constants and core.path and core.path.lower().endswith(".onnx"):
-        path, core.at_8_khz = core.path, cache(lambda: loaded({"sr": 8000})._core)  # such frames are Silero's
+        path, core.at_8_khz = core.path, cache(lambda: loaded({"sr": 8000})._core)  # only Silero's file sets a frame
     return model
 
 

@@ -15,7 +15,7 @@ from lstmext.backends import Engine
 class Event:
     name: str
     seconds: float  # the mean over the call's threads
-    flops: int  # of the stage's matrix products
+    flops: int  # only the stage's matrix products count
 
 
 Observers = dict["Handle", Callable[[Event], object]]
@@ -31,7 +31,7 @@ class Handle:
 
 
 def observed(engine: Engine, observers: Observers, x: Any, state: Any, **options: Any) -> tuple[Any, Any]:
-    """`engine.run`, with an event for each stage that ran, masks apart."""
+    """Call `engine.run`, and then send each observer an event for every stage that ran, except masks."""
     program = engine.signature.program
     profile = np.zeros(len(program.stages) + len(program.clocks), np.int64)
     y, final = engine.run(x, state, profile=profile, **options)

@@ -58,6 +58,6 @@ def onnx_lstm(
         (lengths,) = core.signature.convert_lengths(sequence_lens, layout, "sequence_lens")
     y, (h, c) = core.run(x, state, lengths=lengths)
     empty = np.full(batch, steps == 0) if lengths is None else lengths == 0
-    h[:, empty] = c[:, empty] = 0  # as ONNX Runtime does
+    h[:, empty] = c[:, empty] = 0  # ONNX Runtime gives zeros for a row with no steps
     y = y.reshape(*x.shape[:2], directions, units)
     return y if batch_first else np.ascontiguousarray(y.swapaxes(1, 2)), swapped(h), swapped(c)

@@ -18,7 +18,7 @@ def check_request(request: object) -> None:
 
 
 def choose_precision(spec: Spec, backend: str, request: Request | None) -> Precision | None:
-    """None is floating point throughout. What a bundle records gives way where it can't run, but a request does not."""
+    """Return the integer type, or None for floats. A bundle's own gives way where it can't run; a request raises."""
     if request is None:
         return spec.precision if spec.dtype == "float32" and backend in ("auto", "simd") else None
     check_request(request)

@@ -32,7 +32,7 @@ def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Co
     window, hop = _window_and_hop(core, window, hop, all(map(is_frame, x if is_list else [x])))
 
     def read(steps: int) -> Array:
-        """Windows leave out the steps after the last, and those between them if the hop is longer."""
+        """Mark the steps that some window reads, which leaves out any between the windows or after the last."""
         numbers, size = np.arange(steps), window or steps
         return np.asarray((numbers % hop < size) & (numbers < (steps - size) // hop * hop + size))
 
@@ -84,7 +84,7 @@ def _check_samples(core: Core, xs: Sequence[Array]) -> None:
 
 
 def _keeps_its_length(core: Core) -> bool:
-    """Whether its framework would refuse any other, and one result comes from every step, padding included."""
+    """Return whether the model's framework takes only one length, and every step of it shapes a single result."""
     spec = core.spec
     has_mask = any(isinstance(stage, AnyMask) for stage, _ in spec.nodes) or any(one.masked for one in spec.layers)
     if spec.length_rule == "example" or has_mask or is_stepped(core):
@@ -133,7 +133,7 @@ def _of_windows(core: Core, xs: Sequence[Array], window: int, hop: int, options:
 
 
 def _is_list_of_sequences(core: Core, x: Any) -> bool:
-    """Rather than the steps of one, or a model's several inputs. Whether their lengths differ plays no part."""
+    """Tell a list of sequences from the steps of one, and from several inputs. Their lengths play no part."""
     (port, *_), *others = core.program.inputs
     if others or port.kind == "vector" or not isinstance(x, list | tuple):
         return False

@@ -13,7 +13,7 @@ from lstmext.runtime.windows import VALUES_IN_A_PIECE
 
 
 def of_each(core: Core, sequences: Sequence[Array], vectors: Array | None = None, **options: Any) -> list[list[Array]]:
-    """Each one's outputs. `vectors` has a row for each, if the model has such an input too."""
+    """Return each sequence's outputs. If the model also takes a vector, `vectors` has a row for each sequence."""
     program, results = core.program, [list[Array]() for _ in sequences]
     # Where a file itself takes lengths, padding shows in its results, so there must be none.
     for group in groups(list(map(len, sequences)), steps_in_a_batch(core), pads=not program.takes_lengths):
@@ -39,7 +39,7 @@ def steps_in_a_batch(core: Core) -> int:
 
 
 def groups(lengths: list[int], room: int, pads: bool = True) -> Iterator[list[int]]:
-    """The places of rows that can share a batch of `room` steps, longest first."""
+    """Yield the places of rows that can share a batch of `room` steps, longest first."""
     group = list[int]()
     for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
         longest = lengths[group[0]] if group else 0

@@ -28,7 +28,7 @@ class UnnamedFeatures(InputError):
 
 
 def with_scaling(spec: Spec, x: Any, y: Any, is_quantised: bool = False, options: Options = NO_OPTIONS) -> Spec:
-    """`spec` comes from `checks.prepare`, and so does the result. `options` may name the targets and the columns."""
+    """Put scaling stages around a prepared spec, and prepare it again. `options` may name the targets and columns."""
     if x is None and y is None:
         return spec
     inputs = [Port(one.name, one.kind, one.width, None) for one in spec.inputs]
@@ -53,7 +53,7 @@ def with_scaling(spec: Spec, x: Any, y: Any, is_quantised: bool = False, options
 
 
 def _exact_type(spec: Spec, is_quantised: bool) -> str | None:
-    """In float32, the changes of a value that lies far from zero are lost before its offset is taken from it."""
+    """Return "float64" if an offset is so large that float32 would lose x's changes before it is subtracted."""
     ratio = scaling.largest_offset(spec)
     if not (is_quantised or spec.precision):
         return "float64" if ratio > LARGEST_OFFSET_IN_FLOAT32 else None
@@ -66,7 +66,7 @@ def _exact_type(spec: Spec, is_quantised: bool) -> str | None:
 
 
 def _scalers(letter: str, given: Any, ports: Sequence[Port], usual: int | None) -> dict[int, Scaler]:
-    """By port. A lone scaler is for the `usual` one."""
+    """Return the scalers by the number of their input or output. A lone scaler goes to the `usual` one."""
     names, scalers = [port.name for port in ports], {}
     if given is None or len(ports) == 1:
         each = {0: given}
@@ -87,7 +87,7 @@ def _scalers(letter: str, given: Any, ports: Sequence[Port], usual: int | None) 
 
 
 def _for_targets(scaler: Scaler, options: Options, columns: Sequence[str], features: int, width: int) -> Scaler:
-    """One that is as wide as x is cut to the targets, and then repeated for each step of a horizon."""
+    """Cut a scaler that is as wide as x down to the targets, and repeat it for each step of a horizon."""
     targets = list(map(folded, options.target or ()))
     if not targets or (scaler.width == 1 and not scaler.columns) or width % len(targets):
         return scaler

@@ -22,7 +22,7 @@ _FRAMES = {"DataFrame", "LazyFrame", "Series", "Table", "RecordBatch"}
 
 
 def is_frame(value: object) -> bool:
-    """Of pandas, Polars or Arrow, or one of its columns."""
+    """Return whether this is a table or a column of pandas, Polars or Arrow, without importing any of them."""
     return not isinstance(value, np.ndarray) and any(
         kind.__name__ in _FRAMES and kind.__module__.partition(".")[0] in ("pandas", "polars", "pyarrow")
         for kind in type(value).__mro__
@@ -30,7 +30,7 @@ def is_frame(value: object) -> bool:
 
 
 def table_in(core: Core, frame: Any, widths: Sequence[int], given: Options) -> Table:
-    """One series, in order already, since an array of results could not show whose they are or that they had moved."""
+    """Read a frame that holds one series in order. An array of results could show neither ids nor a new order."""
     require("reading a frame", "tables", "pandas")
     from lstmext.io.tables.assembling import Wanted, table_of
     from lstmext.io.tables.frames import FrameSheet
@@ -39,7 +39,7 @@ def table_in(core: Core, frame: Any, widths: Sequence[int], given: Options) -> T
     names = {folded(column.name) for column in sheet.columns}
     ids = tuple(name for name in stored.id or () if folded(name) in names) or None
     options = given.over(Options(stored.columns, id=ids, fill=stored.fill, keep_order=stored.keep_order))
-    if sheet.is_one_series and 1 in widths:  # which is the one feature, whatever its name
+    if sheet.is_one_series and 1 in widths:  # a Series is the one feature, whatever its name
         options = options._replace(columns=(sheet.columns[0].name,), target=options.target and (sheet.columns[0].name,))
     table = table_of(sheet, Wanted(widths, core.spec.columns, options), may_sort=False)
     if len(table.bounds) > 2:
@@ -48,7 +48,7 @@ def table_in(core: Core, frame: Any, widths: Sequence[int], given: Options) -> T
 
 
 def arrays_of(core: Core, x: Any, columns: Columns = None, read: Callable[[int], Array] | None = None) -> list[Array]:
-    """For each input. An array is not copied, and keeps its type. `read` says which of so many steps will be read."""
+    """Return an array for each input, copying none. `read(steps)` marks the steps in which a gap is an error."""
     parts = core.signature.each_input(x)
     if columns is not None and not (len(parts) == 1 and is_frame(x)):
         raise InputError("columns goes with an x that is one DataFrame; index any other x yourself")
@@ -67,7 +67,7 @@ def arrays_of(core: Core, x: Any, columns: Columns = None, read: Callable[[int],
 
 
 def check_is_one_sequence(core: Core, xs: Sequence[Array], advice: str = "") -> None:
-    """Of any length, since windows may yet be cut from it."""
+    """Refuse an x with a batch axis or the wrong features. Any length will do, since windows may be cut from it."""
     for number, (x, (port, *_)) in enumerate(zip(xs, core.program.inputs, strict=True)):
         features, timed = features_of(port), port.kind != "vector"
         if x.ndim < timed or x.shape[timed:] != features:

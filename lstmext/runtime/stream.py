@@ -36,7 +36,7 @@ class Stream(Stepper):
         raise TypeError("make a Stream with model.stream()")
 
     def _default(self, rows: Array | None = None) -> tuple[Array, ...]:
-        """What these rows, or all, hold before their first step."""
+        """Return the state that these rows, or all rows, hold before their first step."""
         signature, count = self._core.signature, self._batch if rows is None else len(rows)
         stored, memory = signature.stored_state, signature.default_memory(count)
         if rows is not None and stored and stored[0].shape[1] == self._batch:
@@ -62,7 +62,7 @@ class Stream(Stepper):
         return self._state
 
     def _run(self, run: Callable[..., Any], x: Any, rows: Array | None, has_batch_axis: bool) -> Any:
-        """y of a run that starts from the state, or from some rows of it, and leaves it advanced."""
+        """Run from the state, or from some rows of it, leave the state advanced, and return y."""
         h, c, *memory = self._state if rows is None else _taken(self._state_on_the_host(), rows)
         state = state_of([h, c, *memory] if has_batch_axis else [h[:, 0], c[:, 0], *memory])
         y, ended = run(x, state, workspace=self._workspace, threads=self._threads)
@@ -75,12 +75,12 @@ class Stream(Stepper):
         return y
 
     def _step_as_a_run(self, x_t: Any, rows: ArrayLike | None, out: Any) -> Any:
-        """`step`, for an engine that has no path of its own. The state stays wherever the engine leaves it."""
+        """Do `step` on an engine that has no path of its own for it. The state stays wherever the engine leaves it."""
         signature, program = self._core.signature, self._core.program
         chosen = None if rows is None else distinct_rows(rows, self._batch)
         inputs = signature.convert_x(x_t, timed=False)
         layout = signature.step_layout(tuple(x.shape for x in inputs), self._batch if chosen is None else len(chosen))
-        # The axes that make each array time-major, with a batch.
+        # These indices add the axes that make each array a time-major batch.
         x_axes, y_axes = (
             [(None,) * ((not layout.batch) + (one.port.kind != "vector")) for one in ports]
             for ports in (program.inputs, program.outputs)
@@ -99,7 +99,7 @@ class Stream(Stepper):
     def _feed_as_a_run(
         self, chunk: Any, rows: ArrayLike | None, lengths: Any, batch_first: bool | None, out: Any
     ) -> Any:
-        """`feed`, for such an engine, and for observers."""
+        """Do `feed` on an engine that has no path of its own for it, or when there are observers."""
         core = self._core
         chosen = None if rows is None else distinct_rows(rows, self._batch)
         inputs = core.signature.convert_x(chunk)
@@ -110,7 +110,7 @@ class Stream(Stepper):
 
     @property
     def state(self) -> State:
-        """A copy, with a batch axis. Writing to it changes nothing, so assign it back.
+        """Give a copy of the state, with a batch axis. Writing to it changes nothing, so assign it back.
 
         Assigning a plain (h, c) starts a new sequence.
         """
@@ -138,7 +138,7 @@ class Stream(Stepper):
             self._put(chosen, default)
 
     def take(self, rows: ArrayLike) -> Stream:
-        """A new stream of these rows, in this order, with all that they carry. A row may be named many times."""
+        """Return a new stream of these rows, in this order, with all that they carry. A row may be named many times."""
         chosen = row_numbers(rows, self._batch)
         branch = _without_state(self._core, len(chosen), self._threads)
         with self._guard:
@@ -146,7 +146,7 @@ class Stream(Stepper):
         return branch
 
     def __copy__(self) -> Stream:
-        """A branch: it starts from this stream's state, and then goes its own way."""
+        """Return a branch, which starts from this stream's state and then goes its own way."""
         return self.take(np.arange(self._batch))
 
     def __deepcopy__(self, memo: object) -> Stream:

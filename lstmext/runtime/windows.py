@@ -11,11 +11,11 @@ from lstmext.arrays import Array
 from lstmext.backends.layouts import Layout
 from lstmext.runtime.core import Core
 
-VALUES_IN_A_PIECE = 1 << 22  # enough rows to keep every core busy, in some 16 MB
+VALUES_IN_A_PIECE = 1 << 22  # these take some 16 MB, and hold enough rows to keep every core busy
 
 
 class SlidingWindows:
-    """`xs` has each input's steps, and the windows end at the steps `ends`, which rise.
+    """The windows of `xs`, which holds each input's steps. They end at the steps `ends`, which must rise.
 
     An input that is a vector has some rows instead, and `owners` says which of those each window takes.
     """
@@ -26,19 +26,19 @@ class SlidingWindows:
 
     @property
     def layout(self) -> Layout:
-        """Of all the windows."""
+        """Return the shapes of a call on all the windows at once."""
         pairs = zip(self.xs, self._timed, strict=True)
         shapes = tuple((len(self.ends), *[self.window] * timed, *x.shape[1:]) for x, timed in pairs)
         return self.core.signature.layout(shapes, True)
 
     def batches(self) -> Iterator[tuple[slice, list[Array]]]:
-        """The places of some windows at a time, and each input for them, batch-first."""
+        """Yield the places of some windows at a time, with their batch-first inputs."""
         count, step = len(self.ends), self._rows_in_a_piece()
         for rows in (slice(first, min(first + step, count)) for first in range(0, count, step)):
             yield rows, [self._cut(number, rows) for number in range(len(self.xs))]
 
     def _cut(self, number: int, rows: slice) -> Array:
-        """A view, if the windows are evenly spaced. Steps are converted before they overlap, and so only once."""
+        """Return one input's windows, as a view if they are evenly spaced. Each step is converted only once."""
         x, ends = self.xs[number], self.ends[rows]
         if not self._timed[number]:
             return np.asarray(x[self._owners[rows]])

@@ -5,5 +5,5 @@ A file or a frame is a `Sheet` of columns. `columns` chooses among those, `timel
 """
 
 WRITTEN_SUFFIXES = (".csv", ".tsv")
-SPACED_SUFFIXES = (".txt", ".dat")  # whose columns may be parted by spaces, and which may be no tables at all
+SPACED_SUFFIXES = (".txt", ".dat")  # spaces may part their columns, and they may be no tables at all
 SUFFIXES = (*WRITTEN_SUFFIXES, *SPACED_SUFFIXES, ".parquet", ".xlsx")

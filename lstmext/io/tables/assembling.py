@@ -32,7 +32,7 @@ class Wanted(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """Places among a sheet's columns."""
+    """The places, among a sheet's columns, of those that have each job."""
 
     features: list[int]
     targets: list[int]
@@ -95,7 +95,7 @@ def table_of(sheet: Sheet, wanted: Wanted, may_sort: bool = True) -> Table:
 
 
 def _series_of(sheet: Sheet, fields: Fields, places: Sequence[int]) -> tuple[Array, dict[str, Array]]:
-    """Each row's series, numbered in the order of the ids, and each id's values. Ids that are numbers sort as such."""
+    """Number each row's series in the order of the ids, and return each id's values. Numeric ids sort as numbers."""
     series = np.zeros(len(fields.row_names), np.int64)
     for place in places:
         codes, distinct = fields.others[place].factorize()
@@ -109,7 +109,7 @@ def _series_of(sheet: Sheet, fields: Fields, places: Sequence[int]) -> tuple[Arr
 
 
 def _check_spellings(table: Table) -> None:
-    """Ids that differ only as "north" and "North." do are one series, spelt two ways, unless their times overlap."""
+    """Refuse ids such as "north" and "North.", which are one series spelt two ways unless their times overlap."""
     seen, moments = dict[tuple[str, ...], int](), table.times.moments if table.times else None
     for number, ids in enumerate(zip(*table.ids.values(), strict=True)):
         other = seen.setdefault(tuple(columns.folded(normalize("NFKC", str(one))).rstrip(".") for one in ids), number)
@@ -126,7 +126,7 @@ def _timeline(
     time: TimeColumns, sheet: Sheet, fields: Fields, series: Array, keeps_order: bool, may_sort: bool
 ) -> Timeline | None:
     if time.kind == "words" and not pd.MultiIndex.from_arrays([series, fields.others[time.main]]).is_unique:
-        return None  # they are a kind of thing, and label no row
+        return None  # words that repeat are categories, and do not label the rows
     try:
         times = _by_any_column(time, sheet, fields, series, keeps_order)
     except Repeats as repeats:
@@ -156,7 +156,7 @@ def _by_any_column(time: TimeColumns, sheet: Sheet, fields: Fields, series: Arra
 
 
 def _check_is_one_series(sheet: Sheet, taken: Collection[int], is_command: bool) -> None:
-    """Without times that could repeat, only a column's name and its values show that there are several."""
+    """Refuse a table with a column that looks like an id. With no times to repeat, nothing else shows that."""
     named = [at for at, column in enumerate(sheet.columns) if at not in taken and _ID.fullmatch(column.name)]
     for place, texts in sheet.fields((), named).others.items() if named and sheet.has_names else ():
         if 1 < (count := texts.nunique()) <= len(texts) / 2:
@@ -179,7 +179,7 @@ def _advice(sheet: Sheet, place: int | None, has_ids: bool, is_command: bool) ->
 
 
 def _constant(table: Table, values: Array, names: Sequence[Any]) -> Array:
-    """(series, columns). A value need stand in only one row of its series."""
+    """Return each series' one value in each column, as (series, columns). It need stand in only one of the rows."""
     low, high = (extreme.reduceat(values, table.bounds[:-1]) for extreme in (np.fmin, np.fmax))
     for series, column in np.argwhere(low != high)[:1]:
         problem = (
@@ -194,7 +194,7 @@ def _constant(table: Table, values: Array, names: Sequence[Any]) -> Array:
 
 
 def _filled(table: Table, how: str) -> Array:
-    """No value passes from one series to another, and a gap that has none on a side that it needs stays."""
+    """Fill each gap from the values of its own series. A gap stays if a value that it needs is missing."""
     values, rows = table.values, np.arange(len(table.values))[:, None]
     is_known, series = ~np.isnan(values), table.series_of(rows)
     before = np.maximum.accumulate(np.where(is_known, rows, -1))

@@ -19,15 +19,15 @@ _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{
 class Column(NamedTuple):
     name: str  # its words in every row of the header, or a spreadsheet's letters
     role: ColumnRole
-    aliases: tuple[str, ...] = ()  # such as its word in one row of the header
+    aliases: tuple[str, ...] = ()  # it can also be found by its word in any one row of the header
 
 
 class Fields(NamedTuple):
-    """Some columns by their places, without the empty rows."""
+    """The contents of some columns, keyed by their places. Empty rows are left out."""
 
     row_names: Any
     numbers: Mapping[int, Array]  # float64, with NaN for a gap
-    others: Mapping[int, Any]  # each a pandas Series, as the table has it
+    others: Mapping[int, Any]  # each is a pandas Series, as the table has it
 
 
 class Sheet(Protocol):
@@ -41,7 +41,7 @@ class Sheet(Protocol):
 
 
 def named_by(words: Sequence[Any], role: ColumnRole) -> Column:
-    """From its fields in the rows of the header."""
+    """Name a column from its words in the rows of the header."""
     texts = [text for word in words if (text := str(word))]
     return Column(" ".join(texts), role, (*texts, " ".join(texts[::-1])) if len(texts) > 1 else ())
 
@@ -54,11 +54,11 @@ def role_of_numbers(name: str, sample: Sequence[str]) -> ColumnRole:
 
 
 class Finder:
-    """Finds columns by name. Letter case and spacing matter only where they tell two apart."""
+    """A finder of columns by name. Letter case and spacing matter only where they tell two columns apart."""
 
     def __init__(self, sheet: Sheet) -> None:
         self._sheet = sheet
-        self._places: list[dict[str, list[int]]] = [{}, {}, {}]  # by the whole name, by its folded form, by an alias
+        self._places: list[dict[str, list[int]]] = [{}, {}, {}]  # these are keyed by name, folded name and alias
         for place, column in enumerate(sheet.columns):
             keys = [column.name], [folded(column.name)], set(map(folded, column.aliases))
             for places, names in zip(self._places, keys, strict=True):
@@ -90,7 +90,7 @@ def with_role(columns: Sequence[Column], *roles: ColumnRole) -> list[int]:
 def numeric_features(
     columns: Sequence[Column], widths: Sequence[int], doubtful: Sequence[Collection[int]]
 ) -> list[int]:
-    """The numeric columns, less as many of the `doubtful` groups as it takes for one of the `widths` to fit."""
+    """Return the numeric columns, dropping one `doubtful` group after another until their number is in `widths`."""
     places = everything = with_role(columns, "numbers")
     for group in (*doubtful, None):
         if len(places) in widths:

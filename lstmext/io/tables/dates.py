@@ -27,18 +27,18 @@ _REWRITINGS = {
     r"^(\d{4}) ?[年년] ?(\d+) ?[月월] ?(\d+) ?[日일]": r"\1-\2-\3",
     r"^(\d{4}) ?[年년] ?(\d+) ?[月월]$": r"\1-\2",
 }
-MONTH_AND_YEAR = "%b-%y"  # which is how a day without its year looks too
+MONTH_AND_YEAR = "%b-%y"  # a day without its year, such as Mar-14, looks the same
 _MONTHS = (MONTH_AND_YEAR, "%b %Y", "%Y %b", "%Y-%b", "%m/%Y", "%m-%Y", "%Y/%m")
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
 class ParsedDates(NamedTuple):
     moments: Array  # datetime64, in UTC if the dates have zones; or numbers, such as seconds since 1970
-    form: str | None = None  # in which they were written, if they were text
+    form: str | None = None  # the format in which they were written, if they were text
 
 
 def readings(labels: Any) -> list[ParsedDates]:
-    """Each way in which all of a Series can be read."""
+    """Return each way in which the whole of a Series can be read as dates, or else as numbers."""
     if isinstance(labels.dtype, pd.PeriodDtype):
         return [ParsedDates(labels.dt.to_timestamp().to_numpy())]
     if labels.dtype.kind == "m":
@@ -55,14 +55,14 @@ def readings(labels: Any) -> list[ParsedDates]:
 
 
 def first_unreadable(labels: Any) -> int:
-    """The place of the first that is not written as those before it are."""
+    """Return the place of the first label that is not written as those before it are."""
     forms = forms_of((texts := _in_usual_words(labels.astype(str))).iloc[0])
     failures = [pd.to_datetime(texts, format=form, utc=True, errors="coerce").isna() for form in forms]
     return max(int(failed.argmax()) for failed in [*failures, pd.to_numeric(texts, errors="coerce").isna()])
 
 
 def _in_usual_words(texts: Any) -> Any:
-    """With what pandas does not read rewritten, and with the midnight that a spreadsheet leaves out put back."""
+    """Rewrite the forms that pandas does not read, and put back the midnight that a spreadsheet leaves out."""
     for pattern, usual in _REWRITINGS.items():
         if re.search(pattern, texts.iloc[0]):
             texts = texts.str.replace(pattern, usual, regex=True)
@@ -75,7 +75,7 @@ def _in_usual_words(texts: Any) -> Any:
 
 
 def _parsed(texts: Any, form: str) -> Array:
-    """Days and times of day repeat, so each is parsed once; and the day's end may be written 24:00."""
+    """Parse days and times of day apart, since both repeat often and pandas refuses the time 24:00."""
     day, _, time = form.partition(" ")
     if time in ("%H:%M", "%H:%M:%S") or (form == ISO and texts.str.contains(" 24:00", regex=False).any()):
         codes, days = texts.str.replace(" .*", "", regex=True).factorize()
@@ -93,14 +93,14 @@ def _parsed(texts: Any, form: str) -> Array:
 
 
 def full_years(years: Array) -> Array:
-    """Of two digits. They start after their widest gap, and end before 2050."""
+    """Give two-digit years their century. They are taken to start after their widest gap, and end before 2050."""
     distinct = np.unique(years)
     last = distinct[np.diff(distinct, append=distinct[0] + 100).argmax()]
     return np.asarray(years + (2000 if last < 50 else 1900) - 100 * (years > last))
 
 
 def since_midnight(texts: Any) -> Array:
-    """Raises ValueError for one that is no time of day."""
+    """Convert times of day to spans of time. Raise ValueError if one is no time of day."""
     codes, distinct = texts.astype(str).factorize()
     distinct = distinct.str.replace(r"^(\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3", regex=True)
     if distinct.str.fullmatch(r"\d\d?:\d\d(:\d\d)?").all():
@@ -122,7 +122,7 @@ def forms_of(example: str) -> list[str]:
     if example[:4].isdecimal() and example[4:5] == "-" and example[5:6].isdecimal():
         return [ISO]
     guesses = list(filter(None, (guess_datetime_format(example, dayfirst=first) for first in _day_orders(example))))
-    guesses += [guess.replace("%B", "%b") for guess in guesses]  # May is both
+    guesses += [guess.replace("%B", "%b") for guess in guesses]  # "May" is both a full name and a short one
     others = [*(day + time for day in _DAYS for time in _TIMES), *_MONTHS]
     fitting = (form for form in others if not pd.isna(pd.to_datetime(example, format=form, errors="coerce")))
     return list(dict.fromkeys([*guesses, *fitting]))
@@ -141,7 +141,7 @@ def _day_orders(example: str) -> tuple[bool, ...]:
 
 
 def pace_of(moments: Array) -> Any:
-    """What parts the last few of some that are in order, if it is always the same: a frequency, or a number."""
+    """Return the spacing of the last few sorted moments, as a frequency or a number, or None if it is uneven."""
     recent = moments[-ROWS_THAT_SHOW_THE_PACE:]
     if len(recent) < 3 or not (recent[1:] > recent[:-1]).all():
         return None

@@ -1,4 +1,4 @@
-"""What the text of a field is: a number in one spelling or another, a date, a gap or a word."""
+"""What the text of a table's field is: a number in one spelling or another, a date, a gap or a word."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from lstmext.arrays import Array
 from lstmext.errors import InputError
 from lstmext.io.tables.columns import ColumnRole, role_of_numbers
 
-Mark = Literal[".", ","]  # the decimal one
+Mark = Literal[".", ","]  # a decimal mark
 FieldKind = Literal["blank", "gap", "number", "date", "word"]
 
-_SPACES = " '\u2019\u00a0\u202f\u2009"  # which group thousands beside either mark
+_SPACES = " '\u2019\u00a0\u202f\u2009"  # these may group thousands, whichever the decimal mark is
 _CURRENCIES = "$€£¥₹"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
@@ -46,7 +46,7 @@ _TO_PLAIN = {
 
 
 def marks_of(field: str) -> list[Mark]:
-    """Those under which it is a number."""
+    """Return the decimal marks with which this field is a number."""
     return [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(_sign_first(field))]
 
 
@@ -66,19 +66,19 @@ def kind_of(field: str) -> FieldKind:
 
 
 def telling_marks(fields: Iterable[str]) -> Iterable[Mark]:
-    """The mark of each field that can be read in one way only."""
+    """Yield the decimal mark of each field that can be read in one way only."""
     return (marks[0] for field in fields if ("," in field or "." in field) and len(marks := marks_of(field)) == 1)
 
 
 def number_in(field: str, mark: Mark) -> float | None:
-    """NaN for a gap, and None for anything else that is no number with this mark."""
+    """Return the number, or NaN for a gap, or None for anything that is no number with this decimal mark."""
     if _SPELLINGS[mark].fullmatch(signed := _sign_first(field)):
         return float(signed.translate(_TO_PLAIN[mark]))
     return math.nan if not field or _GAP.fullmatch(field) else None
 
 
 def role_of(name: str, kind: FieldKind, sample: Sequence[str]) -> ColumnRole:
-    """Of a column whose fields are mostly of this kind."""
+    """Return the role of a column whose fields are mostly of this kind."""
     if kind == "date":
         return "times of day" if any(map(TIME_OF_DAY.fullmatch, sample)) else "dates"
     return role_of_numbers(name, sample) if kind == "number" else "text" if kind == "word" else "empty"
@@ -91,7 +91,7 @@ def usual_kind(kinds: Iterable[FieldKind]) -> FieldKind:
 
 
 def numbers_in(texts: Any, mark: Mark, name: str, row_names: Any) -> Array:
-    """Of a pandas Series that holds spellings which pandas does not read, such as $1,200 or n/a."""
+    """Convert a pandas Series that holds spellings which pandas does not read, such as $1,200 or n/a."""
     codes, fields = texts.fillna("").astype(str).str.strip().factorize()
     values = [number_in(field, mark) for field in fields]
     if None in values:

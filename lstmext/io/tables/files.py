@@ -18,7 +18,7 @@ from lstmext.io.tables.fields import Mark
 from lstmext.io.tables.frames import FrameSheet
 from lstmext.io.tables.text import TextSheet
 
-# Unicode, and what Windows saves in each language.
+# A table is in Unicode, or in the encoding that Windows uses for its language.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "gb18030", "big5hkscs", "cp932", "cp949", "cp874"]
 _ENCODINGS += [f"cp125{digit}" for digit in range(7)]
 
@@ -60,7 +60,7 @@ def _parquet(file: IO[bytes]) -> Any:
 
 
 def _workbook(file: IO[bytes], decimal: Mark | None) -> str:
-    """Its one sheet of numbers as CSV, in which a title and a header are found as in any other."""
+    """Return the one sheet that holds numbers as CSV text, so that its header is found as in any other table."""
     require("reading .xlsx files", "tables", "openpyxl")
     with blaming_the_file(InputError, "the file is damaged, or is no .xlsx workbook ({})"):
         check_archive(file, InputError)
@@ -69,7 +69,7 @@ def _workbook(file: IO[bytes], decimal: Mark | None) -> str:
     if len(tables) > 1:
         raise InputError(f"the workbook has numbers on the sheets {listed(tables)}; save the one to use by itself")
     sheet = sheets[next(iter(tables or sheets))]
-    if decimal == ",":  # or the point in a true number would be read as marking thousands
+    if decimal == ",":  # otherwise the point in a stored number would be read as marking thousands
         sheet = sheet.map(lambda field: str(field).replace(".", ",") if _is_number(field) else field)
     return str(sheet.apply(_without_midnights).to_csv(header=False, index=False))
 
@@ -79,7 +79,7 @@ def _is_number(field: object) -> bool:
 
 
 def _without_midnights(column: Any) -> Any:
-    """A workbook keeps a date as its midnight."""
+    """A workbook stores a date as its midnight, so drop the times if they are all midnight."""
     if any(isinstance(field, datetime.datetime) and field.time() != datetime.time() for field in column):
         return column
     return pd.Series(

@@ -30,7 +30,7 @@ class FrameSheet:
         self.columns = [_column(series) for _, series in frame.head(ROWS_IN_A_SAMPLE).items()]
         if self.is_one_series:
             self.columns[0] = self.columns[0]._replace(role="numbers")
-        for level in self._levels:  # it may say when a row is, or whose, but is no feature unless it is asked for
+        for level in self._levels:  # an index may hold dates or ids, but is a feature only if it is asked for
             column = _column(level.head(ROWS_IN_A_SAMPLE))
             self.columns.append(column._replace(role="index") if column.role == "numbers" else column)
 

@@ -15,7 +15,7 @@ _ZONE = re.compile(r"(?<=:\d\d)(\.\d+)?\s?(Z|UTC|[-+]\d\d:?\d\d)$")
 
 
 def after(labels: Array, moments: Array, steps: int, form: str | None, as_written: bool) -> tuple[Array, Array] | None:
-    """Labels and moments, if these keep a pace. Text is in ISO's form, unless it is to be `as_written`, in `form`."""
+    """Return the next labels and moments, if the pace is even. Text has the ISO form, or `form` if `as_written`."""
     last = labels[-1]
     if moments.dtype.kind != "M":
         if (pace := dates.pace_of(moments)) is None:
@@ -43,7 +43,7 @@ def after(labels: Array, moments: Array, steps: int, form: str | None, as_writte
 
 
 def _following(moments: Array, steps: int) -> pd.DatetimeIndex | None:
-    with suppress(ValueError, OverflowError):  # past the last date that pandas can hold
+    with suppress(ValueError, OverflowError):  # the steps may pass the last date that pandas can hold
         if (pace := dates.pace_of(moments)) is not None:
             return pd.date_range(moments[-1], periods=steps + 1, freq=pace)[1:]
     return None

@@ -18,7 +18,7 @@ _UNIT_OF_TIME = re.compile("(date|time|period|year|quarter|month|week|day|hour)s
 
 
 class Row(NamedTuple):
-    number: int  # as a spreadsheet counts, from 1 and with the empty ones
+    number: int  # it counts from 1 and includes empty rows, as in a spreadsheet
     fields: list[str]
     offset: int = 0  # where its text starts
 
@@ -30,7 +30,7 @@ class Heading(NamedTuple):
 
 
 def separator_of(lines: Sequence[str], separators: str) -> str:
-    """The one that leaves the least text unexplained, and then the fewest rows of an odd width."""
+    """Choose the separator that leaves the least text that is no number, and then the fewest rows of odd width."""
     if stated := re.fullmatch(r'"?sep=(.)"?', lines[0].rstrip("\n"), re.IGNORECASE):
         return stated[1]
 
@@ -41,11 +41,11 @@ def separator_of(lines: Sequence[str], separators: str) -> str:
         return text, len(rows) - max(Counter(map(len, rows)).values(), default=0)
 
     best = min(separators, key=misfit)
-    return best if any(best in line for line in lines) else "\t"  # in a lone column, a later comma is a number's
+    return best if any(best in line for line in lines) else "\t"  # in a lone column, a comma belongs to a number
 
 
 def heading_of(rows: Sequence[Row]) -> Heading:
-    """`rows` are the first that are not empty."""
+    """Find the header and the columns from a table's first rows, of which none may be empty."""
     width = max(len(row.fields) for row in rows)
     fields = [row.fields + [""] * (width - len(row.fields)) for row in rows]
     kinds = [[kind_of(field) for field in row] for row in fields]
@@ -79,7 +79,7 @@ def _columns(names: list[list[str]], usual: list[FieldKind], body: list[list[str
 
 
 def _words_by_column(names: list[list[str]], width: int) -> list[list[str]]:
-    """A spreadsheet saves a field that spans several columns in the first alone, and the names below it then repeat."""
+    """Return each column's words. A spreadsheet saves a name that spans several columns in only the first."""
     lowest = [name for name in names[-1] if name] if names else []
     for row in names[:-1] if len(set(lowest)) < len(lowest) else ():
         for place in range(1, width):
@@ -130,7 +130,7 @@ def _names_time(row: list[str], kinds: list[FieldKind], usual: list[FieldKind]) 
 
 
 def _is_numbering(body: list[list[str]], usual: list[FieldKind]) -> bool:
-    """pandas calls columns 0, 1, 2 unless it is told otherwise. A lone 0 may as well be a value."""
+    """Return whether the first row is 0, 1, 2..., pandas' default names. A lone 0 may as well be a value."""
     first = (
         body[0][1:] if not body[0][0] else [field for field, kind in zip(body[0], usual, strict=True) if kind != "word"]
     )
@@ -141,7 +141,7 @@ def _is_numbering(body: list[list[str]], usual: list[FieldKind]) -> bool:
 
 
 def _are_names(body: list[list[str]], usual: list[FieldKind], number: int) -> bool:
-    """Names can be numbers, such as years or wavelengths. They show as whole ones above none that are."""
+    """Return whether the first row holds names such as years. They show as whole numbers above only fractions."""
     numeric = [place for place, kind in enumerate(usual) if kind == "number"]
     named = [place for place in numeric if kind_of(body[0][place]) == "number"]
     are_whole = [[row[place].lstrip("-").isdecimal() for place in named] for row in body]
@@ -158,7 +158,7 @@ def _are_names(body: list[list[str]], usual: list[FieldKind], number: int) -> bo
 
 
 def _width(body: Sequence[Row], columns: list[Column], has_names: bool) -> int:
-    """Past this, a field has no column. It would mean that the row's other fields have moved."""
+    """Return the number of columns. A row with a field beyond them has had its other fields moved."""
     if has_names:
         return max(place + 1 for place, column in enumerate(columns) if column.name or not place)
     return Counter(len(row.fields) for row in body).most_common(1)[0][0]
@@ -169,5 +169,5 @@ def counts_rows(fields: list[str]) -> bool:
 
 
 def _letters(place: int) -> str:
-    """As a spreadsheet names a column."""
+    """Name a column as a spreadsheet does: A to Z, and then AA."""
     return (_letters(place // 26 - 1) if place >= 26 else "") + chr(ord("A") + place % 26)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Table(NamedTuple):
     values: Array  # (rows, features), series by series and in time; a gap is NaN
     bounds: Array  # where each series starts, and where the last ends
-    names: Sequence[str] = ()  # of the features
+    names: Sequence[str] = ()  # the features' names
     row_names: Any = None  # for messages: each row's number in its file, or its label in a frame's index
     times: Timeline | None = None
     ids: Mapping[str, Array] = {}  # for each column that tells the series apart, its value in each
@@ -36,13 +36,13 @@ class Table(NamedTuple):
         return ", ".join(f"{name} {values[series]}" for name, values in self.ids.items()) or "the table"
 
     def covered(self, starts: Array, stops: Array) -> Array:
-        """Whether each row lies in one of these stretches."""
+        """Return, for each row, whether it lies in one of these stretches."""
         size = len(self.values) + 1
         edges = np.bincount(starts, minlength=size) - np.bincount(np.maximum(starts, stops), minlength=size)
         return np.asarray(edges.cumsum()[:-1] > 0)
 
     def check_read(self, is_read: Array | bool = True, features: Sequence[int] | slice = slice(None)) -> None:
-        """A gap is an error only in the rows that some result reads. An array's NaN is the user's own."""
+        """Refuse a gap in a row that some result reads. An array, which has no row names, may hold NaN."""
         if self.row_names is None:
             return
         is_gap = np.isnan(self.values[:, features])

@@ -20,16 +20,17 @@ from lstmext.io.tables.columns import Fields, with_role
 from lstmext.io.tables.fields import Mark, shown
 from lstmext.io.tables.heading import VALUES, Row, counts_rows, heading_of, separator_of
 
-MOST_ROWS_IN_THE_HEAD, FEWEST_ROWS_IN_THE_HEAD, FIELDS_IN_THE_HEAD = 200, 12, 20_000  # which show the layout
+# The layout is worked out from the head, which is the table's first rows.
+MOST_ROWS_IN_THE_HEAD, FEWEST_ROWS_IN_THE_HEAD, FIELDS_IN_THE_HEAD = 200, 12, 20_000
 MOST_CLOSING_ROWS = 8
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\b.*", re.IGNORECASE)
-_USUAL_GAPS = ["", "NA", "N/A", "NaN", "nan", "null"]  # with any other, a column takes the slower way
+_USUAL_GAPS = ["", "NA", "N/A", "NaN", "nan", "null"]  # pandas reads these itself; any other gap is slower
 _OPEN_QUOTE = "it can't be read as a table ({}); look for a quote that is not closed"
 
 
 class TextSheet:
     def __init__(self, text: str, path: str, decimal: Mark | None, separators: str) -> None:
-        """`separators` are those that such a file may have."""
+        """`separators` holds the characters that may part the columns in this kind of file."""
         csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_LINE))
         data = text.replace("\r\n", "\n").replace("\r", "\n").encode()
         lines = [line[:1000].decode(errors="ignore") for line in islice(filter(bytes.strip, io.BytesIO(data)), 60)]
@@ -44,7 +45,7 @@ class TextSheet:
         self._body = self._without_closing_rows(data[head[header_rows].offset :].rstrip(b"\n"), path)
 
     def _rows(self, data: bytes) -> Iterator[Row]:
-        """Every one, even if it is empty."""
+        """Yield every row, including the empty ones."""
         file, offset = io.BytesIO(data), 0
         lines = (line.decode() for line in file)
         lines = (
@@ -71,7 +72,7 @@ class TextSheet:
         return head
 
     def _without_closing_rows(self, body: bytes, path: str) -> bytes:
-        """A total, or a note in the first field, is no step if no step follows it."""
+        """Drop the totals and notes that follow the last step, and warn of each."""
         end, closing = len(body), list[Row]()
         while len(self.columns) > 1 and len(closing) < MOST_CLOSING_ROWS and (start := body.rfind(b"\n", 0, end)) > 0:
             line = body[start + 1 : end]
@@ -86,13 +87,15 @@ class TextSheet:
         return body[:end]
 
     def _closes(self, row: Row) -> bool:
-        first, has_label = row.fields[0], self.columns[0].role == "text"  # then a lone word is a step with gaps
+        # Under labels, a lone word is a step with gaps.
+        first, has_label = row.fields[0], self.columns[0].role == "text"
         is_note = not has_label and not any(row.fields[1:]) and fields.kind_of(first) not in (*VALUES, "gap")
-        is_dated = any(fields.kind_of(field) == "date" for field in row.fields[1:])  # so it is of a series called Total
+        # A row with a date is a step of a series that happens to be called Total.
+        is_dated = any(fields.kind_of(field) == "date" for field in row.fields[1:])
         return not first[:1].isdigit() and not is_dated and bool(is_note or _SUMMARY.fullmatch(first))
 
     def _check_last(self, row: Row, number: int) -> None:
-        """A total may go by any word, or by none."""
+        """Refuse a last row that begins unlike the others, since a total may have any label, or none."""
         usual = {fields.kind_of(one.fields[0]) for one in self._sample if one.number < number}
         kind = fields.kind_of(row.fields[0]) if row.fields else None
         is_gap = usual == {"number"} and kind in ("blank", "gap")
@@ -120,7 +123,7 @@ class TextSheet:
         return Fields(rows, values, {at: frame[at].str.strip() for at in others})
 
     def _parsed(self, places: set[int], plain: list[int], mark: Mark) -> Any:
-        """The index counts the rows from the first step. Columns that are not `plain` numbers stay text."""
+        """Parse some columns, with an index that counts from the first step. All but the `plain` ones stay text."""
         width = len(self.columns)
         last = max(with_role(self.columns, "numbers", "dates"), default=0)
         # pandas neither fills nor counts the fields that it does not keep, so one more column catches a row's excess.
@@ -147,7 +150,7 @@ class TextSheet:
         return frame if is_regular else frame[self._steps_among(self._rows(self._body), last, len(frame))]
 
     def _steps_among(self, rows: Iterable[Row], last: int, count: int) -> Array:
-        """Which rows are not empty. In one with too few or too many fields, some may have moved."""
+        """Mark the rows that are not empty, and refuse one with too few or too many fields, which may have moved."""
         width, are_steps = len(self.columns), np.zeros(count, bool)
         for number, row, _ in filter(_is_a_step, rows):
             is_short = len(row) <= last and (len(row) > 1 or self.columns[0].role == "numbers")
@@ -162,7 +165,7 @@ class TextSheet:
         return are_steps
 
     def _known_mark(self, place: int) -> Mark | None:
-        """As far as the column's first fields tell. Between commas, a number with another mark has quotes."""
+        """Return the decimal mark that a column's first fields show. Between commas, it defaults to the point."""
         sample = (field for row in self._sample for field in row.fields[place : place + 1])
         return self._decimal or next(iter(fields.telling_marks(sample)), "." if self._separator == "," else None)
 
@@ -173,7 +176,7 @@ class TextSheet:
         return fields.numbers_in(texts, mark, name, rows)
 
     def _likely_mark(self, column: list[str], name: str) -> Mark:
-        """For a column that has only such numbers as 1,234 and 1.234."""
+        """Choose the decimal mark of a column whose numbers, such as 1,234 and 1.234, could be read with either."""
         numeric = with_role(self.columns, "numbers")
         sample = (field for row in self._sample for place in numeric for field in row.fields[place : place + 1])
         if len(usual := set(fields.telling_marks(sample))) == 1:
@@ -181,9 +184,10 @@ class TextSheet:
         with_comma, with_point = (
             next((field for field in column if mark in field and fields.marks_of(field)), "") for mark in ",."
         )
-        like_counts = any(len(field) == 3 and field.isdecimal() for field in column)  # as 1.234 is among such as 987
+        # Among numbers such as 987, 1.234 may well mean 1234.
+        like_counts = any(len(field) == 3 and field.isdecimal() for field in column)
         if with_comma and not with_point and self._separator == ";":
-            return ","  # which is why such a file has semicolons
+            return ","  # a file has semicolons because its commas are decimal marks
         if with_comma or (with_point and (self._separator == ";" or (like_counts and self._separator != ","))):
             raise InputError(
                 f"in column {name}, {with_comma or with_point} is ambiguous: its mark may be for decimals or for "
@@ -193,5 +197,5 @@ class TextSheet:
 
 
 def _is_a_step(row: Row) -> bool:
-    """Rather than empty. A lone "" is how a gap is written in a table of one column."""
+    """Return whether a row is not empty. A lone "" is how a gap is written in a table of one column."""
     return any(row.fields) or row.fields == [""]

@@ -27,7 +27,8 @@ _OF_TIME = re.compile(
 _COUNT = re.compile(
     r"(t|time|(time[ _]?)?(step|idx|index)|(time[ _](in[ _])?)?cycles?|period|year|seconds)( ?[(\[].*)?"
 )
-_ROUND = re.compile(r"(quarter|month|week|day|hour|minute|second)s?( ?[(\[].*)?")  # which may start again
+# These units go round: they start again in each larger one.
+_ROUND = re.compile(r"(quarter|month|week|day|hour|minute|second)s?( ?[(\[].*)?")
 _MONTHS = {name.lower(): number for number, name in enumerate(calendar.month_abbr)}
 
 # A date or a count gives the rows their order. A round, such as the hour alone, and words only label them.
@@ -46,13 +47,13 @@ class TimeColumns(NamedTuple):
 
 
 def time_columns(sheet: Sheet, taken: Collection[int]) -> TimeColumns | None:
-    """`taken` are the columns that have another job. Of those, only a date or its parts can say when a row is."""
+    """Find the columns that say when each row is. One that is `taken` for another job must be a date or its part."""
     named = [(at, folded(one.name)) for at, one in enumerate(sheet.columns) if sheet.has_names and one.role != "empty"]
     parts = {
         unit: at for unit, short in _UNITS.items() for at, name in named[::-1] if re.fullmatch(f"{unit}|{short}", name)
     }
     times, dated = with_role(sheet.columns, "times of day"), with_role(sheet.columns, "dates")
-    times += [place for place, name in named if name == "time" and place in dated[1:]]  # such as 18.00.00
+    times += [place for place, name in named if name == "time" and place in dated[1:]]  # 18.00.00 looks like a date
     clock = {"time": times[0]} if times else {unit: parts[unit] for unit in _CLOCK_UNITS if unit in parts}
     if dated:
         return TimeColumns("dates", dated[0], clock, [place for place in dated[1:] if place not in times])
@@ -75,14 +76,14 @@ def _without_dates(
 
 
 class Repeats(InputError):
-    """Two rows of a series have one time. `keys` has each row's, so that the column that parts them can be found."""
+    """Two rows of a series have the same time. `keys` has each row's time, which helps to find a missing id."""
 
     keys: Array
-    is_certain: bool  # or else the times may simply come round again
+    is_certain: bool  # if this is false, the times may simply have come round again
 
 
 class Timeline:
-    """The rows' labels and moments, in `order`. `series` numbers each row's series, in the table's own order."""
+    """The rows' labels and moments, sorted by `order`. `series` numbers the series of each row as it stands."""
 
     def __init__(self, found: TimeColumns, sheet: Sheet, fields: Fields, series: Array, keeps_order: bool) -> None:
         self._found, self._cells, self._series, self._columns = found, fields, series, sheet.columns
@@ -92,7 +93,7 @@ class Timeline:
         self._form: str | None = None
         self._ahead: dict[tuple[bytes, int, bool], tuple[Array, Array] | None] = {}
         self.moments: Array | None = None
-        self.runs_one_way = True  # as the table has its rows
+        self.runs_one_way = True  # the table's rows are already sorted, forwards or backwards
         self.order = np.argsort(series, kind="stable")
         try:
             self._read(keeps_order)
@@ -160,7 +161,7 @@ class Timeline:
         return numbers
 
     def _of_parts(self) -> ParsedDates:
-        """A year that starts in another month than January, as a fiscal one does, is moved so that its months rise."""
+        """Join the year, month and so on. A fiscal year, which starts after January, is moved so its dates rise."""
         known, year = self._found.parts, self._part("year")
         year = year if (year > 99).any() else pd.Series(dates.full_years(year.to_numpy()), year.index)
         unit = next(unit for unit in ("doy", "month", "week", "quarter") if unit in known)
@@ -173,7 +174,7 @@ class Timeline:
         moments = pd.to_datetime(pd.DataFrame({"year": year, "month": month, "day": day}), errors="coerce")
         if unit == "doy":
             moments += pd.to_timedelta(self._part(unit) - 1, unit="D")
-        elif unit == "week":  # its Monday, as ISO counts
+        elif unit == "week":  # a week is dated by its Monday, as ISO counts weeks
             moments += pd.to_timedelta(7 * self._part(unit) - 4 - (moments.dt.day_of_week + 3) % 7, unit="D")
         if moments.isna().any():
             row = self._cells.row_names[moments.isna().argmax()]
@@ -213,7 +214,7 @@ class Timeline:
         return np.asarray(pd.to_timedelta(numbers, unit=unit).to_numpy())
 
     def _likeliest(self, readings: list[ParsedDates]) -> tuple[list[ParsedDates], list[Array]]:
-        """Of such as 01/02/2024, those that keep a pace, and then those that run one way. Also each one's order."""
+        """Keep the readings that have an even pace, and then those that run one way. Return each one's order too."""
         pairs = [(reading, self._sorted(reading.moments)) for reading in readings]
         if len(pairs) > 1:
             pairs = [pair for pair in pairs if self._is_even(pair[0].moments, pair[1])] or pairs
@@ -225,7 +226,7 @@ class Timeline:
         return np.arange(len(keys)) if is_sorted else np.lexsort((keys, self._series))
 
     def _neighbours(self, keys: Array, order: Array) -> tuple[Array, Array, Array]:
-        """The keys of each row and of the next in its series, and the place of that next row."""
+        """Return the key of each row, the key of the next row in its series, and the place of that next row."""
         same = self._series[order[1:]] == self._series[order[:-1]]
         return keys[order[:-1][same]], keys[order[1:][same]], order[1:][same]
 
@@ -238,7 +239,7 @@ class Timeline:
         return bool((earlier <= later).all() or (earlier >= later).all())
 
     def _is_even(self, keys: Array, order: Array) -> bool:
-        """Whether the start and the end of the last series keep a pace."""
+        """Return whether both the start and the end of the last series have an even pace."""
         last = np.unique(keys[order][self._series[order] == self._series.max()])
         return all(dates.pace_of(part) is not None for part in (last, last[: dates.ROWS_THAT_SHOW_THE_PACE]))
 
@@ -252,7 +253,7 @@ class Timeline:
             raise error
 
     def following(self, series: slice, steps: int, as_written: bool) -> tuple[Array, Array] | None:
-        """Many series end alike, so each ending is worked out once."""
+        """Return the labels and moments after these rows, if their pace is even. Equal endings share the work."""
         if self.moments is None or self._found.kind == "round":
             return None
         recent = slice(max(series.start, series.stop - dates.ROWS_THAT_SHOW_THE_PACE), series.stop)
@@ -262,7 +263,7 @@ class Timeline:
 
 
 def likely_id(columns: Sequence[Column], fields: Fields, keys: Array, series: Array) -> int | None:
-    """The place of a column that parts the rows with one time, and has few values itself."""
+    """Return the place of a column that has few values, and tells apart the rows that have the same time."""
     times, ranks = pd.factorize(keys)[0] * (series.max() + 1) + series, {}
     for place, texts in fields.others.items():
         codes, distinct = texts.factorize()

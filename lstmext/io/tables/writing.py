@@ -16,7 +16,7 @@ _NEEDS_CARE = r'^[^0-9A-Za-z]|[,"\t\n\r]'
 
 
 def write_csv(file: IO[bytes], name: str, frames: Iterable[Any]) -> None:
-    """The frames are the parts of one table. `name` says by its suffix what parts the columns.
+    """Write frames that are the parts of one table. The suffix of `name` chooses commas or tabs.
 
     Arrow writes numbers many times faster than pandas, but quotes either all text or none.
     """
