@@ -47,7 +47,7 @@ def test_ctrl_c_is_heard_while_the_calling_thread_assists_another():
     """It has the forward cell, which ends at once. The backward one would take many minutes."""
     script = """
 import dataclasses, signal
-from lstmext.formats.chain import chain_of
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import Recurrent
 insist_on_threads()
 small, large = (torch_layer(hidden=hidden).cells[0] for hidden in (1, 500))

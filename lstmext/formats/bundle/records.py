@@ -28,7 +28,8 @@ class Record:
     @cached_property
     def required(self) -> set[str]:
         parameters = inspect.signature(self.make).parameters
-        return {key for key, own in self.fields.items() if parameters[own].default is inspect.Parameter.empty}
+        needed = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+        return {key for key, own in self.fields.items() if own in needed}
 
     def extended(self, names: str) -> Record:
         """As a later version has it, with more fields."""

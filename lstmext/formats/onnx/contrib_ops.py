@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lstmext.errors import ModelError
+from lstmext.formats.graph.model import checked_call
 from lstmext.formats.onnx import recurrent_weights
 from lstmext.formats.onnx.math_ops import MATH_OPS
 from lstmext.formats.trace.ops import matmul, norm
@@ -38,7 +39,7 @@ def _gemm(
     activation_gamma: float | None = None,
     **attributes: Any,
 ) -> OpResult:
-    product = MATH_OPS["Gemm"](*operands, **attributes)
+    product = checked_call(MATH_OPS["Gemm"], operands, attributes)
     if activation == b"Selu":
         return MATH_OPS["Selu"](as_tensor(product), alpha=activation_alpha, gamma=activation_gamma)
     return _activated(product, activation, [activation_alpha, activation_beta])

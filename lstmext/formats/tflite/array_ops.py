@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def _unpack(options: Any, x: Tensor) -> list[Tensor]:
     return array.unstack(x, options.Axis())
 
 
-def _phases(change: Callable[..., Tensor], x: Operand, blocks: Operand, amounts: Operand) -> Tensor:
+def _phases(change: Callable[..., Tensor], _: Any, x: Operand, blocks: Operand, amounts: Operand) -> Tensor:
     """The two ends of a dilated convolution."""
     ends = ints(amounts)
     settings = zipped(ints(blocks), ends[::2], ends[1::2])
@@ -85,7 +86,7 @@ ARRAY_OPS: dict[str, Callable[..., OpResult]] = {
     "UNPACK": _unpack,
 }
 CONSTANT_OPS: dict[str, Callable[..., OpResult]] = {
-    "BATCH_TO_SPACE_ND": lambda _, *operands: _phases(conv.batch_to_space, *operands),
+    "BATCH_TO_SPACE_ND": partial(_phases, conv.batch_to_space),
     "BROADCAST_TO": lambda _, x, shape: array.expand(x, shape),
     "FILL": lambda _, shape, value: array.expand(value, shape),
     "MIRROR_PAD": lambda o, x, amounts: array.pad(known(x), amounts, "symmetric" if o.Mode() else "reflect"),
@@ -93,7 +94,7 @@ CONSTANT_OPS: dict[str, Callable[..., OpResult]] = {
     "PADV2": lambda _, x, amounts, filling=None: array.pad(known(x), amounts, filling=filling),
     "RANGE": lambda _, start, limit, delta: array.arange(start, limit, delta),
     "SHAPE": lambda _, x: shape_of(x),
-    "SPACE_TO_BATCH_ND": lambda _, *operands: _phases(conv.space_to_batch, *operands),
+    "SPACE_TO_BATCH_ND": partial(_phases, conv.space_to_batch),
     "TILE": lambda _, x, repeats: array.tile(x, repeats),
     "ZEROS_LIKE": lambda _, x: array.expand(constant(np.float32(0)), shape_of(x)),
 }

@@ -70,5 +70,5 @@ LISTS: dict[str, Callable[..., OpResult]] = {
 FILLING: dict[str, Callable[..., OpResult]] = {
     "CUSTOM FlexTensorListReserve": lambda _, shape, count: lists.reserved(one_int(count)),
     "CUSTOM FlexTensorListSetItem": lambda _, items, index, item: lists.with_item(items, one_int(index), item),
-    "DYNAMIC_UPDATE_SLICE": lambda _, *operands: lists.with_rows_replaced(*operands),
+    "DYNAMIC_UPDATE_SLICE": lambda _, items, rows, starts: lists.with_rows_replaced(items, rows, starts),
 }

@@ -198,7 +198,7 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
     "RELU_0_TO_1": partial(_stage, Activation("clamp", 0.0, 1.0)),
     "RSQRT": lambda _, x: elementwise.power(x, constant(-0.5)),
     "SELECT": _select,
-    "SELECT_V2": lambda _, *operands: logic.where(*operands),
+    "SELECT_V2": lambda _, condition, a, b: logic.where(condition, a, b),
     "SOFTMAX": _softmax,
     "SQUARED_DIFFERENCE": lambda _, a, b: elementwise.squared_difference(a, b),
     "SUB": partial(_arithmetic, "subtract"),

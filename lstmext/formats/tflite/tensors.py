@@ -62,6 +62,8 @@ def bounds(tensor: Any) -> Bounds | None:
 
 
 def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
+    if not 0 <= tensor.Buffer() < model.BuffersLength():
+        raise ModelError(f"the file is damaged: the tensor {label_of(tensor)!r} has no buffer")
     shape, buffer = vector(tensor, "Shape"), model.Buffers(tensor.Buffer())
     if min(shape, default=0) < 0 and (tensor.IsVariable() or buffer.DataLength()):
         raise ModelError(f"the file is damaged: the tensor {label_of(tensor)!r} has the shape {shape}")

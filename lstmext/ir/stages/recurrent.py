@@ -13,7 +13,7 @@ from lstmext.ir.stages.values import BaseStage, Reach, Value, numbers, one_seque
 from lstmext.records import record
 
 Merge = Literal["concat", "sum", "multiply", "average"]
-Operand = TypeVar("Operand")
+AnyRead = TypeVar("AnyRead")
 
 
 @record(frozen=True, eq=False)
@@ -50,13 +50,13 @@ class Recurrent(BaseStage):
         """Return the width of each cell's "h" or "c"."""
         return [cell.output_size if part == "h" else cell.hidden_size for cell in self.cells]
 
-    def operands(self, reads: Sequence[Operand]) -> tuple[Operand, Operand | None, dict[str, Operand]]:
+    def operands(self, reads: Sequence[AnyRead]) -> tuple[AnyRead, AnyRead | None, dict[str, AnyRead]]:
         """Sort what the layer reads into x, the mask or None, and the initial "h" and "c" that it is given."""
         states = reads[2 if self.masked else 1 :]
         return reads[0], reads[1] if self.masked else None, dict(zip(self.starts, states, strict=True))
 
     def output(self, reads: Sequence[Value]) -> Value:
-        self._check()
+        self.check()
         x, mask, states = self.operands(numbers(reads, 1 + bool(self.masked) + len(self.starts)))
         one_sequence([x], self.input_size)
         if mask and (mask.kind, mask.width) != ("sequence", 1):
@@ -67,7 +67,7 @@ class Recurrent(BaseStage):
                 raise ModelError(f"its initial {part} is {found}, but must be a vector of {sum(self.widths(part))}")
         return Value("sequence", self.output_size, x.clock, (self.output_size, sum(self.widths("c"))))
 
-    def _check(self) -> None:
+    def check(self) -> None:
         check_choice("the merge mode", self.merge, get_args(Merge))
         check_choice("reverse_output", self.reverse_output, (True, False))
         check_choice("the output of a masked step", self.masked, (None, "repeat", "zero"))

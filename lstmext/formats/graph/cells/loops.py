@@ -138,6 +138,8 @@ def _with_steps(value: Operand, count: int) -> Operand:
 def _written(before: Tensor, after: Tensor, k: int) -> tuple[Tensor, bool]:
     """The one row that an iteration changes or adds, and whether it counts the rows from the end."""
     old, new = (x.values.reshape(len(x.values), -1 if x.values.size else 1) for x in (before, after))
+    if len(new) < len(old):
+        raise ModelError("it drops rows from its output")
     changed = [*np.flatnonzero((new[: len(old)] != old[:, :1]).any(axis=1)), *range(len(old), len(new))]
     if not after.is_data or after.labels(0) or changed not in ([k], [len(new) - 1 - k]):
         raise ModelError("it does not write one row of its output for each step")

@@ -1,5 +1,6 @@
 """What takes the place of the classes and functions that a pickle names. They only keep what they are given."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,8 @@ class Object:
 
 
 def called(callee: Object, arguments: tuple[Any, ...], _keywords: object = None) -> Any:
+    if not isinstance(callee, Object):
+        raise pickle.UnpicklingError("it calls something that is no class or function")
     if callee.name in _WRAPPERS and arguments:
         return arguments[0]
     if callee.name == "torch._tensor._rebuild_from_type_v2":  # a tensor with attributes, or of a subclass
