@@ -9,7 +9,7 @@ import click
 from lstmext.arguments import naming
 from lstmext.backends.layouts import label
 from lstmext.backends.signature import alone_or_all
-from lstmext.ir.quantising import has_narrow_matrices
+from lstmext.ir.quantising import has_quantised_matrices
 from lstmext.options import options_of
 from lstmext.runtime import comparing
 from lstmext.runtime.comparing import Trial
@@ -90,7 +90,7 @@ def _table(trials: Sequence[Trial]) -> Iterator[str]:
 
 
 def _remarks(core: Core, trials: Sequence[Trial]) -> Iterator[str]:
-    if has_narrow_matrices(core.spec):
+    if has_quantised_matrices(core.spec):
         yield (
             f"this bundle's weights are {core.spec.precision} already, and full precision is those widened, so the "
             "errors leave out what rounding them cost. Compare the original file to see all of it."

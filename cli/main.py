@@ -17,7 +17,7 @@ from lstmext.backends.cpu import threads
 from lstmext.errors import printable
 from lstmext.formats import bundle
 from lstmext.formats.common.selection import SelectNeeded, foremost
-from lstmext.ir.quantising import has_narrow_matrices, with_precision
+from lstmext.ir.quantising import has_quantised_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.ir.summary import describe_spec
 from lstmext.options import options_of
@@ -110,7 +110,7 @@ def convert(output: Path, **given: Any) -> None:
     x, y = scalers.read()
     spec = _in_precision(with_scaling(spec, x, y, precision not in (None, "full")), precision)
     bundle.write(spec, output)
-    if spec.precision and not has_narrow_matrices(spec):
+    if spec.precision and not has_quantised_matrices(spec):
         note(f"no matrix is large enough to gain by {spec.precision}, so the weights are still float32.")
 
 

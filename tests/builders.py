@@ -28,7 +28,7 @@ import reference
 # Rounding alone: float32 sums of a few hundred terms near 1, carried through a short recurrence.
 TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
 # Rounding leaves each value within half a step, of 127 in int8, and of about 4,000 for 128 like values in int16.
-NARROW_TOLERANCE = {"int8": 0.06, "int16": 1e-3}
+QUANTISED_TOLERANCE = {"int8": 0.06, "int16": 1e-3}
 
 on_the_cpu = pytest.mark.parametrize("backend", ["simd", "blas"])
 in_each_precision = pytest.mark.parametrize("precision", ["int16", "int8"])

@@ -18,7 +18,7 @@ from lstmext.runtime.model import core_of
 
 import reference
 from builders import (
-    NARROW_TOLERANCE,
+    QUANTISED_TOLERANCE,
     TOLERANCE,
     assert_close,
     assert_same_bits,
@@ -92,7 +92,7 @@ def expected(model, x, state, lengths):
     if model.precision and isinstance(spec.nodes[-1].stage, Dense):
         y = model(x, state, lengths=lengths)[0]
         return (y, reference.run(spec, x, state, lengths)[1]), SLACK * TOLERANCE["float32"], y
-    tolerance = NARROW_TOLERANCE.get(model.precision, SLACK * TOLERANCE[model.dtype.name])
+    tolerance = QUANTISED_TOLERANCE.get(model.precision, SLACK * TOLERANCE[model.dtype.name])
     return reference.run(spec, x, state, lengths), tolerance, None
 
 

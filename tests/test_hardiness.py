@@ -221,7 +221,7 @@ def test_other_formats_are_refused_by_what_they_declare(tmp_path):
     ("weights", "message"),
     [
         (lambda: torch_weights(1, 1, limits.MOST_STAGES + 1), "number of stages is 4,097"),
-        (lambda: torch_weights(1, limits.MOST_CELLS + 1, projection=1), "number of cells is 65,537"),
+        (lambda: torch_weights(1, limits.MOST_UNITS + 1, projection=1), "number of units is 65,537"),
         (lambda: torch_weights(limits.MOST_FEATURES + 1, 1), "width is 4,194,305"),
         (lambda: dict.fromkeys(map(str, range(limits.MOST_ENTRIES + 1))), "number of tensors is 20,001"),
         (lambda: {"weight_hh_l0": np.broadcast_to(np.float32(0), (4 * 10**6, 10**6))}, "size of weight_hh_l0"),

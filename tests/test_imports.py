@@ -5,40 +5,82 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib import metadata
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lstmext"
+CORE = {"ir", "io", "formats", "backends"}
+TRACER = {"ir", "formats.trace", "formats.trace.fuse", "formats.trace.ops"}
+IMPORTER = {"io", "formats", "formats.common", "formats.operators", *TRACER}
+PUBLIC_FORMATS = {"formats.bundle", "formats.common", "formats.onnx", "formats.state_dict"}
+# A module belongs to the layer whose name is the longest start of its own. Top-level modules serve every layer.
 MAY_USE = {
     "ir": set(),
     "io": set(),
-    "formats": {"ir", "io"},
     "backends": {"ir"},
-    "runtime": {"ir", "io", "formats", "backends"},
-    "pytorch": {"ir", "io", "formats", "backends", "runtime"},
-    "batch": {"ir", "io", "formats", "backends", "runtime"},
+    "formats.common": {"ir"},
+    "formats.trace": {"ir", "formats.trace.fuse"},
+    "formats.trace.fuse": {"ir", "formats.trace"},
+    "formats.trace.ops": TRACER,
+    "formats.operators": TRACER,
+    "formats.graph": IMPORTER,
+    "formats.onnx": {"formats.graph", *IMPORTER},
+    "formats.tflite": {"formats.graph", *IMPORTER},
+    "formats.keras.files": {"io", "formats", "formats.common"},
+    "formats.keras": {"formats.keras.files", *IMPORTER},
+    "formats.bundle": {"ir", "io", "formats.common"},
+    "formats.state_dict": {"ir", "io", "formats", "formats.common", "formats.bundle"},
+    "formats.json": {"ir", "io", "formats.common", "formats.state_dict"},
+    "formats": {"ir", "io", "formats.state_dict"},
+    "runtime": CORE | PUBLIC_FORMATS,
+    "pytorch": {"runtime", "formats.graph", *CORE, *PUBLIC_FORMATS},
+    "batch": {"runtime", "formats.bundle", *CORE},
+    "cli": {"runtime", "batch", "formats.bundle", "formats.common", *CORE},
 }
 FILES = {
-    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
-    for folder in MAY_USE
-    for path in (PACKAGE / folder).rglob("*.py")
+    ".".join(("lstmext", *path.relative_to(root).with_suffix("").parts)).removesuffix(".__init__"): path
+    for root, folder in ((PACKAGE, "*"), (PACKAGE.parent, "cli"))
+    for path in root.glob(f"{folder}/**/*.py")
 }
+
+
+def layer_of(module):
+    return max((layer for layer in MAY_USE if f"{module}.".startswith(f"lstmext.{layer}.")), key=len, default=None)
 
 
 def imported_by(module):
     """Even those inside a function, or for the type checker alone."""
     for node in ast.walk(ast.parse(FILES[module].read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in FILES)
         for alias in node.names if isinstance(node, ast.ImportFrom) else ():
-            yield from [name for name in (f"{node.module}.{alias.name}", node.module) if name in FILES][:1]
+            source = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from [name for name in (f"{source}.{alias.name}", source) if name in FILES][:1]
 
 
 @pytest.mark.parametrize("layer", MAY_USE)
 def test_a_layer_imports_only_those_below_it(layer):
-    own = [module for module in FILES if module.split(".")[1] == layer]
-    assert own and {name.split(".")[1] for module in own for name in imported_by(module)} <= {layer, *MAY_USE[layer]}
+    own = [module for module in FILES if layer_of(module) == layer]
+    assert own and {layer_of(name) for module in own for name in imported_by(module)} <= {layer, *MAY_USE[layer]}
+
+
+def test_every_folder_is_in_a_layer_and_is_small():
+    assert {module for module in FILES if not layer_of(module)} == {"lstmext.cpu", "lstmext.cpu.engine"}  # for pickles
+    assert max(Counter(path.parent for path in FILES.values()).values()) <= 20
+
+
+def test_no_two_types_have_one_name():
+    names = Counter()
+    for path in (*FILES.values(), *PACKAGE.glob("*.py")):
+        for node in ast.parse(path.read_text("utf-8")).body:
+            name = getattr(node.targets[0], "id", "") if isinstance(node, ast.Assign) else ""
+            names[node.name if isinstance(node, ast.ClassDef) else name] += 1
+    assert not [name for name, count in names.items() if count > 1 and re.match("_?[A-Z][a-z]", name)]
 
 
 def test_a_back_end_knows_no_spec():

@@ -12,24 +12,24 @@ from lstmext.errors import InputError
 from lstmext.ir.clocks import Clock
 from lstmext.ir.program import Port, Program
 
-Shape = tuple[int, ...]
+ArrayShape = tuple[int, ...]
 
 
 class Form(NamedTuple):
     """One array of a call. An axis that it lacks is None."""
 
-    shape: Shape
+    shape: ArrayShape
     time_axis: int | None
     batch_axis: int | None
 
 
 class Layout(NamedTuple):
-    batch: Shape  # (B,), or () for a single sequence
+    batch: ArrayShape  # (B,), or () for a single sequence
     steps: tuple[int, ...]  # of each input; 1 for a vector
     x: tuple[Form, ...]
     y: tuple[Form, ...]
-    h: Shape
-    c: Shape
+    h: ArrayShape
+    c: ArrayShape
 
     @property
     def rows(self) -> int:
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         return clock.steps(self.steps[clock.input] if given is None else given)
 
 
-def features_of(port: Port) -> Shape:
+def features_of(port: Port) -> ArrayShape:
     return () if port.kind == "tokens" else (port.width,)
 
 
@@ -52,7 +52,7 @@ def label(letter: str, number: int, count: int) -> str:
     return letter if count == 1 else f"{letter}{number}"
 
 
-def _form(port: Port, steps: int | None, batch: Shape, batch_first: bool) -> Form:
+def _form(port: Port, steps: int | None, batch: ArrayShape, batch_first: bool) -> Form:
     if port.kind == "vector" or steps is None:
         return Form((*batch, *features_of(port)), None, 0 if batch else None)
     if batch and batch_first:
@@ -60,7 +60,7 @@ def _form(port: Port, steps: int | None, batch: Shape, batch_first: bool) -> For
     return Form((steps, *batch, *features_of(port)), 0, 1 if batch else None)
 
 
-def _layout(program: Program, batch: Shape, steps: tuple[int, ...], batch_first: bool, timed: bool) -> Layout:
+def _layout(program: Program, batch: ArrayShape, steps: tuple[int, ...], batch_first: bool, timed: bool) -> Layout:
     h, c = ((program.cells, *batch, width) for width in program.state_widths)
     bare = Layout(batch, steps, (), (), h, c)
     x = (
@@ -70,7 +70,7 @@ def _layout(program: Program, batch: Shape, steps: tuple[int, ...], batch_first:
     return bare._replace(x=tuple(x), y=tuple(y))
 
 
-def of_call(program: Program, shapes: Sequence[Shape], asked: bool | None) -> Layout:
+def of_call(program: Program, shapes: Sequence[ArrayShape], asked: bool | None) -> Layout:
     """Check the shapes of a call's inputs, and return its layout. `asked` is the call's own `batch_first`."""
     batch_first = bool(program.batch_first) if asked is None else asked
     batches, steps = [], []
@@ -94,7 +94,7 @@ def of_call(program: Program, shapes: Sequence[Shape], asked: bool | None) -> La
     return layout
 
 
-def _check_layout_is_known(program: Program, number: int, shape: Shape) -> None:
+def _check_layout_is_known(program: Program, number: int, shape: ArrayShape) -> None:
     """Refuse an input with a batch axis and a time axis, if the model can't tell which axis is which."""
     name = label("x", number, len(program.inputs))
     if program.batch_first is None:
@@ -111,7 +111,7 @@ def _check_layout_is_known(program: Program, number: int, shape: Shape) -> None:
         )
 
 
-def of_step(program: Program, shapes: Sequence[Shape], rows: int) -> Layout:
+def of_step(program: Program, shapes: Sequence[ArrayShape], rows: int) -> Layout:
     """Return the layout of one step of a stream, whose arrays have no time axis."""
     batch = () if rows == 1 and shapes[0] == features_of(program.inputs[0].port) else (rows,)
     layout = _layout(program, batch, (1,) * len(shapes), False, False)
@@ -147,7 +147,7 @@ def check_agreements(program: Program, layout: Layout, lengths: Sequence[Array |
             raise InputError(f"with these lengths, in row {row}, {problem}" if lengths else problem + hint)
 
 
-def _refuse(program: Program, number: int, shape: Shape, batch_first: bool) -> NoReturn:
+def _refuse(program: Program, number: int, shape: ArrayShape, batch_first: bool) -> NoReturn:
     port, name = program.inputs[number].port, label("x", number, len(program.inputs))
     if port.kind == "vector":
         fits = f"(batch, {port.width}), or ({port.width},) for one sequence"

@@ -15,7 +15,7 @@ import numpy as np
 from lstmext.arguments import check_flag, integers, whole_number
 from lstmext.arrays import Array, on_device, real_array
 from lstmext.backends import layouts
-from lstmext.backends.layouts import Layout, Shape, label
+from lstmext.backends.layouts import ArrayShape, Layout, label
 from lstmext.errors import InputError, listed
 from lstmext.ir.program import Program
 from lstmext.state import State
@@ -58,7 +58,7 @@ class Signature:
         self.layout = lru_cache(256)(partial(layouts.of_call, program))  # takes the shapes of x, and batch_first
         self.step_layout = partial(layouts.of_step, program)  # takes the shapes of x, and the stream's rows
 
-    def output_shapes(self, x_shape: Any, batch_first: bool | None) -> tuple[Any, Shape, Shape]:
+    def output_shapes(self, x_shape: Any, batch_first: bool | None) -> tuple[Any, ArrayShape, ArrayShape]:
         shapes = []
         for number, shape in enumerate(self.each_input(x_shape, "x_shape")):
             if not isinstance(shape, Sequence) and np.ndim(shape) != 1:
@@ -79,7 +79,7 @@ class Signature:
         found = f"names {listed(value)}" if isinstance(value, Mapping) else found
         raise InputError(f"this model has {len(names)} inputs, but {name} {found}; pass a tuple of ({listed(names)})")
 
-    def flat_shape(self, number: int, shape: Shape, timed: bool = True) -> Shape:
+    def flat_shape(self, number: int, shape: ArrayShape, timed: bool = True) -> ArrayShape:
         """Return an input's shape, with the inner axes that its file gave it merged into one axis of features."""
         port, inner = self.program.inputs[number][:2]
         fits_already = shape[-1:] == (port.width,) and len(shape) <= 2 + (timed and port.kind != "vector")
@@ -103,7 +103,7 @@ class Signature:
             return x
         return x.astype(self.dtype, order="C")
 
-    def convert_state(self, state: Any, batch: Shape) -> tuple[Array, Array]:
+    def convert_state(self, state: Any, batch: ArrayShape) -> tuple[Array, Array]:
         """Return h and c as contiguous arrays. `batch` is (B,), or () for a single sequence."""
         if not isinstance(state, tuple | list) or len(state) != 2:
             found = f"{len(state)} items" if isinstance(state, tuple | list) else type(state).__name__
@@ -136,7 +136,7 @@ class Signature:
     def convert_memory(self, memory: Any) -> Array:
         return np.require(real_array("the state's memory", memory, InputError), self.dtype, ["C", "A", "E"])
 
-    def default_state(self, batch: Shape) -> tuple[Array, Array]:
+    def default_state(self, batch: ArrayShape) -> tuple[Array, Array]:
         """Return a fresh copy of the state to start from: the file's, or zeros."""
         if self.program.needs_state:
             raise InputError(
@@ -196,7 +196,7 @@ class Signature:
             self.check_out(part, form.shape)
         return parts
 
-    def check_out(self, out: object, shape: Shape) -> None:
+    def check_out(self, out: object, shape: ArrayShape) -> None:
         found = type(out).__name__
         if isinstance(out, np.ndarray):
             repeats = out.size and any(n > 1 and not stride for n, stride in zip(out.shape, out.strides, strict=True))
@@ -214,7 +214,7 @@ def _is_one_for_each(lengths: Any, layout: Layout) -> bool:
     return any(part is None or np.ndim(part) for part in lengths) or (not layout.batch and len(lengths) > 1)
 
 
-def _lengths(name: str, value: Any, steps: int, batch: Shape) -> Array:
+def _lengths(name: str, value: Any, steps: int, batch: ArrayShape) -> Array:
     lengths = integers(name, value)
     if lengths.shape != batch and (batch or lengths.shape != (1,)):
         raise InputError(f"{name} has shape {lengths.shape}, but needs one entry for each row: {batch or (1,)}")

@@ -17,8 +17,8 @@ from lstmext.io.files import check_archive, check_start
 from lstmext.io.kinds import source_of
 from lstmext.ir.spec import Spec
 
-Constants = Mapping[str, float]  # for a file's scalar inputs
-RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")  # fixing one of these says what sound the model is for
+Constants = Mapping[str, float]  # These are values for a file's scalar inputs.
+RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")  # Fixing one of these gives the rate of the model's sound.
 _PARSERS = ("flatbuffers", "google", "json", "tarfile", "zipfile")  # The formats' own libraries read bytes with these.
 
 
@@ -27,7 +27,7 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...]
     extra: str = ""
     libraries: tuple[str, ...] = ()
-    is_graph: bool = False  # its read takes constants too
+    is_graph: bool = False  # Its `read` takes constants too.
 
 
 NPZ = Format("state_dict.npz", (".npz",))
@@ -94,7 +94,7 @@ def _is_raised_by(error: Exception, packages: Collection[str]) -> bool:
 
 
 def is_zip(path: Path) -> bool:
-    """By its start. zipfile.is_zipfile looks for four bytes near the end, which any weight may have."""
+    """Go by the file's start. zipfile.is_zipfile looks for four bytes near the end, which any weight may have."""
     with path.open("rb") as file:
         return file.read(2) == b"PK"
 

@@ -75,7 +75,7 @@ def repays(outputs: int, inputs: int, precision: Precision, units: int | None = 
     return outputs >= FEWEST_OUTPUTS and fewest_inputs <= inputs <= MOST_INPUTS[precision]
 
 
-def narrowed(weights: Array, precision: Precision) -> Quantised | None:
+def quantised_matrix(weights: Array, precision: Precision) -> Quantised | None:
     """Quantise a matrix, or return None if a weight or a scale is not a finite float32."""
     matrix = weights.reshape(len(weights), -1)
     if not np.isfinite(matrix).all():

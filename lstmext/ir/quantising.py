@@ -12,7 +12,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.ir.fields import weight
 from lstmext.ir.lowering.folding import with_scalings_folded
-from lstmext.ir.quantised import Precision, Quantised, narrowed, repays
+from lstmext.ir.quantised import Precision, Quantised, quantised_matrix, repays
 from lstmext.ir.spec import Node, Spec
 from lstmext.ir.stages import Cell, Convolution, Dense, Recurrent, Scale, Stage
 
@@ -38,7 +38,7 @@ def matrices_of(part: Stage | Cell) -> list[tuple[str, Matrix]]:
     return [("weights", part.weights)] if isinstance(part, Dense | Convolution) else []
 
 
-def has_narrow_matrices(spec: Spec) -> bool:
+def has_quantised_matrices(spec: Spec) -> bool:
     return any(isinstance(matrix, Quantised) for stage, _ in spec.nodes for _, matrix in matrices_of(stage))
 
 
@@ -49,7 +49,7 @@ def _widened(spec: Spec) -> Spec:
             return weight("a widened matrix", matrix.widened(), matrix.shape).astype(spec.dtype, copy=False)
 
     wide = _changed(spec, lambda matrix, _: widened(matrix) if isinstance(matrix, Quantised) else matrix)
-    return replace(wide, precision=None, dequantised=spec.dequantised or has_narrow_matrices(spec))
+    return replace(wide, precision=None, dequantised=spec.dequantised or has_quantised_matrices(spec))
 
 
 def _quantised(spec: Spec, precision: Precision) -> Spec:
@@ -59,11 +59,11 @@ def _quantised(spec: Spec, precision: Precision) -> Spec:
         if not repays(len(matrix), matrix.size // len(matrix), precision, units):
             return matrix
         if id(matrix) not in made:
-            made[id(matrix)] = narrowed(matrix, precision) or matrix
+            made[id(matrix)] = quantised_matrix(matrix, precision) or matrix
         return made[id(matrix)]
 
     result = _changed(_folded(spec), quantise)
-    return replace(result if has_narrow_matrices(result) else spec, precision=precision)
+    return replace(result if has_quantised_matrices(result) else spec, precision=precision)
 
 
 def _folded(spec: Spec) -> Spec:

@@ -3,7 +3,7 @@
 from lstmext.ir.lowering import lower
 from lstmext.ir.program import Inlet, Port, Program
 from lstmext.ir.quantised import Quantised
-from lstmext.ir.quantising import has_narrow_matrices, matrices_of
+from lstmext.ir.quantising import has_quantised_matrices, matrices_of
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Stage
 
@@ -17,14 +17,14 @@ def describe_spec(spec: Spec) -> str:
         False: "time-major",
         None: "not recorded; a batch needs --batch-first or --time-major",
     }
-    idle = "" if has_narrow_matrices(spec) else ", but no matrix has a size that gains by it"
+    idle = "" if has_quantised_matrices(spec) else ", but no matrix has a size that gains by it"
     start = "at zero" if spec.initial_h is None else "as the file stores it"
     lines = [
         *_ports("input ", "x", [(one.port, _contents(one)) for one in program.inputs]),
         *_ports("output", "y", [(one.port, f"{one.port.width} features") for one in program.outputs]),
         f"layout  {layout[spec.batch_first]}",
         f"dtype   {spec.dtype}" + ", with the file's weights dequantised" * spec.dequantised,
-        *([f"narrow  {spec.precision}{idle}"] if spec.precision else []),
+        *([f"weights {spec.precision}{idle}"] if spec.precision else []),
         *([f"sound   {spec.rate:g} Hz" + _knobs(spec)] if spec.rate else []),
         *([f"columns {', '.join(spec.columns)}"] if spec.columns else []),
         *([f"options {spec.options}"] if spec.options.given else []),

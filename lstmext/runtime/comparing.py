@@ -13,7 +13,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.ir.checks import prepare
-from lstmext.ir.quantising import has_narrow_matrices
+from lstmext.ir.quantising import has_quantised_matrices
 from lstmext.runtime.core import Core
 from lstmext.runtime.precisions import Request
 
@@ -59,7 +59,7 @@ def compare(
     rounds = _in_turns(calls, seconds)
     times, speed_ups = np.median(rounds, axis=0), np.median(rounds[:, :1] / rounds, axis=0)
     return [
-        Trial(name, has_narrow_matrices(one.spec), float(times[n]), float(speed_ups[n]), _bytes(one), errors[n])
+        Trial(name, has_quantised_matrices(one.spec), float(times[n]), float(speed_ups[n]), _bytes(one), errors[n])
         for n, (name, one) in enumerate(cores.items())
     ]
 

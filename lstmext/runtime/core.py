@@ -11,7 +11,7 @@ from lstmext.backends import choose_backend, make_engine
 from lstmext.backends.layouts import Layout
 from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.ir.lowering import lower
-from lstmext.ir.quantising import has_narrow_matrices, with_precision
+from lstmext.ir.quantising import has_quantised_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.model import _unpickle_core as _unpickle  # released pickles look for it here, by this name
 from lstmext.runtime.observers import Observers, observed
@@ -37,7 +37,7 @@ class Core:
     @property
     def arithmetic(self) -> str:
         """Describe the back end and the number types, for the commands to print."""
-        quantised = f", with {self.spec.precision} products" * has_narrow_matrices(self.spec)
+        quantised = f", with {self.spec.precision} products" * has_quantised_matrices(self.spec)
         return f"{self.backend} in {self.spec.dtype}{quantised}"
 
     def pickled(self) -> tuple[dict[str, Array], str, Request | None]:

@@ -17,7 +17,7 @@ from lstmext import formats
 from lstmext.arrays import Array
 from lstmext.backends import choose_backend
 from lstmext.backends.cpu import Workspace
-from lstmext.backends.layouts import Shape
+from lstmext.backends.layouts import ArrayShape
 from lstmext.errors import InputError, located
 from lstmext.io.files import FilePath
 from lstmext.ir.checks import prepare
@@ -243,7 +243,9 @@ class LSTM:
         self._core.observers[handle] = fn
         return handle
 
-    def output_shapes(self, x_shape: Sequence[Any], *, batch_first: bool | None = None) -> tuple[Any, Shape, Shape]:
+    def output_shapes(
+        self, x_shape: Sequence[Any], *, batch_first: bool | None = None
+    ) -> tuple[Any, ArrayShape, ArrayShape]:
         """Return the shapes of y, h and c for an x of this shape, without running."""
         return self._core.signature.output_shapes(x_shape, batch_first)
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 
 from lstmext.backends import cpu
-from lstmext.ir.quantised import narrowed
+from lstmext.ir.quantised import quantised_matrix
 
 from builders import (
-    NARROW_TOLERANCE,
+    QUANTISED_TOLERANCE,
     lone_product,
     model_of,
     normal,
@@ -67,9 +67,9 @@ def cases():
 @pytest.fixture(scope="module")
 def quantised_cases():
     found = []
-    for precision in NARROW_TOLERANCE:
+    for precision in QUANTISED_TOLERANCE:
         for rows in range(1, 15):
-            weights = narrowed(normal(13 * rows, 5 * rows - 3, seed=rows), precision)
+            weights = quantised_matrix(normal(13 * rows, 5 * rows - 3, seed=rows), precision)
             found += [(lone_product(weights), steps, rows) for steps in (1, 5)]
         found += [
             (torch_model(precision=precision, inputs=17, hidden=61, layers=2), 6, 9),

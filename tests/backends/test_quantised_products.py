@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lstmext.backends import cpu
-from lstmext.ir.quantised import LARGEST, MOST_INPUTS, Quantised, narrowed
+from lstmext.ir.quantised import LARGEST, MOST_INPUTS, Quantised, quantised_matrix
 
 from builders import in_each_precision, lone_product, normal
 
@@ -62,7 +62,7 @@ def test_the_largest_sums_do_not_overflow(precision, inputs, rows):
     ones, pairs, signs = np.ones(inputs), (-1.0) ** (np.arange(inputs) // 2), np.sign(normal(inputs))
     weights = np.array([ones, -ones, pairs, -pairs, signs, -signs], np.float32)
     x = np.resize(weights, (rows, inputs))
-    y = product(narrowed(weights, precision))(x)
+    y = product(quantised_matrix(weights, precision))(x)
     np.testing.assert_allclose(y, x.astype(np.float64) @ weights.T, atol=2e-3 * inputs)
 
 
@@ -70,7 +70,7 @@ def test_the_largest_sums_do_not_overflow(precision, inputs, rows):
 @pytest.mark.parametrize("size", [1e-25, 1e-10, 1e10, LARGEST_FLOAT / 8])
 def test_any_size_of_input_has_the_same_relative_error(precision, size):
     weights, x = normal(70, 50) / 400, normal(9, 50, seed=1)
-    multiply = product(narrowed(weights, precision))
+    multiply = product(quantised_matrix(weights, precision))
     error = multiply(x * np.float32(size)).astype(np.float64) / size - x @ weights.T
     assert np.abs(error).max() < {"int8": 0.02, "int16": 3e-4}[precision] * np.abs(x @ weights.T).max()
 
@@ -79,7 +79,7 @@ def test_any_size_of_input_has_the_same_relative_error(precision, size):
 def test_zeros_give_exactly_the_bias(precision):
     x, bias = normal(9, 50), normal(70)
     x[4] = 0
-    np.testing.assert_array_equal(product(narrowed(normal(70, 50), precision), bias)(x)[4], bias)
+    np.testing.assert_array_equal(product(quantised_matrix(normal(70, 50), precision), bias)(x)[4], bias)
 
 
 @in_each_precision
@@ -96,7 +96,7 @@ def test_beside_a_huge_feature_the_others_have_its_step(precision, huge):
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize(("rows", "row"), [(3, 1), (20, 0), (20, 11)])
 def test_nan_and_infinity_make_their_own_row_nan(precision, value, rows, row):
-    multiply, x = product(narrowed(normal(70, 50), precision)), normal(rows, 50)
+    multiply, x = product(quantised_matrix(normal(70, 50), precision)), normal(rows, 50)
     clean = multiply(x)
     x[row, 49], clean[row] = value, np.nan
     np.testing.assert_array_equal(multiply(x), clean)

@@ -152,7 +152,7 @@ def test_failure_is_one_message(line, status, message):
 def test_inspect():
     np.savez("deep.npz", **torch_weights(layers=2, bidirectional=True, projection=3))
     text = " ".join(lstmext_command("inspect deep.npz").stdout.split())
-    assert "lstm 5 -> 6: 7 cells, projected to 3, bidirectional 546 parameters" in text
+    assert "lstm 5 -> 6: 7 units, projected to 3, bidirectional 546 parameters" in text
     assert "total 1,148 parameters" in text
 
 

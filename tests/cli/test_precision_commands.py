@@ -62,7 +62,7 @@ def test_run_convert_and_bench():
 
 def test_inspect_shows_what_each_stage_uses():
     text = command("inspect w.npz --precision int16").stdout
-    assert "narrow  int16\n" in text and "67,072 parameters  float32 (input), int16 (recurrent)\n" in text
+    assert "weights int16\n" in text and "67,072 parameters  float32 (input), int16 (recurrent)\n" in text
     assert "int16" not in command("inspect w.npz").stdout
     torch_model(precision="int8").save("small.npz")
     assert re.search(r"int8, but no matrix.*parameters  float32\n", command("inspect small.npz").stdout, re.S)

@@ -79,7 +79,7 @@ def test_inspect_suggests_a_select_that_works():
         result.stdout.split()
     )
     suggestion = shlex.split(result.stdout.split("The likely chain:")[1].splitlines()[0].replace("POOLING", "all"))
-    assert "lstm 18 -> 18: 9 cells, bidirectional" in CliRunner().invoke(main, ["inspect", path, *suggestion]).stdout
+    assert "lstm 18 -> 18: 9 units, bidirectional" in CliRunner().invoke(main, ["inspect", path, *suggestion]).stdout
 
 
 def test_a_converted_model_needs_no_extra(tmp_path):

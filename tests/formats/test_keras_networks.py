@@ -102,7 +102,38 @@ def rearranged(x):
     return [ops.reshape(y, (-1, 2, 8)), ops.stack([a[:, 0], b[:, 1]], axis=1), ops.matmul(a, np.float32([[1], [2]]))]
 
 
+def operations_of_the_graph_formats(x):
+    y = lstm()(x)
+    folded = ops.reshape(L.Dense(3)(ops.reshape(y, (-1, 4))), (-1, 11, 3))
+    return [
+        *(y**4, (y + 2) ** -1.5, 2.0**y, ops.erfc(y), ops.celu(y, 2.0), ops.where(y >= 0, y, 0.5), folded),
+        *(ops.logsumexp(y, axis=1), ops.logsumexp(y, axis=2), ops.norm(y, 1, axis=2), ops.normalize(y, order=1)),
+        *(ops.pad(y, [[0, 0], [2, 1], [0, 0]], mode) for mode in ("constant", "reflect", "symmetric")),
+        ops.pad(y, [[0, 0], [0, 0], [1, 2]], constant_values=2.0),
+        *(ops.take(y, [3, 0, 3], axis=axis) for axis in (1, 2)),
+        *(ops.einsum("btf,btf->bf", y, x), ops.einsum("btf,fg->btg", y, np.float32([[1, 2], [3, 4], [5, 6], [7, 8]]))),
+        *(ops.moveaxis(ops.moveaxis(y, 1, 2) * 2, 2, 1), ops.unstack(y, axis=2)[1], ops.log_softmax(y, axis=1)),
+        *(ops.slice(y, [0, 1, 1], [-1, 5, 2]), ops.full_like(y, 2.0) * y, L.RMSNormalization()(y)),
+        L.TimeDistributed(L.GroupNormalization(2, epsilon=0.1))(y),
+    ]
+
+
 NETWORKS = {
+    "operations of the graph formats": lambda: ([LONG], operations_of_the_graph_formats),
+    "two dimensions, of which one slides": lambda: (
+        [LONG],
+        chain(
+            *(L.Reshape((11, 1, 4)), L.ZeroPadding2D(((2, 1), (0, 0))), L.Conv2D(6, (3, 1), (2, 1), "same", groups=2)),
+            *(
+                L.DepthwiseConv2D((2, 1)),
+                L.SeparableConv2D(4, (1, 1)),
+                L.MaxPooling2D((2, 1)),
+                L.Reshape((3, 4)),
+                lstm(),
+            ),
+            *(L.Reshape((3, 2, 2)), L.Cropping2D(((1, 0), (0, 0))), L.GlobalAveragePooling2D()),
+        ),
+    ),
     "norms": lambda: (
         [SQUARE],
         chain(
@@ -272,6 +303,25 @@ def test_attention_pooling_takes_any_length(tmp_path):
     np.testing.assert_allclose(y, network(x).detach(), atol=2e-6)
 
 
+AT_ANY_LENGTH = {
+    "the first step": lambda y: y[:, 0],
+    "a tail": lambda y: ops.sum(L.ZeroPadding1D((3, 0))(y)[:, 3:], axis=1),
+    "a head": lambda y: ops.sum(y[:, :4], axis=1),
+    "back from a step": lambda y: ops.mean(ops.flip(y[:, :4], 1)[:, :2], axis=1),
+    "each step": L.TimeDistributed(keras.Sequential([keras.Input((4,)), L.Reshape((2, 2)), L.Dense(1), L.Flatten()])),
+}
+
+
+@pytest.mark.parametrize("steps", [1, 4, None])
+@pytest.mark.parametrize("name", AT_ANY_LENGTH)
+def test_a_slice_means_what_was_written_whatever_length_the_file_has(tmp_path, name, steps):
+    core, head = lstm(), AT_ANY_LENGTH[name]
+    network = connected([(steps, 4)], lambda x: head(core(x)))
+    loaded = lstmext.load(saved(network, tmp_path / "model.keras"))
+    x = np.random.default_rng(0).normal(size=(2, 7, 4)).astype(np.float32)
+    np.testing.assert_allclose(loaded(x)[0], head(core(x)).detach(), atol=2e-6)
+
+
 @pytest.mark.parametrize("form", ["model.keras", "model.h5"])
 def test_a_shared_layer_is_stored_once(tmp_path, form):
     def twice(x):
@@ -325,10 +375,10 @@ NEAR = {
     "self-attention in operations": (lambda y: y[:, None] * y[:, :, None], "self-attention"),
     "attention layer": (lambda y: L.Attention()([y, y]), r"Attention \(1\)"),
     "lambda": (L.Lambda(lambda y: y * 2), r"Lambda \(1\)"),
-    "two dimensions": (chain(L.Reshape((4, 4, 1)), L.Conv2D(1, 2)), r"Conv2D \(1\)"),
-    "across the batch": (lambda y: y - ops.mean(y, axis=0), "across the rows of a batch"),
-    "rows reshaped": (lambda y: ops.reshape(y, (-1, 4)), "makes the 16 values of a row into"),
-    "rows along time": (lambda y: y * y[:, 0], "broadcasts the rows of a batch"),
+    "two dimensions": (chain(L.Reshape((4, 4, 1)), L.Conv2D(1, 2)), "2-D convolution"),
+    "across the batch": (lambda y: y - ops.mean(y, axis=0), "across the batch axis"),
+    "rows reshaped": (lambda y: ops.reshape(y, (-1, 4)), "mixes steps or rows with features"),
+    "rows along time": (lambda y: y * y[:, 0], "steps or rows don't line up"),
     "a cell inside a step": (chain(L.Reshape((4, 2, 2)), L.TimeDistributed(L.LSTM(2))), r"TimeDistributed\(LSTM\)"),
     "an operation's option": (lambda y: ops.soft_shrink(y, 0.1), "called with threshold"),
     "unknown operation": (ops.cumsum, r"Cumsum \(1\)"),

@@ -4,8 +4,12 @@ import json
 import math
 from pathlib import Path
 
+import mutations
 import pytest
 from hypothesis import settings
+
+from lstmext import ModelError
+from lstmext.errors import OUR_FAULT
 
 from builders import normal, run_script
 
@@ -53,3 +57,25 @@ def test_damaged_copies(importer, tmp_path):
     script = f"load_copies({str(folder)!r}, {copies}, {originals!r})"
     refused = int(run_script(script, "from mutations import load_copies\n"))
     assert 0.1 < refused / (copies * len(originals)) < 1
+
+
+@pytest.mark.parametrize(
+    ("case", "broken"),
+    [
+        ("*/model.onnx", "lstmext.formats.trace.ops.recurrent.fits"),
+        ("*/model.tflite", "lstmext.formats.trace.ops.recurrent.fits"),
+        ("*/model.keras", "lstmext.formats.trace.time_axis.with_time"),
+        ("torch*/model.npz", "lstmext.formats.state_dict.names.read_layers"),
+    ],
+)
+@pytest.mark.parametrize("fault", [IndexError, ValueError, KeyError, ZeroDivisionError])
+def test_a_fault_of_ours_is_not_taken_for_damage(case, broken, fault, monkeypatch, tmp_path):
+    def fail(*_, **__):
+        raise fault("planted")
+
+    original, select = cases(case)[0]
+    monkeypatch.setattr(broken, fail)
+    monkeypatch.setattr(mutations, "of_structure", lambda name, data, rng: data)
+    with pytest.raises(ModelError, match=f"{OUR_FAULT} .{fault.__name__}") as caught:
+        mutations.is_refused(tmp_path / original.name, select, original.read_bytes(), seed=1)
+    assert isinstance(caught.value.__cause__, fault) and "damaged" not in str(caught.value)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lstmext.ir import quantised
 from lstmext.ir.fields import quantised_weight
-from lstmext.ir.quantised import LARGEST, LONGEST_VECTOR, MOST_INPUTS, narrowed, repays
+from lstmext.ir.quantised import LARGEST, LONGEST_VECTOR, MOST_INPUTS, quantised_matrix, repays
 
 from builders import in_each_precision, normal
 
@@ -28,7 +28,7 @@ def matrices(draw):
 @in_each_precision
 @given(matrices())
 def test_any_matrix_is_within_the_limits_and_half_a_step(precision, matrix):
-    result = narrowed(matrix, precision)
+    result = quantised_matrix(matrix, precision)
     quantised_weight("it", result, precision)
     values = result.values.astype(np.float64)
     assert np.abs(values).max() <= LARGEST[precision]
@@ -42,7 +42,7 @@ def test_any_matrix_is_within_the_limits_and_half_a_step(precision, matrix):
 @in_each_precision
 @given(matrices())
 def test_every_row_uses_the_range(precision, matrix):
-    values = narrowed(matrix, precision).values[matrix.any(axis=1)].astype(np.float64)
+    values = quantised_matrix(matrix, precision).values[matrix.any(axis=1)].astype(np.float64)
     is_full = np.abs(values).max(axis=1) == LARGEST[precision]
     assert (is_full | (np.linalg.norm(values, axis=1) >= LONGEST_VECTOR - matrix.shape[1] ** 0.5)).all()
 
@@ -50,24 +50,24 @@ def test_every_row_uses_the_range(precision, matrix):
 @pytest.mark.parametrize(("precision", "bound"), [("int8", 0.01), ("int16", 2e-4)])
 def test_columns_of_very_different_sizes_keep_their_own_precision(precision, bound):
     matrix = normal(256, 64) * np.logspace(-6, 0, 64, dtype=np.float32)
-    errors = np.linalg.norm(narrowed(matrix, precision).widened() - matrix, axis=0)
+    errors = np.linalg.norm(quantised_matrix(matrix, precision).widened() - matrix, axis=0)
     assert (errors < bound * np.linalg.norm(matrix, axis=0)).all()
 
 
 @in_each_precision
 def test_pieces_and_axes_change_nothing(monkeypatch, precision):
     weights = normal(50, 3, 7)
-    whole = narrowed(weights.reshape(50, 21), precision)
+    whole = quantised_matrix(weights.reshape(50, 21), precision)
     monkeypatch.setattr(quantised, "_PIECE", 100)
-    pieces = narrowed(weights, precision)
+    pieces = quantised_matrix(weights, precision)
     assert pieces.shape == pieces.widened().shape == weights.shape
     np.testing.assert_array_equal(pieces.widened().reshape(50, 21), whole.widened())
 
 
 @in_each_precision
 def test_what_float32_cannot_scale_stays_wide(precision):
-    assert narrowed(np.float32([[1, np.inf]]), precision) is None
-    largest = narrowed(np.float32([[3e38, -3e38]]), precision)
+    assert quantised_matrix(np.float32([[1, np.inf]]), precision) is None
+    largest = quantised_matrix(np.float32([[3e38, -3e38]]), precision)
     np.testing.assert_allclose(largest.widened(), [[3e38, -3e38]], rtol=1e-6)
 
 

@@ -13,13 +13,13 @@ import lstmext
 from lstmext import LSTM, InputError, ModelError, limits
 from lstmext.formats.common.chain import chain_of
 from lstmext.ir import program as ops
-from lstmext.ir.quantised import MOST_INPUTS, Quantised, narrowed
+from lstmext.ir.quantised import MOST_INPUTS, Quantised, quantised_matrix
 from lstmext.ir.quantising import matrices_of
 from lstmext.ir.stages import TANH, Cell, Convolution, Dense, Embedding, Recurrent, Scale, Window
 
 import reference
 from builders import (
-    NARROW_TOLERANCE,
+    QUANTISED_TOLERANCE,
     assert_close,
     assert_matches_reference,
     assert_same_bits,
@@ -87,7 +87,7 @@ def test_every_large_product_goes_narrow_and_stays_close(name, precision):
     assert program_of(model).parameter_count >= spec.parameter_count - 4 * H
     x, state, lengths = random_call(model, 5, 3, ragged=True)
     got = model(x, state, lengths=lengths)
-    assert_close(got, reference.run(spec, x, state, lengths), NARROW_TOLERANCE[precision])
+    assert_close(got, reference.run(spec, x, state, lengths), QUANTISED_TOLERANCE[precision])
     assert_same_bits(pickle.loads(pickle.dumps(model))(x, state, lengths=lengths), got)
 
 
@@ -106,7 +106,7 @@ def test_nothing_is_folded_into_integers():
     spec = replace(chain_of([scaling(2), cells, scaling(4), dense, scaling(6)]), precision="int16")
     model = model_of(spec)
     assert set(types(model)) == {"int16"}
-    assert_close(model(X), model_of(spec, precision="full")(X), NARROW_TOLERANCE["int16"])
+    assert_close(model(X), model_of(spec, precision="full")(X), QUANTISED_TOLERANCE["int16"])
 
 
 @in_each_precision
@@ -120,9 +120,9 @@ def test_a_small_model_keeps_its_bits_and_what_was_asked(tmp_path, precision):
 
 @in_each_precision
 def test_a_bundle_may_have_a_narrow_head_on_a_tiny_cell(precision):
-    head = Dense(narrowed(matrix(4, 16), precision), normal(4))
+    head = Dense(quantised_matrix(matrix(4, 16), precision), normal(4))
     spec, x = replace(chain_of([torch_layer(inputs=1, hidden=16), head], False), precision=precision), normal(9, 1)
-    assert_close(model_of(spec)(x), model_of(spec, precision="full")(x), NARROW_TOLERANCE[precision])
+    assert_close(model_of(spec)(x), model_of(spec, precision="full")(x), QUANTISED_TOLERANCE[precision])
 
 
 def test_each_matrix_is_judged_alone():
@@ -169,7 +169,7 @@ def test_every_way_to_a_model_takes_it_and_copies_keep_it(tmp_path, precision):
 def test_the_onnx_operator_takes_it(precision):
     arrays = X, matrix(4 * H, H)[None], matrix(4 * H, H, seed=1)[None]
     difference = np.abs(lstmext.onnx_lstm(*arrays, precision=precision)[0] - lstmext.onnx_lstm(*arrays)[0]).max()
-    assert 0 < difference < NARROW_TOLERANCE[precision]
+    assert 0 < difference < QUANTISED_TOLERANCE[precision]
 
 
 def test_auto_means_simd_even_without_vector_kernels(monkeypatch):
@@ -212,10 +212,10 @@ def test_a_narrow_bundle_runs_widened(bundle, options):
 def test_a_narrow_bundle_is_rounded_again_for_another_precision(bundle, tmp_path):
     (finer := lstmext.load(bundle, precision="int16")).save(tmp_path / "int16.npz")
     assert (finer.precision, set(types(finer))) == ("int16", {"int16"})
-    assert_close(finer(X), lstmext.load(bundle, precision="full")(X), NARROW_TOLERANCE["int16"])
+    assert_close(finer(X), lstmext.load(bundle, precision="full")(X), QUANTISED_TOLERANCE["int16"])
     coarser = lstmext.load(tmp_path / "int16.npz", precision="int8")
     assert (coarser.precision, set(types(coarser))) == ("int8", {"int8"})
-    assert_close(coarser(X), finer(X), NARROW_TOLERANCE["int8"])
+    assert_close(coarser(X), finer(X), QUANTISED_TOLERANCE["int8"])
 
 
 def test_narrow_arrays_are_copied(bundle):

@@ -16,7 +16,7 @@ from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 
 from builders import (
-    NARROW_TOLERANCE,
+    QUANTISED_TOLERANCE,
     each,
     headed_model,
     in_each_precision,
@@ -91,7 +91,7 @@ def test_a_large_feature_does_not_round_the_others_away(tmp_path, precision):
     later = torch_model(inputs=128, hidden=128, precision=precision).with_scaling((0, scale))
     for narrow in (lstmext.load(tmp_path / "m.npz", precision=precision), later):
         error = abs(narrow(x * scale)[0] - torch_model(inputs=128, hidden=128)(x)[0]).max()
-        assert narrow.precision == precision and 0 < error < NARROW_TOLERANCE[precision]
+        assert narrow.precision == precision and 0 < error < QUANTISED_TOLERANCE[precision]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 from lstmext.arguments import check_flag, whole_number
 from lstmext.arrays import Array, on_device
 from lstmext.backends.cpu import Workspace
-from lstmext.backends.layouts import Form, Layout, Shape
+from lstmext.backends.layouts import ArrayShape, Form, Layout
 from lstmext.backends.opencl import discovery, pieces, transfer
 from lstmext.backends.opencl.call import Clocks, DeviceCall, Whole
 from lstmext.backends.opencl.device import NOWHERE, is_forked_child, refuse_forked_child, reporting
@@ -42,7 +42,7 @@ class DeviceSignature(Signature):
                 return value
         return super().convert_input(number, value)
 
-    def check_out(self, out: Any, shape: Shape) -> None:
+    def check_out(self, out: Any, shape: ArrayShape) -> None:
         if not on_device(out):
             super().check_out(out, shape)
         elif (out.dtype, out.shape) != (self.dtype, shape) or not out.flags.c_contiguous:

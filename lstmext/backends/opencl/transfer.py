@@ -12,7 +12,7 @@ from pyopencl.array import Array as DeviceArray
 from pyopencl.tools import PooledBuffer
 
 from lstmext.arrays import on_device
-from lstmext.backends.layouts import Form, Shape
+from lstmext.backends.layouts import ArrayShape, Form
 from lstmext.backends.opencl.device import View
 from lstmext.backends.opencl.queues import Queue, queue_for
 from lstmext.errors import InputError
@@ -53,7 +53,7 @@ def views(arrays: Sequence[DeviceArray], forms: Sequence[Form]) -> list[View]:
     return [view(array, form.time_axis, form.batch_axis) for array, form in zip(arrays, forms, strict=False)]
 
 
-def empty(queue: Queue, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
+def empty(queue: Queue, shape: ArrayShape, dtype: np.dtype[Any]) -> DeviceArray:
     """Make a device array by copying a cached one, since PyOpenCL takes as long to check a shape as to launch."""
     buffer = queue.allocate(dtype, *shape)
     if (pattern := queue.patterns.get((shape, dtype))) is None:

@@ -32,7 +32,7 @@ class Record:
         return {key for key, own in self.fields.items() if own in needed}
 
     def extended(self, names: str) -> Record:
-        """As a later version has it, with more fields."""
+        """Return the record as a later version has it, with more fields."""
         later = Record(self.make, names)
         later.fields = self.fields | later.fields
         return later
@@ -65,7 +65,7 @@ def are_all(parts: object, kind: Any) -> bool:
 
 
 def encode(part: Any, records: Mapping[str, Record], arrays: dict[str, Array]) -> Any:
-    """Adds the arrays to `arrays`, each once however often it is used."""
+    """Return JSON for a part, and add its arrays to `arrays`, each once however often it is used."""
     kinds = {record.make: kind for kind, record in records.items()}
     names: dict[int, str] = {}
 

@@ -16,7 +16,7 @@ from lstmext.ir.stages import Stage
 
 class _Masking(NamedTuple):
     value: float
-    output: Any = "repeat"  # of the last layer; no other's is ever read
+    output: Any = "repeat"  # Only the last layer's masked steps are ever read.
 
 
 def _activation(function: str, alpha: float = 0.0, beta: float = 0.0) -> Stage:

@@ -41,7 +41,7 @@ def read_cell(tensors: Tensors) -> Cell:
     if "projection_bias" in tensors.names:
         _whole_or_absent(tensors, "the projection", ["projection_weights", "projection_bias"])
 
-    hidden, inputs = tensors.peek(_INPUT["forget"], ("cells", "inputs")).shape
+    hidden, inputs = tensors.peek(_INPUT["forget"], ("units", "inputs")).shape
     projection = tensors.take_optional("projection_weights", ("outputs", hidden))
     outputs = hidden if projection is None else len(projection)
 

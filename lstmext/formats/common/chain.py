@@ -24,7 +24,7 @@ from lstmext.ir.stages import (
     Value,
 )
 
-FLATTEN = Flatten(0)  # of as many steps as the next stage that has a width takes
+FLATTEN = Flatten(0)  # This flattens as many steps as the next stage that has a width takes.
 
 
 def chain_of(

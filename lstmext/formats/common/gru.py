@@ -9,7 +9,7 @@ from lstmext.ir.stages import Cell
 
 
 def resetting_after(cell: Cell, input_bias: Array, recurrent_bias: Array) -> Cell:
-    """The two biases add up, but for the candidate's recurrent one, which the reset gate scales."""
+    """Sum a GRU's two biases, except for the candidate's recurrent one, which the reset gate scales."""
     gates = len(recurrent_bias) * 2 // 3
     bias = np.r_[(input_bias + recurrent_bias)[:gates], input_bias[gates:]]
     return replace(cell, kind="gru", bias=bias, reset_bias=recurrent_bias[gates:])

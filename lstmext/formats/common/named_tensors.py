@@ -8,7 +8,7 @@ from lstmext.errors import ModelError, listed
 from lstmext.ir.fields import Shape, weight
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "float128")
-_CODES = ("int", "uint", "qint", "quint", "bits", "bool", "float")  # after _FLOATS, what is left of float is narrow
+_CODES = ("int", "uint", "qint", "quint", "bits", "bool", "float")  # Any other float has 8 bits or fewer.
 
 
 class Unread(NamedTuple):
@@ -26,7 +26,7 @@ class Setting(NamedTuple):
 
 
 def type_name(value: Any) -> str:
-    """The same for NumPy and PyTorch. Python's own numbers have no stored type, and mean what they say."""
+    """Name the type of an array or a tensor. Python's own numbers have no stored type, and count as float64."""
     for _axis in range(2):
         value = value[0] if type(value) in (list, tuple) and value else value
     dtype = getattr(value, "dtype", "bool" if isinstance(value, bool) else "float64")
@@ -41,7 +41,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
         value = value[0]
     try:
         return (*lengths, *value.shape)
-    except (AttributeError, RuntimeError):  # a nested tensor has no one shape
+    except (AttributeError, RuntimeError):  # A nested tensor has no one shape.
         return tuple(lengths)
 
 

@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -17,14 +17,14 @@ from lstmext.ir.fields import check_number
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import FINAL, IDENTITY, LAST, Activation, Softmax, Stage, Total
 
-POOLING, ACTIVATION = "POOLING", "ACTIVATION"  # in a suggestion, they stand for what the file leaves open
+POOLING, ACTIVATION = "POOLING", "ACTIVATION"  # A suggestion has these for what the file leaves open.
 _CHOICES = {
     POOLING: "all, last, final, mean, max or flatten",
     ACTIVATION: "relu, tanh, another activation, or identity",
 }
 _SETTING = re.compile(r"(.+):\s*(\w+)\s*=\s*([^:=]+)", re.DOTALL)
 _LITERALS = {"true": True, "false": False, "none": None}
-_LONGEST_LIST = 720  # characters: nine lines of a terminal
+_LONGEST_LIST = 720  # So many characters fill nine lines of a terminal.
 _PLAIN_FUNCTIONS = ("identity", "sigmoid", "tanh", "relu", "softsign", "softplus", "gelu", "silu", "selu")
 BUILT_IN: dict[str, Stage] = {
     "all": IDENTITY,
@@ -54,7 +54,7 @@ class Word(str):
         return word
 
     def only(self, keys: Collection[str] = ()) -> Mapping[str, Any]:
-        """Its settings, none of which may have another key."""
+        """Return its settings, and refuse any that has another key."""
         if unknown := [key for key in self.settings if key not in keys]:
             known = f"its settings are {listed(keys)}" if keys else "it has none"
             raise ModelError(f"select gives {str(self)!r} the setting {unknown[0]}, but {known}")
@@ -67,7 +67,7 @@ class Word(str):
 
 
 def split(select: str) -> list[Word]:
-    """The parts to run."""
+    """Return the parts to run, which leaves out those that have a minus."""
     entries = [entry.strip() for entry in select.split(",")] if isinstance(select, str) else []
     if not all(entries) or not (words := [_word(entry) for entry in entries if not entry.startswith("-")]):
         raise InputError(f"select must be names separated by commas, such as 'lstm,last,fc', not {select!r}")
@@ -100,24 +100,37 @@ def check_skipped(select: str, parts: Mapping[str, str]) -> None:
         )
 
 
+@dataclass(eq=False)
 class SelectNeeded(ModelError):
-    """A file that can't be run whole, though a part of it can."""
+    """A file can't be run whole, though a part of it can."""
 
     reason: str
-    parts: Mapping[str, str]  # each name that select may use, and what it is
+    parts: Mapping[str, str]  # These are the names that select may use, each with its kind.
     suggestion: str
-    first_advice: str = ""  # a surer way than the suggestion
-    notes: Sequence[str] = ()  # on how to complete it
+    first_advice: str = ""  # This is a surer way than the suggestion, for a file that records no connections.
+    notes: Sequence[str] = ()  # These say how to complete such a suggestion.
+
+    def __post_init__(self) -> None:
+        select = f"select={self.suggestion!r} or --select {shlex.quote(self.suggestion)}"
+        if self.first_advice:
+            held = contents(self.parts, _LONGEST_LIST // 2)  # The notes need the room.
+            way = f"{self.first_advice}. Or else name the parts in order; the file holds {held}. The likely chain is"
+        else:
+            way = f"The file holds {contents(self.parts)}. To run part of it, name the parts in order, as in"
+        self.args = ("\n  ".join([f"{self.reason}. {way} {select}", *self.notes]),)
+
+    def __reduce__(self) -> tuple[type[ModelError], tuple[object, ...]]:
+        return ModelError, self.args
 
 
 def foremost(parts: Mapping[str, str], most: int) -> dict[str, str]:
-    """As many parts as there is room to show, in the file's order. Cells are the last to be left out."""
+    """Return as many parts as there is room to show, in the file's order. Cells are the last to be left out."""
     kept = set(sorted(parts, key=lambda name: not re.search("lstm|gru|rnn", parts[name].lower()))[:most])
     return {name: kind for name, kind in parts.items() if name in kept}
 
 
 def contents(parts: Mapping[str, str], longest: int = _LONGEST_LIST) -> str:
-    """Names and kinds, in a few lines however many there are."""
+    """List the parts' names and kinds in a few lines, however many there are."""
     for most in range(30, 0, -1):
         shown = foremost(parts, most)
         if len(text := ", ".join(f"{name} ({kind})" for name, kind in shown.items())) <= longest:
@@ -125,36 +138,8 @@ def contents(parts: Mapping[str, str], longest: int = _LONGEST_LIST) -> str:
     return text + (f" and {len(parts) - len(shown)} more" if len(shown) < len(parts) else "")
 
 
-def needed(reason: str, parts: Mapping[str, str], suggestion: str) -> SelectNeeded:
-    error = SelectNeeded(
-        f"{reason}. The file holds {contents(parts)}. To run part of it, name the parts in order, "
-        f"as in select={suggestion!r} or --select {shlex.quote(suggestion)}"
-    )
-    error.reason, error.parts, error.suggestion = reason, parts, suggestion
-    return error
-
-
-def to_complete(
-    reason: str, parts: Mapping[str, str], suggestion: str, first_advice: str, notes: Sequence[str]
-) -> SelectNeeded:
-    """For a file that records no wiring, so that the suggestion is only an outline."""
-    held = contents(parts, _LONGEST_LIST // 2)  # the notes need the room
-    error = SelectNeeded(
-        f"{reason}. {first_advice}. Or else name the parts in order; the file holds {held}. The likely chain "
-        f"is select={suggestion!r} or --select {shlex.quote(suggestion)}" + "".join(f"\n  {note}" for note in notes)
-    )
-    error.reason, error.parts, error.suggestion, error.first_advice, error.notes = (
-        reason,
-        parts,
-        suggestion,
-        first_advice,
-        notes,
-    )
-    return error
-
-
 def open_order(widths: Mapping[str, int | None]) -> list[str]:
-    """A note on the layers that take the same width, and so could change places or stand side by side."""
+    """Return a note on the layers that take the same width, and so could change places or stand side by side."""
     counts = Counter(widths.values())
     alike = [name for name, width in widths.items() if counts[width] > 1]
     note = f"The widths leave the order of {listed(alike, 6)} open, so check it against the model's code."
@@ -162,7 +147,7 @@ def open_order(widths: Mapping[str, int | None]) -> list[str]:
 
 
 def works(read: Callable[[], Spec]) -> bool:
-    """Whether a select is fit to suggest."""
+    """Return whether a select is fit to suggest."""
     try:
         prepare(read())
     except ModelError:
@@ -171,17 +156,17 @@ def works(read: Callable[[], Spec]) -> bool:
 
 
 def first_working(read: Callable[[str], Spec], candidates: Iterable[str]) -> str | None:
-    """The first of some selects that runs. No other may be suggested."""
+    """Return the first of some selects that runs. No other may be suggested."""
     return next((select for select in candidates if works(partial(read, select))), None)
 
 
 def counted(kinds: Iterable[str]) -> str:
-    """Each kind of part once, with its count, the commonest first."""
+    """List each kind of part once, with its count, the commonest first."""
     return listed((f"{kind} ({count})" for kind, count in Counter(kinds).most_common()), 20)
 
 
 def built_in(word: Word, parts: Iterable[str], words: Mapping[str, Stage] = BUILT_IN) -> Stage:
-    """The stage for a name that is not among the file's own `parts`. `words` are what its framework means."""
+    """Return the stage for a name that is not among the file's own `parts`. `words` are what its framework means."""
     if word in _CHOICES:
         raise ModelError(f"{word} stands for what the file does not record; replace it with {_CHOICES[word]}")
     if word not in words:
@@ -198,7 +183,7 @@ def built_in(word: Word, parts: Iterable[str], words: Mapping[str, Stage] = BUIL
 
 
 def with_settings(activation: Activation, word: Word) -> Activation:
-    """They go by the names that PyTorch and Keras give them."""
+    """Apply a word's settings, which go by the names that PyTorch and Keras give them."""
     keys = {"leaky_relu": ["negative_slope", "alpha"], "elu": ["alpha"], "gelu": ["approximate"]}
     for key, value in word.only(keys.get(activation.function, ())).items():
         if key != "approximate":

@@ -23,7 +23,7 @@ def inline_if(graph: Graph, condition: str, outputs: Sequence[str], when_true: G
 
 
 def _unsqueezed(branch: Graph, name: str) -> object:
-    """The outer tensor whose values a branch's result holds, if the branch only adds and drops axes."""
+    """Return the outer tensor whose values a branch's result holds, if the branch only adds and drops axes."""
     for node in reversed(branch.nodes):
         if name in node.outputs:
             if node.op not in ("Identity", "Squeeze", "Unsqueeze"):

@@ -37,7 +37,7 @@ def read(
         spec = _read(graph, select, words)
     except ModelError as error:
         needed = graph.needed()
-        branches = any(node.kind == "branch" for node in needed)  # or else an input of shape (1,) may well be an x
+        branches = any(node.kind == "branch" for node in needed)  # Without one, an input of shape (1,) may be an x.
         used = {name for node in needed for name in node.inputs if branches or not graph.inputs.get(name)}
         if unset := [name for name in graph.scalars if name in used and (branches or select is None)]:
             raise ModelError(
@@ -92,12 +92,12 @@ def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
         return as_one_step
     if suggestion := selection.first_working(read_part, candidates(graph, trace, read_part)):
         parts = {graph.handle(node): node.op for node in graph.nodes if trace.is_stage(node)}
-        raise selection.needed(reason, parts, suggestion)
+        raise selection.SelectNeeded(reason, parts, suggestion)
     raise ModelError(reason)
 
 
 def _as_one_step(graph: Graph) -> Spec | ModelError | None:
-    """The spec, or why the likeliest reading fails. None for a file that takes no state."""
+    """Return the spec, or the error of the likeliest layout, or None for a file that takes no state."""
     errors: list[tuple[int, int, ModelError]] = []
     try:
         for trace in one_step_shapes.traces(graph) if len(graph.inputs) > 1 else ():

@@ -11,7 +11,7 @@ from lstmext.formats.trace.layouts import InputAxes
 
 
 class Roles:
-    """An input is an x, or the lengths of one, or else left to be a state."""
+    """Finds what each input is: an x, the lengths of an x, or else something that is left to be a state."""
 
     def __init__(self, graph: Graph, first: GraphNode | None) -> None:
         self._graph, self._sources = graph, _sources(graph)
@@ -21,8 +21,8 @@ class Roles:
             if node.kind == "lookup" and len(node.inputs) > 1 and not self._reaching(node.inputs[0])
             for name in self._reaching(node.inputs[1])
         }
-        self.main = self._main_input(first)  # the x that the first recurrent operator reads
-        self.lengths = dict(self._lengths())  # and the x whose steps each counts
+        self.main = self._main_input(first)  # The first recurrent operator reads this x.
+        self.lengths = dict(self._lengths())  # This maps each to the x whose steps it counts.
         computed = _computed_with(graph) | {self.main}
         self.data = [name for name in graph.inputs if name in computed and name not in self.lengths]
         limits.check("the number of inputs", len(self.data), limits.MOST_PORTS)
@@ -40,7 +40,7 @@ class Roles:
         return max((name for name in self._graph.inputs if name in found), key=self._rank, default="")
 
     def _lengths(self) -> Iterator[tuple[str, str]]:
-        """Those that a recurrent operator takes, and integers that are set against numbers for each step."""
+        """Yield the inputs that a recurrent operator takes as lengths, or that are compared with the steps' numbers."""
         graph = self._graph
         for node in graph.nodes:
             names = [name for name in self._reaching(node.lengths) if len(graph.inputs[name] or ()) <= 1]
@@ -53,7 +53,7 @@ class Roles:
                 yield found[0], self.main
 
     def possible_axes(self, name: str, width: int) -> list[InputAxes]:
-        """The likeliest first. `width` stands in for a last axis that the file leaves open."""
+        """List the axes that an input may have, the likeliest first. `width` stands in for an open last axis."""
         tokens, declared = name in self.tokens, self._graph.inputs[name]
         shape = tuple([None] * (2 if tokens else self._rank(name)) if declared is None else declared)
         filled, rank = (*shape[:-1], shape[-1] or width) if shape else shape, len(shape)
@@ -71,12 +71,12 @@ class Roles:
 
 
 def beside(main: InputAxes, choices: list[InputAxes]) -> list[InputAxes]:
-    """Those of a further input's readings that suit the main input's, the most alike first."""
+    """Keep those of a further input's choices that suit the main input's axes, and put the most alike first."""
 
     def suits(one: InputAxes) -> bool:
         same_rows = main.rows == 1 if one.batch is None else None in (one.rows, main.rows) or one.rows == main.rows
         is_step = one.time is None and not one.is_vector and not one.tokens
-        hides_time = main.rows == 1 and one.batch == 1 and one.shape == (1, None)  # it has one row, not T
+        hides_time = main.rows == 1 and one.batch == 1 and one.shape == (1, None)  # It has one row, not T.
         return same_rows and not hides_time and (main.time is None or not is_step)
 
     def distance(one: InputAxes) -> tuple[bool, ...]:
@@ -92,7 +92,7 @@ def _is_flat(axes: InputAxes) -> bool:
 
 
 def _sources(graph: Graph) -> dict[str, frozenset[str]]:
-    """For each tensor, the inputs that its values depend on."""
+    """Map each tensor to the inputs that its values depend on."""
     sources = {name: frozenset([name]) for name in graph.inputs}
     for node in graph.nodes:
         operands = node.data if node.kind in ("shape", "recurrent", "loop") else node.inputs
@@ -102,7 +102,7 @@ def _sources(graph: Graph) -> dict[str, frozenset[str]]:
 
 
 def _computed_with(graph: Graph) -> set[str]:
-    """The tensors that outputs are computed from. One that is only moved from the inputs to a state is not."""
+    """Return the tensors that the outputs are computed from. One that is only moved to a state is not among them."""
     computed: set[str] = set()
     moved = set(graph.inputs)
     for node in graph.nodes:

@@ -34,16 +34,16 @@ from lstmext.ir.stages import Final, LengthMask, Scale, Total
 
 
 class Fit(IntEnum):
-    """What the first recurrent operator that the data reaches says of a reading."""
+    """How well a layout suits the first recurrent operator that the data reaches."""
 
     WRONG = 0
     UNKNOWN = 1
-    LOOSE = 2  # its steps are made from a vector
-    EXACT = 3  # its steps are an input's
+    LOOSE = 2  # Its steps are made from a vector.
+    EXACT = 3  # Its steps are those of an input.
 
 
 class Trace:
-    """Every tensor's value. What can't be understood becomes Opaque, and matters only if an output needs it."""
+    """Finds every tensor's value. What can't be understood becomes Opaque, and matters only if an output needs it."""
 
     def __init__(
         self,
@@ -53,15 +53,15 @@ class Trace:
         is_one_step: bool = False,
         holds_length: bool = False,
     ) -> None:
-        """The first of the readings is that of the main input."""
+        """The main input comes first in `layout`. `lengths` maps each input of lengths to its x."""
         self.layout, self.fit, self._is_one_step = layout, Fit.UNKNOWN, is_one_step
         rows = next((axes.rows for axes in layout.values()), 1)
         self.network = Network(rows, Dialect(numbers_ends=graph.numbers_ends, holds_length=holds_length))
         self.layers = recurrent.Layers(self.network)
-        self._shows_time = False  # the axis that is read as time arrives as such at the first recurrent operator
-        self.states: set[int] = set()  # the inputs that turned out to be where unrolled cells start
-        self._rolled: set[str] = set()  # the tensors that now come from such a cell's layer
-        self._gone: set[int] = set()  # and the nodes that gave them before
+        self._shows_time = False  # The axis that is taken for time is the first recurrent operator's time axis.
+        self.states: set[int] = set()  # Unrolled cells turned out to start from these inputs.
+        self._rolled: set[str] = set()  # These tensors now come from the layer of such a cell.
+        self._gone: set[int] = set()  # These nodes gave them before.
         self.results: dict[GraphNode, OpResult] = {}
         self.values: dict[str, Operand] = {name: from_file(array) for name, array in graph.constants.items()}
         for name in graph.inputs:
@@ -82,7 +82,7 @@ class Trace:
         main = next(iter(layout.values()), None)
         could_be_rows = main and main.is_one_step and not main.tokens and (main.time is None or not self._shows_time)
         if self.is_complete and could_be_rows and not self.carries_state(graph):
-            self.fit = min(self.fit, Fit.UNKNOWN)  # each row starts afresh, so the rows are vectors and not steps
+            self.fit = min(self.fit, Fit.UNKNOWN)  # Each row starts afresh, so the rows are vectors and not steps.
 
     @property
     def batch_first(self) -> bool:
@@ -101,21 +101,21 @@ class Trace:
         return _value(self.values, name)
 
     def carries_state(self, graph: Graph) -> bool:
-        """Whether the file takes a state from the call before, even if it changes that before a cell reads it."""
+        """Say whether the file takes a state from the call before, even if it changes that before a cell reads it."""
         outputs = (y for y in map(self.value, graph.outputs) if isinstance(y, Tensor) and y.is_data)
         stages = (self.network.stage(place) for y in outputs for place in places_in(y.values) if place >= 0)
         gives_state = any(isinstance(stage, Final) for stage in stages)
         return self.layers.takes_state or (self.layers.computes_state and gives_state)
 
     def places(self, names: Iterable[str]) -> set[int]:
-        """The nodes of the network that these tensors depend on."""
+        """Return the nodes of the network that these tensors depend on."""
         tensors = (x for x in map(self.value, names) if isinstance(x, Tensor) and x.is_data)
         return self.network.builder.ancestors(place for x in tensors for place in places_in(x.values) if place >= 0)
 
     def is_stage(self, node: GraphNode) -> bool:
-        """Whether `select` may name it."""
+        """Return whether `select` may name it."""
         match self.results.get(node):
-            case StageOp(source=Opaque(), stages=[Scale() as scaling, *_]):  # it may only work out a size
+            case StageOp(source=Opaque(), stages=[Scale() as scaling, *_]):  # It may only work out a size.
                 return max(map(len, scaling.parameters)) > 1
             case StageOp(source=source) | RecurrentOp(source=source):
                 return not is_constant(source)
@@ -142,11 +142,11 @@ class Trace:
         return [_value(values, name) for name in wanted]
 
     def _roll_up(self, graph: Graph) -> bool:
-        """Put layers in the place of unrolled cells, and trace what follows them again. Whether there were any."""
+        """Put layers in the place of unrolled cells, and trace what follows again. Return whether there were any."""
         names = (name for node in graph.giving(graph.outputs, self._rolled) for name in node.outputs)
         try:
             new = unrolled.rolled_up(self.network, self.places(names) - self._gone, self._add_unrolled)
-        except ModelError:  # the steps stay as they are, which is right too
+        except ModelError:  # The steps stay as they are, which is right too.
             return False
         self._gone |= new.keys()
         replaced = {}
@@ -226,7 +226,7 @@ def _value(values: Mapping[str, Operand], name: str) -> Operand:
 
 
 def best_trace(graph: Graph, first: GraphNode | None) -> Trace:
-    """What can't be followed for any length may still be right at the length that the file fixes."""
+    """Trace for any length if that can be done, and else for just the length that the file fixes."""
     trace = _best_layout(graph, first, holds_length=False)
     if trace.is_complete or not any(node.kind == "shape" for node in graph.nodes):
         return trace
@@ -235,7 +235,7 @@ def best_trace(graph: Graph, first: GraphNode | None) -> Trace:
 
 
 def _best_layout(graph: Graph, first: GraphNode | None, holds_length: bool) -> Trace:
-    """Only a recurrent operator says which axis is which, so try readings of the inputs until one suits the first.
+    """Only a recurrent operator says which axis is which, so try layouts of the inputs until one suits the first.
 
     Each reading of the main input is tried with the others read alike, and then each other input's in turn.
     """

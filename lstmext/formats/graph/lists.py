@@ -8,17 +8,17 @@ import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, ints, known, unsqueeze
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, known
 
 
 def reserved(count: int) -> Tensor:
-    """Zeros, in no shape of their own yet."""
+    """Return a list of zeros whose items have no shape of their own yet."""
     return constant(np.broadcast_to(np.float32(0), (count, 1, 1)))
 
 
 def with_item(items: Operand, index: int, value: Operand) -> Tensor:
-    """The list with an item replaced, or added at its end."""
-    old, new = known(items), unsqueeze(known(value), [0])
+    """Return the list with an item replaced, or added at its end."""
+    old, new = known(items), known(value).unsqueeze([0])
     if not 0 <= index <= old.shape[0] or old.spans[0]:
         raise ModelError("its index lies outside the list")
     if old.shape[1:] != new.shape[1:]:
@@ -33,7 +33,7 @@ def with_item(items: Operand, index: int, value: Operand) -> Tensor:
 
 
 def with_rows_replaced(items: Operand, rows: Operand, starts: Operand) -> Tensor:
-    (index, *others), new = ints(starts), known(rows)
+    (index, *others), new = starts.ints(), known(rows)
     if any(others) or new.shape != (1, *known(items).shape[1:]):
         raise ModelError("it is understood only where it replaces one whole row")
     return with_item(items, index, array.index_axis(new, 0, 0))

@@ -1,4 +1,4 @@
-"""A file's graph, in terms that the formats share."""
+"""A file's graph of nodes and named tensors, in the terms that ONNX and TFLite share."""
 
 from __future__ import annotations
 
@@ -24,23 +24,23 @@ NodeKind = Literal["recurrent", "loop", "branch", "lookup", "move", "join", "sha
 class GraphNode:
     name: str
     op: str
-    inputs: Sequence[str]  # "" is an absent operand
+    inputs: Sequence[str]  # An absent operand is "".
     outputs: Sequence[str]
-    describe: Callable[..., OpResult]  # takes the operands' values, with None for an absent one
+    describe: Callable[..., OpResult]  # It takes the operands' values, with None for an absent one.
     kind: NodeKind
-    supported: bool = True  # the format knows this kind of operator
-    lengths: str = ""  # the operand that gives a recurrent operator its rows' lengths
-    carried: Sequence[str] = ()  # the operands that a loop replaces as it goes
-    guards: Sequence[tuple[str, bool]] = ()  # it runs only if each of these conditions has that truth
+    supported: bool = True  # The format knows this kind of operator.
+    lengths: str = ""  # This operand gives a recurrent operator its rows' lengths.
+    carried: Sequence[str] = ()  # A loop replaces these operands as it goes.
+    guards: Sequence[tuple[str, bool]] = ()  # It runs only if each of these conditions has that truth.
 
     @property
     def moves(self) -> bool:
-        """Whether it only picks and arranges elements."""
+        """Return whether it only picks and arranges elements."""
         return self.kind in ("move", "join", "lookup", "branch")
 
     @property
     def data(self) -> Sequence[str]:
-        """The operands whose values may pass through it, as a shape's or an initial state's do not."""
+        """Return the operands whose values may pass through it. Those of a shape or an initial state do not."""
         if self.kind in ("recurrent", "move"):
             return self.inputs[:1]
         return () if self.kind == "shape" else [name for name in self.inputs if name not in self.carried]
@@ -48,21 +48,21 @@ class GraphNode:
 
 @dataclass
 class Graph:
-    nodes: list[GraphNode] = field(default_factory=list)  # each after those that it reads
+    nodes: list[GraphNode] = field(default_factory=list)  # Each comes after those that it reads.
     constants: dict[str, Array] = field(default_factory=dict)
-    inputs: dict[str, list[int | None] | None] = field(default_factory=dict)  # shapes, with None for what is open
+    inputs: dict[str, list[int | None] | None] = field(default_factory=dict)  # An open size is None.
     outputs: list[str] = field(default_factory=list)
-    shapes: dict[str, list[int | None] | None] = field(default_factory=dict)  # of the tensors that declare one
-    integers: set[str] = field(default_factory=set)  # the inputs of an integer type
-    scalars: dict[str, np.dtype[Any]] = field(default_factory=dict)  # the inputs that `constants` may fix
-    variables: set[str] = field(default_factory=set)  # the inputs that the file keeps for itself between calls
-    doubles: bool = False  # it computes in float64
+    shapes: dict[str, list[int | None] | None] = field(default_factory=dict)  # Not every tensor declares one.
+    integers: set[str] = field(default_factory=set)  # These inputs have an integer type.
+    scalars: dict[str, np.dtype[Any]] = field(default_factory=dict)  # `constants` may fix these inputs.
+    variables: set[str] = field(default_factory=set)  # The file keeps these inputs for itself between calls.
+    doubles: bool = False  # It computes in float64.
     dequantised: bool = False
-    numbers_ends: bool = False  # its converter writes the end of a fixed axis as a number, whatever the model had
+    numbers_ends: bool = False  # See `Dialect`.
 
     @cached_property
     def named(self) -> dict[str, list[GraphNode]]:
-        """The nodes that have each name, or else the one that makes the tensor of that name."""
+        """Map each name to the nodes that have it, or else to the one that makes the tensor of that name."""
         own: dict[str, list[GraphNode]] = {}
         for node in self.nodes:
             own.setdefault(node.name, []).append(node)
@@ -80,22 +80,22 @@ class Graph:
                 raise ModelError(f"the node {self.nodes[cycle.args[1][0]].name!r} depends on its own result") from None
 
     def free_names(self) -> list[str]:
-        """The tensors that an inner graph takes from the one around it."""
+        """Return the tensors that an inner graph takes from the one around it."""
         own = {"", *self.inputs, *self.constants, *(name for node in self.nodes for name in node.outputs)}
         read = [*(name for node in self.nodes for name in node.inputs), *self.outputs]
         return [name for name in dict.fromkeys(read) if name not in own]
 
     def needed(self) -> list[GraphNode]:
-        """The nodes that the outputs depend on in any way, in order."""
+        """Return the nodes that the outputs depend on in any way, in order."""
         return self.giving(self.outputs)
 
     def giving(self, names: Iterable[str], known: Container[str] = ()) -> list[GraphNode]:
-        """The nodes that these tensors depend on, as far back as the known ones, in order."""
+        """Return the nodes that these tensors depend on, as far back as the known ones, in order."""
         wanted = [name for name in names if name not in known]
         return self._before(wanted, lambda node: [name for name in node.inputs if name not in known])
 
     def upstream(self, end: GraphNode) -> list[GraphNode]:
-        """The nodes whose values reach this one, in order."""
+        """Return the nodes whose values reach this one, in order."""
         return self._before(end.data, lambda node: node.data)
 
     def _before(self, names: Iterable[str], operands: Callable[[GraphNode], Sequence[str]]) -> list[GraphNode]:
@@ -107,7 +107,7 @@ class Graph:
         return found[::-1]
 
     def downstream(self, start: GraphNode) -> list[GraphNode]:
-        """The nodes that this one's values reach, in order."""
+        """Return the nodes that this one's values reach, in order."""
         reached, found = set(start.outputs), []
         for node in self.nodes:
             if reached.intersection(filter(None, node.data)):
@@ -116,7 +116,7 @@ class Graph:
         return found
 
     def handle(self, node: GraphNode) -> str:
-        """A name that selects this node: its own if that will do, else an output's."""
+        """Return a name that selects this node: its own if that will do, and else an output's."""
         names = [name for name in (node.name, *node.outputs) if name and name == name.strip() and "," not in name]
         return next((name for name in names if self.named.get(name) == [node]), node.name)
 

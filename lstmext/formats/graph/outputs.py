@@ -48,10 +48,10 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
 
 
 def _needs_own_length(graph: Graph, trace: Trace, outputs: Mapping[str, Tensor], ends: Sequence[int]) -> bool:
-    """Whether the file leaves open what it would give at another length than its own."""
+    """Return whether the file is known to be right only at the length that it was exported with."""
     network = trace.network
     if network.takes_one_step and trace.carries_state(graph):
-        return False  # a longer sequence is that many calls of the file
+        return False  # A longer sequence is that many calls of the file.
     if network.takes_one_step:
         drops_time = any(not y.time and not network.is_vector(y.node()) for y in outputs.values())
         if drops_time or trace.layers.computes_state:
@@ -60,10 +60,10 @@ def _needs_own_length(graph: Graph, trace: Trace, outputs: Mapping[str, Tensor],
 
 
 def _holds_length(network: Network, place: int) -> bool:
-    """Whether a node has a number that the exporter may have worked out from the length.
+    """Return whether a node has a number that the exporter may have worked out from the example's length.
 
-    That is a step or a bound in the later half of a sequence, the last or a pool of all its steps, as many repeats,
-    or a factor on a sum or a mean over time.
+    Traced at 30 steps, y[:, T - 1] is saved as y[:, 29], which is wrong at any other length. The same may be true of a
+    late bound of a slice, a repeat of 30, a pooling window of 30, or a factor on a sum or a mean over time.
     """
     stage, reads = network.builder.nodes[place]
     if isinstance(stage, stages.Step | stages.Crop) and network.follows_a_fixed_length(reads[0]):
@@ -83,7 +83,7 @@ def _holds_length(network: Network, place: int) -> bool:
 
 
 def data_outputs(graph: Graph, trace: Trace) -> dict[str, Tensor]:
-    """Constants are left out, and so are states and lengths that the file hands back as it got them."""
+    """Return the outputs that depend on x, and so no constant, nor a state or lengths that come back unchanged."""
     outputs = {}
     for name in graph.outputs:
         value = trace.value(name)
@@ -111,7 +111,7 @@ def _shaped(graph: Graph, name: str, y: Tensor, batch_first: bool) -> int:
 
 
 def _horizon(y: Tensor) -> int | None:
-    """The axis of a vector that has been given the shape (horizon, features)."""
+    """Return the axis of steps, if a vector has been reshaped to (horizon, features)."""
     rows = [axis for axis in range(y.ndim) if y.spans[axis]] or [axis for axis, n in enumerate(y.shape) if n == 1][:1]
     axes = [axis for axis in range(y.ndim) if axis not in rows]
     horizon = next((axis for axis in axes[:-1] if y.shape[axis] > 1), None)
@@ -121,7 +121,7 @@ def _horizon(y: Tensor) -> int | None:
 
 
 def _holds_directions(y: Tensor) -> bool:
-    """Whether it still has the axis on which ONNX keeps a layer's two directions."""
+    """Return whether it still has the axis on which ONNX keeps a layer's two directions."""
     network, place = y.network, y.node()
     while isinstance(network.stage(place), stages.Activation | stages.Scale | stages.Step | stages.Final):
         (place,) = network.reads(place)
@@ -129,7 +129,7 @@ def _holds_directions(y: Tensor) -> bool:
 
 
 def _is_transposed(y: Tensor, batch_first: bool) -> bool:
-    """Channels-first is a layout of its own, and no surprise."""
+    """Return whether an output's axes lie in another order than ours. Channels-first is usual, and does not count."""
     axes: list[Axis | None] = []  # None stands for features.
     for axis in range(y.ndim):
         axes += y.labels(axis) or [None] * (y.shape[axis] > 1)
@@ -143,7 +143,7 @@ def _is_transposed(y: Tensor, batch_first: bool) -> bool:
 def _among_states(
     graph: Graph, builder: Builder, tensors: Mapping[str, Tensor], places: Mapping[str, int]
 ) -> dict[str, int]:
-    """y is the top layers' h where the graph singles that out, and else their whole output."""
+    """Choose y for a graph that returns only states: the top layers' h if it singles that out, or else their output."""
     finals = {name: _finals_in(builder, place) for name, place in places.items()}
     layers = {layer for found in finals.values() for layer, _ in found}
     tops = layers - builder.ancestors(read for layer in layers for read in builder.nodes[layer].reads)

@@ -33,7 +33,7 @@ class QuantisationBounds:
         self._origins: Mapping[str, GraphNode | None] = _origins(graph)
 
     def of(self, name: str) -> ApplyBounds | None:
-        """What bounds do to this tensor, if anything."""
+        """Return the function that applies bounds to this tensor, or None if they are to be ignored."""
         origin = self._origins.get(name)
         if origin is None:
             return _clamped if self._has_operator and self._takes_only_x else None
@@ -45,7 +45,7 @@ class QuantisationBounds:
 
 
 def _origins(graph: Graph) -> dict[str, GraphNode | None]:
-    """The node that computed each tensor's values, before any moves."""
+    """Map each tensor to the node that computed its values, before any moves."""
     origins: dict[str, GraphNode | None] = {}
     for node in graph.nodes:
         moved = next(filter(None, map(origins.get, node.data)), None)

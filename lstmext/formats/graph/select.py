@@ -73,7 +73,7 @@ def _check_axes(operator: StageOp) -> None:
 
 
 def _rebuilt(chain: Spec, stored: StoredStates, takes_lengths: bool) -> Spec:
-    """With a product and its bias as one stage, and with masked layers if the file takes lengths."""
+    """Make each product and its bias one stage, and mask the layers if the file takes lengths."""
     network, values = Network(), chain.values
     place = x = network.builder.add(chain.inputs[0])
     for (stage, _), value in zip(chain.nodes[1:], values[1:], strict=True):
@@ -85,7 +85,7 @@ def _rebuilt(chain: Spec, stored: StoredStates, takes_lengths: bool) -> Spec:
 
 
 def _reverses(name: selection.Word, operator: RecurrentOp) -> bool:
-    """Whether time is to be reversed before a selected layer."""
+    """Return whether time is to be reversed before a selected layer."""
     name.only(["reverse"])
     if name.flag("reverse") is None and isinstance(operator.source, Tensor) and operator.source.reversed:
         raise ModelError(
@@ -103,7 +103,7 @@ def _stored_states(operator: RecurrentOp) -> dict[Cell, tuple[Array, Array]]:
 
 
 def _skipped(graph: Graph, trace: Trace, parts: Sequence[GraphNode | Stage]) -> list[GraphNode]:
-    """What changes values between the selected operators, and the biases of selected products."""
+    """Return what changes values between the selected operators, and any bias of a selected product."""
     named = [(place, part) for place, part in enumerate(parts) if isinstance(part, GraphNode)]
     skipped: list[GraphNode] = []
     for (start, first), (end, second) in pairwise(named):
@@ -117,7 +117,7 @@ def _skipped(graph: Graph, trace: Trace, parts: Sequence[GraphNode | Stage]) -> 
 
 
 def _changes_between(graph: Graph, trace: Trace, first: GraphNode, second: GraphNode) -> list[GraphNode]:
-    """The operators that change values on the way from one node to another."""
+    """Return the operators that change values on the way from one node to another."""
     operator, before = trace.results[second], set(graph.upstream(second))
     assert isinstance(operator, StageOp | RecurrentOp)
     # Moves may take the features apart and put them back, so they count only if the order is different at the end.
@@ -137,7 +137,7 @@ def _changes_between(graph: Graph, trace: Trace, first: GraphNode, second: Graph
 
 
 def is_in_order(x: Operand) -> bool:
-    """Whether x, if it is known, holds all of one stage's features as that stage gives them."""
+    """Return whether x, if it is known, holds all of one stage's features as that stage gives them."""
     if not isinstance(x, Tensor) or not x.is_data:
         return True
     return np.array_equal(x.values.ravel() % NODE_STRIDE, np.arange(x.values.size)) and any(
@@ -146,7 +146,7 @@ def is_in_order(x: Operand) -> bool:
 
 
 def _stages_made(trace: Trace, node: GraphNode) -> list[Stage]:
-    """Those that give an operator's result, and none of its operands."""
+    """Return the stages that give an operator's result and none of its operands."""
     given, made = (
         {place for x in map(trace.value, names) if isinstance(x, Tensor) and x.is_data for place in places_in(x.values)}
         for names in (node.inputs, node.outputs)
@@ -167,7 +167,7 @@ def _stands_for(word: GraphNode | Stage, trace: Trace, node: GraphNode) -> bool:
 
 
 def _bias_of(graph: Graph, trace: Trace, product: GraphNode) -> GraphNode | None:
-    """The operator that adds a constant to a bare matrix product, at most a few moves later."""
+    """Find the operator that adds a constant to a plain matrix product, at most a few moves later."""
     match trace.results[product]:
         case StageOp(stages=[Dense(bias=None)]):
             for node in graph.downstream(product):

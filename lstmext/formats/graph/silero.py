@@ -11,12 +11,12 @@ from lstmext.ir.spec import Spec
 from lstmext.options import Options
 
 RATE = 16000
-_HOPS = {RATE: 512, 8000: 256}  # a frame is these, after any samples of context
-_STATES = ({"state": 128}, {"h": 64, "c": 64})  # since its version 5, and before
+_HOPS = {RATE: 512, 8000: 256}  # A frame has this many new samples, after any samples of context.
+_STATES = ({"state": 128}, {"h": 64, "c": 64})  # It has had the first since its version 5.
 
 
 def rate_of(graph: Graph, constants: Constants) -> int | None:
-    """None for any other model."""
+    """Return the sample rate to run Silero at, or None for any other model."""
     states = {name: shape[-1] for name, shape in graph.inputs.items() if shape and len(shape) == 3 and shape[0] == 2}
     if (
         states not in _STATES

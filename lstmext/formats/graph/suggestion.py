@@ -15,12 +15,12 @@ from lstmext.formats.trace.tensors import Tensor, is_data
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import FINAL, LAST, Flatten, Input, LengthMask, Recurrent, Stage, Total
 
-_MOST_STARTS, _MOST_ENDS = 4, 16  # each try passes over the whole graph
+_MOST_STARTS, _MOST_ENDS = 4, 16  # Each try passes over the whole graph.
 _WORDS: dict[Stage, str] = {LAST: "last", FINAL: "final", Total("mean"): "mean", Total("max"): "max"}
 
 
 def candidates(graph: Graph, trace: Trace, read: Callable[[str], Spec]) -> Iterator[str]:
-    """The longest first. If the data can't be followed as far as an LSTM, it is followed again from there."""
+    """Yield selects, the longest first. If the data can't be followed as far as an LSTM, start again from there."""
     lstms = [node for node in graph.nodes if isinstance(trace.results.get(node), RecurrentOp)]
     for lstm in lstms[:_MOST_STARTS]:
         followed = trace if isinstance(trace.value(lstm.inputs[0]), Tensor) else _trace_from(graph, trace, lstm)
@@ -41,7 +41,7 @@ def _trace_from(graph: Graph, trace: Trace, lstm: GraphNode) -> Trace:
 
 
 def _is_on_the_way(graph: Graph, lstm: GraphNode, stage: GraphNode) -> bool:
-    """Attention's scores are no head, as the data also goes round them. Nor are its queries, which meet their keys."""
+    """Return whether all the data passes through a stage. It goes round attention's scores, and round its queries."""
     later = graph.downstream(stage)
     others = {lstm, *graph.downstream(lstm)} - {stage, *later}
     around, through = ({name for node in part for name in node.outputs if name} for part in (others, [stage, *later]))
@@ -59,7 +59,7 @@ def _output(trace: Trace, node: GraphNode) -> Tensor:
 
 
 def _faithful_select(graph: Graph, trace: Trace, end: GraphNode, read: Callable[[str], Spec]) -> str | None:
-    """The select that gives a node's output, if there is one."""
+    """Return the select that gives a node's output, if there is one."""
     with suppress(ModelError):
         select = _select_up_to(graph, trace, end)
         spec = read(select)
@@ -69,7 +69,7 @@ def _faithful_select(graph: Graph, trace: Trace, end: GraphNode, read: Callable[
 
 
 def _chain_to(x: Tensor) -> list[Stage]:
-    """The stages that give x, if each reads only the one before."""
+    """Return the stages that give x, if each reads only the one before."""
     network, places = x.network, [x.node()]
     while reads := [read for read in network.reads(places[-1]) if network.stage(read) != LengthMask()]:
         if len(reads) > 1:
@@ -96,7 +96,7 @@ def _select_up_to(graph: Graph, trace: Trace, end: GraphNode) -> str:
 
 
 def _outline(stages: Iterable[Stage]) -> list[object]:
-    """Enough to tell how layers are joined and which way they read. The last step may be kept at any place."""
+    """Describe how layers are joined and which way they read, but not where the last step is taken."""
     return [
         [cell.backward for cell in stage.cells]
         if isinstance(stage, Recurrent)

@@ -38,7 +38,7 @@ def read(path: Path, select: str | None) -> Spec:
 
 
 def _read_document(document: dict[str, Any], select: str | None, is_aidax: bool) -> tuple[Spec, int | None]:
-    """And the rate that its format implies. RTNeural's list of layers serves plug-ins of several rates."""
+    """Also return the rate that the format implies. RTNeural's list of layers serves plug-ins of several rates."""
     if "architecture" in document and "weights" in document:
         return nam.read(document, select), NAM_RATE
     if "in_shape" in document and "layers" in document:

@@ -59,7 +59,7 @@ def effect(
 
 
 def sample_rate(document: Mapping[str, Any]) -> int | None:
-    """Trainers put it in several places, as a number or as text. NAM writes -1 for one that it does not know."""
+    """Trainers put the rate in several places, as a number or as text. NAM writes -1 for one that it does not know."""
     holders = (document, document.get("metadata"), document.get("model_data"))
     for holder in (holder for holder in holders if isinstance(holder, dict)):
         if rate := holder.get("sample_rate") or holder.get("samplerate"):

@@ -59,7 +59,7 @@ def _stages(layer: JsonLayer) -> list[Link]:
 
 
 def _weights(layer: JsonLayer, **shapes: Shape) -> list[Array]:
-    """Those whose names come last may be absent."""
+    """Read a layer's arrays in the order of `shapes`. Those that come last may be absent."""
     if not 0 < len(arrays := entry(layer, "weights", list)) <= len(shapes):
         raise ModelError(f"it has {len(arrays)} arrays of weights, but takes {listed(shapes)}")
     found = zip(shapes.items(), arrays, strict=False)
@@ -83,7 +83,7 @@ def _gru(layer: JsonLayer) -> list[Link]:
 
 
 def _convolution(layer: JsonLayer) -> list[Link]:
-    """RTNeural's is always causal."""
+    """RTNeural's convolution is always causal."""
     if layer.get("groups", 1) != 1:
         raise ModelError("a convolution in groups is not supported")
     kernel, *bias = _weights(layer, kernel=("size", "inputs", "outputs"), bias=("outputs",))

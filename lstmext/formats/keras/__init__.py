@@ -46,13 +46,13 @@ def _of_model(model: Layer, version: str, select: str | None) -> Spec:
 
 
 def _word_for(layer: Layer) -> object:
-    """The word of select that does what a layer does, if there is one."""
+    """Return the word of select that does what a layer does, if there is one."""
     words = {"GlobalAveragePooling1D": "mean", "GlobalMaxPooling1D": "max", "Flatten": "flatten"}
     return layer.config.get("activation") if layer.kind == "Activation" else words.get(layer.kind)
 
 
 def _that_matter(model: Layer, version: str) -> set[str]:
-    """Keras 2's Identity does, where there is a mask for it to end."""
+    """Return the layers that have an effect. Keras 2's Identity has one, if there is a mask for it to end."""
     has_mask = any(layer.kind == "Masking" or layer.config.get("mask_zero") for layer in model.walk())
     idle = set(WITHOUT_EFFECT) - ({"Identity"} if has_mask and release(version) < (3,) else set())
     return {name for name, layer in model.parts.items() if layer.kind not in idle}
@@ -63,13 +63,13 @@ def _refusal(model: Layer, walker: Walker, reason: str) -> ModelError:
     if unsupported := [problem for each in problems.values() for problem in each]:
         reason += f". In all, these are not supported: {selection.counted(unsupported)}"
     usable = [name for name in problems if not problems[name]]
-    alone = (f"{name}:mask=False" for name in usable if _is_recurrent(model.parts[name]))  # lengths can stand in
+    alone = (f"{name}:mask=False" for name in usable if _is_recurrent(model.parts[name]))  # Lengths can stand in.
     candidates = itertools.chain(_candidates(model, usable, walker), alone)
     suggestion = selection.first_working(
         lambda text: Selection(model, selection.split(text), walker).spec(), candidates
     )
     parts = {name: layer.kind for name, layer in model.parts.items() if layer.kind != "InputLayer"}
-    return selection.needed(reason, parts, suggestion) if suggestion else ModelError(reason)
+    return selection.SelectNeeded(reason, parts, suggestion) if suggestion else ModelError(reason)
 
 
 def _is_recurrent(layer: Layer) -> bool:
@@ -77,7 +77,7 @@ def _is_recurrent(layer: Layer) -> bool:
 
 
 def _candidates(model: Layer, usable: list[str], walker: Walker) -> Iterator[str]:
-    """Each unbroken stretch around an LSTM, with as much of the head as possible."""
+    """Yield each unbroken stretch around an LSTM, with as much of the head as possible."""
     matter = _that_matter(model, walker.version)
     for whole_run in topology.runs(model, usable):
         run = [name for name in whole_run if name in matter]

@@ -8,7 +8,7 @@ from lstmext.arrays import real_array
 from lstmext.errors import ModelError
 from lstmext.formats.keras.files.config import leaves
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.tensors import Tensor, constant, ints, one_int, scalar
+from lstmext.formats.trace.tensors import Tensor, constant
 from lstmext.ir.fields import check_number
 
 
@@ -23,13 +23,13 @@ def operand(value: Any) -> Tensor:
 
 def integers(value: Any) -> list[int]:
     """Take one integer, or a list of them."""
-    return [] if isinstance(value, list) and not value else ints(operand(value))
+    return [] if isinstance(value, list) and not value else operand(value).ints()
 
 
 def integer(value: Any) -> int:
-    return one_int(operand(value))
+    return operand(value).one_int()
 
 
 def number(value: Any) -> float:
-    check_number("a setting", found := scalar(operand(value), "a setting"))
+    check_number("a setting", found := operand(value).scalar("a setting"))
     return float(found)

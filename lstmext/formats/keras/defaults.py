@@ -30,12 +30,12 @@ _NORM = {"axis": -1, "epsilon": 1e-3, "scale": True, "center": True}
 
 
 def default_gate(version: str) -> str:
-    """Stand-alone Keras changed it in 2.3, and TensorFlow in 2.0, whose Keras is 2.2.4-tf."""
+    """Stand-alone Keras changed the default in 2.3, and TensorFlow in 2.0, whose Keras is 2.2.4-tf."""
     return "hard_sigmoid" if (0,) < release(version) < (2, 3) and version != "2.2.4-tf" else "sigmoid"
 
 
 def with_settings(layer: Layer, word: Word, version: str) -> Layer:
-    """A layer from `with_defaults`, with what select says of it in the words of its constructor."""
+    """Give a layer from `with_defaults` the settings that select has for it, in the words of its constructor."""
     config, is_pair = layer.config, layer.kind == "Bidirectional"
     cell = config["layer"]["config"] if is_pair else config
     keys = [
@@ -64,7 +64,7 @@ def with_settings(layer: Layer, word: Word, version: str) -> Layer:
 
 
 def cell_in(weights: LayerWeights) -> str | None:
-    """The kind of cell whose recurrent kernel it has, if any. Without names, that is the second array."""
+    """Return the kind of cell whose recurrent kernel is here, if any. Without names, that is the second array."""
     by_name = zip(weights.arrays.items(), weights.names, strict=True)
     found = [array for (path, array), name in by_name if name == "recurrent_kernel" or path.endswith("cell/vars/1")]
     found = found or list(weights.arrays.values())[1:2] * weights.are_nameless
@@ -73,7 +73,7 @@ def cell_in(weights: LayerWeights) -> str | None:
 
 
 def is_cudnn(weights: LayerWeights) -> bool:
-    """Its bias is flat, and twice as long as its kernels are wide."""
+    """A CuDNN layer's bias is flat, and twice as long as its kernels are wide."""
     shapes = [array.shape for array in weights.arrays.values()]
     return cell_in(weights) in ("LSTM", "GRU") and any(
         (2 * shape[-1],) in shapes for shape in shapes if len(shape) == 2
@@ -98,7 +98,7 @@ def with_defaults(saved: Saved, name: str, is_first: bool) -> Layer:
         if (1,) <= release(saved.version) < (2,):
             raise ModelError("BatchNormalization changed during Keras 1, and weights alone do not show its form")
         called, config = "BatchNormalization", _NORM
-    elif kind == "layer_normalization" or (kind is None and "layer_norm" in name):  # other norms have its arrays too
+    elif kind == "layer_normalization" or (kind is None and "layer_norm" in name):  # Other norms have its arrays too.
         called, config = "LayerNormalization", _NORM
     elif kind == "embedding" or "embeddings" in weights.names or may_be_table:
         called, config = "Embedding", {}
@@ -111,7 +111,7 @@ def _cell(kind: str, weights: LayerWeights, version: str) -> dict[str, Any]:
     config = {"activation": "tanh", "return_sequences": True, "use_bias": len(weights) > 2}
     if is_cudnn(weights):
         return config | CUDNN
-    if kind == "GRU":  # its bias shows its form; without one, it is TensorFlow 2 that changed the default
+    if kind == "GRU":  # Its bias shows its form; without one, it is TensorFlow 2 that changed the default.
         has_two_biases = all(array.ndim == 2 for array in weights.arrays.values())
         is_new = default_gate(version) == "sigmoid" and (release(version) != (2, 3) or version.endswith("-tf"))
         config["reset_after"] = has_two_biases if len(weights) > 2 else is_new

@@ -54,12 +54,12 @@ def after_a_loop(mask: KerasMask, version: str) -> KerasMask:
 
 
 def passes_a_given_mask(version: str) -> bool:
-    """Whether a `mask=` argument goes on to later layers."""
+    """Return whether a `mask=` argument goes on to later layers."""
     return not (3,) <= release(version) < (3, 11)
 
 
 def skips_masked_operands(version: str) -> bool:
-    """Whether a merge keeps a step that any operand keeps. Keras 2 masks a step that any operand masks."""
+    """Return whether a merge keeps a step that any operand keeps. Keras 2 masks a step that any operand masks."""
     return release(version) >= (3, 4)
 
 

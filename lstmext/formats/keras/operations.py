@@ -11,27 +11,19 @@ from typing import Any
 import numpy as np
 
 from lstmext.errors import ModelError, listed
+from lstmext.formats import operators
 from lstmext.formats.keras import activations, masks, tensorflow_ops
-from lstmext.formats.keras.activations import NEGATIVE, applied
+from lstmext.formats.keras.activations import applied
 from lstmext.formats.keras.arguments import integer, integers, number, operand
 from lstmext.formats.keras.calls import Context
 from lstmext.formats.keras.files.config import Layer, SavedCall, decoded, leaves, release, substituted
 from lstmext.formats.keras.layers.settings import unsupported
 from lstmext.formats.keras.masks import Doubt, KerasTensor
 from lstmext.formats.trace.ops import array, deferred, elementwise, logic, matmul, norm, reduction
-from lstmext.formats.trace.ops.elementwise import activate, combine, power, true_divide
+from lstmext.formats.trace.ops.deferred import OpResult
+from lstmext.formats.trace.ops.elementwise import activate, combine, true_divide
 from lstmext.formats.trace.ops.stagewise import as_tensor
-from lstmext.formats.trace.tensors import (
-    Tensor,
-    constant,
-    fold,
-    ints,
-    move_axis,
-    shape_of,
-    squeeze,
-    transpose,
-    unsqueeze,
-)
+from lstmext.formats.trace.tensors import Tensor, constant, shape_of
 from lstmext.ir.stages import Activation
 
 # Each parameter of the functions below, with what reads its argument, and the other names that files give it.
@@ -127,20 +119,20 @@ def _get_item(x: Tensor, key: Any) -> Tensor:
 def _swap_axes(x: Tensor, axis: Sequence[int], target: int) -> Tensor:
     order, first, second = list(range(x.ndim)), x.axis(integer(axis)), x.axis(target)
     order[first], order[second] = second, first
-    return transpose(x, order)
+    return x.transpose(order)
 
 
 def _split(x: Tensor, parts: Tensor, axis: Sequence[int] = (0,)) -> list[Tensor]:
     """Cut x into so many equal parts, or at these places."""
     if not parts.ndim:
         return array.split_evenly(x, integer(axis), integer(parts))
-    return [array.slice_axis(x, integer(axis), slice(*ends)) for ends in pairwise([0, *ints(parts), None])]
+    return [array.slice_axis(x, integer(axis), slice(*ends)) for ends in pairwise([0, *parts.ints(), None])]
 
 
 def _split_by_size(x: Tensor, parts: Tensor, axis: Sequence[int] = (0,)) -> list[Tensor]:
-    if parts.ndim and x.is_time(integer(axis)) and ints(parts)[-1:] == [-1]:  # The last part may have any length.
-        return _split(x, constant(np.cumsum(ints(parts)[:-1], dtype=int)), axis)
-    return array.split(x, integer(axis), ints(parts)) if parts.ndim else _split(x, parts, axis)
+    if parts.ndim and x.is_time(integer(axis)) and parts.ints()[-1:] == [-1]:  # The last part may have any length.
+        return _split(x, constant(np.cumsum(parts.ints()[:-1], dtype=int)), axis)
+    return array.split(x, integer(axis), parts.ints()) if parts.ndim else _split(x, parts, axis)
 
 
 def _pad(x: Tensor, amounts: Tensor, mode: Any = "constant", filling: float = 0.0) -> Tensor:
@@ -157,33 +149,20 @@ def _take(x: Tensor, b: Tensor, axis: Axes = None, *, context: Context) -> Tenso
 
 
 def _matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    a, b = (move_axis(x, -1, -2) if is_swapped else x for x, is_swapped in ((a, transpose_a), (b, transpose_b)))
+    a, b = (x.move_axis(-1, -2) if is_swapped else x for x, is_swapped in ((a, transpose_a), (b, transpose_b)))
     return as_tensor(matmul.matmul(a, b))
 
 
-def _elementwise(function: activations.ActivationFunction) -> Callable[[Tensor], Tensor]:
-    return lambda x: applied(function, x)
-
-
-def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda a, b: function(a, b)
-
-
 # A key is the names of one operation, in lower case and without underscores.
-_BY_NAMES: dict[str, Callable[..., Tensor | list[Tensor]]] = {
-    **{name.replace("_", ""): _elementwise(function) for name, function in activations.FUNCTIONS.items()},
-    **{name: _elementwise(Activation(name)) for name in ("exp", "log", "square", "sqrt", "erf")},
-    "abs absolute": _elementwise(Activation("abs")),
-    "negative neg": lambda x: activate(x, NEGATIVE) if x.is_data else fold(np.negative, x),
+_BY_NAMES: dict[str, Callable[..., OpResult]] = {
+    **{name.replace("_", ""): partial(applied, function) for name, function in activations.FUNCTIONS.items()},
+    **operators.named_in("keras"),
     "identity stopgradient copy": lambda x: x,
-    "erfc": elementwise.erfc,
     "log1p": lambda x: activate(combine("add", x, 1), Activation("log")),
-    "reciprocal": lambda x: power(x, constant(-1)),
-    "rsqrt": lambda x: power(x, constant(-0.5)),
     "relu": lambda x, slope=0.0, most=None, threshold=0.0: applied(activations.rectifier(slope, most, threshold), x),
     "leakyrelu": lambda x, slope=0.2: activate(x, Activation("leaky_relu", slope)),
     "elu": lambda x, slope=1.0: activate(x, Activation("elu", slope)),
-    "celu": lambda x, slope=1.0: as_tensor(deferred.celu(x, slope)),
+    "celu": lambda x, slope=1.0: deferred.celu(x, slope),
     "gelu": lambda x, approximate=False: activate(x, Activation("gelu_tanh" if approximate else "gelu")),
     "silu swish": lambda x, beta=1.0: elementwise.swish(x, beta),
     "softmax": lambda x, axis=(-1,): activations.softmax(x, _all_or(x, axis)),
@@ -191,15 +170,12 @@ _BY_NAMES: dict[str, Callable[..., Tensor | list[Tensor]]] = {
     "normalize": _normalize,
     "l2normalize": lambda x, axis=None, epsilon=1e-12: _normalize(x, axis, 2, abs(epsilon) ** 0.5),
     "clip clipbyvalue": _clip,
-    "power pow": _binary(power),
-    "add addv2 biasadd": _binary(partial(combine, "add")),
-    "subtract sub": _binary(partial(combine, "subtract")),
-    "multiply mul": _binary(partial(combine, "multiply")),
+    "add addv2 biasadd": partial(combine, "add"),
+    "subtract sub": partial(combine, "subtract"),
+    "multiply mul": partial(combine, "multiply"),
     "divide truedivide truediv realdiv": true_divide,
-    "floordivide floordiv": _binary(partial(fold, np.floor_divide)),
-    "maximum": _binary(partial(combine, "maximum")),
-    "minimum": _binary(partial(combine, "minimum")),
-    "squareddifference": elementwise.squared_difference,
+    "maximum": partial(combine, "maximum"),
+    "minimum": partial(combine, "minimum"),
     "matmul batchmatmul batchmatmulv2": _matmul,
     "einsum": lambda *x, equation: matmul.einsum(equation, x),
     "sum reducesum": _reducing(partial(reduction.reduce, "sum")),
@@ -210,9 +186,6 @@ _BY_NAMES: dict[str, Callable[..., Tensor | list[Tensor]]] = {
     "any reduceany": _reducing(partial(masks.reduced, "max")),
     "all reduceall": _reducing(partial(masks.reduced, "min")),
     "norm": _norm,
-    "notequal ne": _binary(elementwise.not_equal),
-    "equal eq": _binary(elementwise.equal),
-    **{name.replace("_", ""): _binary(partial(logic.compare, name)) for name in logic.ORDERINGS},
     "logicalnot": lambda x: elementwise.logical_not(masks.truth(x)),
     "logicaland": masks.both,
     "logicalor": masks.either,
@@ -226,14 +199,14 @@ _BY_NAMES: dict[str, Callable[..., Tensor | list[Tensor]]] = {
     "stridedslice": array.strided_slice,
     "slice": lambda x, begins, sizes: array.slice_by_size(x, begins, operand(sizes)),
     "take gather": _take,
-    "expanddims": lambda x, axis: unsqueeze(x, axis),
-    "squeeze": lambda x, axis=None: squeeze(x, axis),
+    "expanddims": lambda x, axis: x.unsqueeze(axis),
+    "squeeze": lambda x, axis=None: x.squeeze(axis),
     "reshape": _reshape,
-    "transpose": lambda x, axis=None: transpose(x, axis or range(x.ndim)[::-1]),
+    "transpose": lambda x, axis=None: x.transpose(axis or range(x.ndim)[::-1]),
     "swapaxes": _swap_axes,
-    "moveaxis": lambda x, axis, target: move_axis(x, integer(axis), target),
+    "moveaxis": lambda x, axis, target: x.move_axis(integer(axis), target),
     "flip reverse reversev2": lambda x, axis=None: array.flip(x, _all_or(x, axis)),
-    "tile": lambda x, counts: as_tensor(array.tile(x, counts)),
+    "tile": lambda x, counts: array.tile(x, counts),
     "repeat": lambda x, counts, axis=None: array.repeat(x, integer(axis), integer(counts)),
     "broadcastto": _broadcast_to,
     "pad": _pad,
@@ -253,7 +226,7 @@ def is_operation(layer: Layer, version: str) -> bool:
     return layer.kind.lower() in _OPERATIONS and "trainable" not in layer.config and not layer.weights
 
 
-def function_of(layer: Layer) -> Callable[..., Tensor | list[Tensor]]:
+def function_of(layer: Layer) -> Callable[..., OpResult]:
     is_tensorflow = layer.kind in tensorflow_ops.KINDS
     name = tensorflow_ops.name_of(layer) if is_tensorflow else layer.kind.lower()
     if name not in _OPERATIONS:
@@ -272,7 +245,7 @@ def apply(context: Context, layer: Layer, call: SavedCall) -> list[KerasTensor]:
     bound = _bound(function, call, context)
     # A cast with nothing to do may give back the very tensor that it took, mask and all.
     mask = Doubt("a cast keeps it on some back ends") if function is _cast and has_mask else None
-    return [KerasTensor(y, mask) for y in leaves(function(*bound.args, **bound.kwargs))]
+    return [KerasTensor(as_tensor(y), mask) for y in leaves(function(*bound.args, **bound.kwargs))]
 
 
 def _bound(function: Callable[..., object], call: SavedCall, context: Context) -> inspect.BoundArguments:

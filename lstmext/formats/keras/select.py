@@ -23,13 +23,13 @@ from lstmext.formats.trace.tensors import Tensor, output_of
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import FINAL, IDENTITY, Activation, Flatten, Stage
 
-MOST_SUGGESTED = 30  # layers in a select, so that a refusal fits a screen
+MOST_SUGGESTED = 30  # A suggestion names at most so many layers, so that a refusal fits a screen.
 _GLOBAL_MEAN = Layer("GlobalAveragePooling1D", {})
 _MASK_USERS = (*RECURRENT, _GLOBAL_MEAN.kind)
 
 
 class Selection:
-    """`model` holds the layers that may be named. Of a file of weights alone, it has no calls."""
+    """`model` holds the layers that may be named. For a file of weights alone, it has no calls."""
 
     def __init__(self, model: Layer, names: Sequence[Word], walker: Walker) -> None:
         self._model, self._names, self._walker = model, names, walker
@@ -47,7 +47,7 @@ class Selection:
         return replace(spec, needs_state=any(map(self._starts_from_another, self._layers(0))))
 
     def _starts_from_another(self, layer: Layer) -> bool:
-        """Whether the file computes its initial state, as it does for a decoder."""
+        """Return whether the file computes its initial state, as it does for a decoder."""
         calls = layer.calls[:1] if layer.kind in RECURRENT else []
         states = refs_in([[call.args, call.options.get("initial_state")] for call in calls])[1:]
         return any(self._model.part(ref).kind != "InputLayer" for ref in states)
@@ -56,11 +56,11 @@ class Selection:
         return [self._model.parts[name] for name in self._names[start:] if name in self._model.parts]
 
     def _sources(self) -> list[Ref]:
-        """What x stands for in the file: that which the first layer reads, before and after any dropout."""
+        """Return what x stands for in the file: that which the first layer reads, before and after any dropout."""
         parts, found = self._model.parts, list[Ref]()
         first = next((name for name in self._names if name not in parts or parts[name].kind not in WITHOUT_EFFECT), "")
         layer = parts.get(first)
-        while layer and layer.calls and len(found) < len(parts):  # a damaged file may hold a loop
+        while layer and layer.calls and len(found) < len(parts):  # A damaged file may hold a loop.
             found += refs_in(layer.calls[0])[:1]
             layer = parts[found[-1].layer] if found and self._model.part(found[-1]).kind in WITHOUT_EFFECT else None
         return found
@@ -155,6 +155,6 @@ def _check_settled(name: Word, doubt: str, x: KerasTensor) -> None:
 
 
 def _is_open_flatten(layer: Layer, x: Tensor) -> bool:
-    """Whether it flattens steps whose number the file does not give here."""
+    """Return whether it flattens steps whose number the file does not give here."""
     is_open = x.time_axis == 1 and x.spans[1][0].open
     return layer.kind == "Flatten" and is_open and layer.config.get("data_format") != "channels_first"

@@ -18,7 +18,7 @@ _TYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_BOOL": "bool", "DT_
 
 
 def called(layer: Layer) -> str:
-    """As the user would know it."""
+    """Return the operation's name as the user would know it."""
     is_node = layer.kind == "TensorFlowOpLayer"
     return str(entry(entry(layer.config, "node_def"), "op") if is_node else entry(layer.config, "function"))
 
@@ -47,7 +47,7 @@ def arguments(layer: Layer, call: SavedCall) -> SavedCall:
             args = [args]
         case "Split" if len(args) == 2:
             args = [args[1], attributes.get("num_split"), args[0]]
-        case "BiasAdd" if attributes.get("data_format", "TkhXQw==") != "TkhXQw==":  # NHWC, in base 64
+        case "BiasAdd" if attributes.get("data_format", "TkhXQw==") != "TkhXQw==":  # That is NHWC in base 64.
             raise ModelError("BiasAdd with the channels first is not supported")
     return SavedCall(args, options)
 

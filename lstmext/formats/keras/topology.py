@@ -8,7 +8,7 @@ from lstmext.formats.keras.files.config import Layer, Ref, refs_in
 
 
 def between(model: Layer, names: list[str]) -> list[str]:
-    """The layers that data passes through on its way from one of `names` to the next."""
+    """Return the layers that data passes through on its way from one of `names` to the next."""
     sources = _sources(model)
     readers, found = _readers(sources), set()
     for before, after in pairwise(name for name in names if name in sources):
@@ -19,7 +19,7 @@ def between(model: Layer, names: list[str]) -> list[str]:
 def runs(model: Layer, usable: list[str]) -> list[list[str]]:
     """Cut `usable` into stretches in which each layer reads the one before, and nothing else does."""
     sources = _sources(model)
-    readers, found = _readers(sources), dict[str, list[str]]()  # by their last layers
+    readers, found = _readers(sources), dict[str, list[str]]()  # Each run goes by its last layer.
     for name in usable:
         layer = model.parts[name]
         is_plain = not any(ref.position for ref in _data(layer))
@@ -31,7 +31,7 @@ def runs(model: Layer, usable: list[str]) -> list[list[str]]:
 
 
 def _data(layer: Layer) -> list[Ref]:
-    """What it reads, apart from masks."""
+    """Return what a layer reads, apart from masks."""
     return refs_in([[call.args, call.options | {"mask": None}] for call in layer.calls])
 
 

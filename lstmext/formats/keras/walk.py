@@ -39,13 +39,13 @@ class Walker:
         return self._read[key]
 
     def width(self, layer: Layer) -> int | None:
-        """Of the features that it takes, going by the first weights in it."""
+        """Return how many features a layer takes, going by the first weights in it."""
         if _is_container(layer):
             return next(filter(None, map(self.width, layer.parts.values())), None)
         return self.runnable(layer).width if layer.weights else None
 
     def problems(self, layer: Layer) -> Iterator[str]:
-        """Each kind of thing in the layer that can't be run, wherever it is called."""
+        """Yield each kind of thing in the layer that can't be run, wherever it is called."""
         try:
             if _is_container(layer):
                 for part in layer.parts.values():
@@ -168,7 +168,7 @@ def _count_call(context: Context) -> None:
 
 
 def _arguments(layer: Layer, call: SavedCall) -> tuple[list[Any], list[Any]]:
-    """A call's inputs, followed by any initial states, and its masks. Either may have Nones."""
+    """Return a call's inputs, followed by any initial states, and its masks. Either list may hold None."""
     order = ["inputs", *["initial_state"] * (layer.kind in RECURRENT), *["training"] * layer.is_model, "mask"]
     options = dict(zip(order, call.args, strict=False)) | call.options
     inputs, states = leaves(options.pop("inputs", options.pop("sequences", None))), options.pop("initial_state", None)

@@ -18,7 +18,7 @@ from lstmext.formats.keras.select import MOST_SUGGESTED, Selection
 from lstmext.formats.keras.walk import Walker
 from lstmext.ir.spec import Spec
 
-_WITHOUT_EFFECT = re.compile("input|dropout|noise")  # in the name that Keras gives such a layer
+_WITHOUT_EFFECT = re.compile("input|dropout|noise")  # Keras's name for such a layer has one of these.
 _MASKING = "masking"
 _FULL_FILE = "If you can build the model, load these weights into it and save it as a .keras file, which records that"
 _NOTES = {
@@ -35,7 +35,7 @@ _NOTES = {
 
 class _Part(NamedTuple):
     kind: str
-    takes: int | None  # features; None for tokens
+    takes: int | None  # It takes this many features, or with None, tokens.
     gives: int
 
 
@@ -49,7 +49,7 @@ def read(saved: Saved, select: str | None) -> Spec:
         selection.check_skipped(select, {_MASKING: "Masking"})
     if select and not saved.groups:
         selection.check_skipped(select, _skipped(saved, names))
-    elif select and sum(name in names for name in held) > 1:  # the file has no order, so any layer may lie between
+    elif select and sum(name in names for name in held) > 1:  # The file has no order, so any layer may lie between.
         own_names = any(name not in saved.weights for name in selection.split(select) if name not in selection.BUILT_IN)
         left_out = {saved.groups[name].own_name if own_names else name: name for name in held if name not in names}
         selection.check_skipped(select, {shown: str(saved.weights[name]) for shown, name in left_out.items()})
@@ -71,7 +71,7 @@ def _stored_names(saved: Saved, names: list[Word]) -> list[Word]:
 
 def _chain(saved: Saved, names: list[Word], is_trial: bool = True) -> Spec:
     """A trial only shows whether the layers fit together, which no setting changes."""
-    parts = {name: Layer("", {}) for name, weights in saved.weights.items() if weights}  # for a message to list
+    parts = {name: Layer("", {}) for name, weights in saved.weights.items() if weights}  # A message lists these.
     for number, name in enumerate(names):
         if name in parts:
             with located(f"the layer {name!r}"):
@@ -95,7 +95,7 @@ def _part(saved: Saved, name: str) -> _Part:
 
 
 def _skipped(saved: Saved, names: list[Word]) -> dict[str, str]:
-    """Of a layer without weights only the name is known, so any word of `select` may stand for it."""
+    """Return the layers that select skips. One without weights is known only by name, so any word may stand for it."""
     order, skipped = list(saved.weights), {}
     for (start, before), (end, after) in pairwise(pair for pair in enumerate(names) if saved.weights.get(pair[1])):
         for name in order[order.index(before) + 1 : order.index(after)]:
@@ -136,11 +136,11 @@ def _refusal(saved: Saved, held: list[str]) -> ModelError:
     )
     if left_out:
         notes.append(f"It leaves out {listed(left_out, 8)}. Name each in its place, with POOLING and ACTIVATION.")
-    return selection.to_complete(reason, parts, ",".join(words), _FULL_FILE, notes)
+    return selection.SelectNeeded(reason, parts, ",".join(words), _FULL_FILE, notes)
 
 
 def _outline(names: list[Word], kinds: list[str]) -> list[str]:
-    """The names, with a placeholder for each thing that the file leaves open."""
+    """Return the names, with a placeholder for each thing that the file leaves open."""
     top, words = max(place for place, kind in enumerate(kinds) if kind in RECURRENT), list[str]()
     for place, (name, kind) in enumerate(zip(names, kinds, strict=True)):
         words += [name] + [POOLING] * (place == top < len(names) - 1) + [ACTIVATION] * (kind == "Dense")
@@ -152,10 +152,10 @@ def _tried(saved: Saved, select: str) -> Spec:
 
 
 def _candidates(saved: Saved, held: list[str], known: dict[str, _Part]) -> Iterator[str]:
-    """The whole model where its order can be told, and then less of it."""
-    placeable = {name: part for name, part in known.items() if "Norm" not in part.kind}  # a norm fits either side
+    """Yield the whole model where its order can be told, and then less of it."""
+    placeable = {name: part for name, part in known.items() if "Norm" not in part.kind}  # A norm fits either side.
     order = _order_by_width(placeable) if saved.groups else held
-    if saved.groups and len(order) < len(held):  # what is left over could belong anywhere
+    if saved.groups and len(order) < len(held):  # What is left over could belong anywhere.
         order = []
     lstms = [name for name in held if name in known and known[name].kind in RECURRENT]
     runs = []
@@ -180,7 +180,7 @@ def _order_by_width(known: dict[str, _Part]) -> list[str]:
             fitting = [queue for queue in waiting if known[queue[0]].takes == known[order[-1]].gives]
         else:
             fitting = [queue for queue in waiting if known[queue[0]].takes not in given]
-        if len(fitting) > 1 or not (fitting or order):  # a head follows the LSTMs far more often than it leads them
+        if len(fitting) > 1 or not (fitting or order):  # A head follows the LSTMs far more often than it leads them.
             fitting = [queue for queue in fitting or waiting if known[queue[0]].kind in (*RECURRENT, "Embedding")]
         if len(fitting) != 1:
             break

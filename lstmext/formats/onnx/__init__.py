@@ -1,4 +1,4 @@
-"""ONNX files. `layer` needs no onnx package, so nothing that does is imported until a file is read."""
+"""ONNX files. `recurrent_weights` must work without the onnx package, so that is imported only to read a file."""
 
 from pathlib import Path
 

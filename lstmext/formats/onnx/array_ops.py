@@ -6,7 +6,7 @@ Each is a function whose keyword arguments are the attributes that are understoo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,7 @@ from lstmext.errors import ModelError, listed, zipped
 from lstmext.formats.onnx.protos import array_of, dtype_of
 from lstmext.formats.trace.ops import array, deferred, elementwise, reduction
 from lstmext.formats.trace.ops.deferred import OpResult
-from lstmext.formats.trace.tensors import (
-    Operand,
-    Tensor,
-    constant,
-    from_file,
-    holds_size_of,
-    ints,
-    known,
-    scalar,
-    shape_of,
-    squeeze,
-    stored,
-    transpose,
-    unsqueeze,
-)
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, from_file, holds_size_of, known, shape_of
 
 _PAD_MODES: dict[bytes, array.PadMode] = {
     b"constant": "constant",
@@ -42,7 +28,7 @@ _PAD_MODES: dict[bytes, array.PadMode] = {
 def _slice(x: Tensor, /, *operands: Operand | None, **attributes: list[int]) -> Tensor:
     """The bounds were attributes before opset 10."""
     names = ("starts", "ends", "axes", "steps")
-    bounds = attributes | {name: ints(value) for name, value in zip(names, operands, strict=False) if value}
+    bounds = attributes | {name: value.ints() for name, value in zip(names, operands, strict=False) if value}
     count = len(bounds["starts"])
     axes, steps = bounds.get("axes", range(count)), bounds.get("steps", [1] * count)
     if len(set(map(x.axis, axes))) < len(axes):
@@ -69,7 +55,7 @@ def _split(
     num_outputs: int | None = None,
 ) -> list[Tensor]:
     """Only with num_outputs may equal parts leave a smaller one at the end."""
-    total, sizes = x.size(axis), ints(given) if given else split
+    total, sizes = x.size(axis), given.ints() if given else split
     if sizes is None:
         size = -(-total // count)
         sizes = [size] * (count - 1) + [total - size * (count - 1) if num_outputs else size]
@@ -85,7 +71,7 @@ def _reverse_sequence(x: Tensor, lengths: Operand, /, batch_axis: int = 1, time_
 
 
 def _reshape(x: Tensor, shape: Operand, /, allowzero: int = 0) -> Tensor:
-    return array.reshape(x, [size if size or allowzero else x.size(axis) for axis, size in enumerate(ints(shape))])
+    return array.reshape(x, [size if size or allowzero else x.size(axis) for axis, size in enumerate(shape.ints())])
 
 
 def _flatten(x: Tensor, /, axis: int = 1) -> Tensor:
@@ -96,7 +82,7 @@ def _flatten(x: Tensor, /, axis: int = 1) -> Tensor:
 
 def _squeeze(x: Tensor, given: Operand | None = None, /, axes: list[int] | None = None) -> Tensor:
     """To ONNX Runtime an empty list of axes means all of size 1, as no list does."""
-    return squeeze(x, (ints(given) if given else axes) or None)
+    return x.squeeze((given.ints() if given else axes) or None)
 
 
 def _dropout(
@@ -104,11 +90,9 @@ def _dropout(
     _: Operand | None = None,
     training: Operand | None = None,
     /,
-    ratio: float = 0,
-    seed: int = 0,
     is_test: int = 1,
 ) -> Tensor:
-    if not is_test or (training and stored(training, "training_mode").any()):
+    if not is_test or (training and training.stored("training_mode").any()):
         raise ModelError("it is in training mode")
     return x
 
@@ -131,21 +115,21 @@ def _pad(
     axes: Operand | None = None,
     /,
     mode: bytes = b"constant",
-    pads: list[int] | None = None,
+    pads: Sequence[int] = (),
     value: float = 0.0,
 ) -> Tensor:
     """The amounts and the value were attributes before opset 11."""
-    x, amounts = known(source), ints(constant(stored(given, "its amounts"))) if pads is None else pads
+    x, amounts = known(source), constant(given.stored("its amounts")).ints() if given else pads
     if mode not in _PAD_MODES:
         raise ModelError(f"its mode {mode!r} is not supported")
-    value = float(scalar(filling, "its value")) if filling else value
+    value = float(filling.scalar("its value")) if filling else value
     half = len(amounts) // 2
-    for axis, before, after in zipped(ints(axes) if axes else range(x.ndim), amounts[:half], amounts[half:]):
+    for axis, before, after in zipped(axes.ints() if axes else range(x.ndim), amounts[:half], amounts[half:]):
         x = array.pad_axis(x, x.axis(axis), before, after, _PAD_MODES[mode], value)
     return x
 
 
-def _cast_like(x: Tensor, like: Operand, /, saturate: int = 1, round_mode: bytes = b"") -> Tensor:
+def _cast_like(x: Tensor, like: Operand, /) -> Tensor:
     other = known(like)
     return elementwise.cast(
         x, np.dtype(np.int64 if other.is_integer else np.float32) if other.is_data else other.values.dtype
@@ -153,7 +137,7 @@ def _cast_like(x: Tensor, like: Operand, /, saturate: int = 1, round_mode: bytes
 
 
 ARRAY_OPS: dict[str, Callable[..., OpResult]] = {
-    "Cast": lambda x, /, to, saturate=1, round_mode=None: elementwise.cast(x, dtype_of(to)),
+    "Cast": lambda x, /, to: elementwise.cast(x, dtype_of(to)),
     "CastLike": _cast_like,
     "Concat": lambda *parts, axis: array.concatenate(parts, axis),
     "Dropout": _dropout,
@@ -166,8 +150,8 @@ ARRAY_OPS: dict[str, Callable[..., OpResult]] = {
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
-    "Transpose": lambda x, /, perm=None: transpose(x, range(x.ndim)[::-1] if perm is None else perm),
-    "Unsqueeze": lambda x, given=None, /, axes=(): unsqueeze(x, ints(given) if given else axes),
+    "Transpose": lambda x, /, perm=None: x.transpose(range(x.ndim)[::-1] if perm is None else perm),
+    "Unsqueeze": lambda x, given=None, /, axes=(): x.unsqueeze(given.ints() if given else axes),
 }
 CONSTANT_OPS: dict[str, Callable[..., OpResult]] = {
     "Constant": _constant,

@@ -15,7 +15,7 @@ from lstmext.formats.trace.ops import matmul, norm
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp, followed_by
 from lstmext.formats.trace.ops.elementwise import combine
 from lstmext.formats.trace.ops.stagewise import apply_stages, as_tensor
-from lstmext.formats.trace.tensors import Opaque, Operand, fold, is_constant, known, transpose
+from lstmext.formats.trace.tensors import Opaque, Operand, fold, is_constant, known
 from lstmext.ir.stages import Activation, Scale
 
 
@@ -73,7 +73,7 @@ def _matmul(
         if not (batch or swap) or (rank := known(x).ndim) < 2:
             return x
         order = [*range(1, rank - 1), 0, rank - 1] if batch else [*range(rank)]
-        return transpose(known(x), [*order[:-2], order[-1], order[-2]] if swap else order)
+        return known(x).transpose([*order[:-2], order[-1], order[-2]] if swap else order)
 
     a, b = arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)
     if is_constant(b):

@@ -12,23 +12,11 @@ from lstmext.formats.graph import lists
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.trace.ops import array
 from lstmext.formats.trace.ops.deferred import LoopOp, OpResult, RunGraph
-from lstmext.formats.trace.tensors import (
-    Opaque,
-    Operand,
-    Tensor,
-    constant,
-    fold,
-    ints,
-    known,
-    move_axis,
-    one_int,
-    shape_of,
-    unsqueeze,
-)
+from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, constant, fold, known, shape_of
 
 
 def unchanged(body: Graph, pairs: Sequence[tuple[str, str]]) -> list[bool]:
-    """For each of a body's inputs and the output that takes its place, whether they are one tensor."""
+    """Say, for each of a body's inputs and the output that takes its place, whether they are one tensor."""
     copies: dict[str, str] = {}
     for node in body.nodes:
         if node.op == "Identity":
@@ -75,12 +63,12 @@ def scan(
     states = len(operands) - num_scan_inputs
     kept = unchanged(body, list(zip(body.inputs, body.outputs[:states], strict=False)))
     scanned = [
-        _in_direction(move_axis(known(x), _nth(scan_input_axes, at), 0), _nth(scan_input_directions, at))
+        _in_direction(known(x).move_axis(_nth(scan_input_axes, at), 0), _nth(scan_input_directions, at))
         for at, x in enumerate(operands[states:])
     ]
 
     def step(run: RunGraph, values: list[Operand], with_steps: Callable[[Operand], Operand]) -> list[Operand]:
-        (k,) = ints(values[0])
+        (k,) = values[0].ints()
         given = [*values[1:], *(array.index_axis(known(with_steps(x)), 0, k) for x in scanned)]
         return [constant(k + 1), *run(body, outer | dict(zipped(body.inputs, given)), body.outputs)]
 
@@ -89,7 +77,7 @@ def scan(
 
     def finish(outputs: list[Operand]) -> list[Operand]:
         return outputs[1 : 1 + states] + [
-            move_axis(_in_direction(y, _nth(scan_output_directions, at)), 0, _nth(scan_output_axes, at))
+            _in_direction(y, _nth(scan_output_directions, at)).move_axis(0, _nth(scan_output_axes, at))
             if isinstance(y, Tensor)
             else y
             for at, y in enumerate(outputs[1 + states :])
@@ -109,30 +97,30 @@ def _in_direction(x: Tensor, backward: int) -> Tensor:
 
 
 def _insert(items: Tensor, item: Operand, position: Operand | None = None, /) -> Tensor:
-    if position and ints(position) != [items.shape[0]]:
+    if position and position.ints() != [items.shape[0]]:
         raise ModelError("it is understood only where it adds an item at the end")
     return lists.with_item(items, items.shape[0], item)
 
 
 def _split(x: Tensor, sizes: Operand | None = None, /, axis: int = 0, keepdims: int = 1) -> Tensor:
-    if sizes and set(ints(sizes)) != {1}:
+    if sizes and set(sizes.ints()) != {1}:
         raise ModelError("it is understood only where each item is one element of the axis")
-    items = move_axis(x, axis, 0)
-    return unsqueeze(items, [x.axis(axis) + 1]) if sizes or keepdims else items
+    items = x.move_axis(axis, 0)
+    return items.unsqueeze([x.axis(axis) + 1]) if sizes or keepdims else items
 
 
 def _joined(items: Tensor, /, axis: int, new_axis: int = 0) -> Tensor:
     if new_axis:
-        return move_axis(items, 0, axis)
+        return items.move_axis(0, axis)
     axis %= items.ndim - 1
-    x = move_axis(items, 0, axis)
+    x = items.move_axis(0, axis)
     return array.reshape(x, [*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]])
 
 
 LOOPS: dict[str, Callable[..., Any]] = {"Loop": loop, "Scan": scan}
 SEQUENCES: dict[str, Callable[..., OpResult]] = {
     "ConcatFromSequence": _joined,
-    "SequenceAt": lambda items, index, /: array.index_axis(items, 0, one_int(index)),
+    "SequenceAt": lambda items, index, /: array.index_axis(items, 0, index.one_int()),
     "SequenceConstruct": lambda *items: array.stack(items, 0),
     "SequenceEmpty": lambda dtype=1: lists.reserved(0),
     "SequenceInsert": _insert,

@@ -30,7 +30,7 @@ def rewritten(graph: GraphProto) -> list[NodeProto]:
     single = {tensor.name for tensor in graph.initializer if np.prod(tensor.dims) == 1}
 
     def maker(name: str, *ops: str) -> NodeProto | None:
-        """Of a tensor that only one node reads."""
+        """Return the node that makes a tensor, if it is one of `ops` and only one node reads the tensor."""
         node = makers.get(name)
         return node if node and node.op_type in ops and readers[name] == 1 else None
 
@@ -63,7 +63,7 @@ def _like(node: NodeProto, inputs: list[str], output: str) -> NodeProto:
 
 
 def _expanded(node: NodeProto) -> Iterator[NodeProto]:
-    if node.op_type == "DynamicQuantizeLinear":  # without rounding, a scale of 1 is as good as any
+    if node.op_type == "DynamicQuantizeLinear":  # Without rounding, a scale of 1 is as good as any.
         yield make_node("Identity", node.input, node.output[:1], node.name)
         for name, number in zip(node.output[1:], (1, 0), strict=False):
             yield make_node("Constant", [], [name], value_float=float(number))

@@ -25,14 +25,14 @@ def _load(tensor: TensorProto, folder: Path, location: Path) -> None:
     try:
         external_data_helper.load_external_data_for_tensor(tensor, str(folder))
         numpy_helper.to_array(tensor)
-    except checker.ValidationError as error:  # onnx itself keeps external data to the model's folder
+    except checker.ValidationError as error:  # The onnx package keeps external data to the model's folder.
         if not location.is_absolute() and ".." not in location.parts and not os.path.lexists(path):
             raise ModelError(f"the file is missing; it belongs at {path}") from error
         raise ModelError(f"it must be a plain file in the model's own folder: {error}") from error
     except ValueError:
         fits = False
     with path.open("rb") as file:
-        check_start(file.read(64), ModelError)  # even if it fits: a pointer's text is enough for a small tensor
+        check_start(file.read(64), ModelError)  # A Git LFS pointer's text is long enough to pass for a small tensor.
     if not fits:
         size = path.stat().st_size
         raise ModelError(f"the file is cut short, or is another model's: its {size:,} bytes don't hold {tensor.name!r}")

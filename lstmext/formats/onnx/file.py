@@ -27,6 +27,8 @@ from lstmext.formats.trace.ops.deferred import OpResult
 from lstmext.formats.trace.tensors import Operand
 
 _OPERATORS = ARRAY_OPS | CONSTANT_OPS | MATH_OPS | SEQUENCES | CONTRIB_OPS | QUANTISED | {"QuantizeLinear": quantise}
+# These attributes matter only in training, for types that are refused, or for outputs that are not made.
+_IGNORED = {"momentum", "ratio", "round_mode", "saturate", "seed", "spatial", "stash_type", "storage_order"}
 _QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(ARRAY_OPS, "move"),
@@ -115,7 +117,7 @@ def _graph(proto: GraphProto, opset: int) -> Graph:
 
 
 def _loop(proto: NodeProto, body: Graph) -> GraphNode:
-    """Its operands are its own, and then whatever its body reads from outside."""
+    """A loop's operands are its own, and then whatever its body reads from outside."""
     own, outer = list(proto.input), body.free_names()
     attributes = {one.name: value_of(one) for one in proto.attribute if one.name != "body"}
 
@@ -138,7 +140,7 @@ def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None
     def describe(*operands: Operand | None) -> OpResult:
         if (function := _OPERATORS.get(op)) is None:
             raise ModelError("this operator is not supported")
-        attributes = {attribute.name: value_of(attribute) for attribute in proto.attribute}
+        attributes = {one.name: value_of(one) for one in proto.attribute if one.name not in _IGNORED}
         if op in ("Softmax", "LogSoftmax") and opset < 13:
             attributes["flattens"] = True
         if op in ("LSTM", _QUANTISED_LSTM):

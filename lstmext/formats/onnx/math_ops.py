@@ -10,25 +10,12 @@ from typing import Any, Literal
 import numpy as np
 
 from lstmext.errors import ModelError, zipped
+from lstmext.formats import operators
 from lstmext.formats.onnx import recurrent_weights
 from lstmext.formats.trace.ops import array, conv, elementwise, logic, matmul, norm, reduction
-from lstmext.formats.trace.ops.deferred import OpResult, RecurrentOp, StageOp, arithmetic, axes_from, celu, negated
+from lstmext.formats.trace.ops.deferred import OpResult, RecurrentOp, StageOp, arithmetic, axes_from, celu
 from lstmext.formats.trace.ops.elementwise import LARGEST, activate, combine
-from lstmext.formats.trace.tensors import (
-    Operand,
-    Tensor,
-    broadcast_to,
-    constant,
-    fold,
-    ints,
-    is_constant,
-    is_data,
-    known,
-    move_axis,
-    scalar,
-    stored,
-    transpose,
-)
+from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_to, constant, fold, is_constant, is_data, known
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Activation, Dense, Operation, Scale, Softmax, Window
 from lstmext.ir.stages.windows import Padding
@@ -58,8 +45,8 @@ def _recurrent(
 ) -> RecurrentOp:
     if op != "LSTM" and (c or p):
         raise ModelError("it has more than six operands")
-    bias, peepholes = (None if value is None else stored(value, name) for name, value in (("B", b), ("P", p)))
-    stage = recurrent_weights.read_layer(stored(w, "W"), stored(r, "R"), bias, peepholes, attributes, op)
+    bias, peepholes = (None if value is None else value.stored(name) for name, value in (("B", b), ("P", p)))
+    stage = recurrent_weights.read_layer(w.stored("W"), r.stored("R"), bias, peepholes, attributes, op)
     batch_first, count = recurrent_weights.read_flag(attributes, "layout"), len(stage.cells)
 
     def of_cell(state: Operand | None, index: int) -> Operand | None:
@@ -67,7 +54,7 @@ def _recurrent(
 
     def by_direction(value: Tensor) -> Tensor:
         split = array.reshape(value, [*value.shape[:-1], count, -1])
-        return split if batch_first else transpose(split, [*range(split.ndim - 3), -2, -3, -1])
+        return split if batch_first else split.transpose([*range(split.ndim - 3), -2, -3, -1])
 
     states = [(of_cell(h, index), of_cell(c, index)) for index in range(count)]
     layout: Any = "batch-first" if batch_first else "time-major"
@@ -92,10 +79,10 @@ def _gemm(
     ):
         product = matmul.einsum(f"{'ji' if transA else 'ij'},{'kj' if transB else 'jk'}->ik", [a, b])
         return combine("add", combine("multiply", product, alpha), combine("multiply", c, beta) if c else 0)
-    matrix = weight("its matrix", stored(b, "its matrix"), ("rows", "columns"))
-    matrix = matrix if alpha == 1 else alpha * matrix.astype(np.float64)  # an unrolled file uses one many times
+    matrix = weight("its matrix", b.stored("its matrix"), ("rows", "columns"))
+    matrix = matrix if alpha == 1 else alpha * matrix.astype(np.float64)  # An unrolled file reuses it.
     weights = matrix if transB else matrix.T
-    bias = None if c is None else beta * broadcast_to(stored(c, "its bias"), (1, len(weights)))[0].astype(np.float64)
+    bias = None if c is None else beta * broadcast_to(c.stored("its bias"), (1, len(weights)))[0].astype(np.float64)
     return StageOp(a, [Dense(weights, bias)], [-1])
 
 
@@ -121,7 +108,7 @@ def _gelu(x: Operand, /, approximate: bytes = b"none") -> StageOp:
 
 
 def _softmax(logarithm: bool, x: Operand, /, axis: int | None = None, flattens: bool = False) -> StageOp:
-    """Before opset 13 it ran over `axis` and all the axes after it."""
+    """Before opset 13, softmax ran over `axis` and all the axes after it."""
     axis = (1 if flattens else -1) if axis is None else axis
     return StageOp(x, [Softmax(logarithm)], axes_from(x, axis) if flattens else [axis])
 
@@ -130,10 +117,10 @@ def _clip(x: Operand, low: Operand | None = None, high: Operand | None = None, /
     if is_constant(x):
         raised = combine("maximum", x, low or bounds["min"]) if low or "min" in bounds else x
         return combine("minimum", raised, high or bounds["max"]) if high or "max" in bounds else raised
-    least = bounds.get("min", -LARGEST) if low is None else scalar(low, "min")
-    most = bounds.get("max", LARGEST) if high is None else scalar(high, "max")
+    least = bounds.get("min", -LARGEST) if low is None else low.scalar("min")
+    most = bounds.get("max", LARGEST) if high is None else high.scalar("max")
     least, most = np.clip([least, most], -LARGEST, LARGEST).tolist()
-    return StageOp(x, [Activation("clamp", min(least, most), most)])  # where the bounds cross, max wins
+    return StageOp(x, [Activation("clamp", min(least, most), most)])  # Where the bounds cross, max wins.
 
 
 def _variadic(operation: Operation, first: Operand, /, *others: Operand) -> OpResult:
@@ -151,7 +138,7 @@ def _reduction(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
-    axes = ints(given) if given else axes
+    axes = given.ints() if given else axes
     return function(x, axes or range(0 if noop_with_empty_axes else known(x).ndim), bool(keepdims))
 
 
@@ -179,9 +166,9 @@ def _sliding(attributes: dict[str, Any]) -> conv.WindowsByAxis:
 
 
 def _conv(x: Operand, w: Operand, b: Operand | None = None, /, group: int = 1, **attributes: Any) -> StageOp:
-    weights = move_axis(constant(stored(w, "its weights")), 1, -1).values
+    weights = constant(w.stored("its weights")).move_axis(1, -1).values
     sliding = _sliding(attributes | {"kernel_shape": weights.shape[1:-1]})
-    return conv.convolution(x, weights, stored(b, "its bias") if b else None, group, 1, sliding)
+    return conv.convolution(x, weights, b.stored("its bias") if b else None, group, 1, sliding)
 
 
 def _pool(
@@ -190,7 +177,6 @@ def _pool(
     /,
     kernel_shape: list[int],
     count_include_pad: int = 0,
-    storage_order: int = 0,
     **attributes: Any,
 ) -> StageOp:
     return conv.pooling(x, operation, 1, _sliding(attributes | {"kernel_shape": kernel_shape}), bool(count_include_pad))
@@ -206,10 +192,8 @@ def _batch_norm(
     *,
     count: int,
     epsilon: float = 1e-5,
-    momentum: float = 0,
     training_mode: int = 0,
     is_test: int = 1,
-    spatial: int = 1,
 ) -> OpResult:
     """Before opset 14, further outputs were what asked for training mode."""
     if training_mode or count > 1 or not is_test:
@@ -236,38 +220,28 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
         for op, entry in recurrent_weights.ACTIVATIONS.items()
         if op not in ("Affine", "ScaledTanh")
     },
-    **{op: _activation(op.lower(), ()) for op in ("Abs", "Erf", "Exp", "Log", "Sqrt")},
+    **operators.named_in("onnx"),
     **{f"Reduce{name}": partial(_reduction, function) for name, function in _REDUCTIONS.items()},
     "Add": lambda a, b, /: arithmetic("add", a, b),
-    "And": lambda a, b, /: combine("minimum", a, b),
     "AveragePool": partial(_pool, "mean"),
     "BatchNormalization": _batch_norm,
-    "Ceil": lambda x, /: fold(np.ceil, x),
     "Celu": celu,
     "Clip": _clip,
     "Conv": _conv,
     "Div": lambda a, b, /: arithmetic("divide", a, b),
     "Einsum": lambda *operands, equation: matmul.einsum(equation.decode(), operands),
-    "Equal": lambda a, b, /: elementwise.equal(a, b),
-    "Erfc": lambda x, /: elementwise.erfc(x),  # tf2onnx's own
-    "Floor": lambda x, /: fold(np.floor, x),
     "GatherElements": lambda x, indices, /, axis=0: logic.gather_last_step(x, indices, axis),
     "Gelu": _gelu,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x, /: reduction.reduce("mean", x, axes_from(x, 2)),
     "GlobalMaxPool": lambda x, /: reduction.reduce("max", x, axes_from(x, 2)),
-    "Greater": lambda a, b, /: logic.compare("greater", a, b),
-    "GreaterOrEqual": lambda a, b, /: logic.compare("greater_equal", a, b),
-    "GroupNormalization": lambda x, scale, shift, /, num_groups, epsilon=1e-5, stash_type=1: norm.group_norm(
+    "GroupNormalization": lambda x, scale, shift, /, num_groups, epsilon=1e-5: norm.group_norm(
         x, num_groups, scale, shift, epsilon
     ),
-    "HardSwish": lambda x, /: elementwise.hard_swish(x),
     "InstanceNormalization": lambda x, scale, shift, /, epsilon=1e-5: norm.group_norm(x, None, scale, shift, epsilon),
-    "LayerNormalization": lambda x, scale, shift=None, /, axis=-1, epsilon=1e-5, stash_type=1: norm.layer_norm(
+    "LayerNormalization": lambda x, scale, shift=None, /, axis=-1, epsilon=1e-5: norm.layer_norm(
         x, axes_from(x, axis), scale, shift, epsilon
     ),
-    "Less": lambda a, b, /: logic.compare("less", a, b),
-    "LessOrEqual": lambda a, b, /: logic.compare("less_equal", a, b),
     "LogSoftmax": partial(_softmax, True),
     "LpNormalization": lambda x, /, axis=-1, p=2: norm.unit_norm(x, [axis], p, _SMALLEST),
     "MatMul": lambda a, b, /: matmul.matmul(a, b),
@@ -275,22 +249,12 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
     "MaxPool": partial(_pool, "max"),
     "Mean": lambda *parts: combine("divide", reduce(partial(combine, "add"), parts), len(parts)),
     "Min": partial(_variadic, "minimum"),
-    "Mish": lambda x, /: elementwise.mish(x),
     "Mod": lambda a, b, /, fmod=0: fold(np.fmod if fmod else np.mod, a, b),
     "Mul": lambda a, b, /: arithmetic("multiply", a, b),
-    "Neg": lambda a, /: negated(a),
-    "Not": lambda a, /: elementwise.logical_not(a),
-    "Or": lambda a, b, /: combine("maximum", a, b),
-    "PRelu": lambda x, slope, /: arithmetic("prelu", x, slope),
-    "Pow": lambda a, b, /: elementwise.power(a, b),
-    "RMSNormalization": lambda x, scale, /, axis=-1, epsilon=1e-5, stash_type=1: norm.rms_norm(
-        x, axes_from(x, axis), scale, epsilon
-    ),
-    "Reciprocal": lambda x, /: elementwise.power(x, constant(-1)),
+    "RMSNormalization": lambda x, scale, /, axis=-1, epsilon=1e-5: norm.rms_norm(x, axes_from(x, axis), scale, epsilon),
     "Selu": _selu,
     "Softmax": partial(_softmax, False),
     "Sub": lambda a, b, /: arithmetic("subtract", a, b),
     "Sum": partial(_variadic, "add"),
     "Swish": lambda x, /, alpha=1.0: elementwise.swish(x, alpha),
-    "Where": lambda condition, a, b, /: logic.where(condition, a, b),
 }

@@ -15,11 +15,11 @@ from lstmext.formats.graph.interpreter import Trace
 from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.onnx.protos import NodeProto, value_of
 from lstmext.formats.trace.sizes import Axis
-from lstmext.formats.trace.tensors import Operand, Tensor, ints, is_uniform, known
+from lstmext.formats.trace.tensors import Operand, Tensor, is_uniform, known
 
 
 def leave_rows_in_place(graph: Graph, protos: dict[str, NodeProto]) -> None:
-    """`protos` make the tensors of these names. The graph stays as it is unless every output is put back."""
+    """`protos` maps each tensor to the node that makes it. The graph stays as it is unless every output is put back."""
     for node in graph.needed():
         if node.op == "TopK" and node in graph.nodes and (changes := _without_sort(graph, node, protos)):
             graph.nodes = [new for old in graph.nodes for new in changes.get(old, [old])]
@@ -78,7 +78,7 @@ def _counts_up(graph: Graph, name: str) -> bool:
 
 def _all_rows(lengths: Operand, count: Operand | None = None) -> Tensor:
     x = known(lengths)
-    if x.ndim != 1 or (count and ints(count) != [x.shape[0]]):
+    if x.ndim != 1 or (count and count.ints() != [x.shape[0]]):
         raise ModelError("it is understood only where it sorts all the rows")
     return x
 

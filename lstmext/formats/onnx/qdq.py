@@ -15,7 +15,7 @@ from lstmext.formats.graph.quantisation_bounds import ApplyBounds, QuantisationB
 from lstmext.formats.onnx.protos import dtype_of
 from lstmext.formats.onnx.quantised_ops import dequantise, spread
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, is_constant, known, scalar, stored
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, is_constant, known
 
 _SQUASHING = ("Sigmoid", "Softmax", "Tanh")
 _NEVER_NEGATIVE = ("Abs", "Clip", "HardSigmoid", "Mul", "Relu", "Sqrt")
@@ -30,27 +30,26 @@ def quantise(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    saturate: int = 1,
 ) -> OpResult:
     """Weights are rounded, and data is not."""
     unstated = dtype_of(output_dtype) if output_dtype else np.dtype(np.uint8)
-    dtype: Any = stored(zero, "its zero point").dtype if zero else unstated
+    dtype: Any = zero.stored("its zero point").dtype if zero else unstated
     if dtype.kind not in "iu":
         raise ModelError(f"it converts to {dtype.name}")
     if isinstance(x, Tensor) and is_constant(x) and not x.stretched:
         factor, offset = (spread(part, x, axis, block_size) for part in (scale, zero))
-        integers = np.clip(np.rint(stored(x, "it") / factor.astype(np.float32)) + offset, *bounds_of(dtype, 1, 0))
+        integers = np.clip(np.rint(x.stored("it") / factor.astype(np.float32)) + offset, *bounds_of(dtype, 1, 0))
         return dequantise(constant(integers), scale, zero, axis=axis, block_size=block_size)
     if known(scale).values.size != 1:
         raise ModelError("its data must have a single scale")
-    bounds = bounds_of(dtype, scalar(scale, "its scale"), scalar(zero, "its zero point") if zero else 0)
+    bounds = bounds_of(dtype, scale.scalar("its scale"), zero.scalar("its zero point") if zero else 0)
     result = saturation(StageOp(x, []), bounds) if saturation else x
     return x if isinstance(result, StageOp) and not result.stages else result
 
 
 def join_pairs(graph: Graph) -> None:
     saturation = QuantisationBounds(graph, _SQUASHING, _NEVER_NEGATIVE)
-    scalings: dict[str, Sequence[str]] = {}  # the scale and zero point of each tensor that stands for integers
+    scalings: dict[str, Sequence[str]] = {}  # Each tensor that stands for integers has a scale and a zero point.
     for place, node in enumerate(graph.nodes):
         held = [scalings.get(name) for name in node.data]
         if node.op == "QuantizeLinear":
@@ -83,7 +82,7 @@ def _with_last(node: GraphNode, last: Any, *operands: Operand | None) -> OpResul
 
 
 def _unchanged(x: Operand, *scalings: Operand | None) -> Operand:
-    numbers = [stored(part, "its scales and zero points").ravel() if part else 0 for part in scalings]
+    numbers = [part.stored("its scales and zero points").ravel() if part else 0 for part in scalings]
     if not all(np.all(mine == theirs) for mine, theirs in zip(numbers[:2], numbers[2:], strict=True)):
         raise ModelError("its scale or zero point is not the one that the data was quantised with")
     return x

@@ -14,24 +14,13 @@ from lstmext.formats.trace.ops import array, matmul
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import combine
 from lstmext.formats.trace.ops.stagewise import as_tensor
-from lstmext.formats.trace.tensors import (
-    Operand,
-    Tensor,
-    broadcast_to,
-    constant,
-    distinct,
-    is_constant,
-    is_zero,
-    known,
-    stored,
-    transpose,
-)
+from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_to, constant, distinct, is_constant, is_zero, known
 from lstmext.ir.stages import Dense
 
 
 def spread(parameter: Operand | None, x: Tensor, axis: int, block_size: int = 0) -> Array:
-    """A scale or a zero point, to broadcast against x. An absent one is 0."""
-    values = np.zeros(1) if parameter is None else stored(parameter, "its scales and zero points").astype(np.float64)
+    """Shape a scale or a zero point to broadcast against x. An absent one is 0."""
+    values = np.zeros(1) if parameter is None else parameter.stored("its scales and zero points").astype(np.float64)
     if values.size == 1:
         return values.reshape(())
     if block_size:
@@ -53,7 +42,7 @@ def dequantise(
     x = known(value)
     factor, offset = (spread(part, x, axis, block_size) for part in (scale, zero))
     if not x.is_data:
-        return constant(((stored(x, "it").astype(np.float64) - offset) * factor).astype(np.float32))
+        return constant(((x.stored("it").astype(np.float64) - offset) * factor).astype(np.float32))
     return combine("multiply", combine("subtract", x, constant(offset)), constant(factor))
 
 
@@ -61,12 +50,12 @@ def _lstm(x: Operand, w: Operand, r: Operand, *operands: Operand | None, **attri
     """W and R are (directions, inputs, gates), with scales for each direction or each column."""
 
     def real(matrix: Operand, *parameters: Operand | None) -> Tensor:
-        integers = stored(matrix, "its weights").astype(np.float32)
-        scale, zero = (stored(part, "its scales and zero points") for part in parameters)
+        integers = matrix.stored("its weights").astype(np.float32)
+        scale, zero = ((part or constant(0)).stored("its scales and zero points") for part in parameters)
         scale, zero = (part.reshape(len(part) if part.ndim else 1, 1, -1) for part in (scale, zero))
-        return transpose(constant((integers - zero) * scale), [0, 2, 1])
+        return constant((integers - zero) * scale).transpose([0, 2, 1])
 
-    if len(operands) != 9:
+    if len(operands) != 9 or not (operands[5] and operands[7]):
         raise ModelError("it must have twelve operands")
     return MATH_OPS["LSTM"](x, real(w, *operands[5:7]), real(r, *operands[7:]), *operands[:5], **attributes)
 
@@ -87,7 +76,7 @@ def _matmul(
 
     match product := matmul.matmul(real(a, a_scale, a_zero, -2), real(b, b_scale, b_zero, -1)):
         case StageOp(stages=[Dense() as dense]) if bias:
-            biases = broadcast_to(stored(bias, "its bias").ravel(), [len(dense.weights)])
+            biases = broadcast_to(bias.stored("its bias").ravel(), [len(dense.weights)])
             return StageOp(product.source, [Dense(dense.weights, biases)], product.axes)
         case Tensor() | StageOp() if bias:
             return combine("add", as_tensor(product), bias)
@@ -119,7 +108,7 @@ def _scaled_matmul(
     return _matmul(a, b, None, scale, a_zero, b_zero)
 
 
-# The fifth operand of ConvInteger and MatMulInteger is the factor that `rewriting` finds after them.
+# The fifth operand of ConvInteger and MatMulInteger is the factor that `dequantisation` finds after them.
 QUANTISED: dict[str, Callable[..., OpResult]] = {
     "ConvInteger": _conv,
     "DequantizeLinear": dequantise,

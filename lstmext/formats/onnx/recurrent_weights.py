@@ -108,7 +108,7 @@ def _text(value: object) -> str:
 def _read_activations(
     attributes: Mapping[str, Any], usual: Mapping[str, str], directions: int
 ) -> list[dict[str, Activation]]:
-    """For each direction, by the cell's names for them."""
+    """Return each direction's activations, by the names that a Cell has for them."""
     names = [_text(name) for name in np.ravel(attributes.get("activations", []))]
     names = names or [*usual.values()] * directions
     if len(names) != (needed := len(usual) * directions):

@@ -31,7 +31,7 @@ def read(mapping: Mapping[str, Any], select: str | None, keeps_order: bool = Tru
         return bundle.from_arrays(mapping)
 
     tensors = {str(key): value for key, value in mapping.items()}
-    stated = tensors.get("batch_first")  # a whole module's own is a Setting, which stays with its cells
+    stated = tensors.get("batch_first")  # A whole module's own is a Setting, which stays with its cells.
     batch_first = None if isinstance(stated, Setting | None) else _layout(tensors.pop("batch_first"))
     keeps_order = keeps_order and list(tensors) != sorted(tensors)
     parts: Mapping[str, PartTensors] = group(reparametrised.merge(quantised.unpack(tensors)))
@@ -83,4 +83,4 @@ def _unplaced(parts: Mapping[str, PartTensors], keeps_order: bool) -> ModelError
     words = suggestion.outline(chain, wiring)
     notes = suggestion.notes(words, "flatten" in chain, wiring)
     reason = f"named weights don't say how their parts connect{unsupported}"
-    return selection.to_complete(reason, contents, spelt(words), _FROM_TORCH, notes)
+    return selection.SelectNeeded(reason, contents, spelt(words), _FROM_TORCH, notes)

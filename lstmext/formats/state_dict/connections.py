@@ -18,7 +18,7 @@ from lstmext.formats.state_dict.parts import (
 )
 from lstmext.ir.stages import IDENTITY
 
-_NUMBERED = re.compile(r"((?:.*?\.)??)\d+(?:\.|$)")  # as nn.Sequential names its layers
+_NUMBERED = re.compile(r"((?:.*?\.)??)\d+(?:\.|$)")  # An nn.Sequential names its layers so.
 
 
 def _by_number(name: str) -> list[str]:
@@ -26,7 +26,7 @@ def _by_number(name: str) -> list[str]:
 
 
 def numbered_before(first: str, second: str) -> bool:
-    """Whether their numbers in one nn.Sequential put them in this order."""
+    """Return whether their numbers in one nn.Sequential put them in this order."""
     one, other = _NUMBERED.match(first), _NUMBERED.match(second)
     return bool(one and other and one[1] == other[1] and _by_number(one[0]) < _by_number(other[0]))
 
@@ -51,35 +51,35 @@ class Wiring:
         self._places = {name: place for place, name in enumerate(self.names)}
 
     def precedes(self, first: str, second: str) -> bool:
-        """Whether the file shows that one comes before the other."""
+        """Return whether the file shows that one comes before the other."""
         return self._places[first] < self._places[second] if self.ordered else numbered_before(first, second)
 
     def between(self, first: str, second: str) -> list[str]:
-        """The layers that the file shows to lie between two."""
+        """Return the layers that the file shows to lie between two."""
         return self.names[self._places[first] + 1 : self._places[second]] if self.precedes(first, second) else []
 
     def is_known(self, name: str) -> bool:
-        """Whether select can name this module, which has no weights."""
+        """Return whether select can name this module, which has no weights."""
         return setting(self._parts[name], WEIGHTLESS).word is not None
 
     def is_table(self, name: str, chain: Sequence[str]) -> bool:
         return name == chain[0] and self.layers[name].kind == "matrix" and not self.layers[name].biased
 
     def sequential(self, name: str) -> list[str]:
-        """All the layers of the nn.Sequential that a whole module shows this one to be in."""
+        """Return all the layers of the nn.Sequential that a whole module shows this one to be in."""
         depth = setting(self._parts[name], SEQUENTIALS)
         prefix = "".join(f"{piece}." for piece in name.split(".")[:-depth]) if depth else None
         return [name] if prefix is None else [other for other in self.names if other.startswith(prefix)]
 
     def in_the_way(self, first: str, second: str) -> list[str]:
-        """The layers that an nn.Sequential is sure to run after one of these and before the other."""
+        """Return the layers that an nn.Sequential is sure to run after one of these and before the other."""
         before, after = self.sequential(first), self.sequential(second)
         if second in before:
             return self.between(first, second)
         return before[before.index(first) + 1 :] + after[: after.index(second)]
 
     def skipped(self, chain: Sequence[Word]) -> dict[str, str]:
-        """The layers that may lie between those of a chain, with their descriptions."""
+        """Return the layers that may lie between those of a chain, with their descriptions."""
         skipped: list[str] = []
         for (start, first), (end, second) in pairwise(pair for pair in enumerate(chain) if pair[1] in self._places):
             words, certain = list(chain[start + 1 : end]), self.in_the_way(first, second)
@@ -95,9 +95,10 @@ class Wiring:
     def _likely_between(self, first: str, second: str, are_adjacent: bool) -> list[str]:
         names = [name for name in self.between(first, second) if not self._only_embeds(name, self.layers[first])]
         if not self.ordered and not self.precedes(first, second):
-            names = self._norms(self.layers[second].inputs)  # a norm is likely to lie where it fits
+            names = self._norms(self.layers[second].inputs)  # A norm is likely to lie where it fits.
         are_dense = self.layers[first].biased and self.layers[second].kind == "matrix"
-        if are_dense and are_adjacent and second not in self.sequential(first):  # and so is a module's own activation
+        # A module's own activation is likely to lie there too.
+        if are_dense and are_adjacent and second not in self.sequential(first):
             names += [
                 name
                 for name in self.names
@@ -106,7 +107,7 @@ class Wiring:
         return names
 
     def _stands_for(self, word: Word, name: str) -> bool:
-        """Whether a word of select takes the place of a module without weights."""
+        """Return whether a word of select takes the place of a module without weights."""
         if word in self._parts or word not in BUILT_IN or not (module := setting(self._parts[name], WEIGHTLESS)):
             return False
         if module.word is None:
@@ -114,7 +115,7 @@ class Wiring:
         return bool(built_in(word, ()) == built_in(module.word, ()))
 
     def _only_embeds(self, name: str, earlier: PartKind) -> bool:
-        """Whether it fits as an LSTM's embedding and not after it, and so was merely made late."""
+        """Return whether it fits as an LSTM's embedding and not after it, and so was merely made late."""
         table = self.layers[name]
         fits = earlier.kind == "recurrent" and earlier.inputs == table.inputs != earlier.outputs
         return fits and table.kind == "matrix" and not table.biased
@@ -128,5 +129,5 @@ class Wiring:
 
 
 def _is_learned(name: str, parts: Mapping[str, PartTensors]) -> bool:
-    """Whether a tensor of no known kind belongs to a module, as a hand-written norm's gamma does."""
+    """Return whether a tensor of no known kind belongs to a module, as a hand-written norm's gamma does."""
     return "." in name and all(holds_floats(value) for value in parts[name].values() if not isinstance(value, Setting))

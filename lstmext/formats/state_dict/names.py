@@ -13,8 +13,8 @@ from lstmext.ir.fields import check_choice, check_number
 from lstmext.ir.stages import Activation, Cell, CellKind, Embedding, LayerNorm, Recurrent, Scale
 
 NAME = re.compile(r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(?P<layer>0|[1-9]\d*)(?P<reverse>_reverse)?)?")
-EPSILON = 1e-5  # the default of both norms
-_KINDS: dict[float, CellKind] = {4: "lstm", 3: "gru", 1: "rnn"}  # by the number of gates
+EPSILON = 1e-5  # Both norms have this default.
+_KINDS: dict[float, CellKind] = {4: "lstm", 3: "gru", 1: "rnn"}  # The key is the number of gates.
 
 
 def read_layers(tensors: Tensors) -> list[Recurrent]:

@@ -10,32 +10,32 @@ from lstmext.formats.common.selection import Word
 from lstmext.formats.state_dict import names
 from lstmext.ir.stages import Dense, Recurrent, Stage
 
-ROOT = "."  # the name of the part whose keys have no prefix
+ROOT = "."  # This names the part whose keys have no prefix.
 NORMS = ("BatchNorm", "LayerNorm")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # The keys of the settings that only a whole module records.
 WEIGHTLESS = "(weightless)"
-SEQUENTIALS = "(sequentials)"  # how many of the modules straight around it are an nn.Sequential
-IS_DENSE = "(dense)"  # a matrix without a bias is no embedding
+SEQUENTIALS = "(sequentials)"  # So many of the modules straight around it are an nn.Sequential.
+IS_DENSE = "(dense)"  # This says that a matrix without a bias is no embedding.
 
-PartTensors = dict[str, Any]  # tensors by their last dotted name; a lone tensor's is ""
+PartTensors = dict[str, Any]  # Tensors go by their last dotted name, and a lone one by "".
 
 
 class Weightless(NamedTuple):
-    kind: str  # its class
-    word: Word | None  # what it does, if that is known
-    needs_vector: bool = False  # it works along axis 1, which holds the features only after the steps are pooled
+    kind: str  # This is its class.
+    word: Word | None  # This is what it does, if that is known.
+    needs_vector: bool = False  # It works along axis 1, which holds the features only after the steps are pooled.
 
 
 class PartKind(NamedTuple):
     """What a part is, as far as its names and shapes tell."""
 
-    kind: str  # recurrent, one of NORMS, matrix, tensor, weightless, or the name of something that is not supported
+    kind: str  # It is recurrent, one of NORMS, matrix, tensor or weightless, or else names something unsupported.
     description: str
     inputs: int = 0
     outputs: int = 0
     biased: bool = False
-    lone: bool = False  # a matrix that is not called weight
+    lone: bool = False  # It is a matrix that is not called weight.
 
     @property
     def unsupported(self) -> bool:
@@ -60,7 +60,7 @@ def setting(part: PartTensors, key: str) -> Any:
 
 
 def with_settings(word: Word, part: PartTensors) -> PartTensors:
-    """The part, with what select says of it in the words of PyTorch's constructors."""
+    """Give a part the settings that select has for it, in the words of PyTorch's constructors."""
     layer, keys = describe(part) if word.settings else None, list[str]()
     if layer and layer.kind == "recurrent":
         keys = ["batch_first", *["nonlinearity"] * ("RNN" in layer.description)]
@@ -87,7 +87,7 @@ def group(mapping: Mapping[str, Any]) -> dict[str, PartTensors]:
 
 
 def prefix_of(name: str, part: PartTensors) -> str:
-    """What comes before its tensors' short names in their keys."""
+    """Return what comes before its tensors' short names in their keys."""
     return "" if name == ROOT else name + "." * ("" not in part)
 
 

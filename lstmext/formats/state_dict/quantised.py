@@ -10,8 +10,8 @@ from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.formats.common.named_tensors import Setting, Unread
 
-PACKED = ("param", "_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_weight_hh")  # attributes
-UNSETTLED = "layers_or_directions"  # marks a recurrent module whose two cells may be either
+PACKED = ("param", "_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_weight_hh")
+UNSETTLED = "layers_or_directions"  # This marks a recurrent module whose two cells may be either.
 
 _KEY = re.compile(
     r"(?P<owner>(?:.*?\.)??)(?:_all_weight_values\.(?P<cell>\d+)\.param|_packed_weight(?P<side>_ih|_hh)"
@@ -111,6 +111,6 @@ def _numbered(cells: Sequence[Mapping[str, Any]], bidirectional: bool) -> dict[s
 
 
 def settled(part: Mapping[str, Any], reading: str) -> dict[str, Any]:
-    """A part that is UNSETTLED, as two "layers" or as two "directions"."""
+    """Read a part that is UNSETTLED as two "layers" or as two "directions"."""
     second = "_l0_reverse" if reading == "directions" else "_l1"
     return {name.replace("_l1", second): value for name, value in part.items() if name != UNSETTLED}

@@ -46,7 +46,7 @@ def _joined(key: str, partner: str, mapping: Mapping[str, Any], join: Callable[[
     """A fault matters only if the weight is selected."""
     try:
         main, other = (_array(name, mapping[name]) for name in (key, partner))
-        with np.errstate(all="ignore"):  # what is not finite is refused later, with its place
+        with np.errstate(all="ignore"):  # What is not finite is refused later, with its place.
             return join(main.astype(np.float64), other).astype(np.result_type(main, np.float32))
     except ModelError as error:
         return Unread(f"it is made of {key} and {partner}, and {error}")
@@ -68,7 +68,7 @@ def _pruned(weights: Array, mask: Array) -> Array:
 
 
 def _normed(direction: Array, size: Array) -> Array:
-    """g * v / |v|. One axis of g at most is v's own; a scalar g has none."""
+    """Return g * v / |v|. At most one axis of g is v's own, and a scalar g has none."""
     shape = size.shape or (1,) * direction.ndim
     kept = [axis for axis, length in enumerate(shape) if length != 1]
     if len(shape) != direction.ndim or len(kept) > 1 or any(shape[axis] != direction.shape[axis] for axis in kept):

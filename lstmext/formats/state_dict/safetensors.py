@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16
+import ml_dtypes  # noqa: F401  # It teaches NumPy bfloat16.
 from safetensors import safe_open
 
 from lstmext.formats import state_dict
@@ -24,8 +24,8 @@ def read(path: Path, select: str | None) -> Spec:
             return {name: _tensor(file, name) for name in file.offset_keys()}
 
     tensors = shards.read_all(path, read_one)
-    tied = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors}  # as save_model records them
-    return state_dict.read({**tied, **tensors}, select, keeps_order=False)  # the format sorts by type and name
+    tied = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors}  # save_model records these.
+    return state_dict.read({**tied, **tensors}, select, keeps_order=False)  # The format sorts by type and name.
 
 
 def _tensor(file: Any, name: str) -> Any:

@@ -23,13 +23,13 @@ from lstmext.ir.fields import check_choice
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Stage
 
-READINGS = ("layers", "directions")  # of a quantised module's two cells, as in select="lstm:layers"
+READINGS = ("layers", "directions")  # A quantised module's two cells are either, as in select="lstm:layers".
 _POOLINGS = {"last", "final", "mean", "max", "flatten"}
-_MOST_UNSETTLED = 4  # whose readings are all tried
+_MOST_UNSETTLED = 4  # Every reading is tried for up to so many such modules.
 
 
 def resolve(words: Sequence[Word], parts: Mapping[str, PartTensors]) -> tuple[list[Word], Mapping[str, PartTensors]]:
-    """The parts' own names, and the parts with the readings that the words or the chain's widths settle."""
+    """Return the parts' own names, and the parts with the readings that the words or the chain's widths settle."""
     names, readings = list[Word](), {}
     for word in words:
         prefix, _, reading = word.rpartition(":")
@@ -66,7 +66,7 @@ def likely_readings(parts: Mapping[str, PartTensors]) -> dict[str, str]:
 
 
 def _find(name: str, parts: Mapping[str, PartTensors]) -> list[str]:
-    """The parts at or below a prefix, or else the name itself. Only those of an nn.Sequential may be several."""
+    """Return the parts at or below a prefix, or else the name itself. Only those of an nn.Sequential may be several."""
     below = [part for part in parts if part == name or part.startswith(name + ".")]
     if below and all(
         0 < part.count(".") - name.count(".") <= (setting(parts[part], SEQUENTIALS) or 0) for part in below

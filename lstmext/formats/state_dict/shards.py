@@ -34,9 +34,9 @@ def read_all(path: Path, read_one: Callable[[Path], Mapping[str, Any]]) -> Mappi
 
 
 def _indexed(path: Path) -> list[str]:
-    """The files of the index beside this one that lists it, as Hugging Face's libraries write one."""
+    """Return the files in an index beside this one that lists it, as Hugging Face's libraries write one."""
     for index in sorted(path.parent.glob("*.index*.json")):
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # then it is no such index
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # It is no such index.
             names = {Path(name).name for name in json_text.read(index, ModelError)["weight_map"].values()}
             if path.name in names:
                 return sorted(names)

@@ -10,7 +10,7 @@ from lstmext.formats.state_dict.connections import Wiring, numbered_before
 from lstmext.formats.state_dict.parts import NORMS
 
 MOST_LSTMS_TRIED = 16
-MOST_LAYERS = 128  # on either side of the first cell
+MOST_LAYERS = 128  # A chain has at most so many on either side of the first cell.
 _EMBEDDING = re.compile(r"emb|lookup|lut\b", re.IGNORECASE)
 _ATTENTION = re.compile(
     r"att(?:n|en)|(?<![a-z])(?:att|mha|query|key|value|[qkv]_?(?:proj|linear|lin)|(?:w|fc|linear)_?[qkv])(?![a-z])",
@@ -29,10 +29,10 @@ _POOLINGS = {
 
 
 def chains(wiring: Wiring) -> Iterator[list[str]]:
-    """Those that are worth trying, the fullest first. Each has only layers with weights, and maybe a flatten."""
+    """Yield the chains worth trying, the fullest first. Each has only layers with weights, and maybe a flatten."""
     layers = wiring.layers
     lstms = [name for name in wiring.names if layers[name].kind == "recurrent"]
-    if not wiring.ordered:  # start from one that no other can feed
+    if not wiring.ordered:  # Start from one that no other can feed.
         given = {layers[name].outputs for name in lstms}
         lstms.sort(key=lambda name: layers[name].inputs in given)
     for lstm in lstms[:MOST_LSTMS_TRIED]:
@@ -45,7 +45,7 @@ def chains(wiring: Wiring) -> Iterator[list[str]]:
 
 
 def outline(chain: Sequence[str], wiring: Wiring) -> list[str]:
-    """The chain with the modules that are known to lie between its layers, and a placeholder for what is not known."""
+    """Add the modules that are known to lie between a chain's layers, and a placeholder for what is not known."""
     names = [name for name in chain if name != "flatten"]
     top = max(place for place, name in enumerate(names) if wiring.layers[name].kind == "recurrent")
     words = _weightless(wiring.sequential(names[0])[: wiring.sequential(names[0]).index(names[0])], wiring) + names[:1]
@@ -64,13 +64,13 @@ def outline(chain: Sequence[str], wiring: Wiring) -> list[str]:
 
 
 def _weightless(names: Sequence[str], wiring: Wiring) -> list[str]:
-    """Those at the start that have no weights. One whose function is not known gives a placeholder."""
+    """Return the first names that have no weights. One whose function is not known gives a placeholder."""
     found = takewhile(lambda name: wiring.layers[name].kind == "weightless", names)
     return [name if wiring.is_known(name) else ACTIVATION for name in found]
 
 
 def notes(words: Sequence[str], flattens: bool, wiring: Wiring) -> list[str]:
-    """How to complete an outline, in the terms of the model's own code."""
+    """Say how to complete an outline, in the terms of the model's own code."""
     lines = []
     if POOLING in words:
         lines.append(f"Replace {POOLING} by what forward takes from y, (h_n, c_n) = lstm(x):")
@@ -110,18 +110,18 @@ class _Walk:
         self._usable = [name for name in wiring.names if self._is_usable(name) and not f"{name}.".startswith(rivals)]
 
     def _is_rival(self, name: str) -> bool:
-        """A cell that takes the same input as the first, unless they are numbered as a stack is."""
+        """Return whether a cell takes the same input as the first, and is not numbered as the next of a stack."""
         layer, first = self._layers[name], self._layers[self._first]
         stacked = re.sub(r"\d+", "", name) == re.sub(r"\d+", "", self._first) and layer.inputs == first.outputs
         return name != self._first and (layer.kind, layer.inputs) == ("recurrent", first.inputs) and not stacked
 
     def _module_of(self, name: str) -> str:
-        """The largest module around a layer that does not hold the first cell."""
+        """Return the largest module around a layer that does not hold the first cell."""
         return ".".join(name.split(".")[: self._kinship(name, self._first) + 1]) + "."
 
     @staticmethod
     def _kinship(name: str, other: str) -> int:
-        """How many of their outer modules they share."""
+        """Count the outer modules that two layers share."""
         pairs = zip(name.split("."), other.split("."), strict=False)
         return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
@@ -132,14 +132,14 @@ class _Walk:
         return layer.kind == "recurrent" or (layer.kind in NORMS and not self._is_branch(name))
 
     def _is_branch(self, name: str) -> bool:
-        """Whether it belongs to attention or to a loss. A module that holds the cells too may have any name."""
+        """Return whether it belongs to attention or to a loss. A module that holds the cells too may have any name."""
         own = name.split(".")[self._kinship(name, self._first) :]
         is_multihead = f"{name.rpartition('.')[0]}.in_proj_weight" in self._layers
         is_additive = self._has_scorer and bool(_PROJECTION.fullmatch(own[-1] if own else ""))
         return is_multihead or is_additive or any(_ATTENTION.search(piece) or _LOSS.search(piece) for piece in own)
 
     def _blocked(self, earlier: str, later: str) -> bool:
-        """Whether something that can't be run lies between two layers."""
+        """Return whether something that can't be run lies between two layers."""
         between = (self._layers[name] for name in self._wiring.between(earlier, later))
         return any(layer.unsupported for layer in between)
 
@@ -185,7 +185,7 @@ class _Walk:
         return layer.kind == "matrix" and in_order and not could_lead
 
     def _nearest(self, names: Sequence[str], top: str) -> list[str]:
-        """The likeliest to come after `top`, if there is any."""
+        """Return the layer that is likeliest to come after `top`, if there is any."""
 
         def distance(name: str) -> tuple[int, ...]:
             layer, follows = self._layers[name], self._wiring.precedes(top, name)
@@ -196,7 +196,7 @@ class _Walk:
 
         ranked = sorted(names, key=distance)
         width = self._layers[top].outputs
-        if ranked and self._layers[ranked[0]].outputs != width:  # it is the last chance for one that keeps the width
+        if ranked and self._layers[ranked[0]].outputs != width:  # It is the last chance for one that keeps the width.
             keeping = [name for name in ranked if self._layers[name].inputs == self._layers[name].outputs == width]
             ranked = [name for name in keeping if not numbered_before(ranked[0], name)] or ranked
         return ranked[:1]
@@ -225,7 +225,7 @@ class _Walk:
         if layer.kind == "recurrent" or (layer.kind in NORMS and self._layers[bottom].kind in NORMS):
             return False
         if layer.kind in NORMS and any(self._wiring.precedes(other, name) for other in self._unsupported):
-            return False  # it belongs to a front end that can't be run
+            return False  # It belongs to a front end that can't be run.
         # One that the cells could feed is likelier to be another head, even if it was made first.
         cells = self._layers[self._first].outputs
         could_be_head = layer.inputs != layer.outputs and layer.inputs % cells == 0 and layer.outputs < cells

@@ -11,11 +11,11 @@ from lstmext.formats.state_dict.parts import ROOT, PartTensors, is_lstm_name, pr
 
 _LORA = re.compile(r"(?:^|[._])lora_(?:embedding_)?(?:a|b|up|down)(?![a-z])", re.IGNORECASE)
 _ENDING = re.compile(r"(.+?)[._](?:scales?|scale_inv|zero_points?|absmax|SCB|mask|orig|[guv])")
-_WRAPPED = re.compile(r"(?:^|\.)(?:base_layer|original_layer|linear)$")  # where adapters keep the layer that they wrap
+_WRAPPED = re.compile(r"(?:^|\.)(?:base_layer|original_layer|linear)$")  # Adapters keep the layer that they wrap here.
 
 
 def is_piece(key: str) -> bool:
-    """Whether a tensor, or a part, is by its name only a piece of a weight."""
+    """Return whether a tensor, or a part, is by its name only a piece of a weight."""
     whole = match[1].rpartition(".")[2] if (match := _ENDING.fullmatch(key)) else ""
     of_a_weight = whole.endswith(("weight", "bias")) or is_lstm_name(whole)
     return of_a_weight or is_adapter(key) or "parametrizations" in key.split(".")
@@ -39,7 +39,7 @@ def check_whole(name: str, parts: Mapping[str, PartTensors]) -> None:
 
 
 def _beside(name: str, parts: Mapping[str, PartTensors]) -> list[str]:
-    """The other parts that belong to this one's weights."""
+    """Return the other parts that belong to this one's weights."""
     part = parts[name]
     keys = {prefix_of(name, part) + short for short in part}
     stems = tuple(key + joint for key in keys for joint in "._" if "" not in part)
@@ -59,7 +59,7 @@ def _beside(name: str, parts: Mapping[str, PartTensors]) -> list[str]:
         return other.startswith((*stems, prefix_of(name, part) + "parametrizations."))
 
     found = [other for other in parts if other != name and belongs(other)]
-    if "" in part:  # a lone matrix, such as fc.kernel or fc_weight
+    if "" in part:  # It is a lone matrix, such as fc.kernel or fc_weight.
         parent = name.rpartition(".")[0] or ROOT
         found += [prefix_of(parent, parts[parent]) + "bias"] if list(parts.get(parent, ())) == ["bias"] else []
         biases = (re.sub(r"(?:weights?|kernel)(?=[^.]*$)", "bias", name), f"{name}_bias")

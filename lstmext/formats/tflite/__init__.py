@@ -12,7 +12,7 @@ from lstmext.formats.tflite.file import File
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Activation
 
-_WORDS = selection.BUILT_IN | {"leaky_relu": Activation("leaky_relu", 0.2)}  # TensorFlow's slope
+_WORDS = selection.BUILT_IN | {"leaky_relu": Activation("leaky_relu", 0.2)}  # That is TensorFlow's slope.
 
 
 def read(path: Path, select: str | None, constants: Constants) -> Spec:

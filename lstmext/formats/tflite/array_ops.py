@@ -13,19 +13,7 @@ from lstmext.formats.tflite.math_ops import fused
 from lstmext.formats.tflite.tensors import vector
 from lstmext.formats.trace.ops import array, conv, deferred, elementwise
 from lstmext.formats.trace.ops.deferred import OpResult
-from lstmext.formats.trace.tensors import (
-    Operand,
-    Tensor,
-    constant,
-    ints,
-    is_constant,
-    known,
-    one_int,
-    shape_of,
-    squeeze,
-    transpose,
-    unsqueeze,
-)
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, is_constant, known, shape_of
 
 
 def _strided_slice(o: Any, x: Tensor, begins: Operand, ends: Operand, strides: Operand) -> Tensor:
@@ -37,14 +25,14 @@ def _strided_slice(o: Any, x: Tensor, begins: Operand, ends: Operand, strides: O
 
 def _reshape(options: Any, x: Tensor, shape: Operand | None = None) -> Tensor:
     """The shape in the options counts unless the operand is a vector."""
-    in_options = shape is None or (isinstance(shape, Tensor) and shape.ndim != 1)
-    return array.reshape(x, vector(options, "NewShape") if in_options else ints(shape))
+    in_options = isinstance(shape, Tensor) and shape.ndim != 1
+    return array.reshape(x, vector(options, "NewShape") if not shape or in_options else shape.ints())
 
 
 def _gather(options: Any, x: Tensor, indices: Operand) -> OpResult:
     if options and options.BatchDims():
         raise ModelError("its batch_dims is not supported")
-    if is_constant(indices) and min(ints(indices), default=0) < 0:
+    if is_constant(indices) and min(indices.ints(), default=0) < 0:
         raise ModelError("it has a negative index, which TFLite does not count from the end")
     return deferred.gather(x, indices, options.Axis() if options else 0)
 
@@ -56,9 +44,9 @@ def _unpack(options: Any, x: Tensor) -> list[Tensor]:
 
 
 def _phases(change: Callable[..., Tensor], _: Any, x: Operand, blocks: Operand, amounts: Operand) -> Tensor:
-    """The two ends of a dilated convolution."""
-    ends = ints(amounts)
-    settings = zipped(ints(blocks), ends[::2], ends[1::2])
+    """Read either end of a dilated convolution."""
+    ends = amounts.ints()
+    settings = zipped(blocks.ints(), ends[::2], ends[1::2])
     used = [(axis, *setting) for axis, setting in enumerate(settings, 1) if setting != (1, 0, 0)]
     if len(used) != 1 or used[0][1] < 1:
         raise ModelError("it is understood only around a convolution that is dilated along one axis")
@@ -68,21 +56,21 @@ def _phases(change: Callable[..., Tensor], _: Any, x: Operand, blocks: Operand, 
 ARRAY_OPS: dict[str, Callable[..., OpResult]] = {
     "CAST": lambda dtype, x: elementwise.cast(x, dtype),
     "CONCATENATION": lambda o, *parts: fused(o, array.concatenate(parts, o.Axis())),
-    "DEQUANTIZE": lambda _, x: x,  # integers are read with their scales
+    "DEQUANTIZE": lambda _, x: x,  # Integers are read with their scales.
     "EMBEDDING_LOOKUP": _gather,
-    "EXPAND_DIMS": lambda _, x, axis: unsqueeze(x, ints(axis)),
+    "EXPAND_DIMS": lambda _, x, axis: x.unsqueeze(axis.ints()),
     "GATHER": _gather,
     "GATHER_ND": lambda _, x, indices: deferred.gather_nd(x, indices),
     "PACK": lambda o, *parts: array.stack(parts, o.Axis()),
     "QUANTIZE": lambda _, x: x,
     "RESHAPE": _reshape,
-    "REVERSE_V2": lambda _, x, axes: array.flip(x, ints(axes)),
+    "REVERSE_V2": lambda _, x, axes: array.flip(x, axes.ints()),
     "SLICE": lambda _, x, begins, sizes: array.slice_by_size(x, begins, sizes),
-    "SPLIT": lambda o, x, axis: array.split_evenly(x, one_int(axis), o.NumSplits()),
-    "SPLIT_V": lambda _, x, sizes, axis: array.split(x, one_int(axis), ints(sizes)),
-    "SQUEEZE": lambda o, x: squeeze(x, vector(o, "SqueezeDims") or None),
+    "SPLIT": lambda o, x, axis: array.split_evenly(x, axis.one_int(), o.NumSplits()),
+    "SPLIT_V": lambda _, x, sizes, axis: array.split(x, axis.one_int(), sizes.ints()),
+    "SQUEEZE": lambda o, x: x.squeeze(vector(o, "SqueezeDims") or None),
     "STRIDED_SLICE": _strided_slice,
-    "TRANSPOSE": lambda _, x, order: transpose(x, ints(order)),
+    "TRANSPOSE": lambda _, x, order: x.transpose(order.ints()),
     "UNPACK": _unpack,
 }
 CONSTANT_OPS: dict[str, Callable[..., OpResult]] = {

@@ -10,7 +10,7 @@ from lstmext.formats.graph import lists
 from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.trace.ops import array
 from lstmext.formats.trace.ops.deferred import LoopOp, OpResult, RunGraph
-from lstmext.formats.trace.tensors import Operand, one_int
+from lstmext.formats.trace.tensors import Operand
 
 
 def while_loop(condition: Graph, body: Graph, *initial: Operand) -> LoopOp:
@@ -34,7 +34,7 @@ def without_variables(graph: Graph, setup: Graph | None, handles: Mapping[GraphN
     setters = [node for node in setup.nodes if node.op == "ASSIGN_VARIABLE"]
     first = {_variable(node, starts): setup.constants.get(node.inputs[-1]) for node in setters}
     latest: dict[str, str] = {}
-    nodes, needed = [], set(graph.needed())  # a dropout's seed is not
+    nodes, needed = [], set(graph.needed())  # A dropout's seed is not needed.
     for node in graph.nodes:
         if node.op == "ASSIGN_VARIABLE":
             latest[_variable(node, variables)] = node.inputs[-1]
@@ -63,12 +63,12 @@ def _variable(node: GraphNode, variables: Mapping[str, str]) -> str:
 
 LISTS: dict[str, Callable[..., OpResult]] = {
     "CUSTOM FlexTensorListFromTensor": lambda _, x, shape: x,
-    "CUSTOM FlexTensorListGetItem": lambda _, items, index, shape: array.index_axis(items, 0, one_int(index)),
+    "CUSTOM FlexTensorListGetItem": lambda _, items, index, shape: array.index_axis(items, 0, index.one_int()),
     "CUSTOM FlexTensorListStack": lambda _, items, shape: items,
     "READ_VARIABLE": lambda _, x: x,
 }
 FILLING: dict[str, Callable[..., OpResult]] = {
-    "CUSTOM FlexTensorListReserve": lambda _, shape, count: lists.reserved(one_int(count)),
-    "CUSTOM FlexTensorListSetItem": lambda _, items, index, item: lists.with_item(items, one_int(index), item),
+    "CUSTOM FlexTensorListReserve": lambda _, shape, count: lists.reserved(count.one_int()),
+    "CUSTOM FlexTensorListSetItem": lambda _, items, index, item: lists.with_item(items, index.one_int(), item),
     "DYNAMIC_UPDATE_SLICE": lambda _, items, rows, starts: lists.with_rows_replaced(items, rows, starts),
 }

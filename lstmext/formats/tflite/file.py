@@ -12,6 +12,7 @@ import tflite
 
 from lstmext import limits
 from lstmext.errors import ModelError, zipped
+from lstmext.formats import operators
 from lstmext.formats.graph.model import Graph, GraphNode, NodeKind, checked_call
 from lstmext.formats.tflite.array_ops import ARRAY_OPS, CONSTANT_OPS
 from lstmext.formats.tflite.control_flow import FILLING, LISTS, while_loop, without_variables
@@ -32,6 +33,7 @@ from lstmext.formats.trace.tensors import Operand
 
 _OPERATOR_NAMES, _OPTION_NAMES = names_in(tflite.BuiltinOperator), names_in(tflite.BuiltinOptions)
 _OPERATORS = RECURRENT | ARRAY_OPS | CONSTANT_OPS | MATH_OPS | LISTS | FILLING
+_WITHOUT_OPTIONS = operators.named_in("tflite")
 _PRODUCTS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "BATCH_MATMUL")
 _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(ARRAY_OPS, "move"),
@@ -51,8 +53,8 @@ class File:
             raise ModelError("the file does not start as a TFLite model does")
         self._data, self._model = data, tflite.Model.GetRootAs(data, 0)
         self._graphs: dict[int, Graph] = {}
-        self._variables: dict[GraphNode, str] = {}  # that each VAR_HANDLE stands for
-        self._setup: int | None = None  # the subgraph that gives the variables their first values
+        self._variables: dict[GraphNode, str] = {}  # Each VAR_HANDLE stands for one.
+        self._setup: int | None = None  # This subgraph gives the variables their first values.
         self._dequantised = False
 
     def main_graph(self) -> Graph:
@@ -63,7 +65,7 @@ class File:
 
     def _graph(self, index: int) -> Graph:
         if index not in self._graphs:
-            self._graphs[index] = graph = Graph()  # a loop that names its own graph finds this one
+            self._graphs[index] = graph = Graph()  # A loop that names its own graph finds this one.
             self._fill(graph, self._subgraph(index))
         return self._graphs[index]
 
@@ -109,24 +111,25 @@ class File:
         if op == "CUSTOM":
             op = f"CUSTOM {bytes(code.CustomCode() or b'').decode(errors='replace')}"
         if op in ("EMBEDDING_LOOKUP", "SPLIT"):
-            inputs = inputs[::-1]  # the tensor first, as in other moves
+            inputs = inputs[::-1]  # The tensor comes first, as in other moves.
         if op == "WHILE":
             return self._loop(_Options(operator), inputs, outputs)
-        function = _OPERATORS.get(op)
+        function = _OPERATORS.get(op) or _WITHOUT_OPTIONS.get(op)
 
-        @cache  # a node is described at each trace, and at each turn of a loop
+        @cache  # A node is described again in each trace, and in each iteration of a loop.
         def checked_options() -> Any:
             if not outputs:
                 raise ModelError("it has no output")
             result = tensors[outputs[0]]
             if op not in LISTS | FILLING:
                 check_integers(op, op in ARRAY_OPS, [tensors[name] for name in inputs if name], result)
-            return type_of(result) if op == "CAST" else _Options(operator)  # a cast's may be left out
+            return type_of(result) if op == "CAST" else _Options(operator)  # A cast may have no options.
 
         def describe(*operands: Operand | None) -> OpResult:
             if function is None:
                 raise ModelError("this operator is not supported")
-            return checked_call(function, (checked_options(), *operands), {})
+            options = checked_options()
+            return checked_call(function, operands if op in _WITHOUT_OPTIONS else (options, *operands), {})
 
         name, kind = outputs[0] if outputs else op, _KINDS.get(op, "other")
         node = GraphNode(name, op, inputs, outputs, describe, kind, bool(function))

@@ -14,10 +14,10 @@ from lstmext.errors import ModelError
 from lstmext.formats.common import arm
 from lstmext.formats.common.named_tensors import Tensors
 from lstmext.formats.tflite.tensors import names_in
-from lstmext.formats.trace.ops import array, conv, elementwise, logic, matmul, norm, reduction
-from lstmext.formats.trace.ops.deferred import OpResult, RecurrentOp, StageOp, arithmetic, followed_by, negated
+from lstmext.formats.trace.ops import array, conv, logic, matmul, norm, reduction
+from lstmext.formats.trace.ops.deferred import OpResult, RecurrentOp, StageOp, arithmetic, followed_by
 from lstmext.formats.trace.ops.elementwise import combine
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold, ints, known, stored, transpose, unsqueeze
+from lstmext.formats.trace.tensors import Operand, Tensor, known
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import IDENTITY, Activation, Cell, Dense, Operation, Recurrent, Scale, Softmax, Stage, Window
 from lstmext.ir.stages.windows import Padding
@@ -41,7 +41,7 @@ def fused(options: Any, result: OpResult) -> OpResult:
 
 def _cell(options: Any, weights: Sequence[Operand | None], norm_weights: Sequence[Operand | None] = ()) -> Cell:
     operands = [*zip(arm.WEIGHTS, weights, strict=True), *zip(arm.NORM_WEIGHTS, norm_weights, strict=False)]
-    values: dict[str, Any] = {name: stored(value, name) for name, value in operands if value}
+    values: dict[str, Any] = {name: value.stored(name) for name, value in operands if value}
     values |= {
         "activation": _activation_name(options),
         "cell_clip": options.CellClip(),
@@ -77,7 +77,7 @@ def _rnn(options: Any, x: Operand, inputs: Operand, recurrent: Operand, bias: Op
     activations = arm.ACTIVATIONS | {"none": IDENTITY}
     if (name := _activation_name(options)) not in activations:
         raise ModelError(f"its activation {name} is not supported")
-    arrays = (stored(part, "its weights") for part in (inputs, recurrent, bias))
+    arrays = (part.stored("its weights") for part in (inputs, recurrent, bias))
     cell = Cell(next(arrays), next(arrays), next(arrays), kind="rnn", candidate_activation=activations[name])
     cell.check()
     layout: Any = "time-major" if options.TimeMajor() else "batch-first"
@@ -90,15 +90,15 @@ def _fully_connected(options: Any, x: Operand, matrix: Operand, bias: Operand | 
     is_stored = not (isinstance(matrix, Tensor) and matrix.is_data)
     if isinstance(x, Tensor) and not (options and options.KeepNumDims()):
         x = array.reshape(x, [-1, known(matrix).shape[-1]])
-    if not is_stored:  # the converter writes a product of data so, for a batch of one
+    if not is_stored:  # The converter writes a product of data in this way, for a batch of one.
         return fused(options, combine("add", matmul.einsum("...j,kj->...k", [x, matrix]), bias or 0))
-    weights = weight("its weights", stored(matrix, "its weights"), ("outputs", "inputs"))
-    return fused(options, StageOp(x, [Dense(weights, stored(bias, "its bias") if bias else None)], [-1]))
+    weights = weight("its weights", matrix.stored("its weights"), ("outputs", "inputs"))
+    return fused(options, StageOp(x, [Dense(weights, bias.stored("its bias") if bias else None)], [-1]))
 
 
 def _batch_matmul(options: Any, a: Operand, b: Operand) -> OpResult:
     def adjoint(x: Tensor) -> Tensor:
-        return transpose(x, [*range(x.ndim - 2), -1, -2])
+        return x.transpose([*range(x.ndim - 2), -1, -2])
 
     flags = (options.AdjX(), options.AdjY()) if options else (False, False)
     return matmul.matmul(*(adjoint(known(x)) if flag else x for x, flag in zip((a, b), flags, strict=True)))
@@ -111,11 +111,11 @@ def _windows(options: Any, sizes: Sequence[int], dilations: Sequence[int] = (1, 
 
 
 def _conv(depthwise: bool, options: Any, x: Operand, kernel: Operand, bias: Operand | None = None) -> OpResult:
-    weights = weight("its weights", stored(kernel, "its weights"), ("outputs", "height", "width", "channels"))
+    weights = weight("its weights", kernel.stored("its weights"), ("outputs", "height", "width", "channels"))
     weights = weights.swapaxes(0, 3) if depthwise else weights
     groups = known(x).shape[-1] // weights.shape[3] if depthwise or isinstance(x, Tensor) else 1
     sliding = _windows(options, weights.shape[1:3], (options.DilationHFactor(), options.DilationWFactor()))
-    return fused(options, conv.convolution(x, weights, stored(bias, "its bias") if bias else None, groups, 3, sliding))
+    return fused(options, conv.convolution(x, weights, bias.stored("its bias") if bias else None, groups, 3, sliding))
 
 
 def _pool(operation: Literal["mean", "max"], options: Any, x: Operand) -> OpResult:
@@ -137,13 +137,13 @@ def _softmax(options: Any, x: Operand) -> StageOp:
 
 
 def _reduce(operation: reduction.Reducer, options: Any, x: Operand, axes: Operand) -> Tensor:
-    return reduction.reduce(operation, x, ints(axes), bool(options and options.KeepDims()))
+    return reduction.reduce(operation, x, axes.ints(), bool(options and options.KeepDims()))
 
 
 def _select(options: Any, condition: Operand, a: Operand, b: Operand) -> Tensor:
     """In the first SELECT, a vector of conditions is one for each row."""
     if known(condition).ndim == 1 < known(a).ndim:
-        condition = unsqueeze(known(condition), range(1, known(a).ndim))
+        condition = known(condition).unsqueeze(range(1, known(a).ndim))
     return logic.where(condition, a, b)
 
 
@@ -155,7 +155,6 @@ RECURRENT: dict[str, Callable[..., OpResult]] = {
 }
 MATH_OPS: dict[str, Callable[..., OpResult]] = {
     **{name.upper(): partial(_stage, activation) for name, activation in arm.ACTIVATIONS.items()},
-    **{op: partial(_stage, Activation(op.lower())) for op in ("ABS", "EXP", "LOG", "SQRT", "SQUARE")},
     "ADD": partial(_arithmetic, "add"),
     "ADD_N": lambda _, *parts: reduce(partial(combine, "add"), parts),
     "AVERAGE_POOL_2D": partial(_pool, "mean"),
@@ -164,21 +163,10 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
     "DEPTHWISE_CONV_2D": partial(_conv, True),
     "DIV": partial(_arithmetic, "divide"),
     "ELU": partial(_stage, Activation("elu", 1.0)),
-    "EQUAL": lambda _, a, b: elementwise.equal(a, b),
-    "FLOOR_DIV": lambda _, a, b: fold(np.floor_divide, a, b),
-    "FLOOR_MOD": lambda _, a, b: fold(np.mod, a, b),
     "FULLY_CONNECTED": _fully_connected,
     "GELU": lambda o, x: StageOp(x, [Activation("gelu_tanh" if o and o.Approximate() else "gelu")]),
-    "GREATER": lambda _, a, b: logic.compare("greater", a, b),
-    "GREATER_EQUAL": lambda _, a, b: logic.compare("greater_equal", a, b),
-    "HARD_SWISH": lambda _, x: elementwise.hard_swish(x),
     "L2_NORMALIZATION": lambda o, x: fused(o, norm.unit_norm(x, [-1], 2, 1e-6)),
     "LEAKY_RELU": lambda o, x: StageOp(x, [Activation("leaky_relu", o.Alpha())]),
-    "LESS": lambda _, a, b: logic.compare("less", a, b),
-    "LESS_EQUAL": lambda _, a, b: logic.compare("less_equal", a, b),
-    "LOGICAL_AND": lambda _, a, b: combine("minimum", a, b),
-    "LOGICAL_NOT": lambda _, x: elementwise.logical_not(x),
-    "LOGICAL_OR": lambda _, a, b: combine("maximum", a, b),
     "LOGISTIC": partial(_stage, Activation("sigmoid")),
     "LOG_SOFTMAX": partial(_stage, Softmax(logarithm=True)),
     "MAXIMUM": lambda _, a, b: arithmetic("maximum", a, b),
@@ -186,21 +174,14 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
     "MEAN": partial(_reduce, "mean"),
     "MINIMUM": lambda _, a, b: arithmetic("minimum", a, b),
     "MUL": partial(_arithmetic, "multiply"),
-    "NEG": lambda _, x: negated(x),
-    "NOT_EQUAL": lambda _, a, b: elementwise.not_equal(a, b),
-    "POW": lambda _, a, b: elementwise.power(a, b),
-    "PRELU": lambda _, x, slope: arithmetic("prelu", x, slope),
     "REDUCE_ALL": partial(_reduce, "min"),
     "REDUCE_ANY": partial(_reduce, "max"),
     "REDUCE_MAX": partial(_reduce, "max"),
     "REDUCE_MIN": partial(_reduce, "min"),
     "REDUCE_PROD": partial(_reduce, "prod"),
     "RELU_0_TO_1": partial(_stage, Activation("clamp", 0.0, 1.0)),
-    "RSQRT": lambda _, x: elementwise.power(x, constant(-0.5)),
     "SELECT": _select,
-    "SELECT_V2": lambda _, condition, a, b: logic.where(condition, a, b),
     "SOFTMAX": _softmax,
-    "SQUARED_DIFFERENCE": lambda _, a, b: elementwise.squared_difference(a, b),
     "SUB": partial(_arithmetic, "subtract"),
     "SUM": partial(_reduce, "sum"),
 }

@@ -50,13 +50,13 @@ def type_of(tensor: Any) -> np.dtype[Any]:
 
 
 def scaling_of(tensor: Any) -> tuple[list[float], list[int]] | None:
-    """The scales and zero points of a quantised tensor."""
+    """Return the scales and zero points of a quantised tensor."""
     scales = vector(tensor.Quantization(), "Scale") if type_of(tensor).kind != "f" else []
     return (scales, vector(tensor.Quantization(), "ZeroPoint") or [0]) if scales else None
 
 
 def bounds(tensor: Any) -> Bounds | None:
-    """The least and the most that a quantised tensor can stand for, in its first channel."""
+    """Return the least and the most that a quantised tensor can stand for, in its first channel."""
     scaling = scaling_of(tensor) if type_of(tensor).kind in "iu" else None
     return scaling and bounds_of(type_of(tensor), scaling[0][0], scaling[1][0])
 
@@ -67,10 +67,10 @@ def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
     shape, buffer = vector(tensor, "Shape"), model.Buffers(tensor.Buffer())
     if min(shape, default=0) < 0 and (tensor.IsVariable() or buffer.DataLength()):
         raise ModelError(f"the file is damaged: the tensor {label_of(tensor)!r} has the shape {shape}")
-    if tensor.IsVariable():  # a state, which TFLite starts at zero
+    if tensor.IsVariable():  # It is a state, which TFLite starts at zero.
         check_size(shape)
         return np.broadcast_to(np.float32(0), shape)
-    follows = buffer.Offset() > 1  # its bytes come after the flatbuffer; 1 is the converter's placeholder
+    follows = buffer.Offset() > 1  # Its bytes come after the flatbuffer; 1 is the converter's placeholder.
     if not (follows or buffer.DataLength()) or tensor.Sparsity() or type_of(tensor).kind == "V":
         return None
     if follows and buffer.Offset() + buffer.Size() > len(data):
@@ -81,7 +81,7 @@ def contents(data: bytes, model: Any, tensor: Any) -> Array | None:
     array: Array = raw.view(type_of(tensor)).reshape(shape)
     if not (scaling := scaling_of(tensor)):
         return array
-    channels = tensor.Quantization().QuantizedDimension() if array.ndim > 1 else 0  # a bias may have its kernel's
+    channels = tensor.Quantization().QuantizedDimension() if array.ndim > 1 else 0  # A bias may have its kernel's axis.
     along = [-1 if axis == channels else 1 for axis in range(array.ndim)]
     if any(len(numbers) not in (1, *(shape[channels:][:1] if channels >= 0 else ())) for numbers in scaling):
         raise ModelError(f"the file is damaged: the scales of the tensor {label_of(tensor)!r} don't fit it")
@@ -100,7 +100,7 @@ def check_integers(op: str, moves: bool, operands: Sequence[Any], result: Any) -
     for tensor, scaling in zip(data, scalings, strict=True):
         if type_of(tensor).kind != "f" and not scaling:
             raise ModelError(f"{label_of(tensor)!r} holds integers, and has no scales to read them by")
-        if is_float and scaling and any(scaling[1]) and op != "DEQUANTIZE":  # kernels that take such weights ignore it
+        if is_float and scaling and any(scaling[1]) and op != "DEQUANTIZE":  # Kernels that take such weights ignore it.
             raise ModelError(f"{label_of(tensor)!r} has a zero point, but its weights must be symmetric")
         if (
             moves

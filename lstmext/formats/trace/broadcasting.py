@@ -13,16 +13,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.network import Network
 from lstmext.formats.trace.sizes import GROWS, OPEN_BATCH, Axis, Span, check_size
-from lstmext.formats.trace.tensors import (
-    Spans,
-    Tensor,
-    broadcast_shape,
-    constant,
-    distinct,
-    is_uniform,
-    stored,
-    with_rank,
-)
+from lstmext.formats.trace.tensors import Spans, Tensor, broadcast_shape, constant, distinct, is_uniform
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Activation, Constant
 
@@ -30,9 +21,9 @@ _VARIES = "it is not the same for every step and row"
 
 
 def aligned(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
-    """Each with the spans of all, so that their values broadcast. `apart` is an axis along which they may differ."""
+    """Give each operand the spans of all, so that their values broadcast. They may differ along the axis `apart`."""
     network, rank = next(x.network for x in parts if x.is_data), max(x.ndim for x in parts)
-    parts = [with_rank(as_data(x, network) if x.from_sizes else x, rank) for x in parts]
+    parts = [(as_data(x, network) if x.from_sizes else x).with_rank(rank) for x in parts]
     parts = lined_up(parts, apart)
     spans = _without_doubles([() if axis == apart else _common_spans(parts, axis) for axis in range(rank)])
     parts = [_fitted(x, spans, network) for x in parts]
@@ -64,14 +55,14 @@ def lined_up(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
 
 
 def as_data(x: Tensor, network: Network) -> Tensor:
-    """A constant as a node of the network."""
+    """Make a constant a node of the network."""
     if x.is_data:
         return x
     if x.origins is not None and x.from_sizes and x.values.size == 1:
         ids = network.ids(network.count_of_steps(x.origins.item()))
         return Tensor(ids.reshape(x.values.shape), x.spans, True, network)
-    values = distinct(stored(replace(x, stretched=False), "its operand"))
-    if values.size == 1 and values.item() == -math.inf:  # as a mask fills in; no stage may hold it
+    values = distinct(replace(x, stretched=False).stored("its operand"))
+    if values.size == 1 and values.item() == -math.inf:  # A mask fills this in, but no stage may hold it.
         place = network.add(Activation("log"), network.add(Constant(np.zeros(1))))
     else:
         place = network.add(Constant(weight("its constant", values.astype(np.float64).ravel(), ("values",))))
@@ -80,7 +71,7 @@ def as_data(x: Tensor, network: Network) -> Tensor:
 
 
 def with_rows(x: Tensor, axis: int, network: Network) -> Tensor:
-    """Data whose rows lie along this axis, where a constant must be the same for each."""
+    """Return data whose rows lie along this axis. A constant must be the same for every row."""
     rows = replace(constant(np.zeros((1,) * x.ndim, np.int64)), is_data=True, home=network, reversed=x.reversed)
     return as_data(aligned([x, replace(rows, spans=rows.spans_with(axis, network.batch))])[0], network)
 

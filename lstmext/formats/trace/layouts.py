@@ -22,7 +22,7 @@ class InputAxes(NamedTuple):
     time: int | None
     batch: int | None
     tokens: bool = False
-    is_vector: bool = False  # otherwise, with no time axis, the file takes one step
+    is_vector: bool = False  # If it is no vector and has no time axis, the file takes one step.
 
     @property
     def features(self) -> list[int]:
@@ -43,7 +43,7 @@ class InputAxes(NamedTuple):
 
     @property
     def is_one_step(self) -> bool:
-        """Whether a batch of these has no axis for time, or one of them has a single step."""
+        """Return whether a batch of these has no axis for time, or one of them has a single step."""
         return not self.is_vector and (self.time is None or (self.batch is None and self.steps == 1))
 
     def tensor(self, network: Network, name: str, is_integer: bool = False) -> Tensor:
@@ -61,7 +61,7 @@ class InputAxes(NamedTuple):
         return Tensor(network.ids(place).reshape(shape), spans, True, network, is_integer=is_integer)
 
 
-InputLayout = Mapping[str, InputAxes]  # by the inputs' names
+InputLayout = Mapping[str, InputAxes]
 
 
 class Attempt(Protocol):
@@ -73,7 +73,7 @@ class Attempt(Protocol):
 
     @property
     def is_certain(self) -> bool:
-        """Whether no other layout could do better."""
+        """Return whether no other layout could do better."""
 
 
 _Attempt = TypeVar("_Attempt", bound=Attempt)

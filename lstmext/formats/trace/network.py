@@ -19,13 +19,13 @@ from lstmext.ir.building import Builder
 from lstmext.ir.spec import Node
 from lstmext.ir.stages import Stage
 
-NODE_STRIDE = 1 << 32  # an id is a node's place times this, plus a column
-STEP_NUMBERS = -NODE_STRIDE  # the id of 0, 1, 2 and so on over time, which no stage gives; plus n, of n, n + 1...
+NODE_STRIDE = 1 << 32  # An id is a node's place times this, plus a column.
+STEP_NUMBERS = -NODE_STRIDE  # Plus n, this is the id of the sequence n, n + 1, n + 2..., which no stage gives.
 
 
 def places_in(ids: Array) -> list[int]:
     places = ids // NODE_STRIDE
-    is_one = places.size and not np.count_nonzero(places != places.flat[0])  # as is usual, and far quicker
+    is_one = places.size and not np.count_nonzero(places != places.flat[0])  # This usual case is far quicker.
     return [int(places.flat[0])] if is_one else np.unique(places).tolist()
 
 
@@ -35,8 +35,8 @@ class Iteration:
 
     index: int
     count: int
-    counted: set[object]  # the constants that follow from its counters
-    read: set[int] = field(default_factory=set)  # the sequences whose step it takes
+    counted: set[object]  # These constants follow from its counters.
+    read: set[int] = field(default_factory=set)  # It takes a step of these sequences.
     time: Span | None = None
     backward: bool = False
 
@@ -54,13 +54,13 @@ class Network:
         self.builder, self.dialect = Builder(), dialect
         formula = symbolic.of_axis(symbolic.ROWS, rows, rows) if rows else symbolic.of_axis(symbolic.ROWS)
         self.batch = Span(Axis.BATCH, rows or OPEN_BATCH, formula, not rows)
-        self.needs_own_length = dialect.holds_length  # the stages are known to be right only at the file's own length
-        self.lengths: dict[int, str] = {}  # the nodes that stand for the file's inputs of lengths, and their names
-        self.unflattened = 0  # how often features had to be taken for steps
-        self.picked = 0  # how often a single step was taken
+        self.needs_own_length = dialect.holds_length  # The stages are right only at the file's own length.
+        self.lengths: dict[int, str] = {}  # These nodes stand for the file's named inputs of lengths.
+        self.unflattened = 0  # Features had to be taken for steps this often.
+        self.picked = 0  # A single step was taken this often.
         self.iteration: Iteration | None = None
-        self._steps: dict[int, int | None] = {}  # of each input that is a sequence, if the file fixes them
-        self._along: dict[Formula, int] = {}  # a sequence of each length
+        self._steps: dict[int, int | None] = {}  # The file may fix the length of each input that is a sequence.
+        self._along: dict[Formula, int] = {}  # This has one sequence of each length.
         self._added: dict[Node, int] = {}
         self._constants: dict[object, Stage] = {}
         self._gathered: dict[bytes, int] = {}
@@ -68,12 +68,12 @@ class Network:
 
     @property
     def takes_one_step(self) -> bool:
-        """Whether the file was exported for a single step, and so may have lost the axis for time."""
+        """Return whether the file was exported for a single step, and so may have lost the axis for time."""
         return self.dialect.is_exported and set(self._steps.values()) == {1}
 
     @property
     def fixed_lengths(self) -> set[int]:
-        """Of the inputs that have several steps."""
+        """Return the lengths that the file fixes, for inputs that have several steps."""
         return {steps for steps in self._steps.values() if steps and steps > 1}
 
     def stage(self, place: int) -> Stage:
@@ -89,7 +89,7 @@ class Network:
         return np.arange(self.builder.values[place].width) + place * NODE_STRIDE
 
     def is_one_node(self, ids: Array) -> bool:
-        """Whether these are all of one node's features, in order."""
+        """Return whether these are all of one node's features, in order."""
         return np.array_equal(ids, self.ids(int(ids[0] // NODE_STRIDE)))
 
     def add_input(self, stage: stages.Input, steps: int | None) -> int:
@@ -99,7 +99,7 @@ class Network:
         return place
 
     def add(self, stage: Stage, *reads: int) -> int:
-        """The place of a node that gives the stage's result."""
+        """Return the place of a node that gives the stage's result."""
         if isinstance(stage, stages.Scale | stages.Constant):  # A layer that is used twice keeps one copy of these.
             key = [part.tobytes() if isinstance(part, np.ndarray) else part for part in vars(stage).values()]
             stage = self._constants.setdefault((*key, *(part.dtype for part in stage.parameters)), stage)
@@ -118,7 +118,7 @@ class Network:
         return place if self.is_vector(place) else self.add(step, place)
 
     def sources(self, place: int) -> Array:
-        """A node's features, as the ids of the nodes that compute them."""
+        """Return a node's features as the ids of the nodes that compute them, and not of any that move them."""
         if place not in self._sources:
             self._sources[place] = self._find_sources(place)
         return self._sources[place]
@@ -150,7 +150,7 @@ class Network:
         return np.repeat([cell.backward for cell in layer.cells], layer.widths("h"))
 
     def span(self, place: int) -> Span:
-        """The time axis of a sequence."""
+        """Return the time axis of a sequence."""
         clock = self.builder.values[place].clock
         if clock.input is None:
             return Span(Axis.TIME, clock.offset)
@@ -163,19 +163,19 @@ class Network:
         return Span(Axis.TIME, size, formula, not steps and size != clock.most)
 
     def follows_a_fixed_length(self, place: int) -> bool:
-        """Whether a sequence's steps come from an input whose length the file fixes."""
+        """Return whether a sequence's steps come from an input whose length the file fixes."""
         source = self.builder.values[place].clock.input
         return source is not None and bool(self._steps[source])
 
     def span_of(self, size: int) -> Span | None:
-        """The axis from which the graph took a size, if it did."""
+        """Return the axis from which the graph took a size, if it did."""
         formula = size.origin if isinstance(size, Size) else None
         if isinstance(formula, Formula) and formula in self._along:
             return self.span(self._along[formula])
         return self.batch if formula == self.batch.formula else None
 
     def count_of_steps(self, number: Origin) -> int:
-        """A node for a number that the graph made by scaling and shifting a sequence's length."""
+        """Return a node for a number that the graph made by scaling and shifting a sequence's length."""
         for length, along in self._along.items():
             if isinstance(number, Formula) and number.clock == length.clock:
                 ones = self.add(stages.Repeat(), self.add(stages.Constant(np.ones(1))), along)
@@ -187,7 +187,7 @@ class Network:
         raise ModelError(NOT_FOLLOWED)
 
     def sequence(self, place: int, time: Span | None) -> int:
-        """A vector is repeated for every step."""
+        """Return a node as a sequence. A vector is repeated for every step."""
         if not self.is_vector(place):
             return place
         if time and time.formula:
@@ -195,7 +195,7 @@ class Network:
         return self.add(stages.Repeat(time.size if time else 1), place)
 
     def node(self, ids: Array, time: Span | None) -> int:
-        """The node that gives these features of a tensor that has this time axis."""
+        """Return the node that gives these features of a tensor that has this time axis."""
         return self.gathered(self._with_final_states(self.settled(ids.ravel(), time)))
 
     def gathered(self, ids: Array) -> int:
@@ -211,7 +211,7 @@ class Network:
                 runs = zip(places[[0, *starts]].tolist(), np.split(columns, starts), strict=True)
                 parts = [self._columns(*run) for run in runs]
                 place = self.add(stages.Concatenate(), *parts) if starts.size else parts[0]
-            else:  # interleaved
+            else:  # The nodes' features are interleaved.
                 whole = np.concatenate([self.ids(place) for place in sorted(distinct)])
                 place = self._columns(self.add(stages.Concatenate(), *sorted(distinct)), np.searchsorted(whole, ids))
             self._gathered[key] = place
@@ -222,7 +222,7 @@ class Network:
         return place if is_all else self.add(stages.Select(columns), place)
 
     def mapped(self, ids: Array, change: Callable[[int], int]) -> Array:
-        """The same columns of other nodes."""
+        """Return the same columns of other nodes, which `change` gives for each old one."""
         if len(places := places_in(ids)) == 1:
             return np.asarray(ids + (change(places[0]) - places[0]) * NODE_STRIDE)
         old = np.array(places, np.int64)
@@ -243,7 +243,7 @@ class Network:
                 return place
             stage, reads = self.builder.nodes[place]
             if isinstance(stage, stages.Pool) and stage.window.size == self.span(reads[0]).size:
-                window = stage.window  # exporters write a global pooling so
+                window = stage.window  # Exporters write a global pooling as a window over every step.
                 if not (window.positions or window.is_same or window.before or window.after):
                     return self.add(stages.Total(stage.operation), reads[0])
             return self.add(stages.Flatten(1), place)

@@ -1,6 +1,6 @@
 """The sizes that a call may change: the number of steps and of rows.
 
-A trace runs with the file's own sizes, or stand-ins for those that it leaves open. `formulas` says what each would be
+A trace runs with the file's own sizes, or stand-ins for those that it leaves open. `symbolic` says what each would be
 for another input.
 """
 
@@ -17,8 +17,8 @@ from lstmext.formats.trace import symbolic
 from lstmext.formats.trace.symbolic import Formula, Origin, Term
 
 _MOST_AXES = 16
-MOST_ELEMENTS = 1 << 27  # in a tensor that the graph computes
-MOST_STRETCHED = 1_000_000  # in one whose size follows the input's, which is only a stand-in
+MOST_ELEMENTS = 1 << 27  # This limits any tensor that the graph computes.
+MOST_STRETCHED = 1_000_000  # This limits one whose size follows the input's, which is only a stand-in.
 
 # Primes, so that reshapes can be followed. Steps times rows fit an int32.
 OPEN_STEPS, OPEN_BATCH = 1_000_003, 1009

@@ -18,13 +18,13 @@ import numpy as np
 from lstmext.ir.clocks import Clock
 from lstmext.records import record
 
-ROWS = Clock(-1)  # it counts the rows, as the other clocks count steps
-TO_THE_END = 1_000_000_000  # exporters write "no bound" as this or more, so no axis is so long
+ROWS = Clock(-1)  # It counts the rows, as the other clocks count steps.
+TO_THE_END = 1_000_000_000  # Exporters write "no bound" as this or more, so no axis is so long.
 
 
 @record(frozen=True)
 class Formula:
-    """scale * n + shift, where n is what the clock counts."""
+    """A number that equals scale * n + shift, where n is what the clock counts."""
 
     clock: Clock
     scale: Fraction = Fraction(1)
@@ -52,24 +52,24 @@ class Positive:
 
 Origin = Formula | Lost | Positive
 Term = Origin | float
-Rule = Callable[..., Term | None]  # of an operator's terms; a number or None means that the result is plain
+Rule = Callable[..., Term | None]  # It takes an operator's terms. A number or None means a plain result.
 
 
 def of_axis(clock: Clock, low: int = 1, high: int = TO_THE_END - 1) -> Formula:
-    """The size of an axis. Clocks that count alike give equal formulas."""
+    """Return the formula for the size of an axis. Clocks that count alike give equal formulas."""
     whole, offset = divmod(clock.offset, clock.stride) if clock.most is None else (0, clock.offset)
     plain = Clock(clock.input, offset, clock.stride, most=clock.most)
     return Formula(plain, shift=Fraction(whole), low=low, high=min(high, clock.most or high))
 
 
 def origin_of(rule: Rule | None, *terms: Term) -> Origin | None:
-    """That of an operator's result, or None if it is the same for every input."""
+    """Return the origin of an operator's result, or None if that is the same for every input."""
     if not any(isinstance(term, Origin) for term in terms):
         return None
     result = rule(*terms) if rule else Lost()
     if isinstance(result, Formula):
         return result
-    is_settled = all(low == high for low, high in map(_bounds, terms))  # as a fixed number of rows is
+    is_settled = all(low == high for low, high in map(_bounds, terms))  # A fixed number of rows is settled.
     return result if isinstance(result, Origin) and not is_settled else None
 
 
@@ -137,7 +137,7 @@ def floor(a: Term) -> Term:
         return Lost(low, high)
     sign, parts, clock = a.scale.numerator, a.scale.denominator, a.clock
     shift = math.floor(a.shift * parts)
-    offset = shift if sign > 0 else parts - 1 - shift  # since (k - n) // s is -((n - k + s - 1) // s)
+    offset = shift if sign > 0 else parts - 1 - shift  # Note that (k - n) // s is -((n - k + s - 1) // s).
     quotient = of_axis(Clock(clock.input, clock.offset + offset * clock.stride, clock.stride * parts))
     return Formula(quotient.clock, Fraction(sign), sign * quotient.shift, low, high)
 
@@ -154,7 +154,7 @@ def truncate(a: Term) -> Term:
 
 
 def _minimum(a: Term, b: Term) -> Term:
-    """Of two truths, this is their logical and."""
+    """The minimum of two truths is their logical and."""
     if isinstance(a, Positive) and isinstance(b, Positive):
         difference = subtract(a.gap, b.gap)
         return Lost(0, 1) if isinstance(difference, Origin) else a if difference <= 0 else b

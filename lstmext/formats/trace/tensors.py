@@ -1,4 +1,4 @@
-"""A graph's tensors.
+"""The tensors that a model is traced on.
 
 A constant holds its values. A data tensor holds, for one step of one row, the id of each feature in a network, and
 marks its time and batch axes. The same code therefore folds constants and sees through transposes and reshapes.
@@ -25,21 +25,56 @@ from lstmext.formats.trace.sizes import Axis, Span, check_rank, check_size, size
 from lstmext.formats.trace.symbolic import Lost, Origin, Rule, Term
 from lstmext.records import cached_property, record
 
-_MOST_FOLLOWED = 4096  # elements of a constant whose formulas are worked out one by one
+_MOST_FOLLOWED = 4096  # Formulas are worked out for constants of up to so many elements.
 
-Spans = tuple[tuple[Span, ...], ...]  # for each axis; several where a reshape has folded time into the batch
+Spans = tuple[tuple[Span, ...], ...]  # An axis has several spans if a reshape has folded time into the batch.
+
+
+class _Operand:
+    """The ways to read an operand that must be a constant. Each refuses data, and what can't be followed."""
+
+    def as_constant(self) -> Tensor:
+        if not isinstance(self, Tensor) or self.is_data:
+            raise ModelError("this operator is understood only on constants")
+        return self
+
+    def stored(self, name: str) -> Array:
+        """Return values that are the same for every input. `name` is for the message."""
+        if not isinstance(self, Tensor) or self.is_data or self.from_sizes:
+            reason = f" ({self.reason})" if isinstance(self, Opaque) else ""
+            raise ModelError(f"{name} must be stored in the file, not computed or given as an input{reason}")
+        if self.stretched:
+            check_size(self.shape, stretched=True)
+        return self.values
+
+    def scalar(self, name: str) -> Any:
+        if (values := self.stored(name)).size != 1:
+            raise ModelError(f"{name} must be one number, but has the shape {values.shape}")
+        return values.item()
+
+    def ints(self) -> list[int]:
+        """Return sizes, axes or indices. One that follows the data's shape comes as a Size."""
+        if not isinstance(self, Tensor) or self.is_data or self.values.dtype.kind not in "iu":
+            raise ModelError("its sizes or indices depend on the data")
+        check_size(self.shape, self.stretched)
+        return list(map(size_of, self.values.ravel().tolist(), origins_of(self).ravel().tolist()))
+
+    def one_int(self) -> int:
+        if len(found := self.ints()) != 1:
+            raise ModelError(f"it needs one integer, but is given {len(found)}")
+        return found[0]
 
 
 @record(frozen=True, eq=False)
-class Tensor:
-    values: Array  # an axis is its spans, and inside them these values
+class Tensor(_Operand):
+    values: Array  # An axis consists of its spans and, inside them, these values.
     spans: Spans
     is_data: bool = False
-    home: Network | None = None  # of data, and of a constant that was computed from the data's shape
-    reversed: bool = False  # time runs backwards
-    is_integer: bool = False  # data of an integer type
-    origins: Array | None = None  # for each element of a constant, its Origin, or None if it is a plain number
-    stretched: bool = False  # a constant repeated to a size that follows the input's
+    home: Network | None = None  # Data has one, and so has a constant that comes from the data's shape.
+    reversed: bool = False  # Time runs backwards.
+    is_integer: bool = False  # The data has an integer type.
+    origins: Array | None = None  # Each element of a constant has an Origin, or None if it is a plain number.
+    stretched: bool = False  # It is a constant that is repeated to a size that follows the input's.
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -93,19 +128,49 @@ class Tensor:
         return replace(self, values=np.asarray(move(self.values)), origins=origins, spans=spans)
 
     def node(self, ids: Array | None = None) -> int:
-        """The place of a node that gives all its features in order, or these of them."""
+        """Return the place of a node that gives all its features in order, or else these of them."""
         return self.network.node(self.values if ids is None else ids, self.time)
 
     def sequence(self) -> int:
         return self.network.sequence(self.node(), self.time)
 
+    def transpose(self, order: Sequence[int]) -> Tensor:
+        if sorted(map(self.axis, order)) != list(range(self.ndim)):
+            raise ModelError(f"it puts axes in the order {list(order)}, but the tensor has {self.ndim}")
+        return self.moved(lambda values: values.transpose(order), tuple(self.spans[axis] for axis in order))
+
+    def move_axis(self, source: int, target: int) -> Tensor:
+        order = [axis for axis in range(self.ndim) if axis != self.axis(source)]
+        order.insert(self.axis(target), self.axis(source))
+        return self.transpose(order)
+
+    def unsqueeze(self, axes: Sequence[int]) -> Tensor:
+        rank, old = self.ndim + len(axes), iter(self.spans)
+        if len(new := {axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
+            raise ModelError(f"it adds the axes {list(axes)} to a tensor that has {self.ndim}")
+        check_rank(rank)
+        spans = tuple(() if axis in new else next(old) for axis in range(rank))
+        return self.moved(lambda values: np.expand_dims(values, tuple(axes)), spans)
+
+    def with_rank(self, rank: int) -> Tensor:
+        return self.unsqueeze(range(rank - self.ndim))
+
+    def squeeze(self, axes: Sequence[int] | None) -> Tensor:
+        gone = (
+            {axis for axis, size in enumerate(self.shape) if size == 1} if axes is None else set(map(self.axis, axes))
+        )
+        if any(self.shape[axis] != 1 for axis in gone):
+            raise ModelError("it squeezes an axis whose size is not fixed at 1")
+        spans = tuple(spans for axis, spans in enumerate(self.spans) if axis not in gone)
+        return self.moved(lambda values: values.squeeze(tuple(gone)), spans)
+
 
 @record(frozen=True)
-class Opaque:
+class Opaque(_Operand):
     """A tensor that can't be followed: an input of the graph that is no x, or what a refused operator gives."""
 
     reason: str
-    given: bool = False  # it is an input or zeros, at most moved about, so it may be a state
+    given: bool = False  # It is an input or zeros, at most moved about, so it may be a state.
 
 
 Operand = Tensor | Opaque
@@ -122,13 +187,13 @@ def from_file(values: Array) -> Operand:
 
 
 def output_of(network: Network, place: int, *spans: Span) -> Tensor:
-    """A node's whole output, with its features after the given axes."""
+    """Return a node's whole output, with its features after the given axes."""
     ids = network.ids(place).reshape(*(1,) * len(spans), -1)
     return Tensor(ids, (*((span,) for span in spans), ()), True, network)
 
 
 def distinct(values: Array) -> Array:
-    """A view with size 1 along each axis that only repeats."""
+    """Return a view with size 1 along each axis that only repeats."""
     return np.asarray(values[tuple(slice(None if stride else 1) for stride in values.strides)])
 
 
@@ -160,32 +225,9 @@ def is_zero(value: Operand | None) -> bool:
 
 
 def truth(value: Operand) -> bool | None:
-    """Of a condition. None unless it is one constant."""
+    """Return the truth of a condition, or None unless it is one constant."""
     is_known = isinstance(value, Tensor) and not value.is_data and value.values.size == 1
     return bool(known(value).values.item()) if is_known else None
-
-
-def as_constant(value: Operand) -> Tensor:
-    if not isinstance(value, Tensor) or value.is_data:
-        raise ModelError("this operator is understood only on constants")
-    return value
-
-
-def stored(value: Operand | None, name: str) -> Array:
-    """The values of an operand that must be the same for every input."""
-    if not isinstance(value, Tensor) or value.is_data or value.from_sizes:
-        reason = f" ({value.reason})" if isinstance(value, Opaque) else ""
-        raise ModelError(f"{name} must be stored in the file, not computed or given as an input{reason}")
-    if value.stretched:
-        check_size(value.shape, stretched=True)
-    return value.values
-
-
-def scalar(value: Operand | None, name: str) -> Any:
-    """Return the one number of an operand that is stored in the file."""
-    if (values := stored(value, name)).size != 1:
-        raise ModelError(f"{name} must be one number, but has the shape {values.shape}")
-    return values.item()
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
@@ -201,20 +243,6 @@ def broadcast_to(values: Array, shape: Sequence[int]) -> Array:
     return np.broadcast_to(values, shape)
 
 
-def ints(value: Operand | None) -> list[int]:
-    """Sizes, axes or indices. One that follows the data's shape is a Size."""
-    if not isinstance(value, Tensor) or value.is_data or value.values.dtype.kind not in "iu":
-        raise ModelError("its sizes or indices depend on the data")
-    check_size(value.shape, value.stretched)
-    return list(map(size_of, value.values.ravel().tolist(), origins_of(value).ravel().tolist()))
-
-
-def one_int(value: Operand) -> int:
-    if len(found := ints(value)) != 1:
-        raise ModelError(f"it needs one integer, but is given {len(found)}")
-    return found[0]
-
-
 def origins_of(x: Tensor) -> Array:
     return _everywhere(None, x.values.shape) if x.origins is None else x.origins
 
@@ -224,7 +252,7 @@ def _everywhere(origin: Origin | None, shape: Sequence[int]) -> Array:
 
 
 def axis_size(x: Tensor, axis: int) -> int:
-    """A Size, if it follows the input's shape."""
+    """Return the size of an axis. It is a Size if it follows the input's shape."""
     if x.stretched:
         return size_of(x.shape[axis], Lost(low=1))
     size: Term = x.shape[axis] // math.prod(span.size for span in x.spans[axis] if span.formula)
@@ -234,7 +262,7 @@ def axis_size(x: Tensor, axis: int) -> int:
 
 
 def holds_size_of(sizes: Tensor, x: Tensor, axis: int) -> bool:
-    """Whether each element of a constant is the size of this axis, for every input that the file takes."""
+    """Return whether each element of a constant is the size of this axis, for every input that the file takes."""
     if sizes.is_data or (distinct(sizes.values) != x.size(axis)).any():
         return False
     is_open = any(span.open for span in x.spans[axis])
@@ -252,13 +280,13 @@ def _made_of(values: Array, origins: Array | None, operands: Sequence[Tensor]) -
 
 
 def rearranged(move: Callable[..., Array], operands: Sequence[Tensor]) -> Tensor:
-    """What a NumPy function that only picks and arranges elements gives for some constants."""
+    """Apply to constants a NumPy function that only picks and arranges elements, so that they keep their origins."""
     origins = move(*map(origins_of, operands)) if any(x.from_sizes for x in operands) else None
     return _made_of(move(*(x.values for x in operands)), origins, operands)
 
 
 def fold_any(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
-    """What any other NumPy function gives for them."""
+    """Apply any other NumPy function to constants. The origins of the result are lost."""
     values = np.asarray(function(*(x.values for x in operands)))
     origins = _everywhere(Lost(), values.shape) if any(x.from_sizes for x in operands) else None
     return _made_of(values, origins, operands)
@@ -266,7 +294,7 @@ def fold_any(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor
 
 def fold(function: Callable[..., Any], *operands: Operand, rule: Rule | None = None) -> Tensor:
     """Apply an elementwise NumPy function to constants. `rule` is its meaning for formulas, if RULES lacks that."""
-    tensors = list(map(as_constant, operands))
+    tensors = [x.as_constant() for x in operands]
     shape, stretched = broadcast_shape(*(x.shape for x in tensors)), any(x.stretched for x in tensors)
     check_size(part := np.broadcast_shapes(*(distinct(x.values).shape for x in tensors)), stretched)
     result = fold_any(lambda *arrays: np.broadcast_to(function(*map(distinct, arrays)), shape), tensors)
@@ -279,36 +307,3 @@ def fold(function: Callable[..., Any], *operands: Operand, rule: Rule | None = N
 def _terms(x: Tensor) -> Array:
     origins = distinct(origins_of(x))
     return np.where(origins.astype(bool), origins, distinct(x.values).astype(object))
-
-
-def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
-    if sorted(map(x.axis, order)) != list(range(x.ndim)):
-        raise ModelError(f"it puts axes in the order {list(order)}, but the tensor has {x.ndim}")
-    return x.moved(lambda values: values.transpose(order), tuple(x.spans[axis] for axis in order))
-
-
-def move_axis(x: Tensor, source: int, target: int) -> Tensor:
-    order = [axis for axis in range(x.ndim) if axis != x.axis(source)]
-    order.insert(x.axis(target), x.axis(source))
-    return transpose(x, order)
-
-
-def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
-    rank, old = x.ndim + len(axes), iter(x.spans)
-    if len(new := {axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
-        raise ModelError(f"it adds the axes {list(axes)} to a tensor that has {x.ndim}")
-    check_rank(rank)
-    spans = tuple(() if axis in new else next(old) for axis in range(rank))
-    return x.moved(lambda values: np.expand_dims(values, tuple(axes)), spans)
-
-
-def with_rank(x: Tensor, rank: int) -> Tensor:
-    return unsqueeze(x, range(rank - x.ndim))
-
-
-def squeeze(x: Tensor, axes: Sequence[int] | None) -> Tensor:
-    gone = {axis for axis, size in enumerate(x.shape) if size == 1} if axes is None else set(map(x.axis, axes))
-    if any(x.shape[axis] != 1 for axis in gone):
-        raise ModelError("it squeezes an axis whose size is not fixed at 1")
-    spans = tuple(spans for axis, spans in enumerate(x.spans) if axis not in gone)
-    return x.moved(lambda values: values.squeeze(tuple(gone)), spans)

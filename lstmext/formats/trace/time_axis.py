@@ -28,7 +28,7 @@ def _each_sequence(x: Tensor, stage: Stage) -> Tensor:
 
 
 def forwards(x: Tensor) -> Tensor:
-    """A reversal costs nothing until it must be carried out, since a cell can read backwards."""
+    """Carry out any reversal of time. One is put off for as long as possible, since a cell can read backwards."""
     return _each_sequence(x, Reverse()) if x.reversed else x
 
 
@@ -41,7 +41,7 @@ def over_time(x: Tensor, axis: int, stage: Stage) -> Tensor:
 
 
 def as_features(x: Tensor, axis: int) -> Tensor:
-    """An axis, with the steps laid side by side if it is time. The model then needs just that many."""
+    """Make an axis one of features. If it is time, the steps are flattened, and the model then needs just that many."""
     if not x.labels(axis):
         return replace(x, spans=x.spans_with(axis)) if x.spans[axis] and not x.is_time(axis) else x
     if x.labels(axis) != [Axis.TIME]:
@@ -54,7 +54,7 @@ def as_features(x: Tensor, axis: int) -> Tensor:
 
 
 def as_steps(x: Tensor, axis: int) -> Tensor:
-    """A vector, with one axis of its features as time."""
+    """Make one axis of a vector's features the time axis."""
     network, steps = x.network, x.values.shape[axis]
     ids = np.expand_dims(x.values, 0).swapaxes(0, x.axis(axis) + 1)
     if is_uniform(x.values, axis):
@@ -118,13 +118,13 @@ def slice_steps(x: Tensor, axis: int, bounds: slice) -> Tensor:
 
 
 def _takes_every_step(network: Network, time: Span, taken: range) -> bool:
-    """Whether a slice that takes all the steps of this trace takes them all at any length."""
+    """Return whether a slice that takes all the steps of this trace takes them all at any length."""
     is_likely = time.size == 1 or (taken.step < 0 and not time.open)
     return not time.formula or (network.dialect.is_exported and is_likely)
 
 
 def _is_end_a_number(network: Network, time: Span) -> bool:
-    """Whether a bound that equals the length stands for the end of the sequence."""
+    """Return whether a bound that equals the length stands for the end of the sequence."""
     return not time.open and (network.dialect.numbers_ends or not time.formula)
 
 
@@ -150,7 +150,7 @@ def _cropped(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
 
 
 def _bound(bound: int | None, time: Span) -> int | None:
-    """As it would be written for any length."""
+    """Return a slice's bound as it would be written for any length."""
     if not isinstance(bound, Size):
         return None if bound is None or abs(bound) >= TO_THE_END else bound
     if time.formula and not isinstance(symbolic.subtract(bound.origin, time.formula), Origin):
@@ -183,7 +183,7 @@ def _in_iteration(x: Tensor, axis: int, taken: range, iteration: Iteration) -> T
 
 
 def stacked(parts: Sequence[Tensor], axis: int) -> Tensor | None:
-    """The sequence whose steps these are, in order, if there is one."""
+    """Return the sequence whose steps these are, in order, if there is one."""
     first, count = parts[0], len(parts)
     if not all(x.is_data and not x.time and x.spans == first.spans and x.shape[axis] == 1 for x in parts):
         return None

@@ -86,7 +86,7 @@ class Cell:
     def _check_shapes(self) -> None:
         check_matrix("recurrent_weights", self.recurrent_weights, ("gates * units", "outputs"))
         hidden, rows = self.hidden_size, self.hidden_size * self.gates
-        limits.check("the number of cells", hidden, limits.MOST_CELLS)
+        limits.check("the number of units", hidden, limits.MOST_UNITS)
         output = hidden if self.projection is None else self.output_size
         check_matrix("recurrent_weights", self.recurrent_weights, (rows, output))
         check_matrix("input_weights", self.input_weights, (rows, "inputs"))
@@ -104,7 +104,7 @@ class Cell:
         first, end = {"lstm": (0, 3), "gru": (0, 2), "rnn": (1, 2)}[self.family]
         activations = [self.gate_activation, self.candidate_activation, self.output_activation][first:end]
         options = {
-            f"{self.hidden_size} cells": True,
+            f"{self.hidden_size} units": True,
             "reset before the product": self.kind == "gru_reset_before",
             f"projected to {self.output_size}": self.projection is not None,
             "peepholes": self.peepholes is not None,

@@ -11,12 +11,12 @@ from lstmext.formats.trace.ops.deferred import RecurrentOp, StageOp
 from lstmext.formats.trace.ops.elementwise import activate, combine
 from lstmext.formats.trace.ops.recurrent import time_major
 from lstmext.formats.trace.ops.stagewise import apply_stages
-from lstmext.formats.trace.tensors import Tensor, known, squeeze, unsqueeze
+from lstmext.formats.trace.tensors import Tensor, known
 from lstmext.ir.stages import Cell, Dense
 
 
 def spelled_out(operator: RecurrentOp) -> tuple[Tensor, Tensor, Tensor]:
-    """y, h and c."""
+    """Return the operator's y, h and c."""
     (cell, *others), (h, c) = operator.layer.cells, operator.states[0]
     plain = Cell(cell.input_weights, cell.recurrent_weights, cell.bias)
     plain = replace(plain, **{name: value for name, value in vars(cell).items() if name.endswith("activation")})
@@ -24,10 +24,10 @@ def spelled_out(operator: RecurrentOp) -> tuple[Tensor, Tensor, Tensor]:
     if others or not alike(cell, plain) or x.shape[0] > 1 or h is None or c is None or operator.lengths:
         raise ModelError("as part of a step, only a plain LSTM that takes one step from a given state is understood")
 
-    from_x = apply_stages(StageOp(squeeze(x, [0]), [Dense(cell.input_weights, cell.bias)], [-1]))
+    from_x = apply_stages(StageOp(x.squeeze([0]), [Dense(cell.input_weights, cell.bias)], [-1]))
     sums = combine("add", from_x, apply_stages(StageOp(known(h), [Dense(cell.recurrent_weights)], [-1])))
     functions = [cell.gate_activation] * 2 + [cell.candidate_activation, cell.gate_activation]
     i, f, g, o = map(activate, array.split(sums, 1, [cell.hidden_size] * 4), functions)
     new_c = combine("add", combine("multiply", f, c), combine("multiply", i, g))
     new_h = combine("multiply", o, activate(new_c, cell.output_activation))
-    return new_h if operator.layout == "step" else unsqueeze(new_h, [operator.layout == "batch-first"]), new_h, new_c
+    return new_h if operator.layout == "step" else new_h.unsqueeze([operator.layout == "batch-first"]), new_h, new_c

@@ -22,23 +22,23 @@ _PROBES = np.linspace(-8, 8, 9)[:, None]
 class CellEquations:
     """A cell's equations, in which x can't yet be told from h. Features are named by their ids."""
 
-    place: int  # of the node that gives the new h
+    place: int  # This node gives the new h.
     new_h: Array
-    sums: Sequence[Affine]  # for each gate, in a Cell's order
-    settings: dict[str, Any] = field(default_factory=dict)  # of the Cell
+    sums: Sequence[Affine]  # There is one for each gate, in a Cell's order.
+    settings: dict[str, Any] = field(default_factory=dict)  # These are fields of the Cell.
     c: Array | None = None
     new_c: Array | None = None
-    h: Array | None = None  # a GRU's equations show it
+    h: Array | None = None  # Only a GRU's equations show which features are h.
 
     @property
     def operands(self) -> Array:
-        """x and h together."""
+        """Return the ids of x and h together."""
         return np.unique(
             np.concatenate([np.zeros(0, np.int64), *(term.ids for one in self.sums for term in one.terms)])
         )
 
     def cell(self, h: Array) -> tuple[Cell, Array] | None:
-        """The cell and its x, if these features can be its h."""
+        """Return the cell and its x, if these features can be its h."""
         known, hidden = self.operands, len(self.new_h)
         x = known[~np.isin(known, h)]
         if not x.size or len(h) != hidden or len(x) + hidden != len(known):
@@ -55,7 +55,7 @@ class CellEquations:
 
 
 def cells_among(network: Network, places: Iterable[int]) -> Iterator[CellEquations]:
-    """The LSTMs and GRUs whose new h one of these nodes gives, in order."""
+    """Yield the LSTMs and GRUs whose new h one of these nodes gives, in order."""
     for place in sorted(places):
         if isinstance(stage := network.stage(place), Join) and stage.operation in ("multiply", "add"):
             readings = _lstms(network, place) if stage.operation == "multiply" else _grus(network, place)
@@ -64,7 +64,7 @@ def cells_among(network: Network, places: Iterable[int]) -> Iterator[CellEquatio
 
 
 def plain_rnn(network: Network, place: int) -> CellEquations | None:
-    """Any dense layer looks like one, so only a caller who knows what is carried may ask."""
+    """Read a plain RNN. Any dense layer looks like one, so only a caller who knows what is carried may ask."""
     if not (gate := _gate(network, network.ids(place))):
         return None
     settings = {"kind": "rnn", "candidate_activation": gate.function}
@@ -76,7 +76,7 @@ def _gate(network: Network, ids: Array) -> Gate | None:
 
 
 def _lstms(network: Network, place: int) -> Iterator[CellEquations]:
-    """h = o * function(c), where c = f * old c + i * g."""
+    """Match h = o * function(c), where c = f * old c + i * g."""
     for o, top in _gated(network, network.ids(place)):
         if not (output := terms.as_output_function(top)):
             continue
@@ -94,13 +94,13 @@ def _lstms(network: Network, place: int) -> Iterator[CellEquations]:
 
 
 def _are_siblings(candidate: Affine, output: Affine) -> bool:
-    """They are not if g and c have changed places, or if the gate is the next step's f."""
+    """Return whether both read the same nodes. They don't if g and c are mixed up, or the gate is the next step's f."""
     own, other = ({place for term in sums.terms for place in places_in(term.ids)} for sums in (candidate, output))
     return other <= own and any(term.weights is not None for term in candidate.terms)
 
 
 def _gated(network: Network, ids: Array) -> list[tuple[Gate, Gate]]:
-    """Each way to read a product as a gate times a function of something."""
+    """Return each way to read a product as a gate times a function of something."""
     a, b = [_gate(network, part) for pair in operands(network, ids, "multiply")[:1] for part in pair] or (None, None)
     return [pair for pair in ((a, b), (b, a)) if pair[0].function != IDENTITY] if a and b else []
 
@@ -110,7 +110,7 @@ def _activations(gate: Gate, candidate: Gate) -> dict[str, Any]:
 
 
 def _grus(network: Network, place: int) -> Iterator[CellEquations]:
-    """h = z * old h + (1 - z) * n."""
+    """Match h = z * old h + (1 - z) * n."""
     for share, a, b in _blends(network, network.ids(place)):
         for z, h, candidate in ((share, a, b), (_complement(share), b, a)):
             if z and (n := _gate(network, candidate)) and (reset := _reset(network, sums_of(network, n), h)):
@@ -121,7 +121,7 @@ def _grus(network: Network, place: int) -> Iterator[CellEquations]:
 
 
 def _blends(network: Network, ids: Array) -> Iterator[tuple[Gate, Array, Array]]:
-    """Each gate u, and a and b, for which these features are u * a + (1 - u) * b."""
+    """Yield each gate u, with a and b, for which these features are u * a + (1 - u) * b."""
     for first, second in operands(network, ids, "add"):
         for share, a in operands(network, first, "multiply"):
             if not (u := _gate(network, share)) or u.function == IDENTITY:
@@ -136,13 +136,13 @@ def _blends(network: Network, ids: Array) -> Iterator[tuple[Gate, Array, Array]]
 
 
 def _complement(gate: Gate) -> Gate | None:
-    """1 - sigmoid(x) is sigmoid(-x)."""
+    """Return 1 - gate, which for sigmoid(x) is sigmoid(-x)."""
     scale, shift = gate.scaling.parameters
     return gate._replace(scaling=Scale(-scale, -shift)) if gate.function == Activation("sigmoid") else None
 
 
 def _reset(network: Network, sums: Affine, h: Array) -> tuple[Gate, Affine, dict[str, Any]] | None:
-    """The reset gate, and the candidate's sums as they would be without it."""
+    """Return the reset gate, and the candidate's sums as they would be without it."""
     for at, term in enumerate(sums.terms):
         others = sums.terms[:at] + sums.terms[at + 1 :]
         for gate, gated in operands(network, term.ids, "multiply"):

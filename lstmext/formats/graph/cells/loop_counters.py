@@ -14,17 +14,7 @@ from lstmext.formats.trace.network import Iteration
 from lstmext.formats.trace.ops.deferred import LoopOp, RunGraph
 from lstmext.formats.trace.sizes import OPEN_STEPS, size_of
 from lstmext.formats.trace.symbolic import Positive
-from lstmext.formats.trace.tensors import (
-    Opaque,
-    Operand,
-    Tensor,
-    as_constant,
-    constant,
-    is_constant,
-    is_data,
-    known,
-    origins_of,
-)
+from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, constant, is_constant, is_data, known, origins_of
 
 NOT_STEP_BY_STEP = "it does not take every step of a sequence once, in order"
 _ENDLESS = range(4 * OPEN_STEPS)
@@ -34,7 +24,7 @@ _TURNING = ("equal", "greater", "less", "max", "min")
 
 
 class Counters:
-    """The carried values that are one integer, which must go up by one, or one truth, which must stay."""
+    """A counter is a carried integer, which must go up by one each time, or a carried truth, which must not change."""
 
     def __init__(self, loop: LoopOp) -> None:
         self._loop = loop
@@ -43,7 +33,7 @@ class Counters:
         self.places -= loop.unchanged
 
     def at(self, k: int) -> list[Operand]:
-        """What the loop carries into iteration k, as far as that is known without the data."""
+        """Return what the loop carries into iteration k, as far as that is known without the data."""
         values: list[Operand] = []
         for at, value in enumerate(self._loop.initial):
             if at in self.places and (start := known(value).values).dtype.kind != "b":
@@ -54,10 +44,10 @@ class Counters:
         return values
 
     def count(self, run: RunGraph) -> int:
-        """A Size, if it follows the length of an input."""
+        """Return the number of iterations. It is a Size if it follows the length of an input."""
 
         def unmet(k: int) -> list[Tensor]:
-            truths = [as_constant(known(x)) for x in self._loop.goes_on(run, self.at, k)]
+            truths = [known(x).as_constant() for x in self._loop.goes_on(run, self.at, k)]
             return [x for x in truths if not x.values.all()]
 
         count = bisect_left(_ENDLESS, True, key=lambda k: bool(unmet(k)))
@@ -72,7 +62,7 @@ class Counters:
 
     def check(self, results: Sequence[Operand], k: int) -> None:
         expected = self.at(k + 1)
-        if not all(np.array_equal(as_constant(results[at]).values, known(expected[at]).values) for at in self.places):
+        if not all(np.array_equal(results[at].as_constant().values, known(expected[at]).values) for at in self.places):
             raise ModelError(NOT_STEP_BY_STEP)
 
 
@@ -92,10 +82,10 @@ def check_in_body(
 
 
 def _keeps_pace(iteration: Iteration, node: GraphNode, operands: Sequence[Tensor]) -> bool:
-    """Whether its result, if right for the first iterations, is right for all."""
+    """Return whether a node that reads a counter is right for all iterations if it is right for the first ones."""
     if node.op.lower().startswith(_TURNING) and len(operands) == 2:
         distances = np.abs(operands[0].values.astype(float) - operands[1].values)
         return not ((distances > 0) & (distances < iteration.count - 1)).any()
-    if node.kind in ("move", "lookup") and not iteration.counted.isdisjoint(operands[1:]):  # the counter is an index
+    if node.kind in ("move", "lookup") and not iteration.counted.isdisjoint(operands[1:]):  # The counter is an index.
         return operands[0].is_data or bool((np.diff(operands[0].values.ravel()) == 1).all())
     return node.moves or node.op.lower().startswith(_STRAIGHT)

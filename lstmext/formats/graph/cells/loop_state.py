@@ -23,7 +23,7 @@ from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, is_given, is_
 from lstmext.ir import stages
 from lstmext.ir.stages import LAST, Cell, Recurrent, Step
 
-_NONE = -1  # in place of an id
+_NONE = -1  # This stands where there is no id.
 
 
 class LoopState(NamedTuple):
@@ -40,7 +40,7 @@ class _Proven(NamedTuple):
 
 
 class _PassThrough:
-    """Which of the cells' results, or of the stand-ins, some features merely pass on. Random values show it."""
+    """Finds which of the cells' results, or of the stand-ins, some features merely pass on. Random values show it."""
 
     def __init__(self, network: Network, cells: Sequence[CellEquations], stand_ins: Array, mask: int | None) -> None:
         results = [ids for found in cells for ids in (found.new_h, found.new_c) if ids is not None]
@@ -51,21 +51,21 @@ class _PassThrough:
                 probe.hold(mask, value)
 
     def invert(self) -> None:
-        """The mask is 1 where a step is hidden."""
+        """Take the mask to be 1 where a step is masked."""
         self._probes.reverse()
 
-    def __call__(self, ids: Array, visible: bool = True) -> Array:
-        probe = self._probes[visible]
+    def __call__(self, ids: Array, is_kept: bool = True) -> Array:
+        probe = self._probes[is_kept]
         known = dict(zip(map(tuple, probe(self._ids).T.tolist()), self._ids.tolist(), strict=True))
         return np.array([known.get(tuple(column), _NONE) for column in probe(ids.ravel()).T.tolist()], np.int64)
 
-    def hides(self, ids: Array) -> bool:
-        """Whether these features are zeros at a hidden step."""
+    def is_zero_where_masked(self, ids: Array) -> bool:
+        """Return whether these features are zeros at a masked step."""
         return not self._probes[False](ids.ravel()).any()
 
 
 class RolledLoop:
-    """A loop's body with layers for its cells."""
+    """A loop's body, in which each cell has been replaced by a recurrent layer."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class RolledLoop:
     ) -> None:
         self._network, self._carried, self._turn, self._time, self._add = network, carried, iteration, time, add
         self._old = np.concatenate([np.zeros(0, np.int64), *(one.stand_in.values.ravel() for one in carried)])
-        self._finals: dict[int, int] = {}  # for the features that the last iteration leaves as a cell's state
+        self._finals: dict[int, int] = {}  # This maps each state that the last iteration leaves to its layer's own.
         ends = [*(one.next for one in carried), *outputs]
         body = _inside(network, (place for x in ends for place in places_in(x.values)), self._turn.read)
         states = set(places_in(self._old))
@@ -96,21 +96,21 @@ class RolledLoop:
             for old, new in zip(one.stand_in.values.ravel().tolist(), one.next.values.ravel().tolist(), strict=True)
         }
         self._proven = list(map(self._prove, cells))
-        self._repeats = self._mask is not None and not any(self._wiring.hides(x.values) for x in ends)
+        self._repeats = self._mask is not None and not any(self._wiring.is_zero_where_masked(x.values) for x in ends)
         layers = {proven.found.place: partial(self._layer, proven) for proven in self._proven}
         self._replay = Replay(network, body, states, layers)
 
     def sequence(self, ids: Array) -> Array:
-        """These features at every step."""
+        """Return the ids that give these features at every step."""
         if self._mask is None:
             return self._replay(ids)
-        shown = self._wiring(ids)
-        if not np.isin(shown, self._proven[0].found.new_h).all() or not self._holds(ids, shown):
+        unmasked = self._wiring(ids)
+        if not np.isin(unmasked, self._proven[0].found.new_h).all() or not self._holds(ids, unmasked):
             raise ModelError("at a masked step, it gives neither zeros nor the output before")
-        return self._replay(shown).reshape(ids.shape)
+        return self._replay(unmasked).reshape(ids.shape)
 
     def final(self, ids: Array) -> Array:
-        """These features after the last step."""
+        """Return the ids that give these features after the last step."""
         if self._finals.keys() >= set(features := ids.ravel().tolist()):
             return np.array([self._finals[one] for one in features]).reshape(ids.shape)
         last = Step(0) if self._turn.backward else LAST
@@ -123,7 +123,7 @@ class RolledLoop:
                 yield found
 
     def _find_mask(self, cells: Sequence[CellEquations]) -> int | None:
-        """The sequence that decides, after a cell has run, whether its new state is kept."""
+        """Return the sequence that decides, after a cell has run, whether its new state is kept."""
         results = {
             place for one in cells for ids in (one.new_h, one.new_c) if ids is not None for place in places_in(ids)
         }
@@ -139,7 +139,7 @@ class RolledLoop:
         return mask
 
     def _unscaled(self, place: int) -> int:
-        """A negation in the body may have been merged with one before the loop."""
+        """Look past any scalings, since a negation in the body may have been merged with one before the loop."""
         while isinstance(self._network.stage(place), stages.Scale):
             (place,) = self._network.reads(place)
         return place
@@ -157,24 +157,24 @@ class RolledLoop:
             raise ModelError(NO_CELL)
         for old, new in ((h, found.new_h), (found.c, found.new_c)):
             if old is not None and new is not None:
-                is_kept = self._mask is None or np.array_equal(self._wiring(self._next(old), visible=False), old)
+                is_kept = self._mask is None or np.array_equal(self._wiring(self._next(old), is_kept=False), old)
                 if not is_kept or not np.array_equal(self._wiring(self._next(old)), new):
                     raise ModelError(NO_CELL)
         return _Proven(found, *reading, h)
 
-    def _holds(self, ids: Array, shown: Array) -> bool:
-        """Whether a hidden step gives what the layer does: zeros, or the last output, which is zeros at first."""
+    def _holds(self, ids: Array, unmasked: Array) -> bool:
+        """Return whether a masked step gives what the layer does: zeros, or the last output, which starts as zeros."""
         if not self._repeats:
-            return self._wiring.hides(ids)
-        held = self._wiring(ids, visible=False)
-        if not np.isin(held, self._old).all() or not np.array_equal(self._wiring(self._next(held)), shown):
+            return self._wiring.is_zero_where_masked(ids)
+        held = self._wiring(ids, is_kept=False)
+        if not np.isin(held, self._old).all() or not np.array_equal(self._wiring(self._next(held)), unmasked):
             return False
         initial, is_state = self._initial(held), np.isin(held, self._proven[0].h).any()
-        stays = np.array_equal(self._wiring(self._next(held), visible=False), held)
+        stays = np.array_equal(self._wiring(self._next(held), is_kept=False), held)
         return stays and (is_zero(initial) or (is_given(initial) and not is_state))
 
     def _initial(self, ids: Array) -> Operand:
-        """(rows, features): what these stand-ins are before the first iteration."""
+        """Return what these stand-ins hold before the first iteration, as (rows, features)."""
         (place, *others) = places_in(ids)
         initial = next(one.initial for one in self._carried if places_in(one.stand_in.values) == [place])
         if others:
@@ -183,7 +183,7 @@ class RolledLoop:
             return initial
         x = with_rows(initial, -2, self._network) if initial.is_data else initial
         values = np.moveaxis(np.atleast_2d(x.values), -2, 0)
-        rows = values if values.strides[0] else values[:1]  # a state for any number of rows is kept once
+        rows = values if values.strides[0] else values[:1]  # A state for any number of rows is kept once.
         picked = np.broadcast_to(rows.reshape(len(rows), -1)[:, ids % NODE_STRIDE], (len(values), len(ids)))
         return Tensor(picked, (x.spans[-2] if x.ndim > 1 else (), ()), x.is_data, x.home)
 
@@ -200,7 +200,7 @@ class RolledLoop:
 
 
 def _inside(network: Network, ends: Iterable[int], boundary: set[int]) -> set[int]:
-    """These nodes and all that they depend on, as far back as the boundary."""
+    """Return these nodes and all that they depend on, as far back as the boundary."""
     found, waiting = set(), list(ends)
     while waiting:
         if (place := waiting.pop()) not in found:

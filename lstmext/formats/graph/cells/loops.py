@@ -22,18 +22,18 @@ from lstmext.formats.trace.network import Iteration, Network
 from lstmext.formats.trace.ops.deferred import LoopOp, RunGraph
 from lstmext.formats.trace.ops.recurrent import AddLayer
 from lstmext.formats.trace.sizes import Axis, Size, Span
-from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, is_data, known, unsqueeze
+from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, is_data, known
 from lstmext.ir.stages import Input
 
-_MOST_ROWS = 4096  # of a tensor that collects the steps; a longer one is stood in for by its first few
+_MOST_ROWS = 4096  # A longer tensor that collects the steps is stood in for by its first few rows.
 
 
 class _Pass(NamedTuple):
-    """One iteration. For each of the loop's outputs: what it is given, or what is written in it for this step."""
+    """One traced iteration. For each output of the loop, it has the next value, or the row that is written to it."""
 
     iteration: Iteration
     results: list[Operand]
-    flipped: list[bool]  # the steps are written from the last row to the first
+    flipped: list[bool]  # The steps are written from the last row to the first.
 
 
 def iterate(network: Network, loop: LoopOp, run: RunGraph, add_layer: AddLayer) -> list[Operand]:
@@ -91,12 +91,12 @@ def once(loop: LoopOp, run: RunGraph) -> list[Operand]:
     if Counters(loop).count(run) != 1:
         raise ModelError("it takes more than one step")
     results = loop.step(run, list(loop.initial), lambda value: value)
-    stacked = (unsqueeze(known(value), [0]) for value in results[len(loop.initial) :])
+    stacked = (known(value).unsqueeze([0]) for value in results[len(loop.initial) :])
     return loop.finish([*results[: len(loop.initial)], *stacked])
 
 
 def _time_of(network: Network, count: int, read: Span | None) -> Span:
-    """The loop's time axis: that of the sequences that it reads, or of the one whose length counts it."""
+    """Return the loop's time axis: that of the sequences that it reads, or of the one whose length counts it."""
     counting = network.span_of(count)
     time = read or counting or Span(Axis.TIME, int(count))
     is_open = time.open or (not read and (count > _MOST_ROWS or isinstance(count, Size)))
@@ -113,7 +113,7 @@ def _shape(network: Network, loop: LoopOp, at: int) -> tuple[int, ...]:
 
 
 def _stand_in(network: Network, shape: Sequence[int], rows: int) -> Tensor:
-    """If it has `rows` that collect the steps, each is one feature, repeated."""
+    """Make an input that stands for a carried value. If it has `rows` that collect the steps, each is one feature."""
     shape = list(shape) or [1]
     batch = len(shape) - 2 if not rows else next((at for at in (1, 2) if shape[at] == network.batch.size), -1)
     spans = tuple((network.batch,) * (at == batch and size == network.batch.size) for at, size in enumerate(shape))
@@ -136,7 +136,7 @@ def _with_steps(value: Operand, count: int) -> Operand:
 
 
 def _written(before: Tensor, after: Tensor, k: int) -> tuple[Tensor, bool]:
-    """The one row that an iteration changes or adds, and whether it counts the rows from the end."""
+    """Return the one row that an iteration changes or adds, and whether it counts the rows from the end."""
     old, new = (x.values.reshape(len(x.values), -1 if x.values.size else 1) for x in (before, after))
     if len(new) < len(old):
         raise ModelError("it drops rows from its output")
@@ -170,12 +170,12 @@ def _match(network: Network, a: int, b: int) -> bool:
 
 
 def _output(closed: RolledLoop, x: Tensor, time: Span | None, backward: bool) -> Operand:
-    """With no time axis, it is the value after the last iteration. The file may never use one that can't be had."""
+    """Return an output at every step, or with no `time`, after the last. It is Opaque if it can't be made."""
     try:
         ids: Array = closed.sequence(x.values) if time else closed.final(x.values)
     except ModelError as error:
         return Opaque(f"an output of a loop can't be made: {error}")
     if not time:
         return replace(x, values=ids, reversed=False)
-    x = unsqueeze(replace(x, values=ids, reversed=backward), [0])
+    x = replace(x, values=ids, reversed=backward).unsqueeze([0])
     return replace(x, spans=x.spans_with(0, time))

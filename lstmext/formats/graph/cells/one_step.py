@@ -122,7 +122,7 @@ class _StatePairs:
         return max(pairs, key=lambda pair: self._likeness(pair, None), default=None)
 
     def _handed_on(self, new: Array) -> Iterator[tuple[_Pair, Array]]:
-        """Each way to feed these features back, and the features of the input that they would become."""
+        """Yield each way to feed these features back, with the features of the input that they would become."""
         for output, ids in self._outputs.items():
             if np.isin(new, ids).all():
                 order = np.argsort(ids, kind="stable")

@@ -18,11 +18,11 @@ from lstmext.formats.trace.layouts import InputAxes, InputLayout
 from lstmext.ir.stages import Convolution, Pool, Select, Window
 
 _MOST_TRIES = 12
-_WIDTHS = (512, 256, 1024, 2048, 4096, 8192, 16384)  # of a frame of sound, the likeliest first
+_WIDTHS = (512, 256, 1024, 2048, 4096, 8192, 16384)  # These are usual widths of a frame of sound, the likeliest first.
 
 
 def traces(graph: Graph) -> Iterator[Trace]:
-    """With every input as a vector, the likeliest reading first."""
+    """Yield traces in which every input is a vector, the likeliest layout first."""
     # An open axis that not every input has is time, along which an operator or a loop takes any number of steps.
     may_take_more = any(node.kind in ("recurrent", "loop") for node in graph.nodes)
     may_take_more &= {shape.count(None) for shape in graph.inputs.values() if shape} != {1}
@@ -43,7 +43,7 @@ def _layouts(graph: Graph) -> Iterator[InputLayout]:
         choices = [[axis for axis, size in enumerate(sizes) if size == rows] for sizes in leading.values()]
         for axes in product(*choices) if rows != 1 else ():
             yield {name: _axes(shapes[name], at, name in tokens) for name, at in zip(shapes, axes, strict=True)}
-        if rows is None:  # one row needs no axis
+        if rows is None:  # One row needs no axis.
             yield {name: _axes(shape, None, name in tokens) for name, shape in shapes.items()}
 
 
@@ -55,7 +55,7 @@ def _axes(shape: list[int | None], batch: int | None, tokens: bool) -> InputAxes
 
 
 def _widest(graph: Graph, layout: InputLayout, name: str) -> Trace:
-    """A file that leaves the width of a step open takes the widest of which it uses everything."""
+    """Where a file leaves the width of a step open, find the widest step of which it uses every feature."""
 
     @cache
     def at(width: int) -> Trace:
@@ -89,7 +89,7 @@ def _widest(graph: Graph, layout: InputLayout, name: str) -> Trace:
 
 
 def _bracket(widths: range, first: int, is_too_wide: Callable[[int], bool]) -> tuple[int, int]:
-    """The lowest and highest place that the first width too wide can have, found in growing strides from `first`."""
+    """Return two places between which the widths become too wide, searching in growing strides from `first`."""
     while first < len(widths):
         last = min(first + max(first // 4, 1), len(widths)) - 1
         if is_too_wide(widths[last]):
@@ -99,7 +99,7 @@ def _bracket(widths: range, first: int, is_too_wide: Callable[[int], bool]) -> t
 
 
 def _first_window(graph: Graph, trace: Trace) -> Window | None:
-    """If it slides over positions, and may leave some at the end."""
+    """Return the first window, if it slides over a step's positions and may leave some over at the end."""
     windows = (stage.window for stage in _stages(graph, trace).values() if isinstance(stage, Convolution | Pool))
     return first if (first := next(windows, None)) and first.positions and not first.is_same else None
 
@@ -109,7 +109,7 @@ def _spare(window: Window) -> int:
 
 
 def _stages(graph: Graph, trace: Trace) -> dict[int, object]:
-    """Those that the outputs need, in order."""
+    """Return the stages that the outputs need, in order."""
     return {place: trace.network.stage(place) for place in sorted(trace.places(graph.outputs))}
 
 

@@ -14,13 +14,13 @@ from lstmext.ir.stages import Activation, Cell, Step
 
 # A row for each. Under the first, some gates saturate and some don't. The second finds any clip or threshold.
 USUAL, EXTREME = (0.1, 0.5, 1, 3), (1e-20, 1e-3, 1, 1, 1e3, 1e20, 1e20)
-_DEEPEST = 100  # stages; anything further back counts as free
+_DEEPEST = 100  # Anything that lies more stages back than this counts as free.
 
-Key = tuple[int, int | None]  # a node, and the step of it if a Step has chosen one
+Key = tuple[int, int | None]  # This is a node, and the step of it if a Step has chosen one.
 
 
 class Probe:
-    """The values of features, where the `free` ones, and any that no step-wise stage gives, are random."""
+    """Evaluates features. The `free` ones get random values, and so does any that no step-wise stage gives."""
 
     def __init__(self, network: Network, free: Iterable[Array], spreads: Sequence[float] = USUAL) -> None:
         self._spreads = np.array(spreads)[:, None]
@@ -33,7 +33,7 @@ class Probe:
         self._values[place, None] = np.full_like(self._draw(place), value)
 
     def __call__(self, ids: Array, step: int | None = None, depth: int = 0) -> Array:
-        """(rows, features)"""
+        """Return the values of these features, as (rows, features)."""
         result = np.empty((len(self._spreads), len(ids)))
         for place in places_in(ids):
             own = ids // NODE_STRIDE == place
@@ -63,7 +63,7 @@ class Probe:
 
 
 def checked(network: Network, found: CellEquations, h: Array) -> tuple[Cell, Array] | None:
-    """The cell and its x, if with this h it gives what the file's own step gives."""
+    """Return the cell and its x, if with this h it gives what the file's own step gives."""
     if not (reading := found.cell(h)):
         return None
     (cell, x), c = reading, h if found.c is None else found.c
@@ -80,7 +80,7 @@ def agree(ours: Array, theirs: Array) -> bool:
 
 
 def step(cell: Cell, x: Array, h: Array, c: Array) -> tuple[Array, Array]:
-    """The new h and c of a cell with no options."""
+    """Return the new h and c of a cell with no options."""
 
     def through(function: Activation, values: Array) -> Array:
         return np.asarray(evaluate(function, [values]))

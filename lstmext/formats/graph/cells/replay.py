@@ -15,7 +15,7 @@ Replacement = Callable[["Replay"], int]
 
 
 class Replay:
-    """`states` are the nodes that stand for the step before. What reads them, other than a cell, can't be had."""
+    """`states` are the nodes that stand for the step before. Only a cell may read them; anything else is lost."""
 
     def __init__(
         self, network: Network, places: Iterable[int], states: Iterable[int], replacements: Mapping[int, Replacement]

@@ -14,11 +14,11 @@ from lstmext.formats.trace.evaluation import evaluate
 from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
 from lstmext.ir.stages import IDENTITY, Activation, Constant, Dense, Join, Scale, Stage, Step
 
-_LONGEST = 12  # stages between a cell's products and a gate
+_LONGEST = 12  # At most this many stages lie between a cell's products and a gate.
 
 
 class Pointwise(NamedTuple):
-    """Functions of each feature alone, in running order."""
+    """A chain of functions that each treat a feature alone, in running order."""
 
     root: Array
     stages: Sequence[Activation | Scale]
@@ -30,15 +30,15 @@ class Pointwise(NamedTuple):
 
 
 class Summand(NamedTuple):
-    """factors * (weights @ features), or without weights, factors * features."""
+    """One term of a sum: factors * (weights @ features), or without weights, factors * features."""
 
     ids: Array
     factors: Array
-    weights: Array | None = None  # a view, since an unrolled file has a term for every step
+    weights: Array | None = None  # This is a view, since an unrolled file has a term for every step.
 
     @property
     def matrix(self) -> Array:
-        """(features, results)"""
+        """Return the term as one matrix of shape (features, results)."""
         return np.diag(self.factors) if self.weights is None else np.asarray(self.weights.T * self.factors)
 
 
@@ -56,11 +56,11 @@ class Affine(NamedTuple):
 class Gate(NamedTuple):
     function: Activation
     root: Array
-    scaling: Scale  # of the root, before the function
+    scaling: Scale  # This is applied to the root, before the function.
 
 
 def maker(network: Network, ids: Array) -> tuple[Stage | None, list[Array]]:
-    """The one stage that gives these features. If it treats each alone, also those that it makes them from."""
+    """Return the one stage that gives these features and, if it treats each alone, the features that it reads."""
     place, *others = places_in(ids)
     if others:
         return None, []
@@ -74,7 +74,7 @@ def maker(network: Network, ids: Array) -> tuple[Stage | None, list[Array]]:
 
 
 def operands(network: Network, ids: Array, operation: str) -> list[tuple[Array, Array]]:
-    """Those of a sum or a product, in both orders. Empty if it is no such thing."""
+    """Return the operands of a sum or a product in both orders, or nothing if these features are neither."""
     stage, parts = maker(network, ids)
     return [(parts[0], parts[1]), (parts[1], parts[0])] if stage == Join(operation) else []  # type: ignore[arg-type]
 
@@ -90,7 +90,7 @@ def chain_to(network: Network, ids: Array) -> Pointwise:
 
 
 def gate_of(chain: Pointwise) -> Gate | None:
-    """One function of a scaled root. Hard sigmoids are spelled in many ways, and all become a clamp to [0, 1]."""
+    """Read a chain as one function of a scaled root. Each spelling of a hard sigmoid becomes a clamp to [0, 1]."""
     scale, shift, function = np.ones(1), np.zeros(1), IDENTITY
     for stage in chain.stages:
         bounds, earlier = _bounds(stage), _bounds(function)
@@ -119,12 +119,12 @@ def _bounds(stage: Stage) -> tuple[float, float] | None:
 
 
 def _clamp(low: float, high: float) -> Activation:
-    """Files round a sixth to float32."""
+    """Make a clamp, and take a bound that is nearly an integer for one, since files round a sixth to float32."""
     return Activation("clamp", *(float(round(end) if abs(end - round(end)) < 1e-7 else end) for end in (low, high)))
 
 
 def affine(network: Network, ids: Array, depth: int = 0) -> Affine:
-    """As far back as one matrix product, whose operand is left as it is."""
+    """Write these features as sums, going back as far as one matrix product, whose operand is left as it is."""
     (stage, parts), width = maker(network, ids), len(ids)
     place, columns = int(ids[0] // NODE_STRIDE), ids % NODE_STRIDE
     match stage if depth < _LONGEST else None:
@@ -141,7 +141,7 @@ def affine(network: Network, ids: Array, depth: int = 0) -> Affine:
             bias = np.zeros(width) if dense.bias is None else dense.bias[rows].astype(np.float64)
             weights = dense.weights[rows[0] : rows[0] + width] if (np.diff(rows) == 1).all() else dense.weights[rows]
             return Affine([Summand(source.reshape(dense.groups, -1)[group], np.ones(width), weights)], bias)
-        case Step() as step:  # the inputs' product was taken for all steps at once
+        case Step() as step:  # The inputs' product was taken for all steps at once.
             inner = affine(network, network.sources(network.reads(place)[0])[columns], depth + 1)
             terms = [one._replace(ids=network.mapped(one.ids, partial(network.step, step))) for one in inner.terms]
             return inner._replace(terms=terms)
@@ -153,7 +153,7 @@ def sums_of(network: Network, gate: Gate) -> Affine:
 
 
 def as_output_function(gate: Gate) -> Activation | None:
-    """The function with its scaling inside it, for a place where no weights could take that up."""
+    """Move a gate's scaling inside its function, for a place where no weights could take it up."""
     scale, shift = (sorted(set(part.tolist())) for part in gate.scaling.parameters)
     if (scale, shift) == ([1], [0]):
         return gate.function

@@ -18,7 +18,7 @@ from lstmext.ir.stages import Cell, Recurrent, Step
 
 
 def rolled_up(network: Network, places: Iterable[int], add_layer: AddLayer) -> dict[int, int]:
-    """For each node that gives a step's h or the last c, one that takes it from a recurrent layer instead.
+    """Map each node that gives a step's h, or the last c, to one that takes it from a recurrent layer instead.
 
     A layer whose input comes from another such layer can be found only once the graph reads those nodes.
     """
@@ -29,7 +29,7 @@ def rolled_up(network: Network, places: Iterable[int], add_layer: AddLayer) -> d
 
 
 def _chains(cells: Iterable[CellEquations]) -> list[list[CellEquations]]:
-    """In each, a cell starts from the state that the one before leaves."""
+    """Group the cells in chains, in which each starts from the state that the one before leaves."""
     chains: list[list[CellEquations]] = []
     ends: dict[int, list[CellEquations]] = {}
     for found in cells:
@@ -58,7 +58,7 @@ def _replaced(
         roller = Reroller(network, order[folded:], len(order))
         if (x := roller(inputs)) is None or roller.sequence is None:
             continue
-        firsts = {order[0], indices[0]}  # a file may count the last step from either end
+        firsts = {order[0], indices[0]}  # A file may count the last step from either end.
         if folded and not any(_starts_at_zero(network, cell, x, first, h, c) for first in firsts):
             continue
         state = [
@@ -76,7 +76,7 @@ def _replaced(
 
 
 def _read(network: Network, chain: Sequence[CellEquations]) -> tuple[Cell, Array, list[Array]] | None:
-    """The cell that the chain begins with, the h that it starts from, and x for as long as it stays that cell."""
+    """Return the chain's first cell, the h that it starts from, and each step's x for as long as it stays that cell."""
     for h in _first_states(chain[0]):
         if first := probing.checked(network, chain[0], h):
             inputs = [first[1]]
@@ -92,12 +92,12 @@ def _read(network: Network, chain: Sequence[CellEquations]) -> tuple[Cell, Array
 
 
 def _first_states(found: CellEquations) -> Iterable[Array]:
-    """What may be a cell's h."""
+    """Return each set of features that may be a cell's h."""
     known = found.operands
     return [known[known // NODE_STRIDE == place] for place in places_in(known)] if found.h is None else [found.h]
 
 
 def _starts_at_zero(network: Network, cell: Cell, x: Array, index: int, h: Array, c: Array | None) -> bool:
-    """Whether h and c are what the cell makes of one step of x alone."""
+    """Return whether h and c are what the cell makes of one step of x alone."""
     probe, zeros = probing.Probe(network, []), np.zeros((1, cell.hidden_size))
     return probing.gives(probe, probing.step(cell, probe(x, index), zeros, zeros), h, c)

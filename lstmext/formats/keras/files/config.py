@@ -15,7 +15,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files.weights import LayerWeights
 
-MOST_DEPTH = 32  # of models and wrappers inside one another
+MOST_DEPTH = 32  # This limits how deeply models and wrappers lie inside one another.
 RECURRENT = ("LSTM", "GRU", "SimpleRNN", "RNN", "Bidirectional")
 _WRAPPED = {"TimeDistributed": "layer", "RNN": "cell"}
 
@@ -35,12 +35,12 @@ class SavedCall(NamedTuple):
 
 @dataclass(eq=False)
 class Layer:
-    kind: str  # its class, in full unless it is one of Keras's own
+    kind: str  # This is its class, with the module unless it is one of Keras's own.
     config: dict[str, Any]
     calls: list[SavedCall] = field(default_factory=list)
     weights: LayerWeights = field(default_factory=LayerWeights)
-    parts: dict[str, Layer] = field(default_factory=dict)  # a model's layers, stacked cells, or what a wrapper wraps
-    inputs: Any = None  # of a model: Refs, in lists or dicts
+    parts: dict[str, Layer] = field(default_factory=dict)  # These are its layers or cells, or what it wraps.
+    inputs: Any = None  # A model has Refs here, in lists or dicts.
     outputs: Any = None
 
     @property
@@ -57,7 +57,7 @@ class Layer:
         return self.parts[ref.layer]
 
     def walk(self) -> Iterator[Layer]:
-        """Itself, and all that it holds."""
+        """Yield this layer, and all that it holds."""
         yield self
         for part in self.parts.values():
             yield from part.walk()
@@ -138,7 +138,7 @@ def _count_calls_from_zero(model: Layer) -> None:
     nested = {name: layer for name, layer in model.parts.items() if layer.is_model}
     if any("batch_shape" in layer.config for layer in model.parts.values()):
         inside, at_the_end = {}, {name: int(layer.kind != "Sequential") for name, layer in nested.items()}
-    else:  # every call that is saved is used
+    else:  # Every call that is saved is used.
         first_used = {ref.layer for ref in refs_in([calls, model.outputs]) if ref.call == 0}
         inside = at_the_end = {name: int(name not in first_used) for name in nested}
     model.outputs = substituted(model.outputs, lambda ref: ref._replace(call=ref.call - at_the_end.get(ref.layer, 0)))
@@ -193,7 +193,7 @@ def decoded(part: Any) -> Any:
 
 
 def leaves(part: Any) -> list[Any]:
-    """In Keras's order, which takes a dict by its sorted keys."""
+    """Flatten nested lists and dicts in Keras's order, which takes a dict by its sorted keys."""
     if isinstance(part, dict):
         part = [part[key] for key in sorted(part)]
     if isinstance(part, slice):

@@ -27,17 +27,17 @@ _MASKING = re.compile(r"(?:^|/)masking(?:_\d+)?$")
 class Group:
     """What a file says of a layer apart from any config. `.keras` and `.weights.h5` files have these."""
 
-    own_name: str  # the group's, where the file has no other
-    kind: str | None  # its class in snake case; None if it is stored under an attribute's name
+    own_name: str  # It is the group's name, where the file has no other.
+    kind: str | None  # This is its class in snake case, or None if it is stored under an attribute's name.
 
 
 @dataclass
 class Saved:
-    version: str  # of Keras; just "1", "2" or "3" if only the layout shows it, and empty if nothing does
-    weights: dict[str, LayerWeights]  # by layer; in the model's order, unless there are `groups`
-    groups: dict[str, Group] = field(default_factory=dict)  # where `weights` goes by the names of groups
-    has_masking: bool = False  # a layer without weights is a Masking, going by its name
-    model: Layer | None = None  # None if the file has weights alone, or a subclassed model
+    version: str  # It is just "1", "2" or "3" if only the file's layout shows it, and empty if nothing does.
+    weights: dict[str, LayerWeights]  # They are in the model's order, unless there are `groups`.
+    groups: dict[str, Group] = field(default_factory=dict)  # If there are any, `weights` goes by their names.
+    has_masking: bool = False  # A layer without weights is a Masking, going by its name.
+    model: Layer | None = None  # It is None if the file has weights alone, or a subclassed model.
 
 
 def read(path: Path) -> Saved:
@@ -65,7 +65,7 @@ def _read_legacy(contents: hdf5.Hdf5Contents, root: str) -> Saved:
     on_theano = _text(top.get("backend", "")) == "theano"
     if release(saved.version) < (2,):
         saved.weights = {name: legacy_weights.upgraded(weights) for name, weights in stored.items()}
-        on_theano = not any(":" in path for path in paths)  # it records no back end, but TensorFlow's names end in :0
+        on_theano = not any(":" in path for path in paths)  # It records no back end, but TensorFlow's names end in :0.
     if "model_config" in top:
         model = layer_of(legacy_configs.parsed(_text(top["model_config"]), saved.version, on_theano))
         if model.is_model:
@@ -88,7 +88,7 @@ def _read_archive(path: Path) -> Saved:
     with zipfile.ZipFile(path) as archive:
 
         def read_member(name: str, most_bytes: int) -> hdf5.Hdf5Contents:
-            return hdf5.read(io.BytesIO(archive.read(name)), most_bytes)  # the zip's checksum has vouched for it
+            return hdf5.read(io.BytesIO(archive.read(name)), most_bytes)  # The zip's checksum has vouched for it.
 
         config, metadata = (
             json_text.parse(archive.read(name), ModelError) for name in ("config.json", "metadata.json")
@@ -143,12 +143,12 @@ def _by_group(version: str, contents: hdf5.Hdf5Contents) -> Saved:
         folder, inside = _INSIDE_A_LAYER.split(path)[:2] if _INSIDE_A_LAYER.search(path) else (path, "")
         by_folder.setdefault(folder, LayerWeights(numbered=True)).arrays[inside] = contents.arrays[path]
 
-    has_names = any("name" in values for values in contents.attributes.values())  # which Keras 2 never wrote
+    has_names = any("name" in values for values in contents.attributes.values())  # Keras 2 wrote none.
     saved = Saved(version or "3" * has_names, {}, has_masking=any(map(_MASKING.search, contents.attributes)))
     for folder, weights in by_folder.items():
         parts = folder.split("/")
         name = ".".join(part for part in parts if part not in weight_owners.CONTAINERS) or "model"
-        if name in saved.weights or (name != folder and name in by_folder):  # an attribute has that name
+        if name in saved.weights or (name != folder and name in by_folder):  # An attribute has that name.
             name = ".".join(parts)
         kind = re.sub(r"_\d+$", "", parts[-1]) if len(parts) > 1 and parts[-2] in weight_owners.CONTAINERS else None
         saved.weights[name] = weights

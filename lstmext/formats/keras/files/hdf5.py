@@ -12,8 +12,8 @@ _START = "import runpy, sys; sys.path[:] = sys.argv[3:]; runpy.run_path(sys.argv
 
 
 class Hdf5Contents(NamedTuple):
-    arrays: dict[str, Any]  # by path
-    attributes: dict[str, dict[str, Any]]  # of every group and array, by path
+    arrays: dict[str, Any]  # Both go by path.
+    attributes: dict[str, dict[str, Any]]
 
 
 def is_wanted(path: str) -> bool:
@@ -27,7 +27,7 @@ def read(file: IO[bytes], most_bytes: int) -> Hdf5Contents:
     datasets, attributes = {}, {}
 
     def visit(name: str, item: Any) -> None:
-        name = name.replace("\\", "/")  # as Keras 2 on Windows writes them
+        name = name.replace("\\", "/")  # Keras 2 on Windows writes backslashes.
         if not is_wanted(name):
             return
         attributes[name] = {key: np.asarray(value).tolist() for key, value in item.attrs.items()}
@@ -37,10 +37,10 @@ def read(file: IO[bytes], most_bytes: int) -> Hdf5Contents:
             datasets[name] = item
 
     def values(name: str, dataset: Any) -> Any:
-        if dataset.size and not dataset.id.get_storage_size():  # HDF5 would make up zeros, however many
+        if dataset.size and not dataset.id.get_storage_size():  # HDF5 would make up zeros, however many.
             raise OSError(f"{name} is declared but was never written")
         array = np.asarray(dataset)
-        if array.dtype == "V2":  # bfloat16, the upper half of a float32, which HDF5 keeps as opaque bytes
+        if array.dtype == "V2":  # HDF5 keeps bfloat16, the upper half of a float32, as opaque bytes.
             return (array.view("<u2").astype(np.uint32) << 16).view(np.float32)
         return array
 
@@ -59,12 +59,12 @@ def read_apart(path: Path, most_bytes: int) -> Hdf5Contents:
         child = subprocess.run(command, stdin=file, capture_output=True, check=False)
     if child.returncode:
         raise OSError((child.stderr.decode(errors="replace").splitlines() or ["HDF5 crashed or hung on it"])[-1])
-    return Hdf5Contents(*pickle.loads(child.stdout))  # written just below, never taken from the file
+    return Hdf5Contents(*pickle.loads(child.stdout))  # Our child wrote this pickle, and the file did not.
 
 
 if __name__ == "__main__":
-    import h5py  # noqa: F401  # before the clock starts
+    import h5py  # noqa: F401  # It is imported before the clock starts.
 
     data = sys.stdin.buffer.read()
-    signal.setitimer(signal.ITIMER_PROF, 2 + len(data) / 5e6)  # seconds of CPU time, after which it kills us
+    signal.setitimer(signal.ITIMER_PROF, 2 + len(data) / 5e6)  # After so much CPU time, the signal kills us.
     pickle.dump(tuple(read(io.BytesIO(data), int(sys.argv[2]))), sys.stdout.buffer)

@@ -11,7 +11,7 @@ from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files.config import input_shape, layer_of, release
 from lstmext.io import json_text
 
-Entry = dict[str, Any]  # a class_name and a config
+Entry = dict[str, Any]  # It has a class_name and a config.
 
 _KINDS = {"Convolution1D": "Conv1D", "AtrousConvolution1D": "Conv1D", "TimeDistributedDense": "Dense"}
 _KEYS = {
@@ -37,7 +37,7 @@ _MERGES = {"sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum", 
 
 
 def parsed(text: str, version: str, on_theano: bool) -> Any:
-    """A legacy .h5's model_config."""
+    """Parse the model_config of a legacy .h5."""
     return json_text.parse(text, ModelError, object_hook=partial(_upgraded, version, on_theano))
 
 
@@ -57,13 +57,13 @@ def _upgraded(version: str, on_theano: bool, saved: Entry) -> Entry:
         renamed = {_KEYS.get(key, key): value for key, value in config.items() if not _IDLE.fullmatch(key)}
         config = _IMPLIED.get(kind, {}) | renamed
     if on_theano and _differs_on_theano(kind, config, version):
-        config = config | {"backend": "theano"}  # so that a layer that does not read it is refused
+        config = config | {"backend": "theano"}  # A layer that does not read this is then refused.
     return saved | {"class_name": kind, "config": config}
 
 
 def _differs_on_theano(kind: str, config: dict[str, Any], version: str) -> bool:
     if kind == "BatchNormalization":
-        return version == "1.0.7"  # which added epsilon after the square root
+        return version == "1.0.7"  # That release added epsilon after the square root.
     return kind.endswith("Conv1D") or (kind.endswith("Pooling1D") and config.get("padding") == "same")
 
 
@@ -81,7 +81,7 @@ def _merge(config: dict[str, Any]) -> Entry:
 
 
 def _as_graph(sequential: Entry) -> dict[str, Any]:
-    """One that starts with a Merge of other models. Their layers' weights are stored as if they were its own."""
+    """Rewrite a Sequential that starts with a Merge of other models, whose weights are stored as if its own."""
     layers: dict[str, Entry] = {}
     inputs: list[Any] = []
 

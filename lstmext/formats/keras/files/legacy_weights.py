@@ -18,20 +18,20 @@ _ROLES = {
     "gamma": "gamma",
     "beta": "beta",
     "running_mean": "moving_mean",
-    "running_std": "moving_variance",  # which it has been since 1.0.7, the first to save whole models
+    "running_std": "moving_variance",  # It has held the variance since 1.0.7, the first to save whole models.
     "alphas": "alpha",
 }
-_GATES = {"i": "ifco", "z": "zrh"}  # in Keras 2's order, by the first
-_PLACES = {12: (0, 6, 3, 9), 9: (0, 3, 6)}  # of each gate's W, U and b, by the number of arrays
+_GATES = {"i": "ifco", "z": "zrh"}  # The gates are in Keras 2's order, and are found by the first.
+_PLACES = {12: (0, 6, 3, 9), 9: (0, 3, 6)}  # For each number of arrays, each gate's W, U and b start here.
 _NAMELESS = re.compile(r"(param|Variable)(_\d+)?(:\d+)?")
 
-# The layer, the role, a gate, and what TensorFlow adds: lstm_1_W_i_2:0
+# A name such as lstm_1_W_i_2:0 has the layer, the role, a gate, and what TensorFlow adds.
 NAME = re.compile(rf"(.+?)_({'|'.join(_ROLES)})(?:_([ifcozrh]))?((?:_\d+)?(?::\d+)?)")
 
 
 def upgraded(weights: LayerWeights) -> LayerWeights:
-    """Of a top-level layer or model. What is not understood stays, so that its layer is refused."""
-    if any(map(_NAMELESS.fullmatch, weights.arrays)):  # an initialiser of the user's own may drop a name
+    """Upgrade a top-level layer's or model's arrays. What is not understood stays, so that its layer is refused."""
+    if any(map(_NAMELESS.fullmatch, weights.arrays)):  # An initialiser of the user's own may drop a name.
         return _by_place(weights)
     found = {path: NAME.fullmatch(path) for path in weights.arrays}
     with_bias = {match[1] for match in found.values() if match and match[2] == "b"}
@@ -41,7 +41,7 @@ def upgraded(weights: LayerWeights) -> LayerWeights:
             arrays[path] = weights.arrays[path]
             continue
         layer, role, gate, ending = match.groups()
-        name = "param" if role == "W" and layer not in with_bias else _ROLES[role]  # a lone W may be a table
+        name = "param" if role == "W" and layer not in with_bias else _ROLES[role]  # A lone W may be a table.
         if not gate:
             arrays[f"{layer}/{name}{ending}"] = weights.arrays[path]
         elif gate in _GATES:

@@ -13,7 +13,7 @@ from lstmext.formats.keras.files import hdf5
 from lstmext.io import json_text
 from lstmext.io.files import check_start
 
-Shards = dict[str, list[str]]  # the groups that each file holds some of
+Shards = dict[str, list[str]]  # This maps each file to the groups that it holds some of.
 
 
 def mapped(text: bytes) -> Shards:
@@ -44,7 +44,7 @@ def joined(
 
 
 def read_whole(path: Path) -> hdf5.Hdf5Contents:
-    """An HDF5 file, with the other shards if it is one."""
+    """Read an HDF5 file, with the other shards if it is one."""
     if not (match := re.fullmatch(r"(.*)_(\d{5})\.weights\.h5", path.name)):
         return hdf5.read_apart(path, limits.MOST_BYTES)
 

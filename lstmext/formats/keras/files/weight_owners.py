@@ -20,7 +20,7 @@ Arrays = dict[str, Array]
 
 
 def hand_down(layer: Layer, weights: LayerWeights, version: str) -> None:
-    """What no part can be shown to own goes to none, so that the layer that lacks it is refused."""
+    """Give each part its arrays. One with no clear owner goes to none, so the layer that lacks it is refused."""
     layer.weights = weights
     if not layer.parts:
         return
@@ -36,13 +36,13 @@ def hand_down(layer: Layer, weights: LayerWeights, version: str) -> None:
 
 
 def share(model: Layer) -> None:
-    """Give one Weights to all the appearances of a layer. A .keras stores it at the first, and an .h5 at each."""
+    """Give all the appearances of a layer the same weights. A .keras stores them at the first, and an .h5 at each."""
     if any(_ids(layer) - set().union(*map(_ids, layer.parts.values())) for layer in model.walk() if layer.parts):
-        return  # a layer without arrays may be the owner of those left over
+        return  # A layer without arrays may be the owner of those left over.
     by_name: dict[tuple[str, str], list[Layer]] = {}
     for layer in model.walk():
         if not layer.parts:
-            settings = re.sub(r", 'shared_object_id': \d+", "", repr(layer.config))  # which not every copy has
+            settings = re.sub(r", 'shared_object_id': \d+", "", repr(layer.config))  # Not every copy has one.
             by_name.setdefault((layer.kind, settings), []).append(layer)
     for alike in by_name.values():
         held = [layer.weights for layer in alike if layer.weights]
@@ -74,7 +74,7 @@ def _by_class(model: Layer, arrays: Arrays, version: str) -> dict[str, Arrays]:
     for snake, names in by_class.items():
         if release(version) >= (3,):
             keys = [f"{snake}_{number}" if number else snake for number in range(len(names))]
-        else:  # Keras 2 may count a layer twice or not at all, so only the order holds, and only if all are there
+        else:  # Keras 2 may count a layer twice or not at all, so only the order holds, and only if all are there.
             keys = [key for key in groups if re.fullmatch(rf"{re.escape(snake)}(_\d+)?", key)]
             names = names if len(keys) == len(names) else [name for name in names if _holders(model.parts[name])]
         if len(keys) == len(names):
@@ -83,7 +83,7 @@ def _by_class(model: Layer, arrays: Arrays, version: str) -> dict[str, Arrays]:
 
 
 def _by_name(model: Layer, arrays: Arrays) -> dict[str, Arrays]:
-    """A path names its layer, and maybe the models around it. Empty unless every path does."""
+    """A path names its layer, and maybe the models around it. Return nothing unless every path does."""
     owners: dict[str, list[str]] = {}
     for name, part in model.parts.items():
         for inner in {inner for layer in part.walk() for inner in layer.parts}:
@@ -100,7 +100,7 @@ def _by_name(model: Layer, arrays: Arrays) -> dict[str, Arrays]:
 
 
 def _by_order(model: Layer, arrays: Arrays) -> dict[str, Arrays]:
-    """For layers that were renamed. Frozen weights are stored last, so all must be frozen or none."""
+    """Go by order, for layers that were renamed. Frozen weights are stored last, so all must be frozen or none."""
     groups: dict[tuple[str, ...], Arrays] = {}
     for path, array in arrays.items():
         groups.setdefault((path.rpartition("/")[0], *re.findall(r"_(\d+)(?::\d+)?$", path)), {})[path] = array
@@ -116,7 +116,7 @@ def _by_order(model: Layer, arrays: Arrays) -> dict[str, Arrays]:
 
 
 def _holders(layer: Layer) -> list[bool]:
-    """For each layer or cell in it that has arrays of its own, whether they are trainable."""
+    """Say, for each layer or cell inside that has arrays of its own, whether they are trainable."""
     config, is_trainable = layer.config, bool(layer.config.get("trainable", True))
     if layer.kind == "Bidirectional":
         halves = config["layer"], config.get("backward_layer") or config["layer"]

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
 
-_NAME = re.compile(r"[A-Za-z_]*[A-Za-z]|")  # what is left of kernel_1:0 without TensorFlow's additions
-_NAMELESS = {"param", "Variable"}  # from old back ends, whose Keras froze only whole layers
+_NAME = re.compile(r"[A-Za-z_]*[A-Za-z]|")  # This matches "kernel" in kernel_1:0.
+_NAMELESS = {"param", "Variable"}  # Old back ends gave these names. Their Keras froze only whole layers.
 
 
 @dataclass(frozen=True)
 class LayerWeights:
     """A legacy .h5 names its arrays, and stores the trainable ones first. Later files number them as they were made."""
 
-    arrays: dict[str, Array] = field(default_factory=dict)  # by path: lstm/lstm_cell/bias:0, or cell/vars/2
+    arrays: dict[str, Array] = field(default_factory=dict)  # A path is like lstm/bias:0 or cell/vars/2.
     numbered: bool = False
 
     def __len__(self) -> int:
@@ -27,7 +27,7 @@ class LayerWeights:
 
     @property
     def names(self) -> list[str]:
-        """Empty strings, if the arrays are numbered."""
+        """Return what each array is called, or empty strings if the arrays are numbered."""
         return [_NAME.findall(path.rpartition("/")[2])[0] for path in self.arrays]
 
     @property
@@ -35,7 +35,7 @@ class LayerWeights:
         return set(self.names) <= _NAMELESS
 
     def named(self, *names: str) -> dict[str, Array]:
-        """All of the arrays, which must be just these. Give them in the order in which the layer makes them."""
+        """Return all the arrays, which must be just these. Give them in the order in which the layer makes them."""
         if len(self) != len(names):
             raise ModelError(f"it should have {listed(names)}, but has {len(self)} arrays ({self})")
         if self.numbered:
@@ -48,10 +48,10 @@ class LayerWeights:
         return {name: self.arrays[paths[name]] for name in names}
 
     def halves(self) -> tuple[LayerWeights, LayerWeights]:
-        """A Bidirectional's forward and backward layer."""
+        """Split a Bidirectional's arrays between its forward and its backward layer."""
         folders = {path: set(path.split("/")[:-1]) for path in self.arrays}
         shared = set.intersection(*folders.values()) if folders else set()
-        if all(parts == shared for parts in folders.values()):  # early Keras 2: kernel:0, and then kernel_1:0
+        if all(parts == shared for parts in folders.values()):  # Early Keras 2 has kernel:0, and then kernel_1:0.
             forward = {path for path in folders if not re.search(r"_\d+(:\d+)?$", path)}
         else:
             forward = {path for path in folders if any(part.startswith("forward_") for part in folders[path] - shared)}

@@ -14,7 +14,7 @@ READERS = core.READERS | norms.READERS | merging.READERS | reshaping.READERS | c
 
 class Runnable(NamedTuple):
     forward: Forward
-    width: int | None  # of the features that it takes, where its weights show that
+    width: int | None  # It takes this many features, where its weights show that.
 
 
 def read(layer: Layer, version: str) -> Runnable:

@@ -16,7 +16,7 @@ GATES = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
 
 
 def cells_of(settings: Settings) -> list[Cell]:
-    """Of an LSTM, a GRU, a SimpleRNN or an RNN, from the lowest up."""
+    """Return the cells of an LSTM, a GRU, a SimpleRNN or an RNN, from the lowest up."""
     if settings.layer.kind != "RNN":
         return [_cell(settings, settings.layer.kind)]
     settings.get("cell")
@@ -48,7 +48,7 @@ def _cell(settings: Settings, kind: str) -> Cell:
     rows = GATES[kind] * units
     bias_shape = (2, rows) if resets_after else (rows,)
     kernels = settings.take("kernel", ("inputs", rows)), settings.take("recurrent_kernel", (units, rows))
-    if is_cudnn:  # each gate's block holds the bytes of its transpose, and every gate has two biases
+    if is_cudnn:  # Each gate's block holds the bytes of its transpose, and every gate has two biases.
         weights = [np.vstack([block.reshape(units, -1) for block in np.hsplit(each, GATES[kind])]) for each in kernels]
         bias = settings.take("bias", (2 * rows,)).reshape(2, rows)
         bias = bias if resets_after else bias.sum(0, dtype=np.float64)

@@ -22,7 +22,7 @@ from lstmext.formats.trace.ops.deferred import StageOp
 from lstmext.formats.trace.ops.elementwise import combine, true_divide
 from lstmext.formats.trace.ops.reduction import reduce
 from lstmext.formats.trace.ops.stagewise import apply_stages
-from lstmext.formats.trace.tensors import Tensor, unsqueeze
+from lstmext.formats.trace.tensors import Tensor
 from lstmext.ir.stages import Stage, Window
 
 
@@ -126,7 +126,7 @@ def _global_pooling(settings: Settings) -> Forward:
             return reduce("mean", call.x, axes, keepdims)
         if mask.ndim != 2 or not masks.is_boolean(mask) or (mask.size(1) == 1 and call.x.size(first) > 1):
             raise ModelError("its mask is not a truth value for each step")
-        kept = unsqueeze(mask, [channels])
+        kept = mask.unsqueeze([channels])
         return true_divide(*(reduce("sum", x, axes, keepdims) for x in (combine("where", call.x, kept), kept)))
 
     return lambda call: [KerasTensor(pooled(call))]

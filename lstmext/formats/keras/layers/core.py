@@ -16,7 +16,7 @@ from lstmext.formats.keras.masks import KerasTensor
 from lstmext.formats.trace.ops import logic
 from lstmext.formats.trace.ops.elementwise import combine, not_equal
 from lstmext.formats.trace.ops.stagewise import apply_stage
-from lstmext.formats.trace.tensors import constant, unsqueeze
+from lstmext.formats.trace.tensors import constant
 from lstmext.ir.stages import Activation, Dense, Embedding
 
 WITHOUT_EFFECT = (
@@ -53,7 +53,7 @@ def _rectifier(settings: Settings) -> ActivationFunction:
             slope = settings.number("alpha" if "alpha" in settings.layer.config else "negative_slope")
             return Activation("leaky_relu", slope)
         case "ELU":
-            is_optional = release(settings.version) >= (3,)  # which may save only the arguments that were passed
+            is_optional = release(settings.version) >= (3,)  # Keras 3 may save only what was passed.
             return Activation("elu", settings.number("alpha", 1.0) if is_optional else settings.number("alpha"))
     return Activation("thresholded_relu", settings.number("theta"))
 
@@ -64,7 +64,7 @@ def _activation_layer(settings: Settings) -> Forward:
 
 
 def _prelu(settings: Settings) -> Forward:
-    settings.get("shared_axes")  # along which the slopes have size 1
+    settings.get("shared_axes")  # The slopes have size 1 along these.
     settings.expect("alpha")
     slopes = settings.take("alpha")
     return settings.passing_mask(lambda x: combine("prelu", x, constant(slopes)))
@@ -110,7 +110,7 @@ def _masking(settings: Settings) -> Forward:
 
     def forward(call: LayerCall) -> list[KerasTensor]:
         mask = masks.reduced("max", not_equal(call.x, constant(value)), [-1])
-        return [KerasTensor(combine("where", call.x, unsqueeze(mask, [-1])) if value else call.x, mask)]
+        return [KerasTensor(combine("where", call.x, mask.unsqueeze([-1])) if value else call.x, mask)]
 
     return forward
 

@@ -16,7 +16,7 @@ from lstmext.formats.trace.ops import array, matmul, norm
 from lstmext.formats.trace.ops.elementwise import combine
 from lstmext.formats.trace.ops.logic import where
 from lstmext.formats.trace.ops.stagewise import as_tensor
-from lstmext.formats.trace.tensors import Tensor, constant, move_axis, unsqueeze
+from lstmext.formats.trace.tensors import Tensor, constant
 from lstmext.ir.stages import Operation
 
 _OPERATIONS: dict[str, Operation] = {
@@ -49,12 +49,12 @@ def _merge(settings: Settings) -> Forward:
 
 def _with_rank(x: KerasTensor, rank: int) -> KerasTensor:
     """A merge puts new axes after the batch, where an operation puts them first."""
-    return x if x.tensor.ndim == rank else KerasTensor(unsqueeze(x.tensor, range(1, 1 + rank - x.tensor.ndim)))
+    return x if x.tensor.ndim == rank else KerasTensor(x.tensor.unsqueeze(range(1, 1 + rank - x.tensor.ndim)))
 
 
 def _kept(x: KerasTensor) -> Tensor | None:
     mask = masks.certain(x.mask)
-    return mask and unsqueeze(mask, [-1])
+    return mask and mask.unsqueeze([-1])
 
 
 def _masked_product(xs: list[KerasTensor]) -> Tensor:
@@ -95,12 +95,12 @@ def _dot(settings: Settings) -> Forward:
     def forward(call: LayerCall) -> list[KerasTensor]:
         if len(call.inputs) != 2:
             raise ModelError(f"it joins two tensors, but is given {len(call.inputs)}")
-        a, b = (move_axis(x.tensor, axis, -1) for x, axis in zip(call.inputs, axes, strict=True))
+        a, b = (x.tensor.move_axis(axis, -1) for x, axis in zip(call.inputs, axes, strict=True))
         if is_cosine:
             a, b = (as_tensor(norm.unit_norm(x, [-1], 2, least_length)) for x in (a, b))
         first, second = string.ascii_lowercase[: max(a.ndim - 2, 0)], string.ascii_uppercase[: max(b.ndim - 2, 0)]
         y = matmul.einsum(f"y{first}z,y{second}z->y{first}{second}", [a, b])
-        return [KerasTensor(unsqueeze(y, [1]) if y.ndim == 1 else y)]
+        return [KerasTensor(y.unsqueeze([1]) if y.ndim == 1 else y)]
 
     return forward
 

@@ -17,7 +17,7 @@ from lstmext.formats.keras.layers.settings import Readers, Settings, ending_mask
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.ops import norm
 from lstmext.formats.trace.ops.stagewise import apply_stage, as_tensor, scaled
-from lstmext.formats.trace.tensors import Tensor, constant, move_axis
+from lstmext.formats.trace.tensors import Tensor, constant
 from lstmext.ir.stages import LayerNorm
 
 _LEAST_DEVIATION = 1e-7  # This is Keras's epsilon().
@@ -122,8 +122,8 @@ def _group_normalization(settings: Settings) -> Forward:
     epsilon = settings.number("epsilon")
 
     def apply(x: Tensor) -> Tensor:
-        y = norm.group_norm(move_axis(x, axis, 1), groups if groups > 0 else None, scale, shift, epsilon)
-        return move_axis(y, 1, axis)
+        y = norm.group_norm(x.move_axis(axis, 1), groups if groups > 0 else None, scale, shift, epsilon)
+        return y.move_axis(1, axis)
 
     return settings.passing_mask(apply)
 

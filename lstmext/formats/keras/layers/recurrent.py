@@ -20,7 +20,7 @@ from lstmext.formats.trace.network import Network
 from lstmext.formats.trace.ops import array
 from lstmext.formats.trace.ops.elementwise import combine
 from lstmext.formats.trace.sizes import Axis
-from lstmext.formats.trace.tensors import Tensor, output_of, unsqueeze
+from lstmext.formats.trace.tensors import Tensor, output_of
 from lstmext.ir.stages import FINAL, Cell, Final, Join, Merge, Recurrent, Reverse, Stage, Step, Total
 
 _MERGES: dict[str, Merge] = {"concat": "concat", "sum": "sum", "mul": "multiply", "ave": "average"}
@@ -28,13 +28,13 @@ _MERGES: dict[str, Merge] = {"concat": "concat", "sum": "sum", "mul": "multiply"
 
 @dataclass(frozen=True)
 class _Loop:
-    stacks: list[list[Cell]]  # one for each direction
+    stacks: list[list[Cell]]  # Each direction has a stack, and an entry in `unrolled`.
     version: str
     returns_sequences: bool
     returns_state: bool
     zeroes_masked: bool
     time_axis: int
-    unrolled: list[bool]  # for each direction
+    unrolled: list[bool]
     merge: Merge | None = "concat"
 
     def __call__(self, call: LayerCall) -> list[KerasTensor]:
@@ -122,7 +122,7 @@ def _vector(network: Network, stage: Stage, read: int) -> Tensor:
 
 
 def _mask_node(mask: Tensor, x: Tensor, axis: int) -> int:
-    mask = masks.truth(unsqueeze(mask, [-1]) if mask.ndim == 2 else mask)
+    mask = masks.truth(mask.unsqueeze([-1]) if mask.ndim == 2 else mask)
     if mask.ndim != 3 or mask.size(2) != 1 or mask.labels(axis) == [Axis.BATCH]:
         raise ModelError("its mask must have one value for each step")
     mask = time_axis.forwards(time_axis.with_time(with_rows(mask, 1 - axis, x.network), axis))

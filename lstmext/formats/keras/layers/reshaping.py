@@ -7,12 +7,12 @@ from lstmext.formats.keras.arguments import integers
 from lstmext.formats.keras.calls import Forward
 from lstmext.formats.keras.layers.settings import Readers, Settings, ending_mask
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.tensors import Tensor, move_axis, transpose, unsqueeze
+from lstmext.formats.trace.tensors import Tensor
 
 
 def _flatten(settings: Settings) -> Forward:
     channels = -1 if settings.is_channels_first else 1
-    return ending_mask(lambda x: array.regroup(move_axis(x, 1, channels) if x.ndim > 2 else x, [x.size(0), -1]))
+    return ending_mask(lambda x: array.regroup(x.move_axis(1, channels) if x.ndim > 2 else x, [x.size(0), -1]))
 
 
 def _reshape(settings: Settings) -> Forward:
@@ -22,12 +22,12 @@ def _reshape(settings: Settings) -> Forward:
 
 def _permute(settings: Settings) -> Forward:
     order = [0, *integers(settings.get("dims"))]
-    return ending_mask(lambda x: transpose(x, order))
+    return ending_mask(lambda x: x.transpose(order))
 
 
 def _repeat_vector(settings: Settings) -> Forward:
     (count,) = settings.sizes("n", 1)
-    return ending_mask(lambda x: array.repeat(unsqueeze(x, [1]), 1, count))
+    return ending_mask(lambda x: array.repeat(x.unsqueeze([1]), 1, count))
 
 
 def _up_sampling(settings: Settings) -> Forward:

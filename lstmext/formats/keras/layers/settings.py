@@ -46,7 +46,7 @@ class Settings:
 
     def __init__(self, layer: Layer, version: str) -> None:
         self.layer, self.version = layer, version
-        self.width: int | None = None  # of the features that it takes, where its weights show that
+        self.width: int | None = None  # It takes this many features, where its weights show that.
         self._unread = dict(layer.config)
         self._arrays: dict[str, Array] = {}
 
@@ -87,7 +87,7 @@ class Settings:
         return bool(self.get("data_format", None) == "channels_first")
 
     def expect(self, *names: str) -> None:
-        """All of its arrays, in the order in which the layer makes them."""
+        """Say which arrays the layer must have, in the order in which it makes them."""
         self._arrays = self.layer.weights.named(*names) if names else {}
 
     def expect_with_lora(self, matrix: str, *others: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from lstmext.errors import ModelError
 
 WAY_OUT = "save the weights alone, with torch.save(model.state_dict(), path)"
-_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # the first thing that a file from before PyTorch 1.6 pickles
+_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # A file from before PyTorch 1.6 pickles this first.
 
 
 def is_legacy(start: bytes) -> bool:
@@ -15,7 +15,7 @@ def is_legacy(start: bytes) -> bool:
 
 
 def is_checkpoint(archive: zipfile.ZipFile) -> bool:
-    """Whether it holds a pickle of tensors. PyTorch's other kinds of zip file are refused."""
+    """Return whether it holds a pickle of tensors. PyTorch's other kinds of zip file are refused."""
     members = {name.partition("/")[2] for name in archive.namelist()}
     if "archive_format" in members or "serialized_exported_program.json" in archive.namelist():
         raise ModelError(f"the file is a program from torch.export, which is not supported; {WAY_OUT}")

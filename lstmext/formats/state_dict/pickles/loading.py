@@ -19,10 +19,10 @@ from lstmext.formats.state_dict.pickles.rewriting import rewrite
 from lstmext.io.files import check_archive
 from lstmext.locks import ForkSafeLock
 
-OLDEST_SAFE = "2.10"  # as in pyproject.toml
-_LEGACY_PICKLES = 5  # a magic number, a version, the system's sizes, the object, and its storages' keys
+OLDEST_SAFE = "2.10"  # pyproject.toml asks for the same.
+_LEGACY_PICKLES = 5  # They hold a magic number, a version, the system's sizes, the object and its storages' keys.
 
-_loading = ForkSafeLock()  # PyTorch has one list of allowed names for the whole process
+_loading = ForkSafeLock()  # PyTorch has one list of allowed names for the whole process.
 
 
 def load(path: Path) -> Any:
@@ -41,7 +41,7 @@ def load(path: Path) -> Any:
         warnings.simplefilter("ignore")
         try:
             return torch.load(rewritten, weights_only=True, map_location="cpu", mmap=False)
-        except pickle.UnpicklingError as cause:  # PyTorch's own message advises turning the protection off
+        except pickle.UnpicklingError as cause:  # PyTorch's own message advises turning the protection off.
             raise ModelError(f"the file is damaged: its pickle does not describe tensors; {WAY_OUT}") from cause
         except (RuntimeError, EOFError) as cause:
             detail = str(cause).partition("\n")[0].partition(". ")[0]
@@ -86,7 +86,7 @@ def _rewrite_zip(file: IO[bytes]) -> io.BytesIO:
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    if not member.CRC:  # torch.save can be told to write no checksums, and zipfile checks those that a member has
+    if not member.CRC:  # Torch.save can be told to write no checksums, and zipfile checks those that a member has.
         del member.CRC
     try:
         return archive.read(member)

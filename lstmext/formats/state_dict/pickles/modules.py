@@ -49,12 +49,12 @@ def state_dict(root: Object) -> dict[str, Any]:
 
 
 def _members(module: Object) -> dict[str, Any]:
-    """Its tensors, the settings that they need, and its submodules."""
+    """Return a module's tensors, the settings that they need, and its submodules."""
     attributes = {str(name): value for name, value in module.attributes.items()}
     if "_parameters" in attributes:
         groups = (attributes.get(name) for name in ("_parameters", "_buffers", "_modules"))
         members = {str(name): value for group in groups if isinstance(group, Mapping) for name, value in group.items()}
-    else:  # TorchScript keeps them among other attributes, such as the weight that a hook last computed
+    else:  # TorchScript keeps them among other attributes, such as the weight that a hook last computed.
         computed = {name.rpartition("_")[0] for name in attributes if name.endswith(("_v", "_orig"))}
         members = {
             name: value
@@ -91,7 +91,7 @@ def _settings(module: Object, members: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _place_and_function(module: Object, owners: tuple[Object, ...], has_weights: bool) -> dict[str, Setting]:
-    """What a state dict would not show of a module that has no others inside it."""
+    """Return what a state dict would not show of a module that has no others inside it."""
     depth = len(list(takewhile(lambda owner: _plain_name(owner) == _SEQUENTIAL, reversed(owners))))
     place, kind = {parts.SEQUENTIALS: Setting(depth)} if depth else {}, module.name.rpartition(".")[2]
     if has_weights:

@@ -24,7 +24,7 @@ def is_array(value: object) -> bool:
 
 
 def value_of(value: Any) -> Any:
-    """The array that a stand-in stands for. Anything else is returned as it is."""
+    """Return the array that a stand-in stands for. Anything else is returned as it is."""
     if not (maker := _maker(value)):
         return value
     try:
@@ -44,5 +44,5 @@ def value_of(value: Any) -> Any:
 
 
 def _bytes(data: Any) -> Any:
-    """Python 2 wrote them as a string, and protocol 2 spells an empty array's as a call of bytes."""
+    """Python 2 wrote an array's bytes as a string, and protocol 2 spells an empty array's as a call of bytes."""
     return data.encode("latin1") if isinstance(data, str) else b"" if isinstance(data, Object) else data

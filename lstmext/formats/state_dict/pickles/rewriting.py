@@ -26,7 +26,7 @@ _NEEDED = re.compile(
 )
 _TEXTS = {"SHORT_BINSTRING", "BINSTRING", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
 _BYTES = {"SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"}
-_CHANGES = {  # what gathers an opcode's operands, and where a stand-in keeps them
+_CHANGES = {  # Each opcode has one that gathers its operands, and a place where a stand-in keeps them.
     "BUILD": (b"", "state"),
     "SETITEM": (pickle.TUPLE2, "entries"),
     "SETITEMS": (pickle.TUPLE, "entries"),
@@ -41,13 +41,13 @@ _KEPT = re.compile(r"MARK|STOP|NONE|NEW(?:TRUE|FALSE)|BIN(?:INT[12]?|FLOAT|PERSI
 class _Value(NamedTuple):
     """What is known of a value on the pickle's stack."""
 
-    start: int  # the place of the first of the opcodes that make it
+    start: int  # The opcodes that make it start at this place.
     stands_in: bool = False
-    text: str | None = None  # of a string, or of the string that a tuple begins with
+    text: str | None = None  # A string has this, and so has a tuple that begins with one.
 
 
 def rewrite(stream: io.BytesIO) -> bytes:
-    """The next pickle in the stream."""
+    """Rewrite the next pickle in the stream."""
     rewriter, start = _Rewriter(), stream.tell()
     try:
         with stream.getbuffer() as data:
@@ -64,9 +64,9 @@ def rewrite(stream: io.BytesIO) -> bytes:
 class _Rewriter:
     def __init__(self) -> None:
         self._code: list[bytes] = []
-        self._callers: dict[int, list[bytes]] = {}  # functions to put before a place in the code, the innermost first
+        self._callers: dict[int, list[bytes]] = {}  # These go before a place in the code, the innermost first.
         self._stack: list[_Value] = []
-        self._marks: list[int] = []  # places in the stack
+        self._marks: list[int] = []  # These are places in the stack.
         self._memo: dict[int, _Value] = {}
 
     def result(self) -> bytes:
@@ -92,7 +92,7 @@ class _Rewriter:
         self._code.append(code)
 
     def _take(self, opcode: pickletools.OpcodeInfo) -> list[_Value]:
-        """An opcode's operands, its mark among them. POP counts as giving back the value under the one it drops."""
+        """Pop an opcode's operands, its mark among them. POP counts as giving back the value under the one it drops."""
         before = opcode.stack_before
         if pickletools.markobject in before:
             bottom = self._marks.pop() - before.index(pickletools.markobject)
@@ -106,7 +106,7 @@ class _Rewriter:
     def _translate(self, name: str, argument: Any, spelling: bytes, operands: list[_Value]) -> tuple[bytes, _Value]:
         plain, stand_in = _Value(0), _Value(0, stands_in=True)
         subject = operands[0] if operands else plain
-        if name in _TEXTS:  # Python 2's strings come as Latin-1, which keeps the bytes of an array
+        if name in _TEXTS:  # Python 2's strings come as Latin-1, which keeps the bytes of an array.
             return _text(argument), _Value(0, text=argument)
         if name in _BYTES:
             latin = _text(argument.decode("latin1")) + _text("latin1")
@@ -121,7 +121,7 @@ class _Rewriter:
             return gather + _text(kind) + pickle.TUPLE2 + pickle.BUILD, subject
         if name in _CALLS and subject.stands_in:
             return _CALLS[name] + self._call(stand_ins.called, subject), stand_in
-        if name == "OBJ":  # of one of Python 2's old classes
+        if name == "OBJ":  # This makes an object of one of Python 2's old classes.
             return pickle.TUPLE + self._call(stand_ins.made, subject), stand_in
         if name == "POP":
             return pickle.TUPLE2 + self._call(stand_ins.first, subject), subject

@@ -15,13 +15,14 @@ from lstmext.formats.state_dict.pickles import modules, pickled_numpy
 from lstmext.formats.state_dict.pickles.containers import WAY_OUT
 from lstmext.formats.state_dict.pickles.stand_ins import Object
 
-_OLD_PARAMETERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")  # as before PyTorch 0.4
+# PyTorch before 0.4 wrote these.
+_OLD_PARAMETERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
 
 
 class _Found(NamedTuple):
     prefix: str
     tensors: dict[str, Any]
-    aside: bool  # it is in a list, or otherwise less likely than another to be the model
+    aside: bool  # It is in a list, or otherwise less likely than another to be the model.
 
 
 def named_tensors(saved: Any) -> Mapping[str, Any]:
@@ -74,7 +75,7 @@ def _in_containers(saved: Any, seen: dict[int, list[_Found]]) -> list[_Found]:
 
 
 def _in_objects(saved: Any) -> Iterator[_Found]:
-    """Modules, and state dicts that an object holds. A trainer has many paths to one, of which the shortest counts."""
+    """Yield modules, and state dicts that an object holds. Of a trainer's many paths to one, the shortest counts."""
     pending, seen = deque([("", saved, False, False)]), {id(saved)}
     while pending:
         prefix, value, in_a_list, in_an_object = pending.popleft()
@@ -112,14 +113,14 @@ def _is_parameter(key: str, value: Any) -> bool:
 
 
 def _tensors_of(saved: Mapping[Any, Any]) -> dict[str, Any]:
-    """Arrays of either kind, and whatever else a layer would be incomplete without, such as a scale or a clip."""
+    """Keep the arrays, and whatever else a layer would be incomplete without, such as a scale or a clip."""
     values = {str(key): _unwrapped(value) for key, value in saved.items() if not isinstance(value, Mapping | None)}
     settings = arm.SETTINGS if any(key.rpartition(".")[2] in arm.TENSORS for key in values) else ()
 
     def matters(key: str, value: Any) -> bool:
         name = key.rpartition(".")[2]
         is_array = isinstance(value, torch.Tensor | Setting | Unread) or pickled_numpy.is_array(value)
-        is_weight = parts.is_weight_name(name) and not isinstance(value, bool)  # not the option bias=True
+        is_weight = parts.is_weight_name(name) and not isinstance(value, bool)  # bias=True is an option.
         is_scale = name in ("scale", "zero_point") and key.removesuffix(name) + "weight" in values
         return (
             is_array or is_weight or is_scale or name in settings or unmerged.is_piece(key) or quantised.is_packed(key)

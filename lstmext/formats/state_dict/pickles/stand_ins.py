@@ -21,8 +21,8 @@ class Object:
     def __init__(self, name: str, arguments: tuple[Any, ...] = ()) -> None:
         self.name, self.arguments = str(name), arguments
         self.state: Any = None
-        self.entries: dict[Any, Any] = {}  # if it is a kind of dict
-        self.elements: list[Any] = []  # if it is a kind of list or set
+        self.entries: dict[Any, Any] = {}  # A kind of dict has these.
+        self.elements: list[Any] = []  # A kind of list or set has these.
 
     def __setstate__(self, change: tuple[Any, str]) -> None:
         values, kind = change
@@ -34,7 +34,7 @@ class Object:
             self.state = values
 
     def __getstate__(self) -> Any:
-        """As the packed parameters of a quantised layer give theirs: the state, and then the class."""
+        """Return the state and then the class, as the packed parameters of a quantised layer do."""
         return self.state if self.name == "torch.ScriptObject" else (self.state, self.name)
 
     def __repr__(self) -> str:
@@ -50,7 +50,7 @@ def called(callee: Object, arguments: tuple[Any, ...], _keywords: object = None)
         raise pickle.UnpicklingError("it calls something that is no class or function")
     if callee.name in _WRAPPERS and arguments:
         return arguments[0]
-    if callee.name == "torch._tensor._rebuild_from_type_v2":  # a tensor with attributes, or of a subclass
+    if callee.name == "torch._tensor._rebuild_from_type_v2":  # This makes a tensor that has attributes, or a subclass.
         rebuild, kind, parts, _ = arguments
         # All that can be called here is what the loader itself would call.
         return rebuild(*parts) if kind.name in _PLAIN_TENSORS and callable(rebuild) else Object(kind.name)

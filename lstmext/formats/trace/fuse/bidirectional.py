@@ -18,7 +18,7 @@ from lstmext.ir.stages import Concatenate, Final, Join, Recurrent, Select, Step
 
 
 def fuse_bidirectional(old: Builder, places: Sequence[int]) -> tuple[Builder, list[int]]:
-    """A network with each such pair made one, and these places in it."""
+    """Return a network in which each such pair is one layer, and the new places of these nodes."""
     needed = sorted(old.ancestors(places))
     if not (pairs := _pairs(old, needed)):
         return old, list(places)
@@ -56,7 +56,7 @@ def _layer(builder: Builder, place: int) -> Recurrent:
 
 
 def _pairs(builder: Builder, needed: Sequence[int]) -> dict[int, tuple[int, int]]:
-    """For each member, both of its pair."""
+    """Map each layer that belongs to a pair to both of its members."""
 
     def under(place: int) -> int:
         stage, reads = builder.nodes[place]

@@ -29,17 +29,17 @@ from lstmext.ir.stages import (
     Stage,
 )
 
-Fused = tuple[int, list[Stage]]  # a node, and the stages that follow it
+Fused = tuple[int, list[Stage]]  # This is a node, and the stages that follow it.
 
-_LONGEST = 24  # stages in an idiom
-_TOLERANCE = 3e-7  # files round the constants to float32
+_LONGEST = 24  # An idiom has at most so many stages.
+_TOLERANCE = 3e-7  # Files round the constants to float32.
 _PROBES = np.concatenate([[1e6, 1e4, 1e2, -1e2, -1e4], np.linspace(-6, 6, 25)])[:, None]
 _GATES = [Activation(function) for function in ("erf", "tanh", "sigmoid")]
 _SQUARE, _ROOT = Activation("square"), Activation("sqrt")
 
 
 def fused(node: Node, builder: Builder) -> Fused | None:
-    """Fewer stages that give the same as a node that is about to be added."""
+    """Return fewer stages that give the same as a node that is about to be added, if there are any."""
     stage, reads = node
     if isinstance(stage, Scale):
         if _changes_nothing(stage):
@@ -74,7 +74,7 @@ def _changes_nothing(scaling: Scale) -> bool:
 
 
 def _scaled(earlier: Stage, scaling: Scale) -> Stage | None:
-    """One stage for the two. A single factor stays apart from many, as it may be the start of a GELU."""
+    """Merge a scaling into the stage before. A single factor stays apart from many, as it may start a GELU."""
     scale, shift = scaling.scale, scaling.shift
     width = max(map(len, scaling.parameters))
     if scaling.centre is not None:
@@ -95,7 +95,7 @@ def _scaled(earlier: Stage, scaling: Scale) -> Stage | None:
 
 
 def _for_each_group(scaling: Scale, size: int) -> Scale | None:
-    """The scaling of `size` features, if it is the same at every position."""
+    """Return the scaling of `size` features, if it is the same at every position."""
     parts = [part if part is None else np.resize(part, size) for part in (scaling.scale, scaling.shift)]
     pairs = zip(parts, (scaling.scale, scaling.shift), strict=True)
     alike = all(part is None or whole is None or (np.resize(part, len(whole)) == whole).all() for part, whole in pairs)
@@ -109,7 +109,7 @@ def _is_smooth(stage: Stage) -> bool:
 
 
 def _stretches(node: Node, builder: Builder, width: int) -> Iterator[tuple[int, list[int]]]:
-    """Nearest first, each earlier node of which this one is a function alone, and the nodes in between."""
+    """Yield each earlier node of which this one is a function alone, nearest first, with the nodes in between."""
     waiting, inside = set(node.reads), list[int]()
     while waiting and len(inside) < _LONGEST:
         place = max(waiting, key=lambda place: (isinstance(builder.nodes[place].stage, Constant), place))

@@ -11,26 +11,26 @@ from lstmext.arrays import Array
 from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
 from lstmext.ir.stages import Step
 
-_DEEPEST = 100  # stages that are applied to each step
+_DEEPEST = 100  # At most so many stages may be applied to each step.
 
 
 def alike(a: object, b: object) -> bool:
-    """Whether two stages or cells have the same settings and weights."""
+    """Return whether two stages or cells have the same settings and weights."""
     if is_dataclass(a) and type(a) is type(b):
         return all(alike(getattr(a, field.name), getattr(b, field.name)) for field in fields(a))
     return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b or a == b)
 
 
 class Reroller:
-    """`order` says which step, of `steps`, each of the vectors is."""
+    """Turns vectors back into a sequence. `order` says which of its `steps` each vector is."""
 
     def __init__(self, network: Network, order: Sequence[int], steps: int) -> None:
         self._network, self._order, self._steps = network, list(order), steps
         self._rolled: dict[tuple[int, ...], int | None] = {}
-        self.sequence: int | None = None  # one whose steps were taken
+        self.sequence: int | None = None  # The vectors were taken from this one.
 
     def __call__(self, vectors: Sequence[Array], depth: int = 0) -> Array | None:
-        """The features that are these at each step. Any that never change stay those of a vector."""
+        """Return the features that equal these vectors, step by step. Any that never change stay those of a vector."""
         if len({ids.shape for ids in vectors}) > 1 or depth > _DEEPEST:
             return None
         places, columns = np.divmod([self._network.traced_back(ids) for ids in vectors], NODE_STRIDE)

@@ -25,20 +25,13 @@ from lstmext.formats.trace.tensors import (
     Operand,
     Spans,
     Tensor,
-    as_constant,
     broadcast_shape,
     constant,
     distinct,
-    ints,
     is_uniform,
     is_zero,
     known,
     rearranged,
-    scalar,
-    squeeze,
-    stored,
-    unsqueeze,
-    with_rank,
 )
 from lstmext.ir.stages import Crop, Pad
 
@@ -47,7 +40,7 @@ PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
 
 def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
-    """Joining time with features flattens the steps. Whatever joins the rows is only folded, to be taken out again."""
+    """Joining time with features flattens the steps. An axis that joins the batch must be taken out again later."""
     if min(target, default=0) < -1 or target.count(-1) > 1:
         raise ModelError(f"its shape {list(target)} may leave only one size open, as -1")
     check_rank(len(target))
@@ -82,7 +75,7 @@ def regroup(x: Tensor, target: Sequence[int]) -> Tensor:
 
 
 def _spans_in(x: Tensor, shape: Sequence[int]) -> tuple[Spans, bool]:
-    """A span goes to the axis that holds its place in memory. Also whether features come before one on its axis."""
+    """Put each span on the axis that holds its place in memory. Also say whether features come before any span."""
     places = list(pairwise(accumulate(shape, mul, initial=1)))
     spans: list[tuple[Span, ...]] = [()] * len(shape)
     start, buried = 1, False
@@ -104,14 +97,14 @@ def _spans_in(x: Tensor, shape: Sequence[int]) -> tuple[Spans, bool]:
 
 
 def _unfolded(x: Tensor) -> Tensor:
-    """Each span on an axis of its own."""
+    """Put each span on an axis of its own."""
     sizes = [size for n, held in zip(x.values.shape, x.spans, strict=True) for size in (*[1] * len(held), n)]
     spans = tuple(spans for held in x.spans for spans in (*((span,) for span in held), ()))
     return x.moved(lambda values: values.reshape(sizes), spans)
 
 
 def _reshaping_copies(values: Array, shape: Sequence[int]) -> bool:
-    """Whether it joins two axes that memory keeps apart, such as one that repeats and one that does not."""
+    """Return whether a reshape joins two axes that memory keeps apart, as one that repeats and one that does not."""
     borders = set(accumulate(shape, mul))
     axes = [(size, stride) for size, stride in zip(values.shape, values.strides, strict=True) if size != 1]
     places = accumulate((size for size, _ in axes), mul)
@@ -122,7 +115,6 @@ def _reshaping_copies(values: Array, shape: Sequence[int]) -> bool:
 
 
 def slice_axis(x: Tensor, axis: int, bounds: slice) -> Tensor:
-    """x[..., bounds, ...]"""
     axis = x.axis(axis)
     if bounds.step == 0:
         raise ModelError("its step is 0")
@@ -155,7 +147,7 @@ def index(x: Tensor, keys: Sequence[Key]) -> Tensor:
         elif isinstance(key, int):
             x = index_axis(x, axis, max(key, -x.size(axis)))  # TFLite takes an index before the start for the first.
         else:
-            x = unsqueeze(x, [axis]) if key is None else slice_axis(x, axis, key)
+            x = x.unsqueeze([axis]) if key is None else slice_axis(x, axis, key)
             axis += 1
     return x
 
@@ -163,7 +155,7 @@ def index(x: Tensor, keys: Sequence[Key]) -> Tensor:
 def strided_slice(x: Tensor, begins: Operand, ends: Operand, strides: Operand, masks: Sequence[int]) -> Tensor:
     """Apply TensorFlow's StridedSlice. `masks` are its begin, end, ellipsis, new axis and shrink axis masks."""
     keys: list[Key] = []
-    for place, (begin, end, stride) in enumerate(zipped(ints(begins), ints(ends), ints(strides))):
+    for place, (begin, end, stride) in enumerate(zipped(begins.ints(), ends.ints(), strides.ints())):
         no_begin, no_end, is_ellipsis, is_new, shrinks = (mask >> place & 1 for mask in masks)
         if is_ellipsis or is_new:
             keys.append(... if is_ellipsis else None)
@@ -178,7 +170,7 @@ def strided_slice(x: Tensor, begins: Operand, ends: Operand, strides: Operand, m
 
 def slice_by_size(x: Tensor, begins: Operand, sizes: Operand) -> Tensor:
     """Take so many elements along each axis, or with a size of -1, all the rest."""
-    for axis, (begin, size, total) in enumerate(zipped(ints(begins), ints(sizes), x.shape)):
+    for axis, (begin, size, total) in enumerate(zipped(begins.ints(), sizes.ints(), x.shape)):
         if begin < 0 or size < -1 or begin + max(size, 0) > total:
             raise ModelError("its slice lies outside the tensor")
         x = slice_axis(x, axis, slice(begin, None if size == -1 else begin + size))
@@ -212,18 +204,17 @@ def split_evenly(x: Tensor, axis: int, count: int) -> list[Tensor]:
 
 
 def index_axis(x: Tensor, axis: int, at: int) -> Tensor:
-    """x[..., index, ...]"""
     return gather(x, axis, [at], ())
 
 
 def gather(x: Tensor, axis: int, indices: Sequence[int], shape: Sequence[int]) -> Tensor:
-    """`shape` is that of the indices."""
+    """Take elements along an axis. `shape` is that of the indices."""
     axis = x.axis(axis)
     if len(indices) and not -x.shape[axis] <= min(indices) <= max(indices) < x.shape[axis]:
         raise ModelError("an index lies outside its axis")
     if x.spans[axis] and len(indices) == 1 and len(shape) <= 1:
         picked = slice_axis(x, axis, slice(indices[0], indices[0] + 1 or None))
-        return picked if shape else squeeze(picked, [axis])
+        return picked if shape else picked.squeeze([axis])
     _check_stored(x, axis, indices)
     x, places = time_axis.as_features(x, axis), np.array(indices, np.int64).reshape(shape)
 
@@ -236,7 +227,7 @@ def gather(x: Tensor, axis: int, indices: Sequence[int], shape: Sequence[int]) -
 
 
 def stack(parts: Sequence[Operand], axis: int) -> Tensor:
-    return concatenate([unsqueeze(known(x), [axis]) for x in parts], axis)
+    return concatenate([known(x).unsqueeze([axis]) for x in parts], axis)
 
 
 def unstack(x: Tensor, axis: int) -> list[Tensor]:
@@ -258,7 +249,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         stretched = any(x.stretched for x in parts)
         joined = rearranged(lambda *arrays: _joined(arrays, axis, stretched), parts)
         if stretched and joined.values.size == joined.shape[axis] and not is_uniform(joined.values, axis):
-            raise ModelError(NOT_FOLLOWED)  # where one part ends would depend on the input's size
+            raise ModelError(NOT_FOLLOWED)  # Where one part ends would depend on the input's size.
         return replace(joined, stretched=stretched)
 
     if sequence := time_axis.stacked(parts, axis):
@@ -273,7 +264,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def _joined(arrays: Sequence[Array], axis: int, stretched: bool) -> Array:
-    """np.concatenate, except that what repeats in every array still takes no memory."""
+    """Concatenate, so that what repeats in every array still takes no memory."""
     shape, parts = list(map(max, zip(*(array.shape for array in arrays), strict=True))), list(map(distinct, arrays))
     shape[axis] = sum(array.shape[axis] for array in arrays)
     if all(part.shape[axis] == 1 and np.array_equal(part, parts[0]) for part in parts):
@@ -288,8 +279,8 @@ def _joined(arrays: Sequence[Array], axis: int, stretched: bool) -> Array:
 def pad(x: Tensor, amounts: Operand, mode: PadMode = "constant", filling: Operand | None = None) -> Tensor:
     """Pad every axis. `amounts` has a row for each, with the amounts before and after."""
     value, pairs = (
-        float(scalar(filling, "its value")) if filling else 0.0,
-        ints(constant(stored(amounts, "its amounts"))),
+        float(filling.scalar("its value")) if filling else 0.0,
+        constant(amounts.stored("its amounts")).ints(),
     )
     for axis, before, after in zipped(range(x.ndim), pairs[::2], pairs[1::2]):
         x = pad_axis(x, axis, before, after, mode, value)
@@ -316,13 +307,13 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, mode: PadMode = "con
 
 
 def expand(value: Operand, shape: Operand) -> Operand:
-    """This is how a state gets its batch size, so that need not be known."""
+    """Broadcast to a shape. This is how a state gets its batch size, so for a state the shape need not be known."""
     if isinstance(shape, Opaque):
         if is_zero(value):
             return replace(shape, given=True)
-        if as_constant(value).ndim == 3:
+        if value.as_constant().ndim == 3:
             return value
-    x = with_rank(known(value), len(sizes := ints(shape)))
+    x = known(value).with_rank(len(sizes := shape.ints()))
     sizes = [1] * (x.ndim - len(sizes)) + sizes
     broadcast_shape(x.shape, sizes)
     return _repeated(x, [size if n == 1 else 1 for n, size in zip(x.shape, sizes, strict=True)], known(shape))
@@ -331,7 +322,7 @@ def expand(value: Operand, shape: Operand) -> Operand:
 def tile(value: Operand, repeats: Operand) -> Operand:
     if isinstance(repeats, Opaque):
         return expand(value, repeats)
-    x, counts = known(value), ints(repeats)
+    x, counts = known(value), repeats.ints()
     if len(counts) != x.ndim:
         raise ModelError(f"it has {len(counts)} repeats for {x.ndim} axes")
     return _repeated(x, counts, repeats)
@@ -343,12 +334,12 @@ def repeat(x: Tensor, axis: int, count: int) -> Tensor:
         return x
     x, axis = time_axis.as_features(x, axis), x.axis(axis)
     counts = [count if at == axis + 1 else 1 for at in range(x.ndim + 1)]
-    copies = _repeated(unsqueeze(replace(x, spans=x.spans_with(axis)), [axis + 1]), counts, constant(counts))
+    copies = _repeated(replace(x, spans=x.spans_with(axis)).unsqueeze([axis + 1]), counts, constant(counts))
     return reshape(copies, [size * count if at == axis else size for at, size in enumerate(x.shape)])
 
 
 def _repeated(x: Tensor, counts: Sequence[int], source: Tensor) -> Tensor:
-    """A count that the graph took from a time axis makes another, and a constant that gets one becomes data."""
+    """Repeat along each axis. A count that the graph took from the time axis makes a time axis, and so makes data."""
     if min(counts, default=0) < 0:
         raise ModelError("it repeats something a negative number of times")
     spans = {
@@ -383,12 +374,12 @@ def _repeated(x: Tensor, counts: Sequence[int], source: Tensor) -> Tensor:
 
 
 def arange(start: Operand, limit: Operand, delta: Operand) -> Tensor:
-    """A range. The numbers of the steps are data, from which a mask can be made."""
-    end, (first, step) = as_constant(limit), (scalar(part, "its start and step") for part in (start, delta))
+    """Return a range. The numbers of the steps count as data, so that a mask can be made of them."""
+    end, (first, step) = limit.as_constant(), (part.scalar("its start and step") for part in (start, delta))
     if not end.from_sizes:
         check_size([math.ceil((end.values.item() - first) / step)])
         return constant(np.arange(first, end.values.item(), step, dtype=end.values.dtype))
-    time = end.network.span_of(ints(end)[0])
+    time = end.network.span_of(end.ints()[0])
     if not time or time.label != Axis.TIME or (first, step) != (0, 1):
         raise ModelError(GROWS)
     return Tensor(np.array([STEP_NUMBERS]), ((time,),), True, end.network, is_integer=True)

@@ -17,7 +17,7 @@ from lstmext.formats.trace.sizes import Axis, Span, check_size
 from lstmext.formats.trace.tensors import Operand, Tensor
 from lstmext.ir.stages import IDENTITY, Convolution, Dense, Pool, Window
 
-WindowsByAxis = Mapping[int, Window]  # for each spatial axis
+WindowsByAxis = Mapping[int, Window]
 
 
 def convolution(
@@ -41,14 +41,14 @@ def convolution(
 def pooling(
     x: Operand, operation: Literal["mean", "max"], channels: int, windows: WindowsByAxis, counts: bool
 ) -> StageOp:
-    """`counts`: a mean counts the padding as zeros."""
+    """`counts` says that a mean counts the padding as zeros."""
     if (along := _sliding_axis(x, windows, "pooling")) is None:
         return StageOp(x, [IDENTITY])
     return StageOp(x, [Pool(operation, windows[along], counts and windows[along].may_pad)], [channels], along)
 
 
 def _sliding_axis(x: Operand, windows: WindowsByAxis, name: str) -> int | None:
-    """Files give a 1-D operator a second axis on which it does nothing."""
+    """Find the axis along which a window slides. Files give a 1-D operator a second axis on which it does nothing."""
 
     def slides(axis: int, window: Window) -> bool:
         is_unit = isinstance(x, Tensor) and x.shape[axis] == 1 and not x.is_time(axis)

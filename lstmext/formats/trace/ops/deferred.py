@@ -1,4 +1,8 @@
-"""The operators that `select` may name. They are described without their data, which a trace may not have reached."""
+"""Operators that are first described, and applied later.
+
+A user's `select` can name a layer of a graph that the trace never reached, because something before it is unsupported.
+So an operator that is a whole layer returns a StageOp or a RecurrentOp, which needs only its weights.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +16,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.trace.network import STEP_NUMBERS
 from lstmext.formats.trace.ops import array, elementwise
 from lstmext.formats.trace.sizes import OPEN_BATCH
-from lstmext.formats.trace.tensors import (
-    Operand,
-    Tensor,
-    as_constant,
-    constant,
-    fold,
-    ints,
-    is_constant,
-    is_data,
-    known,
-    squeeze,
-    stored,
-    with_rank,
-)
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold, is_constant, is_data, known
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Activation, Embedding, Operation, Recurrent, Scale, Stage
 from lstmext.records import record
@@ -45,31 +36,32 @@ class StageOp:
 class RecurrentOp:
     """A recurrent operator. `shape_outputs` turns y, h and c into the operator's own outputs."""
 
-    source: Operand  # (T,B,I), (B,T,I) or (B,I)
+    source: Operand  # Its shape is (T,B,I), (B,T,I) or (B,I).
     layer: Recurrent
     layout: Literal["time-major", "batch-first", "step"]
-    shape_outputs: Callable[[Tensor, Tensor, Tensor], list[Tensor]]  # y is like source; h and c are (B, all cells)
-    states: Sequence[tuple[Operand | None, Operand | None]]  # for each cell, h and c of shape (B, width)
+    shape_outputs: Callable[[Tensor, Tensor, Tensor], list[Tensor]]  # h and c are (B, all cells).
+    states: Sequence[tuple[Operand | None, Operand | None]]  # Each cell has an h and a c of shape (B, width).
     lengths: Operand | None = None
-    mask: int | None = None  # the node that a masked layer reads
+    mask: int | None = None  # A masked layer reads this node.
 
 
 RunGraph = Callable[
     [Any, Mapping[str, Operand], Sequence[str]], list[Operand]
-]  # a Graph, its inputs, and what is wanted
+]  # It takes a Graph, its inputs, and the names that are wanted.
 
 
 class LoopOp(NamedTuple):
     """A loop. An iteration gives the next of each value that it carries, and then any that are stacked."""
 
     initial: Sequence[Operand]
-    shapes: Sequence[Sequence[int | None] | None]  # as its body declares them
+    shapes: Sequence[Sequence[int | None] | None]  # The body declares these.
     unchanged: set[int]
-    goes_on: Callable[[RunGraph, Callable[[int], list[Operand]], int], list[Operand]]  # the conditions for one to run
+    # These must hold for an iteration to run.
+    goes_on: Callable[[RunGraph, Callable[[int], list[Operand]], int], list[Operand]]
     step: Callable[
         [RunGraph, list[Operand], Callable[[Operand], Operand]], list[Operand]
-    ]  # the last is for values from outside
-    finish: Callable[[list[Operand]], list[Operand]]  # makes the operator's own outputs
+    ]  # The last argument is applied to values from outside.
+    finish: Callable[[list[Operand]], list[Operand]]  # This makes the operator's own outputs.
 
 
 OpResult = Operand | list[Tensor] | StageOp | RecurrentOp | LoopOp
@@ -82,35 +74,35 @@ def followed_by(result: OpResult, activation: Activation) -> OpResult:
 
 
 def axes_from(x: Operand, axis: int) -> Sequence[int]:
-    """This axis and all after it."""
+    """Return this axis and all after it."""
     return range(x.axis(axis), x.ndim) if isinstance(x, Tensor) else [-1]
 
 
 def gather(x: Tensor, indices: Operand, axis: int) -> OpResult:
-    """An embedding, if the indices are the data."""
+    """A gather is an embedding if the indices are the data."""
     if is_constant(x) and not is_constant(indices) and x.axis(axis) == 0:
-        return StageOp(indices, [Embedding(weight("the table", stored(x, "the table"), ("tokens", "width")))])
+        return StageOp(indices, [Embedding(weight("the table", x.stored("the table"), ("tokens", "width")))])
     numbers = known(indices) if is_data(indices) and known(indices).values.tolist() == [STEP_NUMBERS] else None
     if numbers and x.is_time(axis) and x.time == numbers.time and not numbers.reversed:
         return x
-    return array.gather(x, axis, ints(indices), as_constant(indices).shape)
+    return array.gather(x, axis, indices.ints(), indices.as_constant().shape)
 
 
 def gather_nd(x: Tensor, indices: Operand, batch_dims: int = 0) -> OpResult:
     if batch_dims or known(indices).shape[-1:] != (1,):
         raise ModelError("it is understood only where it picks along the first axis alone")
-    return gather(x, squeeze(known(indices), [-1]), 0)
+    return gather(x, known(indices).squeeze([-1]), 0)
 
 
 def arithmetic(operation: Operation, a: Operand, b: Operand) -> OpResult:
-    """With one stored number, or a vector of them, it is a stage."""
+    """Arithmetic with one stored number, or a vector of them, is a stage that select may name."""
     source, other = (b, a) if is_constant(a) else (a, b)
     if isinstance(other, Tensor) and is_constant(other) and not (is_constant(source) or other.from_sizes):
         axes = [axis - other.ndim for axis, size in enumerate(other.shape) if size != 1]
         is_vector = len(axes) <= 1 and not (other.stretched and other.values.size >= OPEN_BATCH)
         if is_vector and (stages := elementwise.with_constant(operation, other.values.ravel(), other is b)):
             elementwise.check_exact(operation, source, other)
-            return StageOp(with_rank(source, other.ndim) if isinstance(source, Tensor) else source, stages, axes)
+            return StageOp(source.with_rank(other.ndim) if isinstance(source, Tensor) else source, stages, axes)
     return elementwise.combine(operation, a, b)
 
 

@@ -14,7 +14,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.trace import evaluation, symbolic
 from lstmext.formats.trace.broadcasting import aligned, as_data
 from lstmext.formats.trace.network import STEP_NUMBERS, places_in
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold, is_constant, known, with_rank
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold, is_constant, known
 from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -39,8 +39,8 @@ def _of_constant(activation: Activation, values: Array) -> Array:
     )
 
 
-def combine(operation: Operation, first: Operand | float, second: Operand | float) -> Tensor:
-    a, b = (constant(float(x)) if isinstance(x, float | int) else known(x) for x in (first, second))
+def combine(operation: Operation, a: Operand | float, b: Operand | float) -> Tensor:
+    a, b = (constant(float(x)) if isinstance(x, float | int) else known(x) for x in (a, b))
     if not (a.is_data or b.is_data):
         return _of_constants(operation, a, b)
     check_exact(operation, a, b)
@@ -49,7 +49,7 @@ def combine(operation: Operation, first: Operand | float, second: Operand | floa
     is_integer, (a, b) = _is_integer(a) and _is_integer(b), aligned([a, b])
     x, other = (a, b) if a.is_data else (b, a)
     network = x.network
-    if not other.is_data and other.values.size == 1 and (x.values < 0).all():  # the numbers of the steps
+    if not other.is_data and other.values.size == 1 and (x.values < 0).all():  # x holds the steps' numbers.
         number = other.values.item()
         if (operation, number) == ("multiply", 1) or (operation == "add" and number in range(1 << 16)):
             return replace(x, values=x.values + int(number) * (operation == "add"))
@@ -66,7 +66,7 @@ def combine(operation: Operation, first: Operand | float, second: Operand | floa
 
 
 def _has_several_steps(truth: Tensor, numbers: Tensor) -> bool:
-    """Whether these are T > 1 and the steps' numbers. TensorFlow multiplies them, to no effect: a lone step is 0."""
+    """Spot TensorFlow's product of T > 1 and the steps' numbers. It changes nothing, since a lone step is number 0."""
     if truth.origins is None or truth.ndim or not numbers.is_data or numbers.values.tolist() != [STEP_NUMBERS]:
         return False
     steps = numbers.time and numbers.time.formula
@@ -74,7 +74,7 @@ def _has_several_steps(truth: Tensor, numbers: Tensor) -> bool:
 
 
 def with_constant(operation: Operation, values: Array, data_first: bool) -> list[Stage]:
-    """The stages for data and a number for each feature, or one for all. Empty if that takes a join."""
+    """Return the stages for data and a number for each feature, or one for all. Return none if that takes a join."""
     numbers = values.astype(np.float64)
     bound = float(np.clip(numbers[0], -LARGEST, LARGEST)) if len(numbers) == 1 else None
     match operation:
@@ -109,7 +109,11 @@ def _is_integer(x: Tensor) -> bool:
 
 
 def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
-    """The operands' elements in the order in which a node has them, without repeats, and the place of each result."""
+    """Find the work that an elementwise operator really needs, which repeats and transposes don't add to.
+
+    Return each operand's elements without repeats, in the order in which a node gives them, so that the new stage can
+    read that node as it is. Also return, in the result's shape, where each element lies among the stage's features.
+    """
     arrays, first = np.broadcast_arrays(*(x.values for x in parts)), parts[0].values.ravel()
     if first.size == arrays[0].size and parts[0].is_data and (first[1:] > first[:-1]).all():
         return [array.ravel() for array in arrays], np.arange(first.size).reshape(arrays[0].shape)
@@ -149,8 +153,8 @@ def true_divide(a: Operand, b: Operand) -> Tensor:
     return combine("divide", *(cast(known(x), np.dtype(np.float64)) for x in (a, b)))
 
 
-def power(base: Operand, exponent: Operand) -> Tensor:
-    x, p = known(base), known(exponent)
+def power(a: Operand, b: Operand) -> Tensor:
+    x, p = known(a), known(b)
     if not (x.is_data or p.is_data):
         return fold(lambda x, p: np.power(x.astype(np.result_type(x, p)), p).astype(x.dtype), x, p)
     check_exact("divide", x)
@@ -158,7 +162,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
         return activate(combine("multiply", p, fold(np.log, x)), Activation("exp"))
     if p.is_data or p.from_sizes or p.values.size != 1 or not 0 < abs(number := float(p.values.item())) < math.inf:
         raise ModelError("its exponent must be one number other than 0, stored in the file")
-    return with_rank(_raised(x, number), p.ndim)
+    return _raised(x, number).with_rank(p.ndim)
 
 
 def _raised(x: Tensor, exponent: float) -> Tensor:
@@ -195,10 +199,10 @@ def squared_difference(a: Operand, b: Operand) -> Tensor:
 
 
 def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
-    """Data stays as it is: all floats are computed in the model's type, and tokens are whole already."""
+    """A cast leaves data as it is: all floats are computed in the model's type, and tokens are integers already."""
     is_float = dtype.name in ("float16", "bfloat16", "float32", "float64")
     if not x.is_data:
-        if not is_float and dtype.kind not in "biu":  # each format has its own way to saturate a narrower type
+        if not is_float and dtype.kind not in "biu":  # Each format has its own way to saturate a narrower type.
             raise ModelError(f"it converts to {dtype.name}")
         return fold(lambda values: values.astype(dtype), x, rule=symbolic.cast(dtype))
     if dtype.kind == "b":
@@ -219,17 +223,17 @@ def logical_not(value: Operand) -> Tensor:
     )
 
 
-def equal(first: Operand, second: Operand) -> Tensor:
-    return logical_not(not_equal(first, second))
+def equal(a: Operand, b: Operand) -> Tensor:
+    return logical_not(not_equal(a, b))
 
 
-def not_equal(first: Operand, second: Operand) -> Tensor:
-    a, b = sorted(map(known, (first, second)), key=is_constant)
+def not_equal(a: Operand, b: Operand) -> Tensor:
+    a, b = sorted(map(known, (a, b)), key=is_constant)
     if not a.is_data:
         return fold(np.not_equal, a, b)
     if b.is_data or b.values.size != 1 or b.from_sizes:
         return replace(activate(combine("subtract", a, b), Activation("differs")), is_integer=True)
-    a, number = with_rank(a, b.ndim), float(b.values.item())
+    a, number = a.with_rank(b.ndim), float(b.values.item())
     if is_tokens(a):
         ids = a.network.mapped(a.values, lambda place: a.network.add(Mask(number), place))
         return replace(a, values=ids, is_integer=True)

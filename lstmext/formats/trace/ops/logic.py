@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 
@@ -14,22 +14,11 @@ from lstmext.formats.trace.evaluation import evaluate
 from lstmext.formats.trace.network import NODE_STRIDE, STEP_NUMBERS, Network, places_in
 from lstmext.formats.trace.ops import reduction
 from lstmext.formats.trace.ops.elementwise import activate, combine, is_tokens, logical_not, not_equal
-from lstmext.formats.trace.tensors import (
-    Operand,
-    Tensor,
-    broadcast_shape,
-    constant,
-    fold,
-    is_constant,
-    is_zero,
-    known,
-    with_rank,
-)
+from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_shape, constant, fold, is_constant, is_zero, known
 from lstmext.ir import stages
 from lstmext.ir.stages import Activation, Convolution, Scale, Stage, Window
 
 Ordering = Literal["less", "less_equal", "greater", "greater_equal"]
-ORDERINGS: tuple[Ordering, ...] = get_args(Ordering)
 _Moves = (
     stages.Select
     | stages.Concatenate
@@ -40,7 +29,7 @@ _Moves = (
     | stages.Unflatten
     | stages.Repeat
 )
-_MOST_SPECIAL_TOKENS = 16  # that a comparison may hide; each takes a mask of its own
+_MOST_SPECIAL_TOKENS = 16  # A comparison may mask so many tokens, and each takes a mask of its own.
 
 
 def compare(ordering: Ordering, first: Operand, second: Operand) -> Tensor:
@@ -52,11 +41,11 @@ def compare(ordering: Ordering, first: Operand, second: Operand) -> Tensor:
         return _within(low, high) if strict else logical_not(_within(high, low))
     if is_tokens(high) and _is_number(low):
         bound = low.values.item()
-        return _at_least(with_rank(high, low.ndim), math.floor(bound) + 1 if strict else math.ceil(bound))
+        return _at_least(high.with_rank(low.ndim), math.floor(bound) + 1 if strict else math.ceil(bound))
     if is_tokens(low) and _is_number(high):
         return logical_not(compare("greater_equal" if strict else "greater", low, high))
     gap = combine("subtract", high, low)
-    at_least = logical_not(activate(combine("minimum", gap, 0), Activation("differs")))  # false for NaN
+    at_least = logical_not(activate(combine("minimum", gap, 0), Activation("differs")))  # It is false for NaN.
     return combine("multiply", at_least, not_equal(gap, constant(0))) if strict else at_least
 
 
@@ -68,10 +57,10 @@ def _at_least(tokens: Tensor, least: int) -> Tensor:
     """No token is negative, so one that is at least n is none of the first n."""
     if least > _MOST_SPECIAL_TOKENS:
         raise ModelError(f"it sets apart the first {least} tokens, where a mask may hide up to {_MOST_SPECIAL_TOKENS}")
-    shown = not_equal(tokens, constant(min(least, 1) - 1))
+    kept = not_equal(tokens, constant(min(least, 1) - 1))
     for token in range(1, least):
-        shown = combine("multiply", shown, not_equal(tokens, constant(token)))
-    return shown
+        kept = combine("multiply", kept, not_equal(tokens, constant(token)))
+    return kept
 
 
 def _is_lengths(x: Tensor) -> bool:
@@ -79,7 +68,7 @@ def _is_lengths(x: Tensor) -> bool:
 
 
 def _within(numbers: Tensor, lengths: Tensor) -> Tensor:
-    """numbers < lengths, where the numbers are those of the steps."""
+    """Return the mask numbers < lengths, where the numbers are those of the steps."""
     network = lengths.network
     (mask,) = network.reads(int(lengths.values.flat[0] // NODE_STRIDE))
     time = network.span(mask)
@@ -95,7 +84,7 @@ def _within(numbers: Tensor, lengths: Tensor) -> Tensor:
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
-    """a where the condition holds, and b elsewhere."""
+    """Return a where the condition holds, and b elsewhere."""
     if all(map(is_constant, (condition, a, b))):
         return fold(np.where, condition, a, b)
     chosen = [combine("where", a, condition), combine("where", b, logical_not(condition))]
@@ -106,7 +95,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
 
 
 def gather_last_step(value: Operand, indices: Operand, axis: int) -> Tensor:
-    """Each row's step at lengths - 1. The indices have the shape of the result."""
+    """Take each row's step at lengths - 1. The indices have the shape of the result."""
     x, at = known(value), known(indices)
     places = places_in(at.values) if at.is_data and x.is_time(axis) and not x.reversed else []
     stage, reads = x.network.builder.nodes[places[0]] if len(places) == 1 else (None, ())
@@ -114,14 +103,14 @@ def gather_last_step(value: Operand, indices: Operand, axis: int) -> Tensor:
     shape = tuple(1 if place == x.axis(axis) else size for place, size in enumerate(x.shape))
     if not is_one_less or reads[0] not in x.network.lengths or at.shape != shape:
         raise ModelError("it is understood only where it takes each row's step at lengths - 1")
-    drop = Convolution(np.array([[[1.0], [-1.0]]]), None, Window(2, after=1))  # of the mask, after its last 1
+    drop = Convolution(np.array([[[1.0], [-1.0]]]), None, Window(2, after=1))  # This marks the mask's last 1.
     ids = x.network.ids(x.network.add(drop, *x.network.reads(reads[0])))
     ends = replace(aligned([x, at])[1], values=ids.reshape((1,) * x.ndim))
     return reduction.reduce("sum", combine("where", x, ends), [axis])
 
 
 def is_flag(network: Network, place: int) -> bool:
-    """Whether a node can give only 0 and 1, going by the stages that lead to it."""
+    """Return whether a node can give only 0 and 1, going by the stages that lead to it."""
     seen, waiting = set(), [place]
     while waiting:
         stage, reads = network.builder.nodes[place := waiting.pop()]

@@ -13,27 +13,15 @@ from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import check_exact, combine
 from lstmext.formats.trace.ops.stagewise import apply_stages
 from lstmext.formats.trace.sizes import NOT_FOLLOWED
-from lstmext.formats.trace.tensors import (
-    Operand,
-    Tensor,
-    constant,
-    fold_any,
-    is_constant,
-    is_uniform,
-    known,
-    squeeze,
-    stored,
-    transpose,
-    unsqueeze,
-)
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold_any, is_constant, is_uniform, known
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Dense
 
 
 def matmul(a: Operand, b: Operand) -> OpResult:
-    """As NumPy's."""
+    """Multiply as NumPy's matmul does."""
     if isinstance(b, Tensor) and is_constant(b) and b.ndim == 2 and not b.stretched:
-        return StageOp(a, [Dense(weight("its matrix", stored(b, "its matrix"), ("rows", "columns")).T)], [-1])
+        return StageOp(a, [Dense(weight("its matrix", b.stored("its matrix"), ("rows", "columns")).T)], [-1])
     rows, columns = "i" * (known(a).ndim > 1), "k" * (known(b).ndim > 1)
     return einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", [a, b])
 
@@ -43,7 +31,7 @@ def einsum(equation: str, operands: Sequence[Operand]) -> Tensor:
     if all(map(is_constant, tensors)):
         if any(x.stretched for x in tensors):
             raise ModelError(NOT_FOLLOWED)
-        return fold_any(lambda *arrays: np.einsum(equation, *arrays), [constant(stored(x, "it")) for x in tensors])
+        return fold_any(lambda *arrays: np.einsum(equation, *arrays), [constant(x.stored("it")) for x in tensors])
     terms, result = _letters(equation, [x.ndim for x in tensors])
     summed = sorted(set("".join(terms)) - set(result))
     letters = [*result, *summed]
@@ -57,7 +45,7 @@ def einsum(equation: str, operands: Sequence[Operand]) -> Tensor:
 
 
 def _letters(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
-    """A letter for every axis of each operand, and of the result. Digits stand for an ellipsis."""
+    """Return a letter for every axis of each operand, and of the result. Digits stand for an ellipsis."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     extra = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
@@ -71,13 +59,13 @@ def _letters(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
 
 
 def _spread(x: Tensor, term: str, letters: Sequence[str]) -> Tensor:
-    """With an axis for every letter."""
-    x = transpose(x, [term.index(letter) for letter in letters if letter in term])
-    return unsqueeze(x, [axis for axis, letter in enumerate(letters) if letter not in term])
+    """Give an operand an axis for every letter."""
+    x = x.transpose([term.index(letter) for letter in letters if letter in term])
+    return x.unsqueeze([axis for axis, letter in enumerate(letters) if letter not in term])
 
 
 def _as_dense(x: Tensor, matrix: Tensor) -> Tensor | None:
-    """The sum of their product along the last axis, if one is a matrix that serves the whole of the other."""
+    """Multiply and sum along the last axis in a dense layer, if `matrix` is a constant that serves the whole of x."""
     if matrix.is_data or matrix.from_sizes or matrix.shape[-1] != x.shape[-1]:
         return None
     own = [axis for axis in range(x.ndim - 1) if matrix.shape[axis] > 1 and x.shape[axis] == 1]
@@ -90,4 +78,4 @@ def _as_dense(x: Tensor, matrix: Tensor) -> Tensor | None:
     order = list(range(y.ndim))
     for axis in own:
         order[axis], order[-1] = order[-1], axis
-    return squeeze(transpose(y, order), [-1])
+    return y.transpose(order).squeeze([-1])

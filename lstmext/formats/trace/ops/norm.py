@@ -12,17 +12,7 @@ from lstmext.formats.trace.ops import array, reduction
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import activate, combine
 from lstmext.formats.trace.ops.stagewise import apply_stages
-from lstmext.formats.trace.tensors import (
-    Operand,
-    Tensor,
-    broadcast_shape,
-    broadcast_to,
-    is_constant,
-    is_data,
-    known,
-    stored,
-    unsqueeze,
-)
+from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_shape, broadcast_to, is_constant, is_data, known
 from lstmext.ir.stages import Activation, L2Norm, LayerNorm, Scale
 
 
@@ -32,23 +22,24 @@ def check_features(x: Operand, axes: Sequence[int]) -> None:
 
 
 def _by_channel(x: Tensor, values: Operand) -> Tensor:
-    """A vector, to broadcast along axis 1."""
-    return unsqueeze(known(values), range(1, x.ndim - 1))
+    """Shape a vector to broadcast along axis 1."""
+    return known(values).unsqueeze(range(1, x.ndim - 1))
 
 
 def batch_norm(
     x: Operand, scale: Operand, shift: Operand, mean: Operand, variance: Operand, epsilon: float
 ) -> OpResult:
-    if is_data(mean):  # Keras 2 makes a layer norm so, with a channel for each step of each row
+    if is_data(mean):  # Keras 2 makes a layer norm in this way, with a channel for each step of each row.
         x = known(x)
         scale, shift, mean, variance = (_by_channel(x, part) for part in (scale, shift, mean, variance))
         deviation = activate(combine("add", variance, epsilon), Activation("sqrt"))
         normal = combine("divide", combine("subtract", x, mean), deviation)
         return combine("add", combine("multiply", normal, scale), shift)
-    if not (isinstance(x, Tensor) and x.is_time(1) and not x.spans[1][0].open):  # then each step has its own numbers
+    # Otherwise each step has its own numbers.
+    if not (isinstance(x, Tensor) and x.is_time(1) and not x.spans[1][0].open):
         check_features(x, [1])
     weights, bias, centre, spread = (
-        stored(part, "its statistics").astype(np.float64).ravel() for part in (scale, shift, mean, variance)
+        part.stored("its statistics").astype(np.float64).ravel() for part in (scale, shift, mean, variance)
     )
     broadcast_shape(weights.shape, spread.shape)
     return StageOp(x, [Scale(weights / np.sqrt(spread + epsilon), bias, centre)], [1])
@@ -56,7 +47,7 @@ def batch_norm(
 
 def layer_norm(x: Operand, axes: Sequence[int], scale: Operand, shift: Operand | None, epsilon: float) -> StageOp:
     check_features(x, axes)
-    weights, bias = stored(scale, "its scale"), stored(shift, "its bias") if shift else np.zeros(1)
+    weights, bias = scale.stored("its scale"), shift.stored("its bias") if shift else np.zeros(1)
     shape = [1, *(x.size(axis) for axis in axes)] if isinstance(x, Tensor) else weights.shape
     weights, bias = (broadcast_to(part, shape).ravel() for part in (weights, bias))
     return StageOp(x, [LayerNorm(weights, bias, epsilon)], axes)

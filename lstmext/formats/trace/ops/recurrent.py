@@ -27,10 +27,6 @@ from lstmext.formats.trace.tensors import (
     is_uniform,
     known,
     output_of,
-    squeeze,
-    stored,
-    transpose,
-    unsqueeze,
 )
 from lstmext.ir.fields import weight
 from lstmext.ir.spec import Node, Output, Spec
@@ -38,13 +34,13 @@ from lstmext.ir.stages import Cell, Final, LengthMask, Recurrent
 
 MISPLACED = "its input's time, batch and feature axes are not where the sequence has them"
 
-AddLayer = Callable[[RecurrentOp], tuple[Tensor, Tensor, Tensor]]  # gives y, h and c
+AddLayer = Callable[[RecurrentOp], tuple[Tensor, Tensor, Tensor]]  # It gives y, h and c.
 
 
 def layer_over(
     network: Network, layer: Recurrent, x: Array, time: Span, backward: bool, state: Sequence[Operand | None]
 ) -> RecurrentOp:
-    """An operator for a cell that was spelled out, with these features as its x."""
+    """Return an operator for a cell that was spelled out, with these features as its x."""
     source = Tensor(x[None, None], ((time,), (network.batch,), ()), True, network, reversed=backward)
     return RecurrentOp(source, layer, "time-major", lambda *outputs: list(outputs), [(state[0], state[1])])
 
@@ -52,12 +48,12 @@ def layer_over(
 def time_major(operator: RecurrentOp) -> Tensor:
     x = known(operator.source)
     if operator.layout == "step":
-        return unsqueeze(x, [0])
-    return transpose(x, [1, 0, 2]) if operator.layout == "batch-first" and x.ndim == 3 else x
+        return x.unsqueeze([0])
+    return x.transpose([1, 0, 2]) if operator.layout == "batch-first" and x.ndim == 3 else x
 
 
 def fits(operator: RecurrentOp, network: Network, hints: bool) -> bool:
-    """Whether the data's axes are those that the operator takes. With `hints`, those of size 1 count too."""
+    """Return whether the data's axes are those that the operator takes. With `hints`, those of size 1 count too."""
     x, rows = time_major(operator), network.batch.size
     if x.ndim != 3 or x.shape[1:] != (rows, operator.layer.input_size) or x.labels(2):
         return False
@@ -68,7 +64,7 @@ def fits(operator: RecurrentOp, network: Network, hints: bool) -> bool:
 
 
 def has_states_over_time(operator: RecurrentOp) -> bool:
-    """That shows a wrong reading of the input even where the data can't be followed."""
+    """States that have a time axis show a wrong layout, even where the data can't be followed."""
     states = (part for state in operator.states for part in state if isinstance(part, Tensor))
     return any(Axis.TIME in part.labels(axis) for part in states for axis in range(part.ndim))
 
@@ -78,13 +74,13 @@ class Layers:
 
     def __init__(self, network: Network) -> None:
         self.stored: dict[Cell, tuple[Array, Array]] = {}
-        self.takes_state = False  # from an input, or from the call before
+        self.takes_state = False  # It comes from an input, or from the call before.
         self.computes_state = False
         self._network = network
-        self._counted: dict[int | None, str] = {}  # the input of lengths that belongs to each x
+        self._counted: dict[int | None, str] = {}  # Each x has one input of lengths.
 
     def add(self, operator: RecurrentOp) -> tuple[Tensor, Tensor, Tensor]:
-        """y, h and c. The operator `fits`."""
+        """Add the layer of an operator that `fits`, and return its y, h and c."""
         network, x = self._network, time_major(operator)
         x = with_rows(x, 1, network) if not x.labels(1) else x
         x = time_axis.as_steps(x, 0) if x.values.shape[0] > 1 else x
@@ -110,12 +106,12 @@ class Layers:
         place = network.add(layer, source, *masks, *starts.values())
         y = replace(output_of(network, place, network.span(place), network.batch), reversed=x.reversed)
         if operator.layout != "time-major":
-            y = squeeze(y, [0]) if operator.layout == "step" else transpose(y, [1, 0, 2])
+            y = y.squeeze([0]) if operator.layout == "step" else y.transpose([1, 0, 2])
         finals = [output_of(network, network.add(part, place), network.batch) for part in (Final("h"), Final("c"))]
         return y, finals[0], finals[1]
 
     def _lengths(self, lengths: Operand | None, x: Tensor) -> str | None:
-        """The name of the input that they are, unless they change nothing."""
+        """Return the name of the input that gives the lengths, or None if they change nothing."""
         if lengths is None:
             return None
         if isinstance(lengths, Tensor):
@@ -134,7 +130,7 @@ class Layers:
         return self._network.add(LengthMask(), x)
 
     def _start(self, cells: Sequence[Cell], name: str, parts: Sequence[Operand | None]) -> int:
-        """The node that gives the cells' initial h or c, side by side."""
+        """Return the node that gives the cells' initial h or c, side by side."""
         rows, found = self._network.batch.size, []
         for width, part in zip(Recurrent(tuple(cells)).widths(name), parts, strict=True):
             state = constant(np.zeros((rows, width))) if part is None else known(part)
@@ -166,15 +162,15 @@ def without_idle_masks(spec: Spec) -> Spec:
 
 
 def stored_state(cell: Cell, state: Sequence[Operand | None]) -> tuple[Array, Array]:
-    """The h and c that the file stores for a cell: zeros for what it takes as an input."""
+    """Return the h and c that the file stores for a cell, with zeros for what it takes as an input."""
     parts = []
     for name, value, width in zip(("h", "c"), state, (cell.output_size, cell.hidden_size), strict=True):
         name = f"the initial {name}"
         if isinstance(value, Tensor) and is_constant(value) and value.ndim == 2 and not value.values.strides[0]:
-            value = array.slice_axis(value, 0, slice(1))  # rows that repeat serve any batch size
+            value = array.slice_axis(value, 0, slice(1))  # Rows that repeat serve any batch size.
         parts.append(
             np.zeros((1, width))
             if value is None or is_given(value)
-            else weight(name, stored(value, name), ("batch", width))
+            else weight(name, value.stored(name), ("batch", width))
         )
     return parts[0], parts[1]

@@ -17,7 +17,7 @@ from lstmext.formats.trace.ops import array
 from lstmext.formats.trace.ops.elementwise import activate, check_exact, combine
 from lstmext.formats.trace.sizes import check_size
 from lstmext.formats.trace.symbolic import Lost
-from lstmext.formats.trace.tensors import Operand, Tensor, fold_any, known, squeeze
+from lstmext.formats.trace.tensors import Operand, Tensor, fold_any, known
 from lstmext.ir.stages import Activation, Operation, Reduce, Reduction, Total
 
 Reducer = Reduction | Literal["min", "prod"]
@@ -26,7 +26,7 @@ _FOLDS: dict[Reducer, Operation] = {"sum": "add", "max": "maximum", "min": "mini
 
 
 def time_among(x: Tensor, axes: Sequence[int]) -> int | None:
-    """The time axis, if an operator along these axes runs over it. Beside features, a unit axis is no hint."""
+    """Return the time axis, if it is among these. Beside an axis of features, a mere hint of time does not count."""
     is_unit = all(x.shape[axis] == 1 for axis in axes)
     time = next((axis for axis in axes if x.is_time(axis) and (is_unit or x.labels(axis))), None)
     for axis in axes:
@@ -36,7 +36,7 @@ def time_among(x: Tensor, axes: Sequence[int]) -> int | None:
 
 
 def in_groups(x: Tensor, axes: Sequence[int]) -> Array:
-    """The ids, with a row for each group of features along these axes."""
+    """Return the ids, with a row for each group of features along these axes."""
     size = math.prod(x.values.shape[axis] for axis in axes)
     return np.moveaxis(x.values, axes, range(-len(axes), 0)).reshape(-1, size)
 
@@ -60,7 +60,7 @@ def reduce(operation: Reducer, value: Operand, axes: Sequence[int], keep: bool =
         )
     else:
         result = _of_data(operation, x, axes)
-    return result if keep else squeeze(result, axes)
+    return result if keep else result.squeeze(axes)
 
 
 def _of_data(operation: Reduction, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -68,7 +68,7 @@ def _of_data(operation: Reduction, x: Tensor, axes: Sequence[int]) -> Tensor:
         check_exact("divide", x)
     time, groups = time_among(x, axes), in_groups(x, axes)
     if (size := groups.shape[1]) > 1:
-        if (np.diff(groups.T.ravel()) > 0).all():  # the node has them so, and they need no shuffle
+        if (np.diff(groups.T.ravel()) > 0).all():  # The node has them in this order, so they need no shuffle.
             place = x.network.add(Reduce(operation, size, len(groups)), x.node(groups.T))
         else:
             place = x.network.add(Reduce(operation, size), x.node(groups))
@@ -81,11 +81,11 @@ def log_sum_exp(value: Operand, axes: Sequence[int], keep: bool = True) -> Tenso
     most = reduce("max", value, axes)
     total = reduce("sum", activate(combine("subtract", value, most), Activation("exp")), axes)
     result = combine("add", activate(total, Activation("log")), most)
-    return result if keep else squeeze(result, axes)
+    return result if keep else result.squeeze(axes)
 
 
 def vector_norm(order: float, value: Operand, axes: Sequence[int], keep: bool = True) -> Tensor:
-    """The L1 or L2 norm."""
+    """Return the L1 or L2 norm."""
     if order not in (1, 2):
         raise ModelError(f"its order is {order:g}, but must be 1 or 2")
     check_exact("divide", value)

@@ -1,4 +1,4 @@
-"""Carries out a described chain of stages on a tensor, wherever its features lie."""
+"""Applies stages to a tensor, wherever its features lie."""
 
 from __future__ import annotations
 
