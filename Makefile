@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 C_SOURCES := $(wildcard src_c/*/*.c)
 C_HEADERS := $(wildcard src_c/*/*.h)
-CYTHON := $(wildcard lstmext/*/*.pyx lstmext/*/*/*.pyx lstmext/backends/cpu/*.pxd lstmext/backends/cpu/*.pxi)
+CYTHON := $(wildcard lstmext/backends/cpu/*.pyx lstmext/backends/cpu/*.pxd lstmext/backends/cpu/*.pxi)
 C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/backends/opencl/kernels/*.cl tests/c/*.c benchmarks/*.c)
 # The driver of generated code needs a model; the tests compile it with these warnings.
 C_PROGRAMS := $(filter-out %/generated_driver.c,$(filter %.c,$(C_FILES)))
@@ -52,7 +52,7 @@ wheel: dist
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir wheelhouse dist/*.whl
 
 clean:
-	rm -rf $(VENV) build dist wheelhouse *.egg-info lstmext/*/*.so lstmext/*/*/*.so
+	rm -rf $(VENV) build dist wheelhouse *.egg-info lstmext/backends/cpu/*.so
 
 OPENMP = $(shell $(CC) -fopenmp -include omp.h -E -x c /dev/null >/dev/null 2>&1 && echo -fopenmp)
 

@@ -55,6 +55,5 @@ engine = Extension(
     libraries=["m"],
     extra_compile_args=C_FLAGS,
 )
-atomic = Extension("lstmext.io.atomic", ["lstmext/io/atomic.pyx"], extra_compile_args=["-g0"])
-extensions = cythonize([engine, atomic], build_dir="build/cython")
+extensions = cythonize([engine], build_dir="build/cython")
 setup(ext_modules=extensions, cmdclass={"build_ext": BuildEngine})

@@ -16,10 +16,10 @@ from lstmext.runtime.precisions import Request
 
 from .common import STANDARD_STREAM
 
-Settings = TypeVar("Settings", bound=NamedTuple)
+OptionGroup = TypeVar("OptionGroup", bound=NamedTuple)
 
 
-def take(record: type[Settings], given: dict[str, Any]) -> Settings:
+def take(record: type[OptionGroup], given: dict[str, Any]) -> OptionGroup:
     """Remove the record's options from `given`. Those that the command lacks keep their defaults."""
     return record(**{name: given.pop(name) for name in record._fields if name in given})  # type: ignore[call-overload, no-any-return]
 

@@ -5,7 +5,7 @@ is first used, so that the commands can set up their process before NumPy loads.
 """
 
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
 from lstmext.errors import InputError, ModelError
@@ -53,7 +53,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'lstmext' has no attribute {name!r}")
-        if not find_spec("lstmext.io.atomic"):
+        if not PathFinder.find_spec("engine", [f"{__path__[0]}/backends/cpu"]):
             raise ImportError(
                 f"lstmext was imported from {__path__[0]}, which is not built; start Python in another folder to use "
                 "an installed copy, or build this one with pip install -e"

@@ -208,8 +208,9 @@ def _run_together(
     except _BAD_FILE:
         return []
     pause(1)
-    files = []
+    written = []
     for row, short in zip(y, batch, strict=True):
-        values = row.ravel()[: math.prod(short.y_shape)]
-        files.append((items[short.place].output, npy.header_bytes(short.y_shape, y.dtype), values.view("u1")))
-    return [short.place for short, done in zip(batch, atomic.write_all(files), strict=True) if done]
+        contents = npy.header_bytes(short.y_shape, y.dtype) + row.ravel()[: math.prod(short.y_shape)].tobytes()
+        if atomic.write_small(items[short.place].output, contents):
+            written.append(short.place)
+    return written

@@ -53,7 +53,7 @@ def read(path: str | os.PathLike[str], select: str | None, constants: Constants 
     if not chosen and (source := source_of(file.name)) != "array" and not is_zip(file):
         raise ModelError(f"it is a {source}, and no model. The model comes first, as in lstm-run MODEL INPUT")
     if not chosen:
-        from lstmext.formats.state_dict.pickles.containers import is_from_torch
+        from lstmext.formats.state_dict.torch_archive import is_from_torch
 
         chosen = TORCH if is_from_torch(file) else NPZ
     if missing := [library for library in chosen.libraries if not find_spec(library)]:

@@ -18,7 +18,6 @@ from lstmext.ir.stages import (
     Pad,
     Repeat,
     Reverse,
-    Scale,
     Select,
     Value,
     Window,
@@ -43,8 +42,6 @@ def simplified(node: Node, nodes: Sequence[Node], values: Sequence[Value]) -> No
             return reads[0]
         case Select() as order, Dense(groups=1) as dense if order.permutes(values[sources[0]].width):
             return Node(Dense(dense.weights[:, np.argsort(order.indices)], dense.bias), sources)
-        case Dense(bias=None, groups=1) as dense, Scale(scale=None, centre=None, shift=np.ndarray() as shift):
-            return Node(Dense(dense.weights, np.broadcast_to(shift, len(dense.weights))), sources)
         case Reverse(), Reverse():
             return sources[0]
         case Pad(value=0) as pad, Convolution() as convolution if _is_given_over_time(convolution.window):

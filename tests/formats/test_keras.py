@@ -145,9 +145,9 @@ class Dense(L.Dense):
 
 REFUSED = {
     "custom layer": (lambda x, y: Dense(4)(y), r"test_keras\.Dense is not supported"),
-    "other layer": (lambda x, y: L.GroupNormalization(2)(y), "GroupNormalization is not supported"),
+    "other layer": (lambda x, y: L.Conv1DTranspose(2, 1)(y), "Conv1DTranspose is not supported"),
     "activation": (lambda x, y: L.Dense(4, "sparsemax")(y), "'sparsemax' is not supported"),
-    "setting": (lambda x, y: L.Softmax(axis=[1, 2])(y), r"axis=\[1, 2\]"),
+    "setting": (lambda x, y: L.Softmax(axis=[1, 2])(y), "across steps and features at once"),
     "dropout at inference": (lambda x, y: L.Dropout(0.5)(y, training=True), "called with training"),
 }
 
@@ -186,7 +186,7 @@ def test_a_constant_argument_must_serve_every_row(tmp_path, argument, rows):
     if rows == 1:
         assert_matches(path, model, X[:1])
     else:
-        with pytest.raises(ModelError, match="a constant with a value for each row"):
+        with pytest.raises(ModelError, match="not the same for every step and row"):
             lstmext.load(path)
 
 

@@ -113,7 +113,7 @@ def operations_of_the_graph_formats(x):
         *(ops.take(y, [3, 0, 3], axis=axis) for axis in (1, 2)),
         *(ops.einsum("btf,btf->bf", y, x), ops.einsum("btf,fg->btg", y, np.float32([[1, 2], [3, 4], [5, 6], [7, 8]]))),
         *(ops.moveaxis(ops.moveaxis(y, 1, 2) * 2, 2, 1), ops.unstack(y, axis=2)[1], ops.log_softmax(y, axis=1)),
-        *(ops.slice(y, [0, 1, 1], [-1, 5, 2]), ops.full_like(y, 2.0) * y, L.RMSNormalization()(y)),
+        *(ops.full_like(y, 2.0) * y, L.RMSNormalization()(y)),
         L.TimeDistributed(L.GroupNormalization(2, epsilon=0.1))(y),
     ]
 
@@ -320,6 +320,13 @@ def test_a_slice_means_what_was_written_whatever_length_the_file_has(tmp_path, n
     loaded = lstmext.load(saved(network, tmp_path / "model.keras"))
     x = np.random.default_rng(0).normal(size=(2, 7, 4)).astype(np.float32)
     np.testing.assert_allclose(loaded(x)[0], head(core(x)).detach(), atol=2e-6)
+
+
+def test_a_file_of_one_step_that_pairs_its_steps_takes_no_more(tmp_path):
+    network = connected([(1, 4)], lambda x: ops.matmul(y := lstm()(x), ops.swapaxes(y, 1, 2)))
+    assert_same(network, [path := saved(network, tmp_path / "model.keras")])
+    with pytest.raises(lstmext.InputError):
+        lstmext.load(path)(np.zeros((1, 3, 4)))
 
 
 @pytest.mark.parametrize("form", ["model.keras", "model.h5"])

@@ -13,6 +13,7 @@ from keras_models import (
     build,
     keras,
     lstm,
+    ops,
     predict,
     randomised,
     saved,
@@ -66,7 +67,7 @@ def test_any_layer_of_one_input_may_be_selected(tmp_path):
         L.Flatten(name="c"),
         L.Dense(2, name="d"),
     ]
-    path = saved(build([L.GroupNormalization(1), *stretch], True), tmp_path / "model.keras")
+    path = saved(build([L.Softmax(axis=[1, 2]), *stretch], True), tmp_path / "model.keras")
     assert refusal(path).suggestion == "a,b,c,d"
     assert_matches(path, keras.Sequential(stretch), select="a,b,c,d")
 
@@ -97,7 +98,7 @@ def test_a_skipped_layer_is_named_among_weights_alone(tmp_path):
 def test_another_branch_is_not_skipped(tmp_path):
     x = keras.Input((6, 4))
     y = lstm(name="core")(x)
-    model = keras.Model(x, [L.GroupNormalization(1)(L.Dense(3)(y)), L.Dense(2, name="head")(L.Dropout(0.5)(y))])
+    model = keras.Model(x, [L.Lambda(ops.sin)(L.Dense(3)(y)), L.Dense(2, name="head")(L.Dropout(0.5)(y))])
     path = saved(model, tmp_path / "model.keras")
     with warnings.catch_warnings(action="error"):
         lstmext.load(path, select="core,head")
@@ -107,7 +108,7 @@ def test_another_branch_is_not_skipped(tmp_path):
 @pytest.mark.parametrize("functional", [False, True])
 def test_the_suggestion_is_the_unbroken_stretch_around_the_lstm(tmp_path, functional):
     stretch = [L.Dense(3, name="in"), lstm(name="low"), L.Dropout(0.5), L.LSTM(3, name="high"), L.Dense(2, name="out")]
-    model = build([L.Conv1DTranspose(4, 1), *stretch, L.GroupNormalization(1), L.Dense(1)], functional)
+    model = build([L.Conv1DTranspose(4, 1), *stretch, L.Lambda(ops.sin), L.Dense(1)], functional)
     path = saved(model, tmp_path / "model.keras")
     assert refusal(path).suggestion == "in,low,high,out"
     assert_matches(path, keras.Sequential(stretch), select="in,low,high,out")
@@ -142,10 +143,10 @@ def test_a_suggestion_is_not_ambiguous(tmp_path):
 
 @pytest.mark.parametrize("has_lstm", [False, True])
 def test_a_refusal_counts_every_kind_within_a_screen(tmp_path, has_lstm):
-    others = [*(L.GroupNormalization(1) for _ in range(90)), L.Conv1DTranspose(4, 1)]
+    others = [*(L.Lambda(ops.sin) for _ in range(90)), L.Conv1DTranspose(4, 1)]
     others += [keras.Sequential([L.Conv1DTranspose(4, 1), L.Dense(2, "sparsemax")])]
     message = str(refusal(saved(build([lstm()] * has_lstm + others, False), tmp_path / "model.keras")))
-    assert "GroupNormalization (90), Conv1DTranspose (2), the activation 'sparsemax' (1)" in message
+    assert "Lambda (90), Conv1DTranspose (2), the activation 'sparsemax' (1)" in message
     assert len(message) < 24 * 100
 
 

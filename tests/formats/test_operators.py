@@ -59,7 +59,7 @@ def from_onnx(tmp_path, operator, name, others):
     from onnx_graphs import LSTM, X, graph, load
 
     op, number = first_step(name)
-    before = f"{LSTM} a = {dict(add='Add', greater='Greater', multiply='Mul')[op]}(s, number)"
+    before = f"{LSTM} a = {op.title().removesuffix('tiply')}(s, number)"
     call = f"{operator.onnx}({', '.join(['numbers' if name in OF_CONSTANTS else 'a', *others])})"
     body = f"{before} z = {call} y = Add(s, z)" if name in OF_CONSTANTS else f"{before} y = {call}"
     model = graph(body, number=np.float32(number), numbers=NUMBERS, **others)
@@ -80,11 +80,12 @@ def from_tflite(tmp_path, operator, name, others):
 
 
 def from_keras(tmp_path, operator, name, others):
-    from keras_models import X, connected, lstm, ops, saved
+    from keras_models import X, connected, keras, lstm, ops, saved
 
     if name in OF_CONSTANTS:
         pytest.skip("Keras works out an operation on constants before it saves the model")
-    function = next(getattr(ops, own) for own in dir(ops) if own.replace("_", "") == operator.keras.split()[0])
+    named = {own.replace("_", ""): getattr(home, own) for home in (keras.activations, ops) for own in dir(home)}
+    function = named[operator.keras.split()[0]]
     op, number = first_step(name)
 
     def both(x):

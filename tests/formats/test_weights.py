@@ -1,6 +1,8 @@
 """Named weights, flat lists and .npz files."""
 
+import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import pytest
 import lstmext
 from lstmext import LSTM, InputError, ModelError
 
-from builders import assert_same_bits, normal, time_major, torch_weights
+from builders import assert_same_bits, normal, run_script, time_major, torch_weights
 
 X = normal(4, 2, 5)
 
@@ -164,3 +166,12 @@ def test_missing_file_and_folder(tmp_path):
         lstmext.load(tmp_path / "absent.npz")
     with pytest.raises(ModelError, match="Is a directory"):
         lstmext.load(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["torch*/model.npz", "*/model.keras", "*/model.onnx"])
+def test_a_load_imports_no_framework(case):
+    folder = Path(__file__).parents[1] / "data" / "cases"
+    path = min(folder.glob(case))
+    select = json.loads(path.with_name("case.json").read_text()).get("select")
+    script = f"import sys, lstmext; lstmext.load({str(path)!r}, select={select!r}); print(*sys.modules)"
+    assert not {"torch", "keras", "onnxruntime", "pandas"} & set(run_script(script).split())

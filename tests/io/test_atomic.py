@@ -116,3 +116,15 @@ def test_without_locks_only_old_files_are_leftovers():
     os.utime(f"out/{old}", (0, time.time() - 25 * 3600))
     run_with_flock("errno = ENOLCK; return -1;", "lstmext.run_files(torch_model(), 'x.npy', 'out')")
     assert outputs_in("out") == [*recent, "x.npy"]
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_a_small_file_is_made_or_replaced_and_nothing_else_is_left(tmp_path, monkeypatch, has_unnamed_files):
+    if not has_unnamed_files:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    for contents in (b"first", b"second"):
+        assert atomic.write_small(str(target := tmp_path / "y.npy"), contents)
+        assert target.read_bytes() == contents and list(tmp_path.iterdir()) == [target]
+    target.chmod(0o444)
+    assert not atomic.write_small(str(target), b"third") and target.read_bytes() == b"second"
+    assert not atomic.write_small(str(tmp_path / "absent" / "y.npy"), b"")

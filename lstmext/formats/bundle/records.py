@@ -49,8 +49,8 @@ def decode(part: Any, records: Mapping[str, Record], take: Take) -> Any:
     if (record := records.get(kind := entry(part, "type", str))) is None:
         raise ModelError(f"{DAMAGED}: it has a record of the unknown type {kind!r}")
     stored = part.keys() - {"type"}
-    if stored - record.fields.keys() or record.required - stored:
-        raise ModelError(f"{DAMAGED}: a {kind} has {listed(sorted(stored))}, but takes {listed(record.fields)}")
+    if wrong := (stored - record.fields.keys()) | (record.required - stored):
+        raise ModelError(f"{DAMAGED}: a {kind} has or lacks {listed(sorted(wrong))}")
     return record.make(**{record.fields[key]: decode(part[key], records, take) for key in part if key != "type"})
 
 

@@ -15,6 +15,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.keras.files.config import release
 from lstmext.formats.trace.broadcasting import aligned, as_data
 from lstmext.formats.trace.network import places_in
+from lstmext.formats.trace.numerics import unique
 from lstmext.formats.trace.ops import logic, reduction
 from lstmext.formats.trace.ops.elementwise import combine, not_equal
 from lstmext.formats.trace.tensors import Tensor, constant
@@ -114,7 +115,7 @@ def reduced(operation: Literal["max", "min"], x: Tensor, axes: Sequence[int], ke
     """Return any (max) or all (min) along some axes. What Masking spells out in this way becomes a Mask stage."""
     x, axes = truth(x), list(map(x.axis, axes))
     if x.is_data and axes and math.prod(x.values.shape[axis] for axis in axes) == x.values.size:
-        ids, network = np.unique(x.values), x.network  # A mask that was broadcast need be read only once.
+        ids, network = unique(x.values), x.network  # A mask that was broadcast need be read only once.
         stage, reads = network.builder.nodes[x.node(ids)]
         is_of_steps = not (any(map(x.is_time, axes)) or network.is_vector(x.node(ids)))
         if operation == "max" and is_of_steps and isinstance(stage, Activation) and stage.function == "differs":

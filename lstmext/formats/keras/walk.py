@@ -19,6 +19,7 @@ from lstmext.formats.keras.layers.settings import Settings, Unsupported, unsuppo
 from lstmext.formats.keras.masks import Doubt, KerasTensor
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.network import places_in
+from lstmext.formats.trace.numerics import unique
 from lstmext.formats.trace.ops.elementwise import is_tokens
 from lstmext.formats.trace.sizes import Axis
 from lstmext.formats.trace.tensors import Tensor, distinct
@@ -144,7 +145,7 @@ def _tidied(result: KerasTensor, inputs: list[KerasTensor]) -> KerasTensor:
     if 0 in y.shape:
         raise ModelError("it leaves an empty tensor")
     if all(x.is_state for x in inputs) and inputs and y.is_data:  # A state that is only moved about is still one.
-        is_state = np.array_equal(np.unique(y.values), np.unique(np.hstack([x.tensor.values.ravel() for x in inputs])))
+        is_state = np.array_equal(unique(y.values), unique(np.hstack([x.tensor.values.ravel() for x in inputs])))
     return KerasTensor(_settled(y), _settled(result.mask) if isinstance(result.mask, Tensor) else result.mask, is_state)
 
 

@@ -7,8 +7,7 @@ from typing import IO, Any
 from lstmext.errors import ModelError, listed
 from lstmext.formats import FORMATS, bundle, state_dict
 from lstmext.formats.common.named_tensors import Unread
-from lstmext.formats.state_dict import parts
-from lstmext.formats.state_dict.pickles import containers
+from lstmext.formats.state_dict import parts, torch_archive
 from lstmext.io import npy
 from lstmext.io.files import check_archive
 from lstmext.ir.spec import Spec
@@ -33,7 +32,7 @@ def _read_members(file: IO[bytes]) -> dict[str, Any]:
             raise
         check_archive(file, ModelError)
         with zipfile.ZipFile(file) as archive:
-            if containers.is_checkpoint(archive):
+            if torch_archive.is_checkpoint(archive):
                 raise ModelError("the file is from PyTorch, so its name must end in .pt, not .npz") from None
             members = {info.filename.removesuffix(".npy"): _read_member(archive, info) for info in archive.infolist()}
         if bundle.ENTRY not in members and any(map(parts.is_lstm, parts.group(members).values())):

@@ -40,8 +40,11 @@ def lined_up(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
     The stand-in for an open length can't show whether two sequences will be equally long, so each call checks that.
     An exported graph gets no such trust, since its time axis is only our guess.
     """
-    lead = next((x for x in parts if x.time and x.time.size > 1), None)
-    if lead is None or lead.network.dialect.is_exported or (axis := lead.time_axis) is None or axis == apart:
+    timed = [x for x in parts if x.time and not x.network.dialect.is_exported]
+    if len({x.time_axis for x in timed if x.time and x.time.size == 1}) > 1:
+        timed[0].network.needs_own_length = True  # With more steps, each would be paired with every other.
+    lead = next((x for x in timed if x.time and x.time.size > 1), None)
+    if lead is None or (axis := lead.time_axis) is None or axis == apart:
         return list(parts)
     (time,) = lead.spans[axis]
 

@@ -76,10 +76,10 @@ class Attempt(Protocol):
         """Return whether no other layout could do better."""
 
 
-_Attempt = TypeVar("_Attempt", bound=Attempt)
+AnyAttempt = TypeVar("AnyAttempt", bound=Attempt)
 
 
-def search(attempt: Callable[[InputLayout], _Attempt], best: _Attempt, others: Iterable[InputLayout]) -> _Attempt:
+def search(attempt: Callable[[InputLayout], AnyAttempt], best: AnyAttempt, others: Iterable[InputLayout]) -> AnyAttempt:
     """Return the best of an attempt that has been made and those under some other layouts."""
     for layout in others:
         if best.is_certain:

@@ -12,6 +12,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.trace import symbolic
 from lstmext.formats.trace.fuse import idioms
+from lstmext.formats.trace.numerics import unique
 from lstmext.formats.trace.sizes import NOT_FOLLOWED, OPEN_BATCH, OPEN_STEPS, Axis, Size, Span
 from lstmext.formats.trace.symbolic import Formula, Origin
 from lstmext.ir import stages
@@ -26,7 +27,7 @@ STEP_NUMBERS = -NODE_STRIDE  # Plus n, this is the id of the sequence n, n + 1, 
 def places_in(ids: Array) -> list[int]:
     places = ids // NODE_STRIDE
     is_one = places.size and not np.count_nonzero(places != places.flat[0])  # This usual case is far quicker.
-    return [int(places.flat[0])] if is_one else np.unique(places).tolist()
+    return [int(places.flat[0])] if is_one else unique(places).tolist()
 
 
 @dataclass

@@ -12,6 +12,7 @@ from lstmext.arrays import Array
 from lstmext.formats.graph.cells import terms
 from lstmext.formats.graph.cells.terms import Affine, Gate, chain_to, gate_of, operands, sums_of
 from lstmext.formats.trace.network import Network, places_in
+from lstmext.formats.trace.numerics import among, unique
 from lstmext.ir.stages import IDENTITY, Activation, Cell, Join, Scale
 from lstmext.records import record
 
@@ -33,14 +34,12 @@ class CellEquations:
     @property
     def operands(self) -> Array:
         """Return the ids of x and h together."""
-        return np.unique(
-            np.concatenate([np.zeros(0, np.int64), *(term.ids for one in self.sums for term in one.terms)])
-        )
+        return unique(np.concatenate([np.zeros(0, np.int64), *(term.ids for one in self.sums for term in one.terms)]))
 
     def cell(self, h: Array) -> tuple[Cell, Array] | None:
         """Return the cell and its x, if these features can be its h."""
         known, hidden = self.operands, len(self.new_h)
-        x = known[~np.isin(known, h)]
+        x = known[~among(known, h)]
         if not x.size or len(h) != hidden or len(x) + hidden != len(known):
             return None
         matrix = np.zeros((len(known), len(self.sums), hidden))
@@ -151,6 +150,6 @@ def _reset(network: Network, sums: Affine, h: Array) -> tuple[Gate, Affine, dict
             if term.weights is not None and np.array_equal(gated, h):
                 return r, Affine([*others, term._replace(ids=h)], sums.bias), {"kind": "gru_reset_before"}
             inner = terms.affine(network, gated).then(Scale(term.factors)) if term.weights is None else None
-            if inner and inner.terms and all(np.isin(part.ids, h).all() for part in inner.terms):
+            if inner and inner.terms and all(among(part.ids, h).all() for part in inner.terms):
                 return r, Affine(others + inner.terms, sums.bias), {"kind": "gru", "reset_bias": inner.bias}
     return None

@@ -23,6 +23,7 @@ from lstmext.formats.graph.interpreter import Trace
 from lstmext.formats.graph.model import Graph
 from lstmext.formats.graph.outputs import data_outputs
 from lstmext.formats.trace.network import Network, places_in
+from lstmext.formats.trace.numerics import among
 from lstmext.ir.spec import Output, Spec
 from lstmext.ir.stages import Cell, Input, Kind, Recurrent
 
@@ -49,7 +50,7 @@ def spec_of(graph: Graph, trace: Trace) -> Spec:
     for found in cells_among(network, body):
         if reading := wiring.cell(found):
             layers[found.place] = partial(_layer, network, *reading)
-    if not layers or any(not np.isin(inputs[pair.input], wiring.claimed).all() for pair in wiring.pairs):
+    if not layers or any(not among(inputs[pair.input], wiring.claimed).all() for pair in wiring.pairs):
         raise ModelError(f"as a file of one step, {NO_CELL}")
 
     states = {pair.input for pair in wiring.pairs}
@@ -112,7 +113,7 @@ class _StatePairs:
 
     def _claim(self, pair: _Pair, ids: Array) -> None:
         clashes = any((pair.input == one.input) != (pair.output == one.output) for one in self.pairs)
-        if clashes or np.isin(ids, self.claimed).any():
+        if clashes or among(ids, self.claimed).any():
             raise ModelError(f"as a file of one step, {NO_CELL}")
         self.pairs.add(pair)
         self.claimed += ids.tolist()
@@ -124,7 +125,7 @@ class _StatePairs:
     def _handed_on(self, new: Array) -> Iterator[tuple[_Pair, Array]]:
         """Yield each way to feed these features back, with the features of the input that they would become."""
         for output, ids in self._outputs.items():
-            if np.isin(new, ids).all():
+            if among(new, ids).all():
                 order = np.argsort(ids, kind="stable")
                 places = order[np.searchsorted(ids, new, sorter=order)]
                 yield from (

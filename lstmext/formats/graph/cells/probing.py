@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from random import Random
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from lstmext.arrays import Array
 from lstmext.formats.graph.cells.equations import CellEquations
 from lstmext.formats.trace.evaluation import EVALUATED, evaluate
 from lstmext.formats.trace.network import NODE_STRIDE, Network, places_in
+from lstmext.formats.trace.numerics import random_normal
 from lstmext.ir.stages import Activation, Cell, Step
 
 # A row for each. Under the first, some gates saturate and some don't. The second finds any clip or threshold.
 USUAL, EXTREME = (0.1, 0.5, 1, 3), (1e-20, 1e-3, 1, 1, 1e3, 1e20, 1e20)
 _DEEPEST = 100  # Anything that lies more stages back than this counts as free.
 
-Key = tuple[int, int | None]  # This is a node, and the step of it if a Step has chosen one.
+NodeAtStep = tuple[int, int | None]  # This is a node, and the step of it if a Step has chosen one.
 
 
 class Probe:
@@ -24,8 +26,8 @@ class Probe:
 
     def __init__(self, network: Network, free: Iterable[Array], spreads: Sequence[float] = USUAL) -> None:
         self._spreads = np.array(spreads)[:, None]
-        self._network, self._random = network, np.random.default_rng(0)
-        self._values: dict[Key, Array] = {}
+        self._network, self._random = network, Random(0)
+        self._values: dict[NodeAtStep, Array] = {}
         for place in (place for ids in free for place in places_in(ids)):
             self._values[self._key(place, None)] = self._draw(place)
 
@@ -40,16 +42,16 @@ class Probe:
             result[:, own] = self._node(self._key(place, step), depth)[:, ids[own] % NODE_STRIDE]
         return result
 
-    def _key(self, place: int, step: int | None) -> Key:
+    def _key(self, place: int, step: int | None) -> NodeAtStep:
         if isinstance(stage := self._network.stage(place), Step):
             return self._network.reads(place)[0], stage.index
         return place, None if self._network.is_vector(place) else step
 
     def _draw(self, place: int) -> Array:
         shape = len(self._spreads), len(self._network.ids(place))
-        return np.asarray(self._spreads * self._random.standard_normal(shape))
+        return np.asarray(self._spreads * random_normal(self._random, *shape))
 
-    def _node(self, key: Key, depth: int) -> Array:
+    def _node(self, key: NodeAtStep, depth: int) -> Array:
         if key not in self._values:
             (place, step), network = key, self._network
             if isinstance(stage := network.stage(place), EVALUATED) and depth < _DEEPEST:

@@ -2,8 +2,6 @@
 
 import io
 import pickle
-import signal
-import subprocess
 import sys
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -54,6 +52,8 @@ def read(file: IO[bytes], most_bytes: int) -> Hdf5Contents:
 
 def read_apart(path: Path, most_bytes: int) -> Hdf5Contents:
     """Read in a child process. HDF5 has no checksums here, and its library can crash or spin on a damaged file."""
+    import subprocess  # It is slow to import, and a .keras file does without it.
+
     command = [sys.executable, "-I", "-c", _START, __file__, str(most_bytes), *filter(None, sys.path)]
     with path.open("rb") as file:
         child = subprocess.run(command, stdin=file, capture_output=True, check=False)
@@ -63,6 +63,8 @@ def read_apart(path: Path, most_bytes: int) -> Hdf5Contents:
 
 
 if __name__ == "__main__":
+    import signal
+
     import h5py  # noqa: F401  # It is imported before the clock starts.
 
     data = sys.stdin.buffer.read()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from functools import partial, reduce
 
 from lstmext.errors import ModelError
@@ -98,7 +97,7 @@ def _dot(settings: Settings) -> Forward:
         a, b = (x.tensor.move_axis(axis, -1) for x, axis in zip(call.inputs, axes, strict=True))
         if is_cosine:
             a, b = (as_tensor(norm.unit_norm(x, [-1], 2, least_length)) for x in (a, b))
-        first, second = string.ascii_lowercase[: max(a.ndim - 2, 0)], string.ascii_uppercase[: max(b.ndim - 2, 0)]
+        first, second = "abcdefghijklmnop"[: max(a.ndim - 2, 0)], "ABCDEFGHIJKLMNOP"[: max(b.ndim - 2, 0)]
         y = matmul.einsum(f"y{first}z,y{second}z->y{first}{second}", [a, b])
         return [KerasTensor(y.unsqueeze([1]) if y.ndim == 1 else y)]
 

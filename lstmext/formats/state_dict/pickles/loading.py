@@ -13,9 +13,10 @@ import torch
 from torch.torch_version import TorchVersion
 
 from lstmext.errors import ModelError, listed
-from lstmext.formats.state_dict.pickles import containers, stand_ins
-from lstmext.formats.state_dict.pickles.containers import WAY_OUT
+from lstmext.formats.state_dict import torch_archive
+from lstmext.formats.state_dict.pickles import stand_ins
 from lstmext.formats.state_dict.pickles.rewriting import rewrite
+from lstmext.formats.state_dict.torch_archive import WAY_OUT
 from lstmext.io.files import check_archive
 from lstmext.locks import ForkSafeLock
 
@@ -34,7 +35,7 @@ def load(path: Path) -> Any:
     with path.open("rb") as file:
         start = file.read(32)
         file.seek(0)
-        if not (start.startswith(b"PK") or containers.is_legacy(start)):
+        if not (start.startswith(b"PK") or torch_archive.is_legacy(start)):
             raise ModelError(_other_kind(file, start))
         rewritten = _rewrite_zip(file) if start.startswith(b"PK") else _rewrite_legacy(file)
     with _loading, torch.serialization.safe_globals(stand_ins.ALLOWED), warnings.catch_warnings():
@@ -73,7 +74,7 @@ def _rewrite_zip(file: IO[bytes]) -> io.BytesIO:
     check_archive(file, ModelError)
     rewritten = io.BytesIO()
     with zipfile.ZipFile(file) as source, zipfile.ZipFile(rewritten, "w") as target:
-        if not containers.is_checkpoint(source):
+        if not torch_archive.is_checkpoint(source):
             raise ModelError(f"the file is a zip archive, but not PyTorch's: it holds {listed(source.namelist(), 6)}")
         for member in source.infolist():
             name = member.filename.partition("/")[2]

@@ -12,8 +12,8 @@ from lstmext.formats.common import arm
 from lstmext.formats.common.named_tensors import Setting, Unread
 from lstmext.formats.state_dict import parts, quantised, unmerged
 from lstmext.formats.state_dict.pickles import modules, pickled_numpy
-from lstmext.formats.state_dict.pickles.containers import WAY_OUT
 from lstmext.formats.state_dict.pickles.stand_ins import Object
+from lstmext.formats.state_dict.torch_archive import WAY_OUT
 
 # PyTorch before 0.4 wrote these.
 _OLD_PARAMETERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.formats.trace.evaluation import FUNCTIONS, evaluate
+from lstmext.formats.trace.numerics import random_normal
 from lstmext.ir.building import Builder
 from lstmext.ir.spec import Node
 from lstmext.ir.stages import (
@@ -158,7 +160,7 @@ def _layer_norm(stretch: _Stretch, width: int) -> list[Stage] | None:
         return None
     epsilon = float(under.shift[0])
     spreads = np.array([0, 0.3, 1, 3, 1e3, 1e6])[:, None] * epsilon**0.5
-    x = (np.random.default_rng(0).standard_normal((len(spreads), width)) + 0.5) * spreads
+    x = (random_normal(Random(0), len(spreads), width) + 0.5) * spreads
     groups, y = x.reshape(-1, size), stretch(x).reshape(-1, size)
     normal = (groups - groups.mean(axis=1, keepdims=True)) / np.sqrt(groups.var(axis=1, keepdims=True) + epsilon)
     bias = y[0]

@@ -14,6 +14,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.trace import evaluation, symbolic
 from lstmext.formats.trace.broadcasting import aligned, as_data
 from lstmext.formats.trace.network import STEP_NUMBERS, places_in
+from lstmext.formats.trace.numerics import unique
 from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold, is_constant, known
 from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
 
@@ -117,7 +118,7 @@ def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
     arrays, first = np.broadcast_arrays(*(x.values for x in parts)), parts[0].values.ravel()
     if first.size == arrays[0].size and parts[0].is_data and (first[1:] > first[:-1]).all():
         return [array.ravel() for array in arrays], np.arange(first.size).reshape(arrays[0].shape)
-    lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(np.unique(ids)))
+    lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(unique(ids)))
     can_sort = lead.size == arrays[0].size and len(places_in(lead)) == 1
     order = np.argsort(lead, axis=None, kind="stable") if can_sort else np.arange(arrays[0].size)
     columns = [array.ravel()[order] for array in arrays]

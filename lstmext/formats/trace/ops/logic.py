@@ -12,6 +12,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.trace.broadcasting import aligned
 from lstmext.formats.trace.evaluation import evaluate
 from lstmext.formats.trace.network import NODE_STRIDE, STEP_NUMBERS, Network, places_in
+from lstmext.formats.trace.numerics import among
 from lstmext.formats.trace.ops import reduction
 from lstmext.formats.trace.ops.elementwise import activate, combine, is_tokens, logical_not, not_equal
 from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_shape, constant, fold, is_constant, is_zero, known
@@ -128,7 +129,7 @@ def _gives_flags(stage: Stage) -> bool:
 
 def _keeps_flags(stage: Stage) -> bool:
     if isinstance(stage, stages.Scale | stages.Constant):
-        return bool(np.isin(evaluate(stage, [np.array([[0], [1]])]), (0, 1)).all())
+        return bool(among(evaluate(stage, [np.array([[0], [1]])]), (0, 1)).all())
     if isinstance(stage, stages.Join | stages.Reduce | stages.Total):
         return stage.operation in ("multiply", "minimum", "maximum", "max", "where")
     return isinstance(stage, _Moves)

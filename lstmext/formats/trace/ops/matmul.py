@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,7 +48,7 @@ def _letters(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     extra = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
-    digits = string.digits[: max(extra)]
+    digits = "0123456789"[: max(extra)]
     if not arrow:
         result = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     terms = [term.replace("...", digits[len(digits) - count :]) for term, count in zip(terms, extra, strict=True)]
