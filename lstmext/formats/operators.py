@@ -39,7 +39,7 @@ OPERATORS = [
     Operator(negated, "Neg", "NEG", "negative neg"),
     Operator(elementwise.erfc, "Erfc", "", "erfc"),  # ONNX has no Erfc, but tf2onnx writes one.
     Operator(elementwise.hard_swish, "HardSwish", "HARD_SWISH", "hardsilu hardswish"),
-    Operator(elementwise.mish, "Mish", "", "mish"),
+    Operator(elementwise.mish, "Mish"),
     Operator(lambda x: elementwise.power(x, constant(-1)), "Reciprocal", "", "reciprocal"),
     Operator(lambda x: elementwise.power(x, constant(-0.5)), "", "RSQRT", "rsqrt"),
     Operator(elementwise.power, "Pow", "POW", "power pow"),

@@ -80,11 +80,11 @@ def from_tflite(tmp_path, operator, name, others):
 
 
 def from_keras(tmp_path, operator, name, others):
-    from keras_models import X, connected, keras, lstm, ops, saved
+    from keras_models import X, connected, lstm, ops, saved
 
     if name in OF_CONSTANTS:
         pytest.skip("Keras works out an operation on constants before it saves the model")
-    named = {own.replace("_", ""): getattr(home, own) for home in (keras.activations, ops) for own in dir(home)}
+    named = {own.replace("_", ""): getattr(ops, own) for own in dir(ops)}
     function = named[operator.keras.split()[0]]
     op, number = first_step(name)
 

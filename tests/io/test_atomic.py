@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from lstmext import run_files
+from lstmext.io import atomic
 from lstmext.io.files import replacing
 
 from builders import normal, outputs_in, run_script, torch_model
@@ -122,8 +123,9 @@ def test_without_locks_only_old_files_are_leftovers():
 def test_a_small_file_is_made_or_replaced_and_nothing_else_is_left(tmp_path, monkeypatch, has_unnamed_files):
     if not has_unnamed_files:
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    target = tmp_path / "y.npy"
     for contents in (b"first", b"second"):
-        assert atomic.write_small(str(target := tmp_path / "y.npy"), contents)
+        assert atomic.write_small(str(target), contents)
         assert target.read_bytes() == contents and list(tmp_path.iterdir()) == [target]
     target.chmod(0o444)
     assert not atomic.write_small(str(target), b"third") and target.read_bytes() == b"second"
