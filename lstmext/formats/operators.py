@@ -40,6 +40,7 @@ OPERATORS = [
     Operator(elementwise.erfc, "Erfc", "", "erfc"),  # ONNX has no Erfc, but tf2onnx writes one.
     Operator(elementwise.hard_swish, "HardSwish", "HARD_SWISH", "hardsilu hardswish"),
     Operator(elementwise.mish, "Mish"),
+    Operator(elementwise.sign, "Sign", "SIGN", "sign"),
     Operator(lambda x: elementwise.power(x, constant(-1)), "Reciprocal", "", "reciprocal"),
     Operator(lambda x: elementwise.power(x, constant(-0.5)), "", "RSQRT", "rsqrt"),
     Operator(elementwise.power, "Pow", "POW", "power pow"),

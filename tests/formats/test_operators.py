@@ -19,6 +19,7 @@ MEANINGS = {
     "Exp": np.exp,
     "SQUARE": np.square,
     "Neg": np.negative,
+    "Sign": np.sign,
     "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "Mish": lambda x: x * np.tanh(np.log1p(np.exp(x))),
     "SQUARED_DIFFERENCE": lambda a, b: (a - b) ** 2,
@@ -116,3 +117,12 @@ def test_it_means_what_numpy_does(tmp_path, case):
     else:
         wanted = meaning(getattr(np, op)(output, number), *others.values())
     np.testing.assert_allclose(result, wanted, atol=1e-5, rtol=1e-5)
+
+
+def test_sign_of_zero_nan_and_constants(tmp_path):
+    from onnx_graphs import LSTM, graph, load
+
+    x = np.float32([0, -0.0, np.nan, np.inf, -np.inf, 1e-30, -1e-30, 0.5]).reshape(2, 1, 4)
+    body = f"{LSTM} p = Sign(x) q = Sign(numbers) z = Mul(p, q) y = Concat<axis=2>(s, z)"
+    y = load(tmp_path, graph(body, numbers=NUMBERS))(x)[0]
+    np.testing.assert_array_equal(y[..., 4:], np.sign(x) * np.sign(NUMBERS))

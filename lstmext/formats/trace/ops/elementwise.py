@@ -195,6 +195,15 @@ def erfc(x: Operand) -> Tensor:
     return combine("subtract", 1, activate(x, Activation("erf")))
 
 
+def sign(x: Operand) -> Tensor:
+    """Return -1, 0 or 1, and NaN for NaN."""
+    if is_constant(x):
+        return fold(np.sign, x)
+    above, below = (activate(x, Activation("clamp", *side), Activation("differs")) for side in ((0, 1), (-1, 0)))
+    zero_or_nan = activate(x, Activation("clamp", 0, 0))  # "differs" loses a NaN, so this brings it back.
+    return combine("add", combine("subtract", above, below), zero_or_nan)
+
+
 def squared_difference(a: Operand, b: Operand) -> Tensor:
     return activate(combine("subtract", a, b), Activation("square"))
 
