@@ -1,4 +1,4 @@
-"""The operators that ONNX, TFLite and Keras all define alike, and that take tensors but no settings.
+"""The operators that take tensors but no settings, and mean the same in each format that has them.
 
 To add one, add a row. One that has settings, or that differs by format, belongs in each format's own table.
 """
@@ -17,12 +17,12 @@ from lstmext.ir.stages import Activation
 
 
 class Operator(NamedTuple):
-    """A function, and each format's names for it, parted by spaces. Those of Keras are in lower case, without "_"."""
+    """A function, and each format's names for it, parted by spaces."""
 
-    function: Callable[..., OpResult]  # Its parameters must be called x, or a and b, for Keras to find them.
+    function: Callable[..., OpResult]  # Keras can call it if its parameters are called x, or a and b.
     onnx: str = ""
     tflite: str = ""
-    keras: str = ""
+    keras: str = ""  # These are in lower case and without "_", and stand for TensorFlow's functions too.
 
 
 def _activation(function: str) -> Callable[[Operand], StageOp]:

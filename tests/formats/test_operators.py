@@ -11,7 +11,7 @@ from lstmext.formats.operators import OPERATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore:::keras", "ignore::DeprecationWarning")
 
-# A row goes by its ONNX name, or else its TFLite name. Its first operand is an LSTM's output, times 8.
+# A row goes by its ONNX name, or else its TFLite name. Its first operand is an LSTM's output, times 8 or 0.
 MEANINGS = {
     "Abs": np.abs,
     "Erf": special.erf,
@@ -51,15 +51,15 @@ OF_CONSTANTS = {"Ceil": np.ceil, "Floor": np.floor, "FLOOR_DIV": np.floor_divide
 NUMBERS = np.float32([-2.5, -1, 0.75, 3.5])
 
 
-def first_step(name):
+def first_step(name, gain):
     """The operator and the number that make the first operand of the LSTM's output."""
-    return ("add", 2) if name in OF_POSITIVES else ("greater", 0) if name in OF_TRUTHS else ("multiply", 8)
+    return ("add", 2) if name in OF_POSITIVES else ("greater", 0) if name in OF_TRUTHS else ("multiply", gain)
 
 
-def from_onnx(tmp_path, operator, name, others):
+def from_onnx(tmp_path, operator, name, others, gain):
     from onnx_graphs import LSTM, X, graph, load
 
-    op, number = first_step(name)
+    op, number = first_step(name, gain)
     before = f"{LSTM} a = {op.title().removesuffix('tiply')}(s, number)"
     call = f"{operator.onnx}({', '.join(['numbers' if name in OF_CONSTANTS else 'a', *others])})"
     body = f"{before} z = {call} y = Add(s, z)" if name in OF_CONSTANTS else f"{before} y = {call}"
@@ -67,10 +67,10 @@ def from_onnx(tmp_path, operator, name, others):
     return load(tmp_path, graph(f"{LSTM} y = Identity(s)"))(X)[0], load(tmp_path, model)(X)[0]
 
 
-def from_tflite(tmp_path, operator, name, others):
+def from_tflite(tmp_path, operator, name, others, gain):
     from tflite_graphs import Builder, X, load
 
-    (op, number), file = first_step(name), Builder()
+    (op, number), file = first_step(name, gain), Builder()
     a = file.add(op.upper().replace("MULTIPLY", "MUL"), [file.y, file.tensor(np.float32(number))])
     z = file.add(
         operator.tflite, [file.tensor(NUMBERS) if name in OF_CONSTANTS else a, *map(file.tensor, others.values())]
@@ -80,14 +80,14 @@ def from_tflite(tmp_path, operator, name, others):
     return load(tmp_path, Builder().packed())(X)[0], load(tmp_path, file.packed())(X)[0]
 
 
-def from_keras(tmp_path, operator, name, others):
+def from_keras(tmp_path, operator, name, others, gain):
     from keras_models import X, connected, lstm, ops, saved
 
     if name in OF_CONSTANTS:
         pytest.skip("Keras works out an operation on constants before it saves the model")
     named = {own.replace("_", ""): getattr(ops, own) for own in dir(ops)}
     function = named[operator.keras.split()[0]]
-    op, number = first_step(name)
+    op, number = first_step(name, gain)
 
     def both(x):
         return [y := lstm()(x), function(getattr(ops, op)(y, number), *map(float, others.values()))]
@@ -104,14 +104,15 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("gain", [8, 0])
 @pytest.mark.parametrize("case", CASES)
-def test_it_means_what_numpy_does(tmp_path, case):
+def test_it_means_what_numpy_does(tmp_path, case, gain):
     (operator, read), name = CASES[case], case.split()[0]
     meaning = (MEANINGS | OF_POSITIVES | OF_TRUTHS | OF_CONSTANTS)[name]
     count = len(inspect.signature(operator.function).parameters)
     others = dict([("second", np.float32(1 if name in OF_TRUTHS else 1.5)), ("third", np.float32(-3))][: count - 1])
-    output, result = read(tmp_path, operator, name, others)
-    op, number = first_step(name)
+    output, result = read(tmp_path, operator, name, others, gain)
+    op, number = first_step(name, gain)
     if name in OF_CONSTANTS:
         wanted = output + meaning(NUMBERS, *others.values())
     else:

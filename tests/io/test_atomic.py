@@ -123,10 +123,11 @@ def test_without_locks_only_old_files_are_leftovers():
 def test_a_small_file_is_made_or_replaced_and_nothing_else_is_left(tmp_path, monkeypatch, has_unnamed_files):
     if not has_unnamed_files:
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
-    target = tmp_path / "y.npy"
+    (tmp_path / "out").mkdir()
+    target = tmp_path / "out" / "y.npy"
     for contents in (b"first", b"second"):
         assert atomic.write_small(str(target), contents)
-        assert target.read_bytes() == contents and list(tmp_path.iterdir()) == [target]
+        assert target.read_bytes() == contents and list(target.parent.iterdir()) == [target]
     target.chmod(0o444)
     assert not atomic.write_small(str(target), b"third") and target.read_bytes() == b"second"
     assert not atomic.write_small(str(tmp_path / "absent" / "y.npy"), b"")
