@@ -123,8 +123,8 @@ def test_without_locks_only_old_files_are_leftovers():
 def test_a_small_file_is_made_or_replaced_and_nothing_else_is_left(tmp_path, monkeypatch, has_unnamed_files):
     if not has_unnamed_files:
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
-    (tmp_path / "out").mkdir()
-    target = tmp_path / "out" / "y.npy"
+    (tmp_path / "small").mkdir()
+    target = tmp_path / "small" / "y.npy"
     for contents in (b"first", b"second"):
         assert atomic.write_small(str(target), contents)
         assert target.read_bytes() == contents and list(target.parent.iterdir()) == [target]
