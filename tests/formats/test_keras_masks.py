@@ -80,6 +80,10 @@ MASKED = {
     "attention": lambda: ([TOKENS], attention),
     "a decoder": lambda: ([TOKENS, VECTOR], decoder),
     "a decoder that is given one": lambda: ([TOKENS, VECTOR], lambda i, v: decoder(i, v, mask=ops.not_equal(i, 0))),
+    "times its mirror image": lambda: (
+        [STEPS],
+        lambda x: lstm()(L.Multiply()([L.Masking()(x), L.Masking()(ops.flip(x, 1))])),
+    ),
     "nested": lambda: ([TOKENS], nested),
     "along time": lambda: ([TOKENS, STEPS], lambda i, x: lstm()(L.Concatenate(axis=1)([embedded(i), x]))),
     **{merge.__name__: merged(merge) for merge in (L.Add, L.Multiply, L.Maximum, L.Concatenate)},

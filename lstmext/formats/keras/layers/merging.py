@@ -59,7 +59,7 @@ def _kept(x: KerasTensor) -> Tensor | None:
 def _masked_product(xs: list[KerasTensor]) -> Tensor:
     """A masked factor counts as 1, and the product is 0 where all are masked."""
     kept = [mask for x in xs if (mask := _kept(x))]
-    is_one_mask = len(kept) == len(xs) and len({mask.node() for mask in kept}) == 1
+    is_one_mask = len(kept) == len(xs) and len({(mask.node(), mask.reversed) for mask in kept}) == 1
     factors = [where(mask, x.tensor, constant(1.0)) if (mask := _kept(x)) and not is_one_mask else x.tensor for x in xs]
     y = reduce(partial(combine, "multiply"), factors)
     return combine("where", y, reduce(masks.either, kept)) if len(kept) == len(xs) else y
