@@ -34,6 +34,25 @@ def test_matches_onnxruntime(tmp_path, body):
     np.testing.assert_allclose(load(tmp_path, graph(body))(X)[0], want, atol=2e-6, strict=True)
 
 
+@pytest.mark.parametrize(
+    "unused",
+    [
+        "Min(none, none)",
+        "Greater(none, none)",
+        "ReduceSum(none, minus)",
+        "Reshape<allowzero=1>(none, nothing)",
+        "ReduceMax(empty)",
+        "Pow(many, minus)",
+        "MatMul(zeros, M)",
+    ],
+)
+def test_an_odd_node_that_no_output_needs_is_passed_over(tmp_path, unused):
+    operands = "none = Slice(s, zero, zero, minus) sizes = Shape(s) zeros = ConstantOfShape(sizes)"
+    body = f"{LSTM} {operands} unused = {unused} y = Identity(s)"
+    model = graph(body, empty=np.zeros(0, np.float32), nothing=np.array([0, 2]))
+    np.testing.assert_allclose(load(tmp_path, model)(X)[0], oracle(graph(f"{LSTM} y = Identity(s)")), atol=2e-6)
+
+
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize(
     ("op", "gates", "settings"),

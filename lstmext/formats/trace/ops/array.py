@@ -50,6 +50,8 @@ def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
         raise ModelError(f"its shape {list(target)} does not fit the tensor")
     if tuple(shape) == x.shape:
         return x
+    if not total and any(map(x.labels, range(x.ndim))):
+        raise ModelError("it leaves no features")
 
     if len(x.spans[0] if x.ndim else ()) > 1 and shape[:1] == [x.shape[0]]:  # Time stays folded into the batch.
         return x.moved(lambda values: values.reshape(len(values), *shape[1:]), (x.spans[0], *[()] * len(shape[1:])))

@@ -15,7 +15,7 @@ from lstmext.formats.trace import evaluation, symbolic
 from lstmext.formats.trace.broadcasting import aligned, as_data
 from lstmext.formats.trace.network import STEP_NUMBERS, places_in
 from lstmext.formats.trace.numerics import unique
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold, is_constant, known
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, distinct, fold, is_constant, known
 from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -116,6 +116,8 @@ def _distinct(parts: Sequence[Tensor]) -> tuple[list[Array], Array]:
     read that node as it is. Also return, in the result's shape, where each element lies among the stage's features.
     """
     arrays, first = np.broadcast_arrays(*(x.values for x in parts)), parts[0].values.ravel()
+    if not arrays[0].size:
+        raise ModelError("it leaves no features")
     if first.size == arrays[0].size and parts[0].is_data and (first[1:] > first[:-1]).all():
         return [array.ravel() for array in arrays], np.arange(first.size).reshape(arrays[0].shape)
     lead = max((x.values for x in parts if x.is_data), key=lambda ids: len(unique(ids)))
@@ -157,6 +159,8 @@ def true_divide(a: Operand, b: Operand) -> Tensor:
 def power(a: Operand, b: Operand) -> Tensor:
     x, p = known(a), known(b)
     if not (x.is_data or p.is_data):
+        if _is_integer(x) and _is_integer(p) and (distinct(p.values) < 0).any():
+            raise ModelError("it raises an integer to a negative power")
         return fold(lambda x, p: np.power(x.astype(np.result_type(x, p)), p).astype(x.dtype), x, p)
     check_exact("divide", x)
     if not x.is_data and not x.from_sizes and (x.values > 0).all():

@@ -65,7 +65,7 @@ def _at_least(tokens: Tensor, least: int) -> Tensor:
 
 
 def _is_lengths(x: Tensor) -> bool:
-    return x.is_data and (places := places_in(x.values))[0] in x.network.lengths and len(places) == 1
+    return x.is_data and len(places := places_in(x.values)) == 1 and places[0] in x.network.lengths
 
 
 def _within(numbers: Tensor, lengths: Tensor) -> Tensor:

@@ -44,6 +44,8 @@ def in_groups(x: Tensor, axes: Sequence[int]) -> Array:
 def reduce(operation: Reducer, value: Operand, axes: Sequence[int], keep: bool = True) -> Tensor:
     x = known(value)
     axes = sorted(set(map(x.axis, axes)))
+    if any(not x.shape[axis] for axis in axes) and (x.is_data or operation in ("max", "min")):
+        raise ModelError("it reduces an empty axis")
     if not x.is_data:
         check_size(x.shape, x.stretched)
         result = fold_any(lambda v: getattr(np, operation)(v, tuple(axes), keepdims=True).astype(v.dtype), [x])

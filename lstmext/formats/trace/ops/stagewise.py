@@ -13,6 +13,7 @@ from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.ops import conv, reduction
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import activate, combine
+from lstmext.formats.trace.sizes import check_size
 from lstmext.formats.trace.tensors import Opaque, Tensor, constant, distinct, fold_any, known
 from lstmext.ir import stages
 from lstmext.ir.stages import Stage
@@ -48,6 +49,7 @@ def apply_stage(x: Tensor, stage: Stage, axes: Sequence[int] = (), along: int | 
             time_axis.as_features(x, axes[0])  # If that axis is time or batch, this says so instead.
             raise ModelError(f"it takes {stage.inputs} features, but is given {x.shape[axes[0]]}")
         case stages.Dense() if not x.is_data:
+            check_size(x.shape)
             products = fold_any(lambda values: np.moveaxis(values, axes[0], -1) @ stage.weights.T, [x])
             result = combine("add", products, 0 if stage.bias is None else constant(stage.bias))
             return fold_any(lambda values: np.moveaxis(values, -1, axes[0]), [result])
