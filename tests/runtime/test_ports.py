@@ -47,7 +47,10 @@ def test_a_model_says_what_it_takes_and_gives():
         *(("score", "vector", 1, None), ("track", "sequence", 7, 6)),
     ]
     strided = Convolution(normal(5, 3, 5), None, Window(3, 2))
-    assert model_of(chain_of([strided, torch_layer()], steps=10)).outputs[0].steps == 4
+    builder = Builder()
+    x = builder.add(Input("x", "sequence", 5, 10))
+    spec = builder.spec([x], [Output("y", builder.chain(x, [strided, torch_layer()]))], None)
+    assert model_of(spec).outputs[0].steps == 4
 
 
 def test_every_form_of_several_inputs_and_outputs():
