@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -61,13 +61,13 @@ class Builder:
         spec = Spec(tuple(nodes), tuple(Output(name, places[at]) for name, at in outputs), batch_first=batch_first)
         return with_type_and_state(spec, stored or {})
 
-    def ancestors(self, places: Iterable[int]) -> set[int]:
-        """Return these nodes, and all that they depend on."""
+    def ancestors(self, places: Iterable[int], boundary: Container[int] = ()) -> set[int]:
+        """Return these nodes, and all that they depend on, as far back as the boundary."""
         found, waiting = set(), list(places)
         while waiting:
             if (place := waiting.pop()) not in found:
                 found.add(place)
-                waiting += self.nodes[place].reads
+                waiting += () if place in boundary else self.nodes[place].reads
         return found
 
     def _is_input(self, place: int) -> bool:

@@ -102,15 +102,17 @@ class Trace:
 
     def carries_state(self, graph: Graph) -> bool:
         """Say whether the file takes a state from the call before, even if it changes that before a cell reads it."""
-        outputs = (y for y in map(self.value, graph.outputs) if isinstance(y, Tensor) and y.is_data)
-        stages = (self.network.stage(place) for y in outputs for place in places_in(y.values) if place >= 0)
-        gives_state = any(isinstance(stage, Final) for stage in stages)
+        gives_state = any(isinstance(self.network.stage(place), Final) for place in self.makers(graph.outputs))
         return self.layers.takes_state or (self.layers.computes_state and gives_state)
+
+    def makers(self, names: Iterable[str]) -> set[int]:
+        """Return the nodes of the network that give these tensors."""
+        tensors = (x for x in map(self.value, names) if isinstance(x, Tensor) and x.is_data)
+        return {place for x in tensors for place in places_in(x.values) if place >= 0}
 
     def places(self, names: Iterable[str]) -> set[int]:
         """Return the nodes of the network that these tensors depend on."""
-        tensors = (x for x in map(self.value, names) if isinstance(x, Tensor) and x.is_data)
-        return self.network.builder.ancestors(place for x in tensors for place in places_in(x.values) if place >= 0)
+        return self.network.builder.ancestors(self.makers(names))
 
     def is_stage(self, node: GraphNode) -> bool:
         """Return whether `select` may name it."""

@@ -147,11 +147,7 @@ def is_in_order(x: Operand) -> bool:
 
 def _stages_made(trace: Trace, node: GraphNode) -> list[Stage]:
     """Return the stages that give an operator's result and none of its operands."""
-    given, made = (
-        {place for x in map(trace.value, names) if isinstance(x, Tensor) and x.is_data for place in places_in(x.values)}
-        for names in (node.inputs, node.outputs)
-    )
-    return [trace.network.stage(place) for place in made - given]
+    return [trace.network.stage(place) for place in trace.makers(node.outputs) - trace.makers(node.inputs)]
 
 
 def _stands_for(word: GraphNode | Stage, trace: Trace, node: GraphNode) -> bool:

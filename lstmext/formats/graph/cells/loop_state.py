@@ -80,7 +80,7 @@ class RolledLoop:
         self._old = np.concatenate([np.zeros(0, np.int64), *(one.stand_in.values.ravel() for one in carried)])
         self._finals: dict[int, int] = {}  # This maps each state that the last iteration leaves to its layer's own.
         ends = [*(one.next for one in carried), *outputs]
-        body = _inside(network, (place for x in ends for place in places_in(x.values)), self._turn.read)
+        body = network.builder.ancestors((place for x in ends for place in places_in(x.values)), self._turn.read)
         states = set(places_in(self._old))
         cells = [found for found in cells_among(network, body) if states.intersection(places_in(found.operands))]
         cells = cells or list(self._plain_rnns(body, states))[-1:]
@@ -129,7 +129,7 @@ class RolledLoop:
         }
         nexts = (place for one in self._carried for place in places_in(one.next.values))
         read = set(map(self._unscaled, self._turn.read))
-        masks = _inside(self._network, nexts, read | results) & read
+        masks = self._network.builder.ancestors(nexts, read | results) & read
         if not cells or not masks:
             return None
         if len(masks) > 1 or len(cells) > 1 or len(self._network.ids(mask := masks.pop())) > 1:
@@ -197,13 +197,3 @@ class RolledLoop:
             if old is not None:
                 self._finals |= zip(self._next(old).tolist(), final.values.ravel().tolist(), strict=True)
         return y.node()
-
-
-def _inside(network: Network, ends: Iterable[int], boundary: set[int]) -> set[int]:
-    """Return these nodes and all that they depend on, as far back as the boundary."""
-    found, waiting = set(), list(ends)
-    while waiting:
-        if (place := waiting.pop()) not in found:
-            found.add(place)
-            waiting += () if place in boundary else network.reads(place)
-    return found
