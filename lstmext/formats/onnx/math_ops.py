@@ -149,7 +149,10 @@ def _windows(
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
+    **unknown: Any,
 ) -> conv.WindowsByAxis:
+    if unknown:
+        raise ModelError(f"its attribute {min(unknown)} is not understood")
     if auto_pad not in _AUTO_PADS:
         raise ModelError(f"its auto_pad {auto_pad!r} is not supported")
     rank, padding = len(kernel_shape), _AUTO_PADS[auto_pad]
@@ -159,16 +162,10 @@ def _windows(
     return {axis: replace(Window(*sizes), padding=padding) for axis, sizes in enumerate(settings, 2)}
 
 
-def _sliding(attributes: dict[str, Any]) -> conv.WindowsByAxis:
-    if unknown := attributes.keys() - {"kernel_shape", "auto_pad", "pads", "strides", "dilations", "ceil_mode"}:
-        raise ModelError(f"its attribute {min(unknown)} is not understood")
-    return _windows(**attributes)
-
-
 def _conv(x: Operand, w: Operand, b: Operand | None = None, /, group: int = 1, **attributes: Any) -> StageOp:
     weights = constant(w.stored("its weights")).move_axis(1, -1).values
-    sliding = _sliding(attributes | {"kernel_shape": weights.shape[1:-1]})
-    return conv.convolution(x, weights, b.stored("its bias") if b else None, group, 1, sliding)
+    attributes["kernel_shape"] = weights.shape[1:-1]
+    return conv.convolution(x, weights, b.stored("its bias") if b else None, group, 1, _windows(**attributes))
 
 
 def _pool(
@@ -179,7 +176,7 @@ def _pool(
     count_include_pad: int = 0,
     **attributes: Any,
 ) -> StageOp:
-    return conv.pooling(x, operation, 1, _sliding(attributes | {"kernel_shape": kernel_shape}), bool(count_include_pad))
+    return conv.pooling(x, operation, 1, _windows(kernel_shape, **attributes), bool(count_include_pad))
 
 
 def _batch_norm(

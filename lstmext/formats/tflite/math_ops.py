@@ -62,15 +62,13 @@ def _bidirectional_lstm(options: Any, x: Operand, *operands: Operand | None) -> 
     if any(operands[38:]):
         raise ModelError("its auxiliary input is not supported")
     forward, backward = _cell(options, operands[:17]), replace(_cell(options, operands[17:34]), backward=True)
-    halves = (slice(None, forward.output_size), slice(forward.output_size, None))
+    layer = Recurrent((forward, backward))
 
     def outputs(y: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        return [y] if options.MergeOutputs() else [array.slice_axis(y, -1, half) for half in halves]
+        return [y] if options.MergeOutputs() else array.split(y, -1, layer.widths("h"))
 
     states = [(operands[34], operands[35]), (operands[36], operands[37])]
-    return RecurrentOp(
-        x, Recurrent((forward, backward)), "time-major" if options.TimeMajor() else "batch-first", outputs, states
-    )
+    return RecurrentOp(x, layer, "time-major" if options.TimeMajor() else "batch-first", outputs, states)
 
 
 def _rnn(options: Any, x: Operand, inputs: Operand, recurrent: Operand, bias: Operand, h: Operand) -> RecurrentOp:
@@ -97,11 +95,8 @@ def _fully_connected(options: Any, x: Operand, matrix: Operand, bias: Operand | 
 
 
 def _batch_matmul(options: Any, a: Operand, b: Operand) -> OpResult:
-    def adjoint(x: Tensor) -> Tensor:
-        return x.transpose([*range(x.ndim - 2), -1, -2])
-
     flags = (options.AdjX(), options.AdjY()) if options else (False, False)
-    return matmul.matmul(*(adjoint(known(x)) if flag else x for x, flag in zip((a, b), flags, strict=True)))
+    return matmul.matmul(*(known(x).move_axis(-1, -2) if flag else x for x, flag in zip((a, b), flags, strict=True)))
 
 
 def _windows(options: Any, sizes: Sequence[int], dilations: Sequence[int] = (1, 1)) -> conv.WindowsByAxis:
