@@ -97,22 +97,11 @@ def _conv(
     return MATH_OPS["Conv"](x, dequantise(w, scale or constant(1.0), w_zero, axis=0), **rest)
 
 
-def _scaled_matmul(
-    a: Operand,
-    b: Operand,
-    a_zero: Operand | None = None,
-    b_zero: Operand | None = None,
-    scale: Operand | None = None,
-    /,
-) -> OpResult:
-    return _matmul(a, b, None, scale, a_zero, b_zero)
-
-
 # The fifth operand of ConvInteger and MatMulInteger is the factor that `dequantisation` finds after them.
 QUANTISED: dict[str, Callable[..., OpResult]] = {
     "ConvInteger": _conv,
     "DequantizeLinear": dequantise,
-    "MatMulInteger": _scaled_matmul,
+    "MatMulInteger": lambda a, b, a_zero=None, b_zero=None, scale=None, /: _matmul(a, b, None, scale, a_zero, b_zero),
     "com.microsoft.DynamicQuantizeLSTM": _lstm,
     "com.microsoft.DynamicQuantizeMatMul": lambda a, b, scale, zero=None, bias=None, /: _matmul(
         a, b, None, scale, None, zero, bias

@@ -7,10 +7,10 @@ from dataclasses import replace
 from lstmext.errors import ModelError
 from lstmext.formats.trace.fuse.reroll import alike
 from lstmext.formats.trace.ops import array
-from lstmext.formats.trace.ops.deferred import RecurrentOp, StageOp
+from lstmext.formats.trace.ops.deferred import RecurrentOp
 from lstmext.formats.trace.ops.elementwise import activate, combine
 from lstmext.formats.trace.ops.recurrent import time_major
-from lstmext.formats.trace.ops.stagewise import apply_stages
+from lstmext.formats.trace.ops.stagewise import apply_stage
 from lstmext.formats.trace.tensors import Tensor, known
 from lstmext.ir.stages import Cell, Dense
 
@@ -24,8 +24,8 @@ def spelled_out(operator: RecurrentOp) -> tuple[Tensor, Tensor, Tensor]:
     if others or not alike(cell, plain) or x.shape[0] > 1 or h is None or c is None or operator.lengths:
         raise ModelError("as part of a step, only a plain LSTM that takes one step from a given state is understood")
 
-    from_x = apply_stages(StageOp(x.squeeze([0]), [Dense(cell.input_weights, cell.bias)], [-1]))
-    sums = combine("add", from_x, apply_stages(StageOp(known(h), [Dense(cell.recurrent_weights)], [-1])))
+    from_x = apply_stage(x.squeeze([0]), Dense(cell.input_weights, cell.bias), [-1])
+    sums = combine("add", from_x, apply_stage(known(h), Dense(cell.recurrent_weights), [-1]))
     functions = [cell.gate_activation] * 2 + [cell.candidate_activation, cell.gate_activation]
     i, f, g, o = map(activate, array.split(sums, 1, [cell.hidden_size] * 4), functions)
     new_c = combine("add", combine("multiply", f, c), combine("multiply", i, g))

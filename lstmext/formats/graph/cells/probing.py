@@ -74,11 +74,8 @@ def checked(network: Network, found: CellEquations, h: Array) -> tuple[Cell, Arr
 
 
 def gives(probe: Probe, state: tuple[Array, Array], h: Array, c: Array | None) -> bool:
-    return agree(state[0], probe(h)) and (c is None or agree(state[1], probe(c)))
-
-
-def agree(ours: Array, theirs: Array) -> bool:
-    return bool(np.allclose(ours, theirs, rtol=1e-6, atol=1e-6))
+    pairs = zip(state, (h, c), strict=True)
+    return all(np.allclose(ours, probe(ids), rtol=1e-6, atol=1e-6) for ours, ids in pairs if ids is not None)
 
 
 def step(cell: Cell, x: Array, h: Array, c: Array) -> tuple[Array, Array]:
