@@ -76,6 +76,10 @@ MASKED = {
     "given to a norm": lambda: ([STEPS], lambda x: lstm()(L.BatchNormalization()(x, mask=shown(x)))),
     "given over another": lambda: ([STEPS], lambda x: lstm()(L.Masking(1.0)(x), mask=shown(x))),
     "a comparison": lambda: ([STEPS], lambda x: lstm()(x, mask=ops.logical_not(x[..., 0] > 0.2))),
+    "cast to integers": lambda: (
+        [STEPS],
+        lambda x: lstm()(x) * ops.cast(ops.cast(x > 0.2, "int32"), "float32"),
+    ),
     "along features": lambda: ([(4, 4)], lambda x: lstm()(x, mask=ops.all(ops.not_equal(x, 1), axis=1))),
     "attention": lambda: ([TOKENS], attention),
     "a decoder": lambda: ([TOKENS, VECTOR], decoder),

@@ -85,8 +85,8 @@ def _cast(x: Tensor, dtype: str, *, context: Context) -> Tensor:
         raise unsupported(f"a cast to {dtype}")
     if dtype == "bool":
         return masks.truth(x)
-    if x.is_data and dtype.startswith("int") and not masks.is_boolean(x):
-        return context.as_tokens(x)
+    if x.is_data and dtype.startswith("int"):
+        return x if masks.is_boolean(x) else context.as_tokens(x)
     return elementwise.cast(x, np.dtype(dtype))
 
 
