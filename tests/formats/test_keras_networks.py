@@ -322,6 +322,26 @@ def test_a_slice_means_what_was_written_whatever_length_the_file_has(tmp_path, n
     np.testing.assert_allclose(loaded(x)[0], head(core(x)).detach(), atol=2e-6)
 
 
+def test_an_even_split_of_the_steps_takes_no_other_length(tmp_path):
+    network = connected([SQUARE], lambda x: ops.split(lstm()(x), 2, 1)[1])
+    assert_same(network, [path := saved(network, tmp_path / "model.keras")])
+    with pytest.raises(lstmext.InputError, match="4 steps"):
+        lstmext.load(path)(np.zeros((1, 6, 4)))
+
+
+def test_a_transposed_output_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="is transposed"):
+        lstmext.load(saved(connected([SQUARE], chain(lstm(), L.Permute((2, 1)))), tmp_path / "model.keras"))
+
+
+def test_tokens_may_give_only_their_number(tmp_path):
+    def decoder(x, tokens):
+        return lstm()(ops.zeros_like(L.Embedding(9, 4)(tokens)), initial_state=L.LSTM(4, return_state=True)(x)[1:])
+
+    network = connected([SQUARE, TOKENS], decoder)
+    assert_same(network, [saved(network, tmp_path / "model.keras")])
+
+
 def test_a_file_of_one_step_that_pairs_its_steps_takes_no_more(tmp_path):
     network = connected([(1, 4)], lambda x: ops.matmul(y := lstm()(x), ops.swapaxes(y, 1, 2)))
     assert_same(network, [path := saved(network, tmp_path / "model.keras")])

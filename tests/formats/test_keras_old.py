@@ -126,3 +126,11 @@ def test_settings_that_we_do_not_run_are_named(tmp_path, kind, change, message):
         first(layers, kind).update(change)
     with pytest.raises(ModelError, match=message):
         lstmext.load(path)
+
+
+def test_an_attribute_of_a_graph_node_is_never_ignored(tmp_path):
+    path = copied("keras2_graph_operations", tmp_path)[0]
+    with layers_of(path) as model:
+        first(model["layers"], "TensorFlowOpLayer")["node_def"].setdefault("attr", {})["exclusive"] = {"b": True}
+    with pytest.raises(ModelError, match="called with exclusive"):
+        lstmext.load(path)

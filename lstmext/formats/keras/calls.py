@@ -30,6 +30,8 @@ class Context:
     states: set[str] = field(default_factory=set)  # These are left to the `state` argument.
     followed: set[str] = field(default_factory=set)  # A cell or a window runs along the time axis of these.
     crossed: set[str] = field(default_factory=set)  # A cell or a window runs along another axis of these.
+    measured: set[int] = field(default_factory=set)  # These nodes run, though maybe only their shape is used.
+    transposed: list[str] = field(default_factory=list)  # These outputs have features before their steps.
     calls: int = 0
 
     def inputs_among(self, places: set[int]) -> set[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmext import limits
-from lstmext.errors import ModelError, located
+from lstmext.errors import ModelError, located, warn
 from lstmext.formats.keras import masks
 from lstmext.formats.keras.calls import Context, Retrace
 from lstmext.formats.keras.files.config import Layer, Ref, input_shape, refs_in
@@ -23,7 +23,7 @@ from lstmext.formats.trace.network import Dialect, Network, places_in
 from lstmext.formats.trace.sizes import Axis
 from lstmext.formats.trace.tensors import Tensor
 from lstmext.ir.spec import Output, Spec
-from lstmext.ir.stages import Recurrent
+from lstmext.ir.stages import Embedding, Recurrent
 
 Body = Callable[[Context, list[KerasTensor]], dict[str, KerasTensor]]  # It gives the outputs by name.
 
@@ -81,6 +81,9 @@ def spec_of(inputs: Mapping[str, ModelInput], body: Body) -> Spec:
     best = search(lambda layout: _Attempt(inputs, body, layout), usual, _other_layouts(inputs, usual.context.crossed))
     if isinstance(best.result, ModelError):
         raise best.result
+    if not any(one.channels_first for one in best.result.inputs):
+        for name in best.context.transposed:
+            warn(f"the file's output {name!r} is transposed, but here it has x's layout, with the features last")
     return best.result
 
 
@@ -138,8 +141,10 @@ def _finished(context: Context, xs: dict[str, Tensor], ys: dict[str, KerasTensor
     for name in [name for name in ys if name not in states] or states[:1]:
         with located(f"the output {name!r}"):
             outputs.append(Output(name, _output(ys[name].tensor)))
-    behind_states = network.builder.ancestors(ys[name].tensor.node() for name in states)
-    layers = [place for place in behind_states if isinstance(network.stage(place), Recurrent)]
+        if (y := ys[name].tensor).time and math.prod(y.values.shape[: y.time_axis or 0]) > 1:
+            context.transposed.append(name)
+    beside = network.builder.ancestors([*(ys[name].tensor.node() for name in states), *context.measured])
+    layers = [place for place in beside if isinstance(network.stage(place), Recurrent | Embedding)]
     needed = network.builder.ancestors([*(output.node for output in outputs), *layers])
     if used := context.states & context.inputs_among(needed):
         context.data |= used

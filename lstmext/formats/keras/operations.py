@@ -19,6 +19,7 @@ from lstmext.formats.keras.calls import Context
 from lstmext.formats.keras.files.config import Layer, SavedCall, decoded, leaves, release, substituted
 from lstmext.formats.keras.layers.settings import unsupported
 from lstmext.formats.keras.masks import Doubt, KerasTensor
+from lstmext.formats.trace.network import places_in
 from lstmext.formats.trace.ops import array, deferred, elementwise, logic, matmul, norm, reduction
 from lstmext.formats.trace.ops.deferred import OpResult
 from lstmext.formats.trace.ops.elementwise import activate, combine, true_divide
@@ -47,6 +48,8 @@ _PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "order": (number, "ord"),
     "filling": (number, "constant_values fill_value"),
     **dict.fromkeys(("threshold", "beta", "epsilon"), (number, "")),
+    "transpose_a": (bool, "adj_x"),
+    "transpose_b": (bool, "adj_y"),
     "key": (lambda value: value, "slice_spec"),
     "dtype": (str, "DstT"),
     "equation": (str, "subscripts"),
@@ -88,6 +91,11 @@ def _cast(x: Tensor, dtype: str, *, context: Context) -> Tensor:
     if x.is_data and dtype.startswith("int"):
         return x if masks.is_boolean(x) else context.as_tokens(x)
     return elementwise.cast(x, np.dtype(dtype))
+
+
+def _full_like(x: Tensor, filling: float, dtype: str | None = None, *, context: Context) -> Tensor:
+    context.measured.update(places_in(x.values) if x.is_data else ())
+    return masks.filled(x, filling)
 
 
 def _reshape(x: Tensor, sizes: Any, *, context: Context) -> Tensor:
@@ -190,9 +198,9 @@ _BY_NAMES: dict[str, Callable[..., OpResult]] = {
     "logicaland": masks.both,
     "logicalor": masks.either,
     "where select selectv2": lambda condition, x, b: logic.where(masks.truth(condition), x, b),
-    "zeroslike": lambda x, dtype=None: masks.filled(x, 0.0),
-    "oneslike": lambda x, dtype=None: masks.filled(x, 1.0),
-    "fulllike": lambda x, filling, dtype=None: masks.filled(x, filling),
+    "zeroslike": partial(_full_like, filling=0.0),
+    "oneslike": partial(_full_like, filling=1.0),
+    "fulllike": _full_like,
     "cast": _cast,
     "shape": lambda x: shape_of(x),
     "getitem": _get_item,

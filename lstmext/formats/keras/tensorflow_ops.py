@@ -12,7 +12,10 @@ from lstmext.formats.keras.files.config import Layer, SavedCall, decoded, leaves
 KINDS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _MODULES = re.compile(r"(compat\.v[12]\.)?(math\.|nn\.|__operators__\.|linalg\.(?=matmul|l2_))?")
 _DIFFERENT_IN_KERAS_3 = {"split": "splitbysize"}
-_ATTRIBUTES = {"keep_dims", "alpha", "axis", "squeeze_dims", "DstT", "adj_x", "adj_y", "transpose_a", "transpose_b"}
+# These attributes change no result, or are read apart from the options. Any other must be a parameter of its operation.
+_NO_OPTIONS = re.compile(
+    r"T.*|SrcT|Index|out_type|_.*|.*_mask|N|num_split|data_format|grad_[abxy]|incompatible_shape_error|validate_indices"
+)
 _SLICE_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 _TYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_BOOL": "bool", "DT_INT32": "int32", "DT_INT64": "int64"}
 
@@ -37,7 +40,7 @@ def arguments(layer: Layer, call: SavedCall) -> SavedCall:
     ):
         args.insert(place, decoded(value))
     attributes = {key: _value(value) for key, value in entry(node, "attr", dict, {}).items()}
-    options = {key: value for key, value in attributes.items() if key in _ATTRIBUTES and value != []}
+    options = {key: value for key, value in attributes.items() if not _NO_OPTIONS.fullmatch(key) and value != []}
     match node["op"]:
         case "StridedSlice":
             args.append([entry(attributes, f"{name}_mask", int, 0) for name in _SLICE_MASKS])

@@ -202,6 +202,8 @@ def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
 def split_evenly(x: Tensor, axis: int, count: int) -> list[Tensor]:
     if not 0 < count <= min(x.size(axis), limits.MOST_NODES):
         raise ModelError(f"it can't cut an axis of {x.size(axis)} into {count} parts")
+    if x.is_time(axis) and 1 < count < x.size(axis):
+        x.network.needs_own_length = True  # At another length the cuts would lie elsewhere.
     return split(x, axis, [x.size(axis) // count] * count)
 
 

@@ -65,7 +65,7 @@ def _spread(x: Tensor, term: str, letters: Sequence[str]) -> Tensor:
 
 def _as_dense(x: Tensor, matrix: Tensor) -> Tensor | None:
     """Multiply and sum along the last axis in a dense layer, if `matrix` is a constant that serves the whole of x."""
-    if matrix.is_data or matrix.from_sizes or matrix.shape[-1] != x.shape[-1]:
+    if matrix.is_data or matrix.from_sizes or not matrix.values.size or matrix.shape[-1] != x.shape[-1]:
         return None
     own = [axis for axis in range(x.ndim - 1) if matrix.shape[axis] > 1 and x.shape[axis] == 1]
     shared = [axis for axis in range(x.ndim - 1) if axis not in own]
