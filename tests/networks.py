@@ -1,6 +1,8 @@
 """Seeded random networks that use every stage. Each is kept well-conditioned, so that a tolerance means something."""
 
+import math
 from contextlib import suppress
+from typing import get_args
 
 import numpy as np
 
@@ -13,6 +15,10 @@ from lstmext.ir.stages import Activation
 WIDTHS = [1, 2, 3, 4, 6, 8, 9, 12, 16, 17, 24, 33]
 STEPS = 9  # that every network is built for
 SMOOTH = ["sigmoid", "tanh", "relu", "softsign", "softplus", "gelu", "gelu_tanh", "silu", "selu", "erf", "abs"]
+
+
+def divisors(number):
+    return [n for n in range(1, number + 1) if number % n == 0]
 
 
 class Grower:
@@ -52,7 +58,7 @@ class Grower:
         return self.values[place].width
 
     def divisor(self, place):
-        return self.one_of([n for n in range(1, self.width(place) + 1) if self.width(place) % n == 0])
+        return self.one_of(divisors(self.width(place)))
 
     def dense(self, x, outputs=None, groups=1):
         outputs = outputs or self.one_of(WIDTHS[: 8 if groups > 1 else None])
@@ -132,9 +138,8 @@ class Grower:
 
     def grow_scaling(self):
         x = self.pick()
-        return self.add(
-            stages.Scale(*(self.weights(self.one_of([1, self.width(x)]), optional=True) for _ in range(3))), x
-        )
+        sizes = [1, self.width(x), self.width(x), self.divisor(x)]
+        return self.add(stages.Scale(*(self.weights(self.one_of(sizes), optional=True) for _ in range(3))), x)
 
     def grow_norm(self):
         x = self.pick()
@@ -178,18 +183,51 @@ class Grower:
     def grow_window(self):
         x = self.pick("sequence" if self.chance(0.8) else None)
         positions = self.divisor(x) if self.chance(0.3) or self.values[x].kind == "vector" else None
-        if self.chance(0.4):
+        pools, channels, inner = self.chance(0.4), self.width(x) // (positions or 1), []
+        while self.chance(0.35) and channels > 1:
+            inner.append(self.window(self.one_of(divisors(channels)[1:]), pools))
+            channels //= inner[-1].positions
+        window = self.window(positions, pools)
+        if pools:
             operation = self.one_of(["mean", "max"])
-            counts = operation == "mean" and self.chance(0.5)
-            return self.add(stages.Pool(operation, self.window(positions, pools=True), counts), x)
-        window, outputs = self.window(positions), self.one_of([1, 3, 16] if positions else WIDTHS)
-        weights = self.weights(outputs, window.size, self.width(x) // (positions or 1))
-        return self.add(stages.Convolution(weights, self.weights(outputs, optional=True), window), x)
+            return self.add(stages.Pool(operation, window, operation == "mean" and self.chance(0.5), tuple(inner)), x)
+        groups = self.one_of(divisors(channels)) if self.chance(0.5) else 1
+        outputs = groups * self.one_of([1, 1, 3, 8, 16] if positions or inner or groups > 1 else WIDTHS)
+        weights = self.weights(outputs, math.prod(one.size for one in (window, *inner)), channels // groups)
+        bias = self.weights(outputs, optional=True)
+        return self.add(stages.Convolution(weights, bias, window, tuple(inner), groups), x)
+
+    def grow_attention(self):
+        queries, keys = self.pick("sequence"), self.pick("sequence")
+        heads = self.one_of(divisors(self.width(queries)))
+        values = self.dense(keys, heads * self.one_of([1, 3, 8, 11]))
+        keys = keys if self.width(keys) == self.width(queries) else self.dense(keys, self.width(queries))
+        masks = [mask for mask in self.masks if self.line_up(mask, keys)][: self.chance(0.7)]
+        additive = self.weights(self.width(keys)) if self.chance(0.3) else None
+        return self.add(stages.Attention(heads, self.chance(0.4), additive), queries, keys, values, *masks)
+
+    def grow_group_norm(self):
+        x = self.pick("sequence")
+        return self.add(stages.GroupNorm(self.divisor(x), 0.05), x)
+
+    def grow_categories(self):
+        """Only an input's own numbers are exact, and so choose alike in every precision."""
+        x = self.one_of([place for place in self.made if isinstance(self.builder.nodes[place].stage, stages.Input)])
+        if self.chance(0.5):
+            numbers = self.add(stages.ArgMax(self.divisor(x)), x)
+        else:
+            numbers = self.builder.chain(
+                x, [stages.Select(np.arange(self.width(x))[-3:]), Activation("clamp", -0.5, 4)]
+            )
+        if self.chance(0.3):
+            return self.builder.chain(numbers, [Activation("trunc"), stages.TANH])
+        return self.add(stages.Embedding(self.weights(max(WIDTHS), self.one_of(WIDTHS[:6]))), numbers)
 
     def grow_move(self):
         crops = [(1, None), (0, -2), (2, -1), (-3, None), (-4, -1), (0, 4), (1, 3)]
         pad = stages.Pad(self.between(0, 2), self.between(0, 2), self.one_of([0, 0, 0.5]))
-        moves = [stages.Crop(*self.one_of(crops)), pad, stages.Reverse(), stages.TimeSoftmax()]
+        mirrored = stages.Pad(self.between(0, 4), self.between(0, 4), mode=self.one_of(get_args(stages.PadMode)[1:]))
+        moves = [stages.Crop(*self.one_of(crops)), pad, mirrored, stages.Reverse(), stages.TimeSoftmax()]
         return self.add(self.one_of(moves), self.pick("sequence"))
 
     def grow_summary(self):
@@ -227,7 +265,9 @@ class Grower:
         ends += [self.one_of(self.made)] * self.chance(0.15)
         ends = ends[-1:] if self.plain_ends else ends
         embeddings = [
-            place for place, node in enumerate(self.builder.nodes) if isinstance(node.stage, stages.Embedding)
+            place
+            for place, node in enumerate(self.builder.nodes)
+            if isinstance(node.stage, stages.Embedding) and self.values[node.reads[0]].kind == "tokens"
         ]
         outputs = [Output(f"out{number}", place) for number, place in enumerate(ends)]
         return self.builder.spec(inputs, outputs, False, also=[*self.layers[-2:], *embeddings])

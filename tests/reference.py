@@ -3,6 +3,7 @@
 A sequence is (T, width) and a vector is (width,). It knows nothing of clocks, passes or lowering.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -45,6 +46,7 @@ FUNCTIONS = {
     "square": lambda x, a, b: x * x,
     "sqrt": lambda x, a, b: np.sqrt(x),
     "differs": lambda x, a, b: 1.0 * (x != a),
+    "trunc": lambda x, a, b: np.trunc(x),
 }
 JOINS = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")},
@@ -154,18 +156,37 @@ def window_places(window, n):
 
 
 def slide(stage, x):
-    """x is (places, channels)."""
-    (windows, end), results = window_places(stage.window, len(x)), []
-    for places in windows:
-        inside = (places >= 0) & (places < len(x))
-        taken = x[places[inside]]
+    """x has an axis for each window, and then the channels. So has the result."""
+    (axes, ends), results = zip(*map(window_places, stage.windows, x.shape), strict=True), []
+    for places in itertools.product(*axes):
+        inside = [(own >= 0) & (own < n) for own, n in zip(places, x.shape, strict=False)]
+        taken = x[np.ix_(*map(np.compress, inside, places))].reshape(-1, x.shape[-1])
         if isinstance(stage, stages.Convolution):
-            results.append(np.einsum("okc,kc->o", stage.weights[:, inside], taken) + given(stage.bias, 0))
+            kernel = stage.weights.reshape(stage.groups, -1, *map(len, places), stage.weights.shape[2])
+            kernel = kernel[(slice(None), slice(None), *np.ix_(*inside))].reshape(
+                *kernel.shape[:2], len(taken), kernel.shape[-1]
+            )
+            products = np.einsum("gokc,kgc->go", kernel, taken.reshape(len(taken), stage.groups, kernel.shape[-1]))
+            results.append(products.ravel() + given(stage.bias, 0))
         elif stage.operation == "max":
             results.append(taken.max(axis=0, initial=-np.inf))
         else:
-            results.append(taken.sum(axis=0) / ((places < end).sum() if stage.counts_padding else len(taken)))
-    return np.reshape(results, (-1, len(stage.weights) if isinstance(stage, stages.Convolution) else x.shape[1]))
+            padded = math.prod((own < end).sum() for own, end in zip(places, ends, strict=True))
+            results.append(taken.sum(axis=0) / (padded if stage.counts_padding else len(taken)))
+    outputs = len(stage.weights) if isinstance(stage, stages.Convolution) else x.shape[-1]
+    return np.reshape(results, (*map(len, axes), outputs))
+
+
+def attend(stage, queries, keys, values, mask=None):
+    y = np.zeros((len(queries), values.shape[1]))
+    for t, query in enumerate(queries):
+        seen = np.flatnonzero(np.ones(len(keys)) if mask is None else mask[:, 0] != 0)
+        seen = seen[seen <= t] if stage.causal else seen
+        terms = query * keys[seen] if stage.additive is None else stage.additive * np.tanh(query + keys[seen])
+        if len(seen):
+            weights = np.exp(log_softmax(terms.reshape(len(seen), stage.heads, -1).sum(axis=2), axis=0))
+            y[t] = np.einsum("kh,khd->hd", weights, values[seen].reshape(len(seen), stage.heads, -1)).ravel()
+    return y
 
 
 def each_step(stage, x):
@@ -186,23 +207,30 @@ def each_step(stage, x):
         case stages.Reduce():
             return getattr(np, stage.operation)(x.reshape(-1, stage.size, stage.inner), axis=1)
         case stages.Convolution() | stages.Pool():
-            return slide(stage, x.reshape(stage.window.positions, -1))
+            return slide(stage, x.reshape(*(window.positions for window in stage.windows), -1))
+        case stages.ArgMax():
+            x = x.reshape(stage.groups, -1)
+            return np.where(np.isnan(x).any(axis=1), np.nan, x.argmax(axis=1))
     raise NotImplementedError(stage)
 
 
-def apply(stage, reads, width, dtype):
-    x = reads[0] if reads else None
+def apply(stage, reads, value, dtype):
+    x, width, is_sequence = reads[0] if reads else None, value.width, value.kind == "sequence"
     match stage:
         case stages.Constant():
             return stage.values.astype(np.float64)
         case stages.Embedding():
-            return stage.table[x.astype(int)].astype(np.float64)
+            inside = (x > -1) & (x < len(stage.table))
+            rows = np.where(inside[..., None], stage.table[np.where(inside, x, 0).astype(int)], np.nan)
+            return rows.astype(np.float64).reshape((len(x), width) if is_sequence else width)
         case stages.Mask():
             return 1.0 * (x != stage.value if x.ndim == 1 else (x != dtype.type(stage.value)).any(axis=1))[:, None]
         case stages.Activation():
             return activate(stage, x)
         case stages.Scale():
-            return (x - given(stage.centre, 0)) * given(stage.scale, 1) + given(stage.shift, 0)
+            parts = ((stage.centre, 0), (stage.scale, 1), (stage.shift, 0))
+            centre, scale, shift = (np.resize(given(*part), width) for part in parts)
+            return (x - centre) * scale + shift
         case stages.Select():
             return x[..., stage.indices]
         case stages.Join():
@@ -211,11 +239,21 @@ def apply(stage, reads, width, dtype):
             steps = np.broadcast_shapes(*(part.shape[:-1] for part in reads))
             return np.concatenate([np.broadcast_to(part, (*steps, part.shape[-1])) for part in reads], axis=-1)
         case stages.Convolution() | stages.Pool() if not stage.window.positions:
-            return slide(stage, x)
+            y = slide(stage, x.reshape(len(x), *(one.positions for one in stage.inner), x.shape[1] // stage.positions))
+            return y.reshape(len(y), width)
+        case stages.Attention():
+            return attend(stage, *reads)
+        case stages.GroupNorm():
+            if not len(x):
+                return x
+            groups = x.reshape(len(x), stage.groups, -1)
+            mean, variance = groups.mean(axis=(0, 2), keepdims=True), groups.var(axis=(0, 2), keepdims=True)
+            return ((groups - mean) / np.sqrt(variance + stage.epsilon)).reshape(x.shape)
         case stages.Crop():
             return x[stage.start : stage.stop]
         case stages.Pad():
-            return np.pad(x, ((stage.before, stage.after), (0, 0)), constant_values=stage.value) if len(x) else x
+            options = {"constant_values": stage.value} if stage.mode == "constant" else {}
+            return np.pad(x, ((stage.before, stage.after), (0, 0)), stage.mode, **options) if len(x) else x
         case stages.Reverse():
             return x[::-1]
         case stages.TimeSoftmax():
@@ -253,7 +291,7 @@ def run_row(spec, inputs, lengths, h, c):
         elif isinstance(stage, stages.Final):
             values.append(finals[sources[0]][stage.part])
         else:
-            values.append(apply(stage, reads, spec.values[place].width, np.dtype(spec.dtype)))
+            values.append(apply(stage, reads, spec.values[place], np.dtype(spec.dtype)))
     return values
 
 

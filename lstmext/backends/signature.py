@@ -186,6 +186,22 @@ class Signature:
         name = label("x", number, len(inputs))
         raise InputError(f"{name} holds {found}, but the embedding has tokens 0..{inputs[number].tokens - 1}")
 
+    def check_categories(self, x: Sequence[Array], layout: Layout, lengths: Sequence[Array | None] | None) -> None:
+        """Refuse a feature that numbers no row of its embedding, unless it is padding."""
+        for number, (inlet, form) in enumerate(zip(self.program.inputs, layout.x, strict=True)):
+            axes = sum(axis is not None for axis in (form.time_axis, form.batch_axis))
+            for column, count in inlet.categories:
+                values = x[number][..., column] if inlet.port.width > 1 else x[number].reshape(form.shape[:axes])
+                by_row = np.atleast_2d(values.T if form.batch_axis else values)
+                wrong = ~((by_row > -1) & (by_row < count))
+                if lengths and (ends := lengths[number]) is not None:
+                    wrong &= np.arange(by_row.shape[1]) < ends[:, None]
+                if wrong.any():
+                    raise InputError(
+                        f"feature {column} of {label('x', number, len(x))} holds {by_row[wrong][0]:g}, but is the "
+                        f"number of a category, and its embedding has 0..{count - 1}"
+                    )
+
     def each_out(self, out: Any, layout: Layout) -> Sequence[Any]:
         """Return the checked array for each output."""
         count = len(layout.y)

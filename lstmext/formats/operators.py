@@ -56,6 +56,7 @@ OPERATORS = [
     Operator(lambda a, b: elementwise.combine("minimum", a, b), "And", "LOGICAL_AND"),
     Operator(lambda a, b: elementwise.combine("maximum", a, b), "Or", "LOGICAL_OR"),
     Operator(elementwise.logical_not, "Not", "LOGICAL_NOT"),
+    Operator(logic.is_nan, "IsNaN", "", "isnan"),
     Operator(logic.where, "Where", "SELECT_V2"),
     # No stage rounds, so these work only on constants, such as sizes.
     Operator(lambda x: fold(np.ceil, x), "Ceil", "CEIL", "ceil"),

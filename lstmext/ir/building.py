@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.ir.simplifying import simplified
 from lstmext.ir.spec import Node, Output, Spec, value_of
-from lstmext.ir.stages import Cell, Input, Stage, Value
+from lstmext.ir.stages import Cell, Input, Scale, Stage, Value
 
 StoredStates = Mapping[Cell, tuple[Array, Array]]  # h and c, each (1 or B, width)
 
@@ -55,8 +56,10 @@ class Builder:
         needed = self.ancestors([*(output.node for output in outputs), *also])
         order = list(dict.fromkeys([*inputs, *sorted(needed, key=lambda at: (not self._is_input(at), at))]))
         places = {old: new for new, old in enumerate(order)}
+        shortened = cache(_shortened)  # A stage that is used twice stays one.
         nodes = (
-            Node(stage, tuple(places[read] for read in reads)) for stage, reads in (self.nodes[at] for at in order)
+            Node(shortened(stage) if isinstance(stage, Scale) else stage, tuple(places[read] for read in reads))
+            for stage, reads in (self.nodes[at] for at in order)
         )
         spec = Spec(tuple(nodes), tuple(Output(name, places[at]) for name, at in outputs), batch_first=batch_first)
         return with_type_and_state(spec, stored or {})
@@ -72,6 +75,19 @@ class Builder:
 
     def _is_input(self, place: int) -> bool:
         return isinstance(self.nodes[place].stage, Input)
+
+
+def _shortened(scaling: Scale) -> Scale:
+    """Keep one position's numbers, where a norm of an image's channels has the same ones at every position."""
+
+    def period(part: Array | None) -> Array | None:
+        if part is None:
+            return None
+        repeats = np.flatnonzero(part[1 : len(part) // 2 + 1] == part[0]) + 1
+        sizes = (size for size in repeats[len(part) % repeats == 0] if np.array_equal(part[size:], part[:-size]))
+        return part[:size] if (size := next(sizes, 0)) else part
+
+    return replace(scaling, scale=period(scaling.scale), shift=period(scaling.shift), centre=period(scaling.centre))
 
 
 def with_type_and_state(spec: Spec, stored: StoredStates) -> Spec:

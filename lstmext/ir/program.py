@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE, Clock
-from lstmext.ir.stages import Activation, Cell, Kind, Operation
+from lstmext.ir.stages import Activation, Cell, Kind, Operation, PadMode
 from lstmext.records import cached_property, record
 
 Role = Literal["run", "input", "output", "between", "constant"]
@@ -73,7 +75,7 @@ Anchor = Literal["start", "end", "last", "same", "same_lower"]
 
 
 class Taps(NamedTuple):
-    """Tap k of step t is the source's step anchor + offset + t * stride + k * dilation, or `fill` if it has none."""
+    """Tap k of step t is the source's step anchor + offset + t * stride + k * dilation, if it has one, or padding."""
 
     size: int = 1
     stride: int = 1
@@ -81,6 +83,7 @@ class Taps(NamedTuple):
     offset: int = 0
     anchor: Anchor = "start"
     fill: float = 0.0  # may be minus infinity
+    mode: PadMode = "constant"
 
 
 @record(frozen=True, eq=False)
@@ -125,15 +128,69 @@ class Gather(_Primitive):
 
 
 @record(frozen=True, eq=False)
+class LookUp(_Primitive):
+    """Puts side by side the rows of a constant that the source's features number. A number outside it gives NaN."""
+
+    source: Part
+    target: Part
+    table: Part
+    rows: int
+
+
+class Windows(NamedTuple):
+    """Where in a step the taps of some windows lie. A tap is `channels` columns, or is padding if it starts at -1."""
+
+    starts: Array  # (windows, taps) of int64
+    channels: int
+
+    def runs(self) -> Array:
+        """Return the windows in order as pairs of a start and a width, with each window's neighbouring taps joined."""
+        starts, is_first = self.starts, np.ones(self.starts.shape, bool)
+        is_first[:, 1:] = starts[:, 1:] != np.where(starts[:, :-1] < 0, -1, starts[:, :-1] + self.channels)
+        firsts = np.flatnonzero(is_first)
+        return np.stack([starts.ravel()[firsts], np.diff(firsts, append=starts.size) * self.channels], axis=1)
+
+
+@record(frozen=True, eq=False)
 class Product(_Primitive):
-    """Group g of the target is weights @ source[g * hop :][:inputs] + bias."""
+    """Gives weights @ source + bias, or that of each window's taps side by side. Padding is zeros."""
 
     source: Part
     target: Part
     weights: Array  # (outputs, inputs); for simd alone it may be a Quantised, as may a cell's matrices
     bias: Array | None
-    groups: int = 1
-    hop: int = 0
+    windows: Windows | None = None
+
+    @property
+    def count(self) -> int:
+        return self.target.width // len(self.weights)
+
+
+@record(frozen=True, eq=False)
+class Channelwise(_Primitive):
+    """Gives each channel's sum or maximum over each window's taps. Padding takes no part, and NaN wins."""
+
+    source: Part
+    target: Part
+    operation: Literal["sum", "max"]
+    windows: Windows
+    weights: Array | None = None  # (1 + taps, channels): what a sum starts from, and then each tap's factor
+
+
+@record(frozen=True, eq=False)
+class Attend(_Primitive):
+    """Runs an `Attention` stage on whole sequences. Its parts are stored, and its pass has the clock ONCE."""
+
+    source: Part  # the queries
+    target: Part  # a `between` buffer
+    keys: Part
+    values: Part
+    mask: Part | None
+    clock: Clock  # counts the queries
+    key_clock: Clock
+    heads: int
+    causal: bool
+    additive: Array | None
 
 
 @record(frozen=True, eq=False)
@@ -155,15 +212,12 @@ class Combine(_Primitive):
 
 @record(frozen=True, eq=False)
 class ReduceGroups(_Primitive):
-    """target[g * inner + i] is the sum or maximum, over k < size, of source[g * hop + k * inner + i]. NaN wins."""
+    """Gives the sum, the maximum or the first maximum's index, of each `size` features in turn. NaN wins."""
 
     source: Part
     target: Part
-    operation: Literal["sum", "max"]
+    operation: Literal["sum", "max", "argmax"]
     size: int
-    inner: int
-    groups: int
-    hop: int
 
 
 @record(frozen=True, eq=False)
@@ -253,6 +307,9 @@ Primitive = (
     | Recall
     | Accumulate
     | Recur
+    | LookUp
+    | Channelwise
+    | Attend
 )
 
 
@@ -279,6 +336,7 @@ class Inlet(NamedTuple):
     tokens: int  # the size of the vocabulary, or zero
     fewest_steps: int  # with fewer, some window or crop would give no steps
     channels_first: bool  # a square x could be in the file's own shape, so the call must give its layout
+    categories: tuple[tuple[int, int], ...]  # each feature that an embedding reads, and the size of its table
 
 
 class Outlet(NamedTuple):
@@ -346,7 +404,8 @@ class Program:
         """Return every clock whose steps a back end has to work out for a call."""
         clocks = [ONCE, *(clock for output in self.outputs for clock in output[1:])]
         for one in self.passes:
-            clocks += [one.clock, *(op.clock for op in one.ops if isinstance(op, Read))]
+            clocks += [one.clock, *(op.clock for op in one.ops if isinstance(op, Read | Attend))]
+            clocks += [op.key_clock for op in one.ops if isinstance(op, Attend)]
         return tuple(dict.fromkeys(clocks))
 
     @cached_property
@@ -367,7 +426,12 @@ class Program:
         for one in self.passes:
             for op in one.ops:
                 if isinstance(op, Product):
-                    flops[op.stage] += 2 * steps[one.clock] * op.groups * op.weights.size
+                    flops[op.stage] += 2 * steps[one.clock] * op.count * op.weights.size
+                if isinstance(op, Channelwise) and op.weights is not None:
+                    flops[op.stage] += 2 * steps[one.clock] * op.windows.starts.size * op.windows.channels
+                if isinstance(op, Attend):  # This takes every row to have the mean number of keys.
+                    pairs = steps[op.clock] * steps[op.key_clock] // max(1, steps[ONCE] * (1 + op.causal))
+                    flops[op.stage] += 2 * pairs * (op.keys.width + op.values.width)
                 if isinstance(op, Recur):
                     matrices = (op.cell.input_weights, op.cell.recurrent_weights, op.cell.projection)
                     flops[op.stage] += 2 * steps[one.clock] * sum(m.size for m in matrices if m is not None)

@@ -58,6 +58,9 @@ class Quantised:
     def __len__(self) -> int:
         return len(self.values)
 
+    def __getitem__(self, rows: slice) -> Quantised:
+        return replace(self, values=self.values[rows], scales=self.scales[rows])
+
     def reshape(self, *shape: int) -> Quantised:
         """Reshape the values. The first axis must stay as it is, because the scales follow it."""
         return replace(self, values=self.values.reshape(shape))

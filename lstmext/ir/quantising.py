@@ -17,7 +17,7 @@ from lstmext.ir.spec import Node, Spec
 from lstmext.ir.stages import Cell, Convolution, Dense, Recurrent, Scale, Stage
 
 Matrix = Array | Quantised
-Change = Callable[[Any, int | None], Matrix]  # takes a matrix, and the H of its cell if it has one
+Change = Callable[[Any, Stage | Cell], Matrix]  # It takes a matrix and its owner.
 
 
 def with_precision(spec: Spec, precision: Precision | None) -> Spec:
@@ -55,8 +55,10 @@ def _widened(spec: Spec) -> Spec:
 def _quantised(spec: Spec, precision: Precision) -> Spec:
     made: dict[int, Matrix] = {}  # by identity, so that a shared matrix stays shared
 
-    def quantise(matrix: Array, units: int | None) -> Matrix:
-        if not repays(len(matrix), matrix.size // len(matrix), precision, units):
+    def quantise(matrix: Array, owner: Stage | Cell) -> Matrix:
+        outputs = len(matrix) // (owner.groups if isinstance(owner, Convolution) else 1)
+        units = owner.hidden_size if isinstance(owner, Cell) else None
+        if not repays(outputs, matrix.size // len(matrix), precision, units):
             return matrix
         if id(matrix) not in made:
             made[id(matrix)] = quantised_matrix(matrix, precision) or matrix
@@ -82,7 +84,6 @@ def _changed(spec: Spec, change: Change) -> Spec:
     def changed(part: Any) -> Any:
         if isinstance(part, Recurrent):
             return replace(part, cells=tuple(map(changed, part.cells)))
-        units = part.hidden_size if isinstance(part, Cell) else None
-        return replace(part, **{name: change(matrix, units) for name, matrix in matrices_of(part)})
+        return replace(part, **{name: change(matrix, part) for name, matrix in matrices_of(part)})
 
     return replace(spec, nodes=tuple(Node(changed(stage), reads) for stage, reads in spec.nodes))

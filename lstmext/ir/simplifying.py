@@ -44,7 +44,9 @@ def simplified(node: Node, nodes: Sequence[Node], values: Sequence[Value]) -> No
             return Node(Dense(dense.weights[:, np.argsort(order.indices)], dense.bias), sources)
         case Reverse(), Reverse():
             return sources[0]
-        case Pad(value=0) as pad, Convolution() as convolution if _is_given_over_time(convolution.window):
+        case Pad(value=0, mode="constant") as pad, Convolution() as convolution if _is_given_over_time(
+            convolution.window
+        ):
             return Node(_padded(convolution, pad.before, pad.after), sources)
         case Convolution() as convolution, Crop() as crop if _only_drops_padding(crop, convolution.window):
             return Node(_padded(convolution, -crop.start, crop.stop or 0), sources)

@@ -12,7 +12,7 @@ from lstmext.errors import ModelError, located
 from lstmext.ir.clocks import Clock
 from lstmext.ir.fields import check_count
 from lstmext.ir.quantised import Precision
-from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recurrent, Stage, Value
+from lstmext.ir.stages import AnyMask, Cell, Embedding, Input, LengthMask, Recurrent, Select, Stage, Value
 from lstmext.options import NO_OPTIONS, Options
 from lstmext.records import cached_property, record
 
@@ -133,12 +133,25 @@ class Spec:
 
     @cached_property
     def tables(self) -> list[list[Array]]:
-        """Return, for each input, the tables of the embeddings that read it."""
+        """Return, for each input, the tables of the embeddings that read its tokens."""
         tables: list[list[Array]] = [[] for _ in self.inputs]
         for stage, reads in self.nodes:
-            if isinstance(stage, Embedding):
+            if isinstance(stage, Embedding) and self.values[reads[0]].kind == "tokens":
                 tables[reads[0]].append(stage.table)
         return tables
+
+    @cached_property
+    def categories(self) -> list[dict[int, int]]:
+        """Return, for each input, the features that go straight to an embedding, and how many categories each has."""
+        found: list[dict[int, int]] = [{} for _ in self.inputs]
+        for stage, reads in self.nodes:
+            if isinstance(stage, Embedding) and self.values[place := reads[0]].kind != "tokens":
+                columns = list(range(self.values[place].width))
+                if isinstance(choice := self.nodes[place].stage, Select):
+                    columns, place = choice.indices.tolist(), self.nodes[place].reads[0]
+                for column in columns if place < len(found) else ():
+                    found[place][column] = min(len(stage.table), found[place].get(column, len(stage.table)))
+        return found
 
     @cached_property
     def labels(self) -> list[str]:

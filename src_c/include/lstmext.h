@@ -64,7 +64,8 @@ typedef enum {
     LSTMEXT_ABS,
     LSTMEXT_SQUARE,
     LSTMEXT_SQRT,
-    LSTMEXT_DIFFERS
+    LSTMEXT_DIFFERS,
+    LSTMEXT_TRUNC
 } lstmext_function;
 
 typedef struct {
@@ -97,12 +98,17 @@ typedef enum {
     LSTMEXT_SOFTMAX,
     LSTMEXT_RECALL,
     LSTMEXT_ACCUMULATE,
-    LSTMEXT_RECUR
+    LSTMEXT_RECUR,
+    LSTMEXT_LOOK_UP,
+    LSTMEXT_CHANNELWISE,
+    LSTMEXT_ATTEND
 } lstmext_primitive;
 
 typedef enum { LSTMEXT_RUN, LSTMEXT_INPUT, LSTMEXT_OUTPUT, LSTMEXT_BETWEEN, LSTMEXT_CONSTANT } lstmext_role;
 
 typedef enum { LSTMEXT_START, LSTMEXT_END, LSTMEXT_LAST, LSTMEXT_SAME, LSTMEXT_SAME_LOWER } lstmext_anchor;
+
+typedef enum { LSTMEXT_FILL, LSTMEXT_REFLECT, LSTMEXT_SYMMETRIC, LSTMEXT_EDGE, LSTMEXT_WRAP } lstmext_pad_mode;
 
 typedef enum { LSTMEXT_LSTM, LSTMEXT_GRU, LSTMEXT_GRU_RESET_BEFORE, LSTMEXT_RNN } lstmext_cell_kind;
 
@@ -125,6 +131,7 @@ typedef struct {
     ptrdiff_t stride, dilation, offset;
     lstmext_anchor anchor;
     double fill;
+    lstmext_pad_mode mode;
 } lstmext_taps;
 
 typedef struct {
@@ -140,19 +147,25 @@ typedef struct {
     size_t stage;
     bool for_state;
     lstmext_part source, target;
-    lstmext_part other; /* a second operand, tokens, or a mask */
+    lstmext_part other; /* a second operand, tokens, a table, or a mask */
 
-    size_t groups, hop;
-    size_t size, inner;          /* a product's inputs and outputs, a reduction's, or a cell's H and index */
+    /* A product's windows, inputs and outputs; a channelwise one's windows, taps and channels; attention's
+     * heads, and the widths of a head's keys and values; a table's rows; or a cell's H and index. */
+    size_t groups, size, inner;
+    size_t index_count;
     lstmext_operation operation; /* a sum is LSTMEXT_ADD */
     lstmext_activation activation;
-    bool logarithm;
+    bool logarithm, argmax;
     double epsilon;
 
     lstmext_taps taps;
-    size_t clock, pitch;
+    size_t clock, pitch, hop;
     bool one_step;
     ptrdiff_t step;
+
+    lstmext_part keys, values;
+    size_t key_clock;
+    bool causal;
 
     size_t memory;
     lstmext_part initial[2], final[2]; /* h and c; an accumulation has final[0] */
@@ -168,10 +181,10 @@ typedef struct {
 
 /* An operation's arrays, each NULL if it has none. A cell's are shaped as in lstmext/ir/stages/cell.py. */
 typedef struct {
-    lstmext_weights weights; /* of a product, a norm, or a cell's input */
+    lstmext_weights weights; /* of a product, a norm, windows, additive scores, or a cell's input */
     lstmext_weights recurrent_weights, projection;
     const void *bias, *reset_bias, *peepholes, *norm_weights, *projection_bias;
-    const int64_t *indices;
+    const int64_t *indices; /* (index_count): a gather's, a product's runs, or the starts of other taps */
 } lstmext_arrays;
 
 /* How many of each a model will have. */

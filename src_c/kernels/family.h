@@ -8,6 +8,8 @@
 
 #include "reductions.h"
 
+#include "channelwise.h"
+
 #include "plain_gates.h"
 
 #include "gates.h"
@@ -23,6 +25,8 @@ static void KERNEL(plain_gates)(const lstmext_gates *job) { finish_plain_gates(j
 static void KERNEL(multiply)(const lstmext_product *job) { multiply_in_tiles(job, 1); }
 
 #include "triangles.h"
+
+#include "attention.h"
 
 /* These are most of a family's code, so only the families that are chosen for speed get them. */
 #if REAL_BITS == 32 && !defined(PORTABLE)
@@ -49,6 +53,8 @@ const lstmext_kernels KERNEL(kernels) = {
     .activate = KERNEL(activate),
     .combine = KERNEL(combine),
     .reduce = KERNEL(reduce),
+    .channelwise = KERNEL(channelwise),
+    .attend = KERNEL(attend),
     .normalize = KERNEL(normalize),
     .softmax = KERNEL(softmax),
     .accumulate = KERNEL(accumulate),

@@ -1,5 +1,10 @@
 /* Functions of one or two values, element by element. */
 
+INLINE vec vec_trunc(vec x) {
+    for (size_t lane = 0; lane < LANES; lane++) x[lane] = (real)__builtin_trunc(x[lane]);
+    return x;
+}
+
 #define FOR_EACH_X(result)                                                                                   \
     for (size_t row = 0; row < rows; row++)                                                                  \
         for (size_t at = 0; at < width; at += LANES) {                                                       \
@@ -37,6 +42,7 @@ static void KERNEL(activate)(lstmext_rows in, lstmext_rows out, size_t rows, siz
     case LSTMEXT_SQUARE: FOR_EACH_X(x * x);
     case LSTMEXT_SQRT: FOR_EACH_X(vec_sqrt(x));
     case LSTMEXT_DIFFERS: FOR_EACH_X(vec_differs(x, vec_splat(alpha)));
+    case LSTMEXT_TRUNC: FOR_EACH_X(vec_trunc(x));
     }
 }
 

@@ -13,23 +13,23 @@ INLINE real largest_of(const real *x, size_t count) {
     return top;
 }
 
-INLINE void reduce_group(const real *x, real *y, size_t size, size_t inner, bool sums) {
-    if (inner == 1) *y = sums ? sum_of(x, size) : largest_of(x, size);
-    for (size_t at = 0; inner > 1 && at < inner; at += LANES) {
-        vec result = vec_load(x + at);
-        for (size_t k = 1; k < size; k++)
-            result = sums ? result + vec_load(x + k * inner + at)
-                          : vec_larger(result, vec_load(x + k * inner + at));
-        vec_store(y + at, result);
-    }
+INLINE real index_of_largest(const real *x, size_t count) {
+    const real top = largest_of(x, count);
+    for (size_t at = 0; at < count; at++)
+        if (x[at] == top) return (real)at;
+    return top;
 }
 
 static void KERNEL(reduce)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op) {
-    const size_t groups = op->groups, hop = op->hop, size = op->size, inner = op->inner;
-    const bool sums = op->operation == LSTMEXT_ADD;
+    const size_t groups = op->groups, size = op->size;
+    const bool sums = op->operation == LSTMEXT_ADD, argmax = op->argmax;
     for (size_t row = 0; row < rows; row++)
-        for (size_t group = 0; group < groups; group++)
-            reduce_group(row_of(in, row) + group * hop, row_of(out, row) + group * inner, size, inner, sums);
+        for (size_t group = 0; group < groups; group++) {
+            const real *x = row_of(in, row) + group * size;
+            row_of(out, row)[group] = sums     ? sum_of(x, size)
+                                      : argmax ? index_of_largest(x, size)
+                                               : largest_of(x, size);
+        }
 }
 
 /* This takes the mean first and then the variance, as TFLite does. */

@@ -133,6 +133,21 @@ typedef struct {
     size_t width;
 } lstmext_operand;
 
+/* A head's features in one row of a stored sequence. Step t is at data + t * stride. */
+typedef struct {
+    void *data;
+    ptrdiff_t stride;
+} lstmext_steps;
+
+/* One head of one row, for up to a panel of its queries. */
+typedef struct {
+    const lstmext_op_spec *spec;
+    size_t first_query, query_count, key_count;
+    lstmext_steps queries, keys, values, mask, out; /* there may be no mask */
+    const void *additive;                           /* or NULL */
+    void *scratch;                                  /* (a head's keys and values, a panel) */
+} lstmext_attention;
+
 /* Every kernel may read and write a vector past a row's width, and writes no row but its output's. */
 struct lstmext_kernels {
     size_t element_size, lanes;
@@ -157,6 +172,9 @@ struct lstmext_kernels {
     void (*combine)(lstmext_operand a, lstmext_operand b, lstmext_rows out, size_t rows,
                     lstmext_operation how);
     void (*reduce)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op);
+    void (*channelwise)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op,
+                        const int64_t *starts, const void *weights);
+    void (*attend)(const lstmext_attention *job); /* this one reads and writes nothing past a head */
     void (*normalize)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op,
                       const void *weights, const void *bias);
     void (*softmax)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_op_spec *op);

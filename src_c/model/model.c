@@ -77,8 +77,11 @@ static void make_room(lstmext_model *model, lstmext_part part, size_t spill, siz
 static void make_room_for(lstmext_model *model, const lstmext_op_spec *spec, size_t clock) {
     lstmext_part target = spec->target;
     if (spec->primitive == LSTMEXT_READ) target.width += (spec->taps.size - 1) * spec->pitch;
-    make_room(model, target, spec->groups > 1 ? lstmext_panel_width(model) : 0,
-              spec->one_step ? VECTOR_CLOCK : clock, spec->for_state);
+    const size_t own_clock = spec->primitive == LSTMEXT_ATTEND ? spec->clock
+                             : spec->one_step                  ? VECTOR_CLOCK
+                                                               : clock;
+    const bool spills = spec->groups > 1 && target.role == LSTMEXT_RUN;
+    make_room(model, target, spills ? lstmext_panel_width(model) : 0, own_clock, spec->for_state);
     for (size_t at = 0; at < 2; at++) make_room(model, spec->final[at], 0, VECTOR_CLOCK, spec->for_state);
 }
 
@@ -87,10 +90,12 @@ static void reserve_memory(lstmext_model *model, lstmext_op *op, size_t pieces, 
     model->memory_room += pieces * round_up(width, model->kernels->lanes);
 }
 
-static void count_weights(lstmext_model *model, lstmext_pass *pass, size_t weights) {
-    pass->weights += weights;
+static void count_weights(lstmext_model *model, lstmext_pass *pass, size_t weights, size_t uses) {
+    pass->own_weights += weights;
+    pass->weights += uses * weights;
+    model->has_positions |= uses > 1;
     if (pass->clock == VECTOR_CLOCK) return;
-    model->weights += weights;
+    model->weights += uses * weights;
     if (pass->weights <= model->heaviest) return;
     model->heaviest = pass->weights;
     model->main_clock = pass->clock;
@@ -145,7 +150,7 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
         model->widest_apart_z = larger(model->widest_apart_z, columns);
     if (spec->other.width) model->widest_masked_x = larger(model->widest_masked_x, spec->source.width);
     model->largest_cell = larger(model->largest_cell, size_of(cell->recurrent));
-    count_weights(model, pass, size_of(cell->input) + size_of(cell->recurrent) + size_of(cell->second));
+    count_weights(model, pass, size_of(cell->input) + size_of(cell->recurrent) + size_of(cell->second), 1);
     if (pass->cells++) return true;
     model->cell_passes++;
     for (const lstmext_pass *other = pass; other > model->passes && (--other)->phase == pass->phase;)
@@ -153,27 +158,46 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
     return true;
 }
 
+static bool build_product(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
+                          const lstmext_arrays *arrays) {
+    const lstmext_op_spec *spec = &op->spec;
+    if (!lstmext_pack_dense(model, &op->dense, arrays->weights, arrays->bias, spec->size, spec->inner))
+        return false;
+    make_room_to_round(model, op->dense, spec->groups);
+    count_weights(model, pass, size_of(op->dense), spec->groups);
+    if (!op->indices) return true;
+    model->widest_window = larger(model->widest_window, spec->size);
+    model->widest_sums = larger(model->widest_sums, op->dense.matrix.columns);
+    return true;
+}
+
+/* Returns false if there is no memory for the copy. There may be no values. */
+static bool keep(lstmext_model *model, const void **kept, const void *values, size_t count) {
+    return !values || (*kept = lstmext_keep_bytes(model, values, count * model->kernels->element_size));
+}
+
 static bool build_op(lstmext_model *model, lstmext_pass *pass, lstmext_op *op, const lstmext_arrays *arrays) {
     const lstmext_op_spec *spec = &op->spec;
     const lstmext_taps *taps = &spec->taps;
-    const size_t width = spec->source.width, size = model->kernels->element_size;
+    const size_t width = spec->source.width;
+    if (spec->index_count &&
+        !(op->indices = lstmext_keep_bytes(model, arrays->indices, spec->index_count * sizeof *op->indices)))
+        return false;
     switch (spec->primitive) {
     case LSTMEXT_READ:
         op->plain = spec->clock == pass->clock && taps->size == 1 && taps->stride == 1 && !taps->offset &&
                     taps->anchor == LSTMEXT_START && !spec->hop;
         return true;
-    case LSTMEXT_GATHER:
-        return (op->indices =
-                    lstmext_keep_bytes(model, arrays->indices, spec->target.width * sizeof *op->indices));
-    case LSTMEXT_PRODUCT:
-        if (!lstmext_pack_dense(model, &op->dense, arrays->weights, arrays->bias, spec->size, spec->inner))
-            return false;
-        make_room_to_round(model, op->dense, spec->groups);
-        count_weights(model, pass, spec->groups * size_of(op->dense));
-        return true;
+    case LSTMEXT_PRODUCT: return build_product(model, pass, op, arrays);
+    case LSTMEXT_CHANNELWISE:
+        count_weights(model, pass, spec->size * spec->inner, spec->groups);
+        return keep(model, &op->weights, arrays->weights.values, (1 + spec->size) * spec->inner);
+    case LSTMEXT_ATTEND:
+        model->widest_head = larger(model->widest_head, spec->size + spec->inner);
+        return keep(model, &op->weights, arrays->weights.values, width);
     case LSTMEXT_NORMALIZE:
-        return (op->norm.weights = lstmext_keep_bytes(model, arrays->weights.values, spec->size * size)) &&
-               (op->norm.bias = lstmext_keep_bytes(model, arrays->bias, spec->size * size));
+        return keep(model, &op->weights, arrays->weights.values, spec->size) &&
+               keep(model, &op->bias, arrays->bias, spec->size);
     case LSTMEXT_RECALL: reserve_memory(model, op, 1, lstmext_history_of(op) * width); return true;
     case LSTMEXT_ACCUMULATE:
         reserve_memory(model, op, spec->operation == LSTMEXT_ADD ? 2 : 1, width);
@@ -181,6 +205,8 @@ static bool build_op(lstmext_model *model, lstmext_pass *pass, lstmext_op *op, c
     case LSTMEXT_RECUR: return build_cell(model, pass, op, arrays);
     case LSTMEXT_WRITE:
     case LSTMEXT_COPY:
+    case LSTMEXT_GATHER:
+    case LSTMEXT_LOOK_UP:
     case LSTMEXT_APPLY:
     case LSTMEXT_COMBINE:
     case LSTMEXT_REDUCE:
@@ -195,6 +221,7 @@ lstmext_status lstmext_add_op(lstmext_model *model, const lstmext_op_spec *spec,
     lstmext_op *op = &model->ops[model->count.ops++];
     op->spec = *spec;
     pass->op_count++;
+    pass->width += spec->target.width * (spec->primitive == LSTMEXT_READ ? spec->taps.size : 1);
     pass->for_state |= spec->for_state;
     make_room_for(model, spec, pass->clock);
     return build_op(model, pass, op, arrays) ? LSTMEXT_OK : LSTMEXT_NO_MEMORY;

@@ -28,20 +28,22 @@ typedef struct {
     lstmext_op_spec spec;
     bool plain;       /* a read of each step's own step */
     size_t memory_at; /* where its memory lies in a lane, which pads each piece to whole vectors */
+    const int64_t *indices;
     union {
         lstmext_cell cell;
         lstmext_dense dense;
         struct {
-            const void *weights, *bias;
-        } norm;
-        const int64_t *indices;
+            const void *weights, *bias; /* of any other operation, or NULL */
+        };
     };
 } lstmext_op;
 
 typedef struct {
     const lstmext_op *ops;
     size_t op_count, phase, clock;
-    size_t cells, weights;
+    size_t cells;
+    size_t weights, own_weights; /* that a step uses, and the same with each counted once */
+    size_t width;                /* of all that a step's operations give */
     bool backward, for_state;
 } lstmext_pass;
 
@@ -78,6 +80,9 @@ struct lstmext_model {
     size_t cell_count, widest_h, widest_c, widest_z;
     size_t widest_apart_z, widest_masked_x; /* zero without such a cell */
     size_t widest_rounded, rounded_groups;  /* of a quantised product's inputs; zero without one */
+    size_t widest_window, widest_sums;      /* a product's inputs and columns, if it has windows */
+    size_t widest_head;                     /* of attention: its keys and its values together */
+    bool has_positions;                     /* some operation has several windows in a step */
     size_t memory_room;
     size_t run_width;             /* of all the slots of sequences together */
     size_t weights, largest_cell; /* of all products over time, and the most in one recurrent matrix */

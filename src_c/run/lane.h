@@ -43,6 +43,8 @@ typedef struct {
     void *gate_scratch;                /* (4, widest_c) */
     lstmext_rows recurrent_sums;       /* (block_rows + 1, widest_apart_z) */
     lstmext_rows rounded_x, rounded_h; /* (lstmext_rounded_rows or block_rows, widest_rounded) */
+    lstmext_rows windows, window_sums; /* (window_rows, widest_window or widest_sums) */
+    lstmext_rows attention;            /* (threads that may share it, widest_head panels) */
     lstmext_rows visible_x; /* (run_rows, widest_masked_x): what a mask lets through, packed together */
     lstmext_rows visible_h, visible_c, visible_out; /* (block_rows, widest_h or widest_c) */
 } lstmext_lane;

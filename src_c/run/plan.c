@@ -19,6 +19,9 @@ enum {
     FEWEST_RUN_ROWS = 132,
     MOST_RUN_ROWS = 528,
     MOST_RUN_BYTES = 64 << 20,
+    MOST_STORED_BYTES = 256 << 20, /* that a block of images keeps between passes */
+    FEWEST_WINDOW_ROWS = 12,
+    MOST_WINDOW_ROWS = 96,
     RUNS_PER_STAGE = 8, /* so that a pipeline is full most of the time */
     FEWEST_STAGED_ROWS = 12,
 };
@@ -35,14 +38,31 @@ static size_t bytes_of(const lstmext_model *model, size_t elements) {
     return elements * model->kernels->element_size;
 }
 
-size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *call) {
-    /* A threaded BLAS must never be called from several threads at once. */
-    if (lstmext_blas_has_threads(model)) return 1;
-    if (call->threads == 1) return 1;
+static double work_in_passes(const lstmext_model *model, const lstmext_call *call) {
     double work = 0;
     for (const lstmext_pass *pass = model->passes; pass < model->passes + model->count.passes; pass++)
         work +=
             (double)lstmext_all_steps(model, call, pass->clock) * work_of(model, call->batch, pass->weights);
+    return work;
+}
+
+static double work_in_attention(const lstmext_model *model, const lstmext_call *call) {
+    double work = 0;
+    for (size_t at = 0; model->widest_head && at < model->count.ops; at++) {
+        const lstmext_op_spec *spec = &model->ops[at].spec;
+        if (spec->primitive == LSTMEXT_ATTEND)
+            work += (double)lstmext_all_steps(model, call, spec->key_clock) *
+                    work_of(model, lstmext_row_steps(model, call, spec->clock),
+                            spec->keys.width + spec->values.width);
+    }
+    return work;
+}
+
+size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *call) {
+    /* A threaded BLAS must never be called from several threads at once. */
+    if (lstmext_blas_has_threads(model)) return 1;
+    if (call->threads == 1) return 1;
+    const double work = work_in_passes(model, call) + work_in_attention(model, call);
     const size_t threads = threads_for(work, WORK_PER_THREAD, call->threads);
     return threads > 1 && !model->blas.gemm && lstmext_cores_are_crowded()
                ? threads_for(work, WORK_PER_CROWDED_THREAD, threads)
@@ -96,20 +116,47 @@ static option split_layers(const lstmext_model *model, size_t batch, size_t row_
     return (option){LSTMEXT_SPLIT_LAYERS, stages, one_pass ? 0.85 * gain : 0}; /* layers differ in cost */
 }
 
-static option best_split(const lstmext_model *model, size_t batch, size_t row_steps, size_t threads) {
+/* Threads that share every product share each row's attention too. */
+static option split_attention(const lstmext_model *model, const lstmext_call *call, size_t threads) {
+    const double shared = work_in_attention(model, call), rest = work_in_passes(model, call) + 1;
+    return (option){LSTMEXT_SPLIT_UNITS, threads, 0.9 * (rest + shared) / (rest + shared / (double)threads)};
+}
+
+static option best_split(const lstmext_model *model, const lstmext_call *call, size_t row_steps,
+                         size_t threads) {
+    const size_t batch = call->batch;
     if (model->blas.gemm) return split_rows(model, batch, threads);
     const option options[] = {
         split_rows(model, batch, threads),
         {LSTMEXT_SPLIT_DIRECTIONS, 2, model->paired ? 1.95 : 0},
         split_layers(model, batch, row_steps, threads),
         split_units(model, batch, threads),
+        split_attention(model, call, threads),
     };
     option best = {LSTMEXT_SPLIT_ROWS, 1, 1.1};
-    /* On crowded cores every meeting may cost a time slice, which rules out the last two. */
+    /* On crowded cores every meeting may cost a time slice, which rules out all but the first two. */
     const size_t count = lstmext_cores_are_crowded() ? 2 : sizeof options / sizeof *options;
     for (size_t at = 0; at < count; at++)
         if (options[at].gain > best.gain) best = options[at];
     return best;
+}
+
+/* Returns how many rows a block has room for. A step of an image may be megabytes. */
+static size_t affordable_rows(const lstmext_model *model, const lstmext_call *call) {
+    size_t stored = 1;
+    for (size_t at = 0; at < model->count.between_slots; at++) {
+        const lstmext_slot *slot = &model->between_slots[at];
+        stored += lstmext_all_steps(model, call, slot->clock) * slot->widths[1];
+    }
+    return larger(1, smaller(MOST_RUN_BYTES / bytes_of(model, model->run_width + 1),
+                             MOST_STORED_BYTES / model->kernels->element_size / stored));
+}
+
+static size_t window_rows(const lstmext_model *model) {
+    const size_t row_bytes = bytes_of(model, model->widest_window + model->widest_sums);
+    if (model->blas.gemm) return larger(1, smaller(BLAS_BLOCK_ROWS, MOST_RUN_BYTES / row_bytes));
+    const size_t cached = model->caches.l2 / 2 / row_bytes;
+    return larger(FEWEST_WINDOW_ROWS, smaller(cached - cached % FEWEST_WINDOW_ROWS, MOST_WINDOW_ROWS));
 }
 
 lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t wanted,
@@ -126,7 +173,7 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
                          .block_rows = call->batch,
                          .row_steps = row_steps};
     if (threads > 1) {
-        const option best = best_split(model, call->batch, row_steps, threads);
+        const option best = best_split(model, call, row_steps, threads);
         plan.split = best.split;
         plan.threads = smaller(best.threads, granted);
         plan.assisting = !model->blas.gemm && !lstmext_cores_are_crowded();
@@ -139,6 +186,8 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
     }
     const size_t most_rows = model->blas.gemm ? BLAS_BLOCK_ROWS : BLOCK_ROWS;
     plan.block_rows = smaller(plan.block_rows, most_rows);
+    if (model->has_positions) plan.block_rows = smaller(plan.block_rows, affordable_rows(model, call));
+    if (model->widest_window) plan.window_rows = window_rows(model);
 
     const size_t cached_rows = model->caches.l2 / 4 / bytes_of(model, model->widest_z + model->run_width / 2);
     const size_t run_rows = larger(most_rows, larger(FEWEST_RUN_ROWS, smaller(cached_rows, MOST_RUN_ROWS)));
@@ -150,6 +199,14 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
     if (plan.split == LSTMEXT_SPLIT_LAYERS)
         plan.run_rows = smaller(plan.run_rows, staged_run_rows(row_steps, call->batch, plan.threads));
     return plan;
+}
+
+/* A run should stay in the cache, but must use each weight often. Windows inside a step count towards that. */
+size_t lstmext_run_rows(const lstmext_model *model, const lstmext_plan *plan, const lstmext_pass *pass) {
+    if (plan->run_rows <= FEWEST_STAGED_ROWS || model->blas.gemm) return plan->run_rows;
+    const size_t fewest = divide_up(FEWEST_RUN_ROWS * pass->own_weights, pass->weights + !pass->weights);
+    const size_t cached = model->caches.l2 / 2 / bytes_of(model, smaller(pass->width, model->run_width) + 1);
+    return smaller(plan->run_rows, larger(fewest, cached));
 }
 
 bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,

@@ -15,6 +15,7 @@ typedef struct {
     size_t block_rows; /* the most batch rows that go through the model together */
     size_t run_rows;   /* the most (step, row) pairs that go through a pass together */
     size_t row_steps;  /* all the (step, row) pairs of the model's main clock */
+    size_t window_rows; /* the most windows that are multiplied together */
 } lstmext_plan;
 
 /* Returns how many of the call's threads its work can keep busy. */
@@ -23,6 +24,9 @@ size_t lstmext_useful_threads(const lstmext_model *model, const lstmext_call *ca
 /* The plan may use fewer threads than were granted. */
 lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *call, size_t wanted,
                                size_t granted);
+
+/* Returns the most (step, row) pairs in a run of this pass, unless one step has more. */
+size_t lstmext_run_rows(const lstmext_model *model, const lstmext_plan *plan, const lstmext_pass *pass);
 
 /* Returns into how many slices, up to `threads`, a product of `rows` by `weights` is worth cutting. */
 size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights);

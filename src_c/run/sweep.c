@@ -32,8 +32,10 @@ lstmext_sweep lstmext_start_sweep(lstmext_lane *lane, const lstmext_pass *pass, 
 /* A run has as many steps as the lane has room for. */
 static lstmext_run_shape next_run(const lstmext_sweep *sweep) {
     const lstmext_block block = sweep->block;
-    const size_t left = lstmext_steps_of(sweep) - sweep->visited, room = sweep->lane->plan->run_rows;
-    lstmext_run_shape run = {.live = sweep->lane->live};
+    const lstmext_lane *lane = sweep->lane;
+    const size_t left = lstmext_steps_of(sweep) - sweep->visited;
+    const size_t room = larger(block.count, lstmext_run_rows(lane->model, lane->plan, sweep->pass));
+    lstmext_run_shape run = {.live = lane->live};
     if (block.rows[block.count - 1].length == block.rows[0].length) {
         run.steps = left * block.count <= room ? left : room / block.count;
         run.rows = run.steps * block.count;
@@ -65,7 +67,7 @@ static bool has_head(const lstmext_sweep *sweep, const lstmext_op *cell) {
     const lstmext_op *next = cell + 1;
     if (next == sweep->end || sweep->lane->call->profile || !lstmext_is_needed(sweep, next)) return false;
     const lstmext_part h = cell->spec.target, read = next->spec.source;
-    return next->spec.primitive == LSTMEXT_PRODUCT && !next->dense.matrix.type && next->spec.groups == 1 &&
+    return next->spec.primitive == LSTMEXT_PRODUCT && !next->dense.matrix.type && !next->indices &&
            next->spec.size == h.width && next->spec.inner <= sweep->lane->model->kernels->lanes &&
            read.role == h.role && read.number == h.number && read.column == h.column;
 }
@@ -106,18 +108,22 @@ static size_t apply(const lstmext_sweep *sweep, const lstmext_op *op, const lstm
                          spec->operation);
         break;
     case LSTMEXT_REDUCE: kernels->reduce(in, out, rows, spec); break;
-    case LSTMEXT_NORMALIZE: kernels->normalize(in, out, rows, spec, op->norm.weights, op->norm.bias); break;
+    case LSTMEXT_NORMALIZE: kernels->normalize(in, out, rows, spec, op->weights, op->bias); break;
     case LSTMEXT_SOFTMAX: kernels->softmax(in, out, rows, spec); break;
     case LSTMEXT_RECALL: lstmext_recall(sweep, op, *run, in, out); break;
     case LSTMEXT_ACCUMULATE: lstmext_accumulate(sweep, op, *run, in, out); break;
     case LSTMEXT_RECUR: return recur(sweep, op, run, in, out);
+    case LSTMEXT_LOOK_UP: lstmext_look_up(lane->model, spec, rows, in, out); break;
+    case LSTMEXT_CHANNELWISE: kernels->channelwise(in, out, rows, spec, op->indices, op->weights); break;
+    case LSTMEXT_ATTEND: lstmext_attend(sweep, op); break;
     }
     return 1;
 }
 
 /* Looking at the clock costs as much as a small operation, so it is left to those that can take long. */
 static bool multiplies(const lstmext_op *op) {
-    return op->spec.primitive == LSTMEXT_RECUR || op->spec.primitive == LSTMEXT_PRODUCT;
+    const lstmext_primitive primitive = op->spec.primitive;
+    return primitive == LSTMEXT_RECUR || primitive == LSTMEXT_PRODUCT || primitive == LSTMEXT_ATTEND;
 }
 
 bool lstmext_advance(lstmext_sweep *sweep) {

@@ -66,6 +66,11 @@ void lstmext_write(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run
                    lstmext_rows from);
 void lstmext_gather(const lstmext_model *model, const lstmext_op *op, size_t rows, lstmext_rows from,
                     lstmext_rows to);
+void lstmext_look_up(const lstmext_model *model, const lstmext_op_spec *spec, size_t rows, lstmext_rows from,
+                     lstmext_rows to);
+
+/* attention.c */
+void lstmext_attend(const lstmext_sweep *sweep, const lstmext_op *op);
 
 /* memory.c */
 void lstmext_recall(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run,

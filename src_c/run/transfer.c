@@ -1,5 +1,7 @@
 /* Moves vectors between stored buffers and a lane. Layout, lengths, direction, windows and embeddings all end
  * here, so the other operations see only stacked rows. */
+#include <math.h>
+
 #include "run/elements.h"
 #include "run/sweep.h"
 
@@ -37,6 +39,14 @@ static ptrdiff_t first_tap(const lstmext_taps *taps, ptrdiff_t source_steps, ptr
     return taps->offset;
 }
 
+/* Returns the step that pads a sequence at `time`. */
+static size_t padding_step(lstmext_pad_mode mode, ptrdiff_t time, ptrdiff_t length) {
+    if (mode == LSTMEXT_EDGE || length == 1) return time < 0 ? 0 : (size_t)length - 1;
+    const ptrdiff_t period = mode == LSTMEXT_WRAP ? length : 2 * (length - (mode == LSTMEXT_REFLECT));
+    const ptrdiff_t place = (time % period + period) % period;
+    return (size_t)(place < length ? place : period - place - (mode == LSTMEXT_SYMMETRIC));
+}
+
 /* This goes a row at a time, since each has its own ends. */
 static void read_taps(const lstmext_sweep *sweep, const lstmext_op_spec *spec, lstmext_run_shape run,
                       lstmext_rows to) {
@@ -45,6 +55,9 @@ static void read_taps(const lstmext_sweep *sweep, const lstmext_op_spec *spec, l
     const lstmext_taps taps = spec->taps;
     const size_t size = model->kernels->element_size, width = spec->source.width;
     const size_t pitch = spec->pitch * size, hop = spec->hop * size;
+    const bool are_neighbours =
+        !from.table && !hop && pitch == width * size && taps.dilation * from.steps.step_bytes == (ptrdiff_t)pitch;
+    const ptrdiff_t last_tap = (ptrdiff_t)(taps.size - 1) * taps.dilation;
     for (size_t place = 0; place < sweep->block.count; place++) {
         const lstmext_row row = sweep->block.rows[place];
         const size_t length = lstmext_length(model, sweep->lane->call, spec->clock, row.index);
@@ -54,10 +67,18 @@ static void read_taps(const lstmext_sweep *sweep, const lstmext_op_spec *spec, l
             const size_t time = lstmext_time_of(sweep, step);
             char *target = (char *)to.data + stacked * to.stride * size;
             ptrdiff_t tapped = first + (ptrdiff_t)time * taps.stride;
+            if (are_neighbours && tapped >= 0 && tapped + last_tap < (ptrdiff_t)length) {
+                lstmext_copy_vector(target, vector_from(from, (size_t)tapped, &row), taps.size * pitch);
+                continue;
+            }
             for (size_t tap = 0; tap < taps.size; tap++, tapped += taps.dilation, target += pitch)
                 if (tapped >= 0 && (size_t)tapped < length)
                     lstmext_copy_vector(target, vector_from(from, (size_t)tapped, &row) + time * hop,
                                         width * size);
+                else if (taps.mode != LSTMEXT_FILL && length)
+                    lstmext_copy_vector(
+                        target, vector_from(from, padding_step(taps.mode, tapped, (ptrdiff_t)length), &row),
+                        width * size);
                 else
                     lstmext_fill(model, target, width, taps.fill);
         }
@@ -134,4 +155,20 @@ void lstmext_gather(const lstmext_model *model, const lstmext_op *op, size_t row
         else
             for (size_t at = 0; at < width; at++) ((double *)out)[at] = ((const double *)in)[indices[at]];
     }
+}
+
+void lstmext_look_up(const lstmext_model *model, const lstmext_op_spec *spec, size_t rows, lstmext_rows from,
+                     lstmext_rows to) {
+    const void *table = model->constants[spec->other.number].values;
+    const size_t width = spec->other.width;
+    for (size_t row = 0; row < rows; row++)
+        for (size_t at = 0; at < spec->source.width; at++) {
+            const double number = lstmext_number_at(model, lstmext_rows_at(model, from, row, at).data);
+            void *target = lstmext_rows_at(model, to, row, at * width).data;
+            if (number > -1 && number < (double)spec->size)
+                lstmext_copy_vector(target, lstmext_offset(model, table, (size_t)number * width),
+                                    width * model->kernels->element_size);
+            else
+                lstmext_fill(model, target, width, NAN);
+        }
 }

@@ -89,6 +89,7 @@ static lstmext_taps read_taps(void) {
     taps.offset = integer();
     taps.anchor = (lstmext_anchor)whole();
     taps.fill = number();
+    taps.mode = (lstmext_pad_mode)whole();
     return taps;
 }
 
@@ -112,18 +113,24 @@ static lstmext_status read_op(lstmext_model *model) {
     op.target = read_part();
     op.other = read_part();
     op.groups = whole();
-    op.hop = whole();
     op.size = whole();
     op.inner = whole();
+    op.index_count = whole();
     op.operation = (lstmext_operation)whole();
     op.activation = read_activation();
     op.logarithm = whole();
+    op.argmax = whole();
     op.epsilon = number();
     op.taps = read_taps();
     op.clock = whole();
     op.pitch = whole();
+    op.hop = whole();
     op.one_step = whole();
     op.step = integer();
+    op.keys = read_part();
+    op.values = read_part();
+    op.key_clock = whole();
+    op.causal = whole();
     op.memory = whole();
     for (size_t at = 0; at < 4; at++) (at < 2 ? op.initial : op.final)[at % 2] = read_part();
     op.cell = read_cell();

@@ -6,7 +6,7 @@ from lstmext.backends.codegen.literals import quoted
 from lstmext.backends.codegen.rendering import indented, mentions
 from lstmext.backends.layouts import label
 from lstmext.errors import InputError
-from lstmext.ir.clocks import Clock
+from lstmext.ir.clocks import ONCE, Clock
 from lstmext.ir.program import Port, Program
 
 
@@ -57,6 +57,10 @@ class Interface:
             if self._program.inputs[number].tokens:
                 x, steps, tokens = (self.of_input(word, number) for word in ("x", "steps", f"{self._prefix}_TOKENS"))
                 failures[f"!are_tokens({x}, {steps}, {tokens})"] = "BAD_TOKEN"
+        for number, one in enumerate(self._program.inputs):
+            x, steps = self.of_input("x", number), self.count(Clock(number) if number in self._sequences else ONCE)
+            for column, count in one.categories:
+                failures[f"!are_categories({x} + {column}, {steps}, {one.port.width}, {count})"] = "BAD_TOKEN"
         return [f"if ({condition}) return {self._prefix}_{code};" for condition, code in failures.items()]
 
     def values(self) -> dict[str, object]:

@@ -16,7 +16,7 @@ _RENAMED = {
     **{name: f"vector_{name}" for name in ("tanh", "exp", "erf")},  # libm has these names, but does not vectorise
     "abs": "magnitude",
 }
-FROM_LIBM = {"log": "logf", "sqrt": "sqrtf"}
+FROM_LIBM = {"log": "logf", "sqrt": "sqrtf", "trunc": "truncf"}
 
 
 def literal(value: float) -> str:

@@ -6,16 +6,17 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import get_args
 
 from lstmext.backends.codegen.cells import cell_values
 from lstmext.backends.codegen.interface import Interface
 from lstmext.backends.codegen.literals import FROM_LIBM, applied, initialiser, literal
 from lstmext.backends.codegen.placement import Placement, Rows
 from lstmext.backends.codegen.rendering import indented, parts, render
-from lstmext.backends.codegen.weights import PANEL, is_dots, round_up
+from lstmext.backends.codegen.weights import PANEL, TILE, is_dots, round_up
 from lstmext.ir import program as ir
 from lstmext.ir.clocks import ONCE
-from lstmext.ir.stages import Operation
+from lstmext.ir.stages import Operation, PadMode
 from lstmext.ir.unreachable import assert_never
 
 _OPERATIONS: dict[Operation, str] = {
@@ -73,6 +74,15 @@ class PassWriter:
                 self.copy(self._places[op.target], self._places[op.source], op.source.width)
             case ir.Gather():
                 self._stepwise("gather", op, "gather", indices=indented([initialiser(op.indices)]))
+            case ir.LookUp():
+                sizes = {"count": op.source.width, "rows": op.rows, "size": op.table.width}
+                sources = [*self._for_weights, self._at(op.source)]
+                table = self._places[op.table].pointer()
+                self._add("categories", op, self._functions.name(op, "look_up"), sources, table=table, **sizes)
+            case ir.Channelwise():
+                self._channelwise(op)
+            case ir.Attend():
+                self._attend(op)
             case ir.Product():
                 self._product(op)
             case ir.Apply(activation=activation):
@@ -84,9 +94,8 @@ class PassWriter:
             case ir.Combine():
                 self._combine(op)
             case ir.ReduceGroups():
-                sizes = {key: getattr(op, key) for key in ("groups", "hop", "size", "inner")}
-                sums = op.operation == "sum"
-                self._stepwise("reduce_groups", op, op.operation, sums=sums, sums_a_row=sums and op.inner == 1, **sizes)
+                kind = {"sums": op.operation == "sum", "argmax": op.operation == "argmax"}
+                self._stepwise("reduce_groups", op, op.operation, size=op.size, **kind)
             case ir.Normalize():
                 self._normalize(op)
             case ir.SoftmaxGroups():
@@ -139,6 +148,7 @@ class PassWriter:
             available = self._interface.count(op.clock)
             sources = [self._places[op.tokens or op.source].pointer(), available, self._start(op.taps, available)]
             values = op.taps._asdict() | {"fill": literal(op.taps.fill), "pitch": op.pitch, "hop": op.hop}
+            values |= {mode: op.taps.mode == mode for mode in get_args(PadMode)}
             values["table"] = op.tokens and source.pointer()
             sources = self._for_weights * bool(op.tokens) + sources
             self._add("taps", op, self._functions.name(op, "taps"), [*sources, self._first], **values)
@@ -174,15 +184,41 @@ class PassWriter:
         values = {
             "matrix": add_matrix(f"{name}_matrix", op.weights),
             "bias": self._weights.add_bias(f"{name}_bias", op.bias, outputs),
-            **{"inputs": inputs, "outputs": outputs, "columns": columns, "groups": op.groups, "hop": op.hop},
+            **{"inputs": inputs, "outputs": outputs, "columns": columns},
         }
-        if op.groups == 1:
+        if not op.windows:
             self._add(
                 "dots" if is_dots(op) else "product", op, name, [*self._for_weights, self._at(op.source)], **values
             )
         else:
-            self._session.reserve("sums", op.groups * columns)
+            together, runs = min(op.count, 4 * TILE), op.windows.runs()
+            self._session.reserve("windows", together * inputs)
+            self._session.reserve("sums", together * columns)
+            values |= {"windows": op.count, "together": together, "runs": indented([initialiser(runs)])}
             self._add("products", op, name, ["session", self._at(op.source)], **values)
+
+    def _channelwise(self, op: ir.Channelwise) -> None:
+        name, (starts, channels) = self._functions.name(op, op.operation), op.windows
+        weights = None if op.weights is None else self._weights.add(f"{name}_weights", op.weights)
+        values: dict[str, object] = {"windows": len(starts), "taps": starts.shape[1], "channels": channels}
+        first, include = ("0", "add_to") if op.operation == "sum" else ("-UNBOUNDED", "raise_to")
+        values |= {"first": first, "include": include}
+        sources = [*self._for_weights * bool(weights), self._at(op.source)]
+        self._add("channelwise", op, name, sources, weights=weights, starts=indented([initialiser(starts)]), **values)
+
+    def _attend(self, op: ir.Attend) -> None:
+        name, stored = self._functions.name(op, "attention"), {"keys": op.keys, "values": op.values, "mask": op.mask}
+        self._session.reserve("scores", self._interface.room(op.key_clock))
+        values = {
+            **{f"{key}_stride": part and self._places[part].stride for key, part in stored.items()},
+            **{"heads": op.heads, "size": op.keys.width // op.heads, "value_size": op.values.width // op.heads},
+            **{"masked": op.mask, "causal": op.causal},
+            "additive": None if op.additive is None else self._weights.add(f"{name}_weights", op.additive),
+        }
+        self._define(parts("operations.c")["attention"], op, name, **values)
+        pointers = [self._places[part].pointer() for part in (op.source, *stored.values(), op.target) if part]
+        counts = map(self._interface.count, (op.clock, op.key_clock))
+        self.each.append(f"{name}({', '.join(['session', *counts, *pointers])});")
 
     def _combine(self, op: ir.Combine) -> None:
         self._add(

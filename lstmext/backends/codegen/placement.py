@@ -114,7 +114,7 @@ class Placement:
         slots: dict[int, int] = {}
         for buffer, ops in makers.items():
             sources = {self._mirrored(op, one) for op in ops}
-            fills_panels = isinstance(ops[0], Product) and ops[0].groups == 1 and not is_dots(ops[0])
+            fills_panels = isinstance(ops[0], Product) and not ops[0].windows and not is_dots(ops[0])
             stride = round_up(buffer.width, PANEL) if fills_panels else buffer.width
             if len(sources) == 1 and (source := sources.pop()):
                 self._rows[buffer] = source

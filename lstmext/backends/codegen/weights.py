@@ -28,7 +28,7 @@ def padded(array: Array, grain: int) -> Array:
 def is_dots(op: Product) -> bool:
     """Return whether a product has too few outputs to be worth a panel, and so is taken as dot products."""
     outputs, inputs = op.weights.shape
-    return op.groups == 1 and outputs <= MOST_DOTS and inputs >= 4 * outputs
+    return not op.windows and outputs <= MOST_DOTS and inputs >= 4 * outputs
 
 
 class WeightArrays:

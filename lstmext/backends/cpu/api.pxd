@@ -44,7 +44,7 @@ cdef extern from "include/lstmext.h" nogil:
     ctypedef struct lstmext_taps:
         size_t size
         ptrdiff_t stride, dilation, offset
-        int anchor
+        int anchor, mode
         double fill
 
     ctypedef struct lstmext_cell_options:
@@ -54,9 +54,9 @@ cdef extern from "include/lstmext.h" nogil:
 
     ctypedef struct lstmext_op_spec:
         int primitive, operation
-        size_t stage, groups, hop, size, inner, clock, pitch, memory
-        c_bool for_state, logarithm, one_step
-        lstmext_part source, target, other
+        size_t stage, groups, hop, size, inner, index_count, clock, key_clock, pitch, memory
+        c_bool for_state, logarithm, argmax, one_step, causal
+        lstmext_part source, target, other, keys, values
         lstmext_part initial[2]
         lstmext_part final[2]
         lstmext_activation activation

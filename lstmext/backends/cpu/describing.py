@@ -12,7 +12,7 @@ from lstmext.ir import program as ops
 from lstmext.ir.clocks import Clock
 from lstmext.ir.program import Anchor, Part, Primitive, Program, Role, Taps
 from lstmext.ir.quantised import Quantised
-from lstmext.ir.stages import FUNCTIONS, IDENTITY, Activation, Cell, CellKind, Operation
+from lstmext.ir.stages import FUNCTIONS, IDENTITY, Activation, Cell, CellKind, Operation, PadMode
 from lstmext.ir.unreachable import assert_never
 
 Struct = dict[str, Any]
@@ -78,11 +78,11 @@ def _activation(activation: Activation) -> Struct:
 
 
 def _operation(name: str) -> int:
-    return get_args(Operation).index({"sum": "add", "max": "maximum"}.get(name, name))
+    return get_args(Operation).index({"sum": "add", "max": "maximum", "argmax": "maximum"}.get(name, name))
 
 
 def _taps(taps: Taps) -> Struct:
-    return taps._asdict() | {"anchor": get_args(Anchor).index(taps.anchor)}
+    return taps._asdict() | {"anchor": get_args(Anchor).index(taps.anchor), "mode": get_args(PadMode).index(taps.mode)}
 
 
 def _cell(cell: Cell) -> Struct:
@@ -97,11 +97,13 @@ def _cell(cell: Cell) -> Struct:
 _UNUSED: Struct = {
     **dict.fromkeys(("primitive", "stage", "for_state"), 0),
     **dict.fromkeys(("source", "target", "other"), _part()),
-    **dict.fromkeys(("groups", "hop", "size", "inner", "operation"), 0),
+    **dict.fromkeys(("groups", "size", "inner", "index_count", "operation"), 0),
     "activation": _activation(IDENTITY),
-    **dict.fromkeys(("logarithm", "epsilon"), 0),
+    **dict.fromkeys(("logarithm", "argmax", "epsilon"), 0),
     "taps": _taps(Taps()),
-    **dict.fromkeys(("clock", "pitch", "one_step", "step", "memory"), 0),
+    **dict.fromkeys(("clock", "pitch", "hop", "one_step", "step"), 0),
+    **dict.fromkeys(("keys", "values"), _part()),
+    **dict.fromkeys(("key_clock", "causal", "memory"), 0),
     **{name: [_part(), _part()] for name in ("initial", "final")},
     "cell": _cell(Cell(np.empty(0), np.empty(0), np.empty(0))),
 }
@@ -111,6 +113,7 @@ def _op(op: Primitive, for_state: bool, clocks: dict[Clock, int]) -> tuple[Struc
     common = {"primitive": get_args(Primitive).index(type(op)), "stage": op.stage, "for_state": for_state}
     own = _own_fields(op, clocks)
     arrays = {name: own.pop(name, None) for name in ARRAYS}
+    common["index_count"] = 0 if arrays["indices"] is None else arrays["indices"].size
     spec = _UNUSED | common | {"source": _part(op.source), "target": _part(op.target)} | own
     return spec, {name: None if array is None else _contiguous(array) for name, array in arrays.items()}
 
@@ -132,16 +135,26 @@ def _own_fields(op: Primitive, clocks: dict[Clock, int]) -> Struct:
             return {}
         case ops.Gather():
             return {"indices": op.indices}
+        case ops.LookUp():
+            return {"other": _part(op.table), "size": op.rows}
         case ops.Product():
-            sizes = {"groups": op.groups, "hop": op.hop, "size": op.weights.shape[1], "inner": len(op.weights)}
-            return {"weights": op.weights, "bias": op.bias, **sizes}
+            sizes = {"groups": op.count, "size": op.weights.shape[1], "inner": len(op.weights)}
+            return {"weights": op.weights, "bias": op.bias, "indices": op.windows and op.windows.runs(), **sizes}
+        case ops.Channelwise(windows=(starts, channels)):
+            sizes = {"groups": len(starts), "size": starts.shape[1], "inner": channels}
+            return {"operation": _operation(op.operation), "weights": op.weights, "indices": starts, **sizes}
+        case ops.Attend():
+            parts = {"keys": _part(op.keys), "values": _part(op.values), "other": _part(op.mask)}
+            sizes = {"groups": op.heads, "size": op.keys.width // op.heads, "inner": op.values.width // op.heads}
+            timing = {"clock": clocks[op.clock], "key_clock": clocks[op.key_clock], "causal": op.causal}
+            return {"weights": op.additive, **parts, **sizes, **timing}
         case ops.Apply():
             return {"activation": _activation(op.activation)}
         case ops.Combine():
             return {"other": _part(op.other), "operation": _operation(op.operation)}
         case ops.ReduceGroups():
-            sizes = {"groups": op.groups, "hop": op.hop, "size": op.size, "inner": op.inner}
-            return {"operation": _operation(op.operation), **sizes}
+            sizes = {"groups": op.target.width, "size": op.size}
+            return {"operation": _operation(op.operation), "argmax": op.operation == "argmax", **sizes}
         case ops.Normalize():
             sizes = {"size": len(op.weights), "groups": op.source.width // len(op.weights)}
             return {"weights": op.weights, "bias": op.bias, "epsilon": op.epsilon, **sizes}

@@ -126,7 +126,7 @@ cdef class Engine:
     cdef int type_number
     cdef Py_ssize_t input_count, output_count
     cdef int64_t tokens[MOST_PORTS]  # the size of each input's vocabulary
-    cdef bint has_own_start, has_plain_state, carries_memory, takes_plain_arrays
+    cdef bint has_own_start, has_plain_state, carries_memory, takes_plain_arrays, has_categories
     cdef double row_flops  # of one step
     cdef dict frames
     cdef list recent_frames
@@ -144,6 +144,7 @@ cdef class Engine:
         for number, given in enumerate(program.inputs):
             self.tokens[number] = given.tokens
         self.takes_plain_arrays = not any([given.tokens or given.inner for given in program.inputs])
+        self.has_categories = any([given.categories for given in program.inputs])
         self.has_own_start = signature.has_own_start
         self.carries_memory = program.carries_memory
         self.has_plain_state = not (program.carries_memory or signature.ends_sequences)
@@ -173,6 +174,8 @@ cdef class Engine:
         start_call(&call, xs, inputs, frame)
         if lengths is not None:
             lengths = self.read_lengths(xs, lengths, frame)
+        if self.has_categories:
+            self.signature.check_categories(inputs if type(inputs) is tuple else (inputs,), frame.layout, lengths)
 
         cdef tuple initial = ()
         if state is not None or self.has_own_start:
@@ -210,6 +213,8 @@ cdef class Engine:
         start_call(&call, xs, inputs, frame)
         if lengths is not None:
             lengths = self.read_lengths(xs, lengths, frame)
+        if self.has_categories:
+            self.signature.check_categories(inputs if type(inputs) is tuple else (inputs,), frame.layout, lengths)
         outputs = self.make_y(ys, frame, out, inputs, ())
         leave_state_in(&call, stream._state)
         call.y, call.h0, call.c0, call.memory0 = ys, call.h, call.c, call.memory

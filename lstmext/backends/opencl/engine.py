@@ -35,8 +35,9 @@ class DeviceSignature(Signature):
         return super().convert_input(number, value, timed)
 
     def input_for(self, queue: Queue, number: int, value: Any) -> Any:
-        """Convert an input. Tokens come to the host, as does an array that the kernels can't use where it lies."""
-        if on_device(value) and not self.program.inputs[number].tokens:
+        """Convert an input. Tokens and categories come to the host, as does an array that the kernels can't use."""
+        inlet = self.program.inputs[number]
+        if on_device(value) and not (inlet.tokens or inlet.categories):
             value = self.convert_input(number, value)
             if transfer.is_ready(value, queue, self.dtype):
                 return value
@@ -122,6 +123,7 @@ class OpenCLEngine:
         for number, inlet in enumerate(signature.program.inputs):
             if inlet.tokens:
                 self._check_tokens(number, x[number], layout.x[number], lengths[number] if lengths else None)
+        signature.check_categories(x, layout, lengths)
         start, memory = self._read_state(queue, state, layout), signature.memory_in(state, layout.rows)
         if memory is None and wants_memory and signature.program.carries_memory:
             memory = signature.default_memory(layout.rows)

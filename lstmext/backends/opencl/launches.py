@@ -15,7 +15,7 @@ from lstmext.backends.opencl.packing import pack_dense
 from lstmext.backends.opencl.plan import Task, is_move
 from lstmext.backends.opencl.programs import NUMBERS, in_type, specialise
 from lstmext.backends.opencl.recurrent import Directions
-from lstmext.backends.opencl.tuning import REDUCING_GROUP
+from lstmext.backends.opencl.tuning import REDUCING_GROUP, divide_up
 from lstmext.ir import program as ir
 from lstmext.ir.clocks import Clock
 from lstmext.ir.unreachable import assert_never
@@ -36,6 +36,14 @@ def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> 
             return partial(_read, op, clock, in_type(dtype, op.taps.fill))
         case ir.Gather():
             return _each_element("gather", clock, op.target, [op.source], device.constant(op.indices))
+        case ir.LookUp():
+            return _each_element("look_up", clock, op.target, [op.source, op.table], op.rows)
+        case ir.Channelwise(windows=(starts, channels)):
+            arrays = device.constant(starts), None if op.weights is None else device.constant(op.weights)
+            sizes = starts.shape[1], int(channels), int(op.operation == "sum")
+            return _each_element("channelwise", clock, op.target, [op.source], *arrays, *sizes)
+        case ir.Attend():
+            return _attend(device, dtype, op)
         case ir.Product():
             return _product(device, op, clock)
         case ir.Apply():
@@ -44,8 +52,8 @@ def make_launch(device: Device, dtype: np.dtype[Any], tasks: Sequence[Task]) -> 
         case ir.Combine():
             return _each_element("combine", clock, op.target, [op.source, op.other], NUMBERS[op.operation])
         case ir.ReduceGroups():
-            sizes = op.size, op.inner, op.hop, op.operation == "sum"
-            return _each_element("reduce_groups", clock, op.target, [op.source], sizes)
+            flags = int(op.operation == "sum"), int(op.operation == "argmax")
+            return _each_element("reduce_groups", clock, op.target, [op.source], *flags)
         case ir.Normalize():
             weights, epsilon = device.constant(np.stack([op.weights, op.bias])), in_type(dtype, op.epsilon)
             return _each_group(device, dtype, "standardize", clock, op, len(op.weights), weights, epsilon)
@@ -88,9 +96,25 @@ def _each_group(
 
 
 def _product(device: Device, op: ir.Product, clock: Clock) -> Launch:
-    dense = DeviceProduct(device, pack_dense(op.weights.T, op.bias), len(op.weights), op.groups, op.hop)
-    source, target = op.source.columns(0, op.weights.shape[1]), op.target.columns(0, len(op.weights))
-    return lambda call: dense(call, call.clocks.steps(clock), call.view(source), call.view(target))
+    dense = DeviceProduct(device, pack_dense(op.weights.T, op.bias), len(op.weights), op.windows)
+    target = op.target.columns(0, len(op.weights))
+    return lambda call: dense(call, call.clocks.steps(clock), call.view(op.source), call.view(target))
+
+
+def _attend(device: Device, dtype: np.dtype[Any], op: ir.Attend) -> Launch:
+    variant = device.fit(lambda limits: specialise("attention", dtype, min(limits.group, REDUCING_GROUP)))
+    additive = None if op.additive is None else device.constant(op.additive)
+
+    def launch(call: DeviceCall) -> None:
+        steps, clocks = call.clocks.steps(op.clock), call.clocks
+        groups = divide_up(steps * call.batch * op.heads, variant.group)
+        sizes = steps, call.batch, op.heads, clocks.steps(op.key_clock)
+        views = map(call.view, (op.target, op.source, op.keys, op.values, op.mask))
+        call.queue.launch(
+            variant, "attend", groups, sizes, *views, clocks.lengths(op.key_clock), additive, int(op.causal)
+        )
+
+    return launch
 
 
 def _read(op: ir.Read, clock: Clock, fill: np.floating[Any], call: DeviceCall) -> None:
@@ -107,6 +131,7 @@ def _read(op: ir.Read, clock: Clock, fill: np.floating[Any], call: DeviceCall) -
         (taps.stride, taps.dilation, taps.offset, NUMBERS[taps.anchor]),
         (clocks.steps(op.clock), taps.size, op.pitch, op.hop),
         fill,
+        NUMBERS[taps.mode],
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from lstmext.ir.program import Anchor
-from lstmext.ir.stages import FUNCTIONS, Activation, Operation
+from lstmext.ir.stages import FUNCTIONS, Activation, Operation, PadMode
 from lstmext.ir.stages.cell import CellKind
 
 MacroValue = bool | int | float | Activation
@@ -17,7 +17,7 @@ MacroValue = bool | int | float | Activation
 # The kernels see each of these words as a macro, in capitals.
 NUMBERS = {
     word: number
-    for words in (FUNCTIONS, get_args(Operation), get_args(Anchor), get_args(CellKind))
+    for words in (FUNCTIONS, get_args(Operation), get_args(Anchor), get_args(PadMode), get_args(CellKind))
     for number, word in enumerate(words)
 }
 

@@ -1,4 +1,4 @@
-"""Format version 3: version 2, what a model must know to refuse an x that it would misread, and its options."""
+"""Format version 3: version 2, more stages, what a model must know to refuse an x, and its options."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from lstmext.arrays import Array
 from lstmext.formats.bundle import version2
 from lstmext.formats.bundle.records import Record, Take, checked_spec, decode, encode
+from lstmext.ir import stages
 from lstmext.ir.spec import Spec
 from lstmext.options import Options, options_of
 
@@ -20,6 +21,12 @@ RECORDS = version2.RECORDS | {
         frame rate mono segments knobs gain""",
     ),
     "input": version2.RECORDS["input"].extended("channels_first"),
+    "convolution": version2.RECORDS["convolution"].extended("inner groups"),
+    "pooling": version2.RECORDS["pooling"].extended("inner"),
+    "pad": version2.RECORDS["pad"].extended("mode"),
+    "attention": Record(stages.Attention, "heads causal additive"),
+    "group_norm": Record(stages.GroupNorm, "groups epsilon"),
+    "argmax": Record(stages.ArgMax, "groups"),
 }
 
 

@@ -61,7 +61,7 @@ def first_width(stages: Sequence[Stage]) -> int | None:
             case Dense():
                 return stage.groups * stage.inputs
             case Convolution():
-                return int(stage.weights.shape[2]) * (stage.window.positions or 1)
+                return stage.channels * stage.positions
             case LayerNorm():
                 return stage.groups * len(stage.weights)
             case Scale() if (width := max(map(len, stage.parameters), default=1)) > 1:

@@ -54,7 +54,11 @@ class Roles:
 
     def possible_axes(self, name: str, width: int) -> list[InputAxes]:
         """List the axes that an input may have, the likeliest first. `width` stands in for an open last axis."""
-        tokens, declared = name in self.tokens, self._graph.inputs[name]
+        as_tokens = self._axes(name, width, tokens=True) if name in self.tokens else []
+        return as_tokens + self._axes(name, width, tokens=False)  # An embedding may read only some of its features.
+
+    def _axes(self, name: str, width: int, tokens: bool) -> list[InputAxes]:
+        declared = self._graph.inputs[name]
         shape = tuple([None] * (2 if tokens else self._rank(name)) if declared is None else declared)
         filled, rank = (*shape[:-1], shape[-1] or width) if shape else shape, len(shape)
         both = [InputAxes(shape if rank == 2 else filled, *axes, tokens) for axes in ((0, 1), (1, 0))] * (rank > 1)

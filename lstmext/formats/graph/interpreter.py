@@ -14,15 +14,17 @@ from lstmext.formats.graph.cells import loop_counters, loops, unrolled
 from lstmext.formats.graph.cells.decomposition import spelled_out
 from lstmext.formats.graph.inputs import Roles, beside
 from lstmext.formats.graph.model import Graph, GraphNode
+from lstmext.formats.trace import pairs
 from lstmext.formats.trace.layouts import InputAxes, search
 from lstmext.formats.trace.network import Dialect, Network, places_in
-from lstmext.formats.trace.ops import recurrent
+from lstmext.formats.trace.ops import elementwise, recurrent
 from lstmext.formats.trace.ops.deferred import LoopOp, OpResult, RecurrentOp, StageOp
 from lstmext.formats.trace.ops.stagewise import apply_stages
 from lstmext.formats.trace.tensors import (
     Opaque,
     Operand,
     Tensor,
+    constant,
     from_file,
     is_constant,
     is_data,
@@ -51,12 +53,12 @@ class Trace:
         layout: Mapping[str, InputAxes] = {},
         lengths: Mapping[str, str] = {},
         is_one_step: bool = False,
-        holds_length: bool = False,
+        dialect: Dialect = Dialect(),  # noqa: B008
     ) -> None:
         """The main input comes first in `layout`. `lengths` maps each input of lengths to its x."""
         self.layout, self.fit, self._is_one_step = layout, Fit.UNKNOWN, is_one_step
         rows = next((axes.rows for axes in layout.values()), 1)
-        self.network = Network(rows, Dialect(numbers_ends=graph.numbers_ends, holds_length=holds_length))
+        self.network = Network(rows, dialect._replace(numbers_ends=graph.numbers_ends))
         self.layers = recurrent.Layers(self.network)
         self._shows_time = False  # The axis that is taken for time is the first recurrent operator's time axis.
         self.states: set[int] = set()  # Unrolled cells turned out to start from these inputs.
@@ -70,6 +72,8 @@ class Trace:
         for name in filter(layout.__contains__, graph.inputs):
             self.values[name] = given = layout[name].tensor(self.network, name, name in graph.integers)
             (self.inputs[name],) = places_in(given.values)
+            if name in graph.booleans:
+                self.values[name] = elementwise.not_equal(given, constant(0))
         for name, x in lengths.items():
             if x in self.inputs and not layout[x].is_vector:
                 self._lengths(name, self.inputs[x])
@@ -78,7 +82,8 @@ class Trace:
             while self.network.picked > 1 and self._roll_up(graph):
                 pass
         self.failures = sum(isinstance(self.value(name), Opaque) for node in graph.nodes for name in node.outputs[:1])
-        self.is_complete = not any(isinstance(y := self.value(name), Opaque) and not y.given for name in graph.outputs)
+        outputs = list(map(self.value, graph.outputs))
+        self.is_complete = all(y.given if isinstance(y, Opaque) else not pairs.is_paired(y) for y in outputs)
         main = next(iter(layout.values()), None)
         could_be_rows = main and main.is_one_step and not main.tokens and (main.time is None or not self._shows_time)
         if self.is_complete and could_be_rows and not self.carries_state(graph):
@@ -229,14 +234,16 @@ def _value(values: Mapping[str, Operand], name: str) -> Operand:
 
 def best_trace(graph: Graph, first: GraphNode | None) -> Trace:
     """Trace for any length if that can be done, and else for just the length that the file fixes."""
-    trace = _best_layout(graph, first, holds_length=False)
-    if trace.is_complete or not any(node.kind == "shape" for node in graph.nodes):
-        return trace
-    held = _best_layout(graph, first, holds_length=True)
-    return held if held.is_complete and held.fit >= trace.fit else trace
+    trace = _best_layout(graph, first, Dialect())
+    dialects = [Dialect(holds_length=True)] * any(node.kind == "shape" for node in graph.nodes)
+    dialects += [Dialect(holds_length=True, flattens_pairs=True)] * trace.network.pairs_steps
+    for dialect in () if trace.is_complete else dialects:
+        if (held := _best_layout(graph, first, dialect)).is_complete and held.fit >= trace.fit:
+            return held
+    return trace
 
 
-def _best_layout(graph: Graph, first: GraphNode | None, holds_length: bool) -> Trace:
+def _best_layout(graph: Graph, first: GraphNode | None, dialect: Dialect) -> Trace:
     """Only a recurrent operator says which axis is which, so try layouts of the inputs until one suits the first.
 
     Each reading of the main input is tried with the others read alike, and then each other input's in turn.
@@ -252,7 +259,7 @@ def _best_layout(graph: Graph, first: GraphNode | None, holds_length: bool) -> T
     def alike(main: InputAxes) -> dict[str, InputAxes]:
         return {roles.main: main} | {name: x for name, choices in others.items() for x in beside(main, choices)[:1]}
 
-    attempt = partial(Trace, graph, lengths=roles.lengths, holds_length=holds_length)
+    attempt = partial(Trace, graph, lengths=roles.lengths, dialect=dialect)
     if not (layouts := list(map(alike, roles.possible_axes(roles.main, width)))):
         return Trace(graph)
     best = search(attempt, attempt(layouts[0]), layouts[1:])

@@ -54,6 +54,7 @@ class Graph:
     outputs: list[str] = field(default_factory=list)
     shapes: dict[str, list[int | None] | None] = field(default_factory=dict)  # Not every tensor declares one.
     integers: set[str] = field(default_factory=set)  # These inputs have an integer type.
+    booleans: set[str] = field(default_factory=set)
     scalars: dict[str, np.dtype[Any]] = field(default_factory=dict)  # `constants` may fix these inputs.
     variables: set[str] = field(default_factory=set)  # The file keeps these inputs for itself between calls.
     doubles: bool = False  # It computes in float64.

@@ -63,10 +63,12 @@ def read_selected(graph: Graph, trace: Trace, words: Mapping[str, Stage], select
 
 def _check_axes(operator: StageOp) -> None:
     """In a chain, a stage takes all of a step's features, and a window slides over time."""
+    if len(operator.along) > 1:
+        raise ModelError("it slides along several axes, so it runs only in the whole model")
     if not isinstance(x := operator.source, Tensor):
         return
     axes = list(map(x.axis, operator.axes))
-    if operator.along is not None and not x.is_time(operator.along):
+    if not all(map(x.is_time, operator.along)):
         raise ModelError("its window does not slide over time")
     if axes and (any(map(x.labels, axes)) or math.prod(x.values.shape[axis] for axis in axes) != x.values.size):
         raise ModelError("it works along an axis that does not hold a step's features")

@@ -34,7 +34,7 @@ def _direct(graph: Graph, makers: Mapping[str, int], node: GraphNode) -> GraphNo
             names += graph.nodes[place].inputs
     tokens, arithmetic = np.arange(len(table)), [graph.nodes[place] for place in sorted(places)]
     scalars = {name: array for name in names if (array := graph.constants.get(name)) is not None and array.size == 1}
-    for name in graph.inputs.keys() & names:
+    for name in [name for name in names if makers.get(name) not in places and name not in graph.constants]:
         indices = Trace(Graph(arithmetic, scalars | {name: tokens})).value(node.inputs[1])
         if isinstance(indices, Tensor) and np.array_equal(indices.values, tokens):
             return replace(node, inputs=[node.inputs[0], name])

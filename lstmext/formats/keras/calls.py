@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lstmext.errors import ModelError
 from lstmext.formats.keras.masks import KerasMask, KerasTensor, passes_a_given_mask
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.network import Network, places_in
-from lstmext.formats.trace.ops.elementwise import is_tokens
+from lstmext.formats.trace.numerics import unique
+from lstmext.formats.trace.ops.elementwise import cast, is_tokens
 from lstmext.formats.trace.tensors import Tensor
-from lstmext.ir.stages import Input
+from lstmext.ir.stages import ArgMax, Input
 
 
 class Retrace(Exception):
@@ -32,6 +35,7 @@ class Context:
     crossed: set[str] = field(default_factory=set)  # A cell or a window runs along another axis of these.
     measured: set[int] = field(default_factory=set)  # These nodes run, though maybe only their shape is used.
     transposed: list[str] = field(default_factory=list)  # These outputs have features before their steps.
+    has_images: bool = False  # A window slides over a tensor with several axes of positions.
     calls: int = 0
 
     def inputs_among(self, places: set[int]) -> set[str]:
@@ -45,13 +49,16 @@ class Context:
         return time_axis.with_time(x, axis)
 
     def as_tokens(self, x: Tensor) -> Tensor:
+        """Return x as an embedding's input. That is a whole input of tokens, or else some features of an input."""
         if is_tokens(x):
             return x
-        sources = self.inputs_among(x.network.builder.ancestors(places_in(x.values)))
-        if len(sources) != 1 or sources <= self.tokens:
-            raise ModelError("tokens must go straight from an input to an embedding")
-        self.tokens |= sources
-        raise Retrace
+        source = x.network.stage(places_in(x.values)[0])
+        is_whole = x.network.is_one_node(unique(x.values))
+        if isinstance(source, Input) and is_whole and (source.kind == "vector" or source.width == 1):
+            self.tokens.add(source.name)
+            raise Retrace
+        is_index = all(isinstance(x.network.stage(place), ArgMax) for place in places_in(x.values))
+        return cast(replace(x, is_integer=is_index), np.dtype(np.int64))
 
 
 class LayerCall(NamedTuple):
@@ -59,6 +66,7 @@ class LayerCall(NamedTuple):
     inputs: list[KerasTensor]  # Any initial states follow the first.
     given_mask: Tensor | None = None  # This is the `mask=` argument.
     wants_states: bool = True
+    options: Mapping[str, Any] = {}  # These are an attention layer's further arguments.
 
     @property
     def x(self) -> Tensor:

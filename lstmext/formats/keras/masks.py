@@ -14,9 +14,10 @@ import numpy as np
 from lstmext.errors import ModelError
 from lstmext.formats.keras.files.config import release
 from lstmext.formats.trace.broadcasting import aligned, as_data
+from lstmext.formats.trace.evaluation import is_flag
 from lstmext.formats.trace.network import places_in
 from lstmext.formats.trace.numerics import unique
-from lstmext.formats.trace.ops import logic, reduction
+from lstmext.formats.trace.ops import reduction
 from lstmext.formats.trace.ops.elementwise import combine, not_equal
 from lstmext.formats.trace.tensors import Tensor, constant
 from lstmext.ir.stages import Activation, Constant, Mask
@@ -80,7 +81,7 @@ def merged(masks: Sequence[KerasMask], version: str) -> KerasMask:
 
 
 def is_boolean(x: Tensor) -> bool:
-    return x.is_data and all(logic.is_flag(x.network, place) for place in places_in(x.values))
+    return x.is_data and all(is_flag(x.network.builder, place) for place in places_in(x.values))
 
 
 def truth(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from lstmext.formats.keras.calls import Context, Retrace
 from lstmext.formats.keras.files.config import Layer, Ref, input_shape, refs_in
 from lstmext.formats.keras.masks import KerasTensor
 from lstmext.formats.keras.walk import Walker
-from lstmext.formats.trace import time_axis
+from lstmext.formats.trace import pairs, time_axis
 from lstmext.formats.trace.layouts import InputAxes, InputLayout, search
 from lstmext.formats.trace.network import Dialect, Network, places_in
 from lstmext.formats.trace.sizes import Axis
@@ -77,8 +78,10 @@ def sequence_for(chain: list[Layer], walker: Walker) -> list[int | None]:
 def spec_of(inputs: Mapping[str, ModelInput], body: Body) -> Spec:
     """Time is an input's second axis, unless the cells and windows that read it all run along its last or its first."""
     limits.check("the number of inputs", len(inputs), 4 * limits.MOST_PORTS)  # Some of them may be states.
-    usual = _Attempt(inputs, body, {})
-    best = search(lambda layout: _Attempt(inputs, body, layout), usual, _other_layouts(inputs, usual.context.crossed))
+    best = _best(inputs, body, Dialect(is_exported=False))
+    if isinstance(best.result, ModelError) and best.context.network.pairs_steps:
+        flat = _best(inputs, body, Dialect(is_exported=False, flattens_pairs=True))
+        best = best if isinstance(flat.result, ModelError) else flat
     if isinstance(best.result, ModelError):
         raise best.result
     if not any(one.channels_first for one in best.result.inputs):
@@ -87,23 +90,34 @@ def spec_of(inputs: Mapping[str, ModelInput], body: Body) -> Spec:
     return best.result
 
 
-def _other_layouts(inputs: Mapping[str, ModelInput], crossed: set[str]) -> Iterator[InputLayout]:
+def _best(inputs: Mapping[str, ModelInput], body: Body, dialect: Dialect) -> _Attempt:
+    attempt = partial(_Attempt, inputs, body, dialect)
+    usual = attempt({})
+    return search(attempt, usual, _other_layouts(inputs, usual.context))
+
+
+def _other_layouts(inputs: Mapping[str, ModelInput], usual: Context) -> Iterator[InputLayout]:
     if shapes := {name: tuple(one.shape) for name, one in inputs.items() if len(one.shape) == 3}:
-        yield {name: InputAxes(shapes[name], time=2, batch=0) for name in crossed & shapes.keys() or shapes}
+        yield {name: InputAxes(shapes[name], time=2, batch=0) for name in usual.crossed & shapes.keys() or shapes}
         yield {name: InputAxes(shape, time=0, batch=1) for name, shape in shapes.items()}
+    for name, (shape, _) in inputs.items():
+        if len(shape) > 3 and (usual.has_images or None in shape[2:]):
+            yield from ({name: InputAxes(tuple(shape), time, batch=0)} for time in range(2, len(shape)))
 
 
 class _Attempt:
     """A trace in which some inputs have an unusual layout."""
 
-    def __init__(self, inputs: Mapping[str, ModelInput], body: Body, unusual: InputLayout) -> None:
+    def __init__(self, inputs: Mapping[str, ModelInput], body: Body, dialect: Dialect, unusual: InputLayout) -> None:
+        self._dialect = dialect
         self.result: Spec | ModelError
         try:
             self.result = self._trace(inputs, body, unusual)
         except ModelError as error:
             self.result = error
         fits = isinstance(self.result, Spec) and unusual.keys() <= self.context.followed - self.context.crossed
-        self.is_certain = fits and bool(unusual or not self.context.crossed)
+        is_doubtful = self.context.crossed or (self.context.has_images and self.context.network.unflattened)
+        self.is_certain = fits and bool(unusual or not is_doubtful)
         self.score = (fits, self.is_certain)
 
     def _trace(self, inputs: Mapping[str, ModelInput], body: Body, unusual: InputLayout) -> Spec:
@@ -111,7 +125,7 @@ class _Attempt:
         while True:  # Each round that ends early has added an input to one of those sets.
             layout = {name: unusual.get(name) or _usual_axes(one.shape) for name, one in inputs.items()}
             rows = next((axes.rows for axes in layout.values() if axes.rows), None)
-            self.context = context = Context(Network(None, Dialect(is_exported=False)), rows, tokens, data)
+            self.context = context = Context(Network(None, self._dialect), rows, tokens, data)
             xs = {name: _tensor(context, name, axes) for name, axes in layout.items()}
             given = [KerasTensor(masks.truth(x) if inputs[name].is_boolean else x) for name, x in xs.items()]
             with suppress(Retrace), np.errstate(all="ignore"):
@@ -129,8 +143,6 @@ def _tensor(context: Context, name: str, axes: InputAxes) -> Tensor:
     with located(f"the input {name!r}"):
         if not all(axes.features):
             raise ModelError(f"its shape is {axes.shape}, but only the rows and the steps may vary in number")
-        if axes.tokens and math.prod(axes.features) > 1:
-            raise ModelError("several tokens in each step are not supported")
         return axes.tensor(context.network, name)
 
 
@@ -163,6 +175,6 @@ def _output(y: Tensor) -> int:
         raise ModelError("it mixes steps or rows with features")
     if y.ndim == 2 and y.time and not y.time.open:
         y = time_axis.flattened(y)
-    elif y.ndim > 2 and not y.time:
+    elif y.ndim > 2 and not (y.time or pairs.is_paired(y)):
         y = time_axis.with_time(y, int(batch == 0))
     return time_axis.output_node(y)

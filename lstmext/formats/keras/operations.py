@@ -51,7 +51,7 @@ _PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "transpose_a": (bool, "adj_x"),
     "transpose_b": (bool, "adj_y"),
     "key": (lambda value: value, "slice_spec"),
-    "dtype": (str, "DstT"),
+    "dtype": (str, "DstT output_type"),
     "equation": (str, "subscripts"),
 }
 _ALIASES = {alias: name for name, (_, aliases) in _PARAMETERS.items() for alias in aliases.split()}
@@ -65,6 +65,12 @@ def _all_or(x: Tensor, axis: Axes) -> Sequence[int]:
 
 def _reducing(function: Callable[[Tensor, Sequence[int], bool], Tensor]) -> Callable[..., Tensor]:
     return lambda x, axis=None, keepdims=False: function(x, _all_or(x, axis), keepdims)
+
+
+def _arg_extreme(largest: bool, x: Tensor, axis: Axes = None, keepdims: bool = False, dtype: str = "") -> Tensor:
+    if axis is None:
+        raise ModelError("it needs an axis")
+    return reduction.arg_extreme(x, integer(axis), keepdims, largest)
 
 
 def _norm(x: Tensor, order: float = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -193,6 +199,8 @@ _BY_NAMES: dict[str, Callable[..., OpResult]] = {
     "logsumexp reducelogsumexp": _reducing(reduction.log_sum_exp),
     "any reduceany": _reducing(partial(masks.reduced, "max")),
     "all reduceall": _reducing(partial(masks.reduced, "min")),
+    "argmax": partial(_arg_extreme, True),
+    "argmin": partial(_arg_extreme, False),
     "norm": _norm,
     "logicalnot": lambda x: elementwise.logical_not(masks.truth(x)),
     "logicaland": masks.both,

@@ -15,6 +15,7 @@ from lstmext.formats.keras import layers, masks, operations
 from lstmext.formats.keras.arguments import operand
 from lstmext.formats.keras.calls import Context, LayerCall
 from lstmext.formats.keras.files.config import RECURRENT, Layer, Ref, SavedCall, leaves, refs_in, substituted
+from lstmext.formats.keras.layers import attention
 from lstmext.formats.keras.layers.settings import Settings, Unsupported, unsupported
 from lstmext.formats.keras.masks import Doubt, KerasTensor
 from lstmext.formats.trace import time_axis
@@ -99,6 +100,8 @@ class Walker:
             _count_call(context)
             given = [x for x in leaves(saved) if isinstance(x, KerasTensor)]
             return [_tidied(y, given) for y in operations.apply(context, layer, saved)]
+        if layer.kind in attention.MASKS:
+            return self.forward(layer, _attention_call(context, layer, saved))
         inputs, given_masks = ([_keras_tensor(each) for each in part] for part in _arguments(layer, saved))
         xs, given_tensors = [x for x in inputs if x], [mask and mask.tensor for mask in given_masks]
         if not xs:
@@ -174,13 +177,28 @@ def _arguments(layer: Layer, call: SavedCall) -> tuple[list[Any], list[Any]]:
     options = dict(zip(order, call.args, strict=False)) | call.options
     inputs, states = leaves(options.pop("inputs", options.pop("sequences", None))), options.pop("initial_state", None)
     given_masks = leaves(options.pop("mask", None))
+    _check_unset(options, call, order)
+    return inputs + (leaves(states) if len(inputs) == 1 else []), given_masks or [None]
+
+
+def _attention_call(context: Context, layer: Layer, call: SavedCall) -> LayerCall:
+    names = ["query", "value", "key"] if layer.kind == "MultiHeadAttention" else ["inputs"]
+    order = names + ["mask"] * (names == ["inputs"])
+    options = dict(zip(order, call.args, strict=False)) | call.options
+    inputs = list(map(_keras_tensor, leaves([options.pop(name, None) for name in names])))
+    own = {name: list(map(_keras_tensor, leaves(options.pop(name, None)))) for name in attention.MASKS[layer.kind]}
+    own |= {name: options.pop(name, None) for name in attention.FLAGS}
+    _check_unset(options, call, order)
+    return LayerCall(context, [x for x in inputs if x], options=own)
+
+
+def _check_unset(options: dict[str, Any], call: SavedCall, order: list[str]) -> None:
     if unknown := [
         key for key, value in options.items() if any(each is not None and each is not False for each in leaves(value))
     ]:
         raise ModelError(f"it is called with {listed(unknown)}, which is not supported")
     if len(call.args) > len(order):
         raise ModelError(f"it is called with {len(call.args)} arguments, which is not supported")
-    return inputs + (leaves(states) if len(inputs) == 1 else []), given_masks or [None]
 
 
 def _keras_tensor(value: Any) -> KerasTensor | None:

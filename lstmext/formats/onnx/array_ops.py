@@ -16,8 +16,9 @@ from lstmext.formats.onnx.protos import array_of, dtype_of
 from lstmext.formats.trace.ops import array, deferred, elementwise, reduction
 from lstmext.formats.trace.ops.deferred import OpResult
 from lstmext.formats.trace.tensors import Operand, Tensor, constant, from_file, holds_size_of, known, shape_of
+from lstmext.ir.stages import PadMode
 
-_PAD_MODES: dict[bytes, array.PadMode] = {
+_PAD_MODES: dict[bytes, PadMode] = {
     b"constant": "constant",
     b"reflect": "reflect",
     b"edge": "edge",

@@ -14,10 +14,12 @@ from lstmext.formats.graph.branches import inline_if
 from lstmext.formats.graph.model import Graph, GraphNode, NodeKind, checked_call
 from lstmext.formats.onnx import recurrent_weights
 from lstmext.formats.onnx.array_ops import ARRAY_OPS, CONSTANT_OPS
+from lstmext.formats.onnx.attention import attention
 from lstmext.formats.onnx.contrib_ops import CONTRIB_OPS
 from lstmext.formats.onnx.control_flow import LOOPS, SEQUENCES, unchanged
 from lstmext.formats.onnx.dequantisation import rewritten
 from lstmext.formats.onnx.external import load_external_data
+from lstmext.formats.onnx.group_norm import keep_time_apart
 from lstmext.formats.onnx.math_ops import MATH_OPS
 from lstmext.formats.onnx.packed_sequences import leave_rows_in_place
 from lstmext.formats.onnx.protos import GraphProto, ModelProto, NodeProto, array_of, dtype_of, value_of
@@ -26,7 +28,8 @@ from lstmext.formats.onnx.quantised_ops import QUANTISED
 from lstmext.formats.trace.ops.deferred import OpResult
 from lstmext.formats.trace.tensors import Operand
 
-_OPERATORS = ARRAY_OPS | CONSTANT_OPS | MATH_OPS | SEQUENCES | CONTRIB_OPS | QUANTISED | {"QuantizeLinear": quantise}
+_OPERATORS = ARRAY_OPS | CONSTANT_OPS | MATH_OPS | SEQUENCES | CONTRIB_OPS | QUANTISED
+_OPERATORS |= {"QuantizeLinear": quantise, "Attention": attention}
 # These attributes matter only in training, for types that are refused, or for outputs that are not made.
 _IGNORED = {"momentum", "ratio", "round_mode", "saturate", "seed", "spatial", "stash_type", "storage_order"}
 _QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
@@ -60,6 +63,7 @@ def graph_of(path: Path) -> Graph:
     given = {value.name: value.type.tensor_type for value in model.graph.input if value.name in graph.inputs}
     types = {name: dtype_of(one.elem_type) for name, one in given.items() if one.elem_type}
     graph.integers = {name for name, dtype in types.items() if dtype.kind in "iu"}
+    graph.booleans = {name for name, dtype in types.items() if dtype.kind == "b"}
     graph.scalars = {
         name: types[name] for name in types if given[name].HasField("shape") and graph.inputs[name] in (None, [1])
     }
@@ -112,6 +116,7 @@ def _graph(proto: GraphProto, opset: int) -> Graph:
             graph.nodes.append(_loop(node, inner["body"]) if node.op_type in LOOPS else _node(node, opset, shapes))
     graph.sort()
     join_pairs(graph)
+    keep_time_apart(graph)
     leave_rows_in_place(graph, {name: node for node in proto.node for name in node.output})
     return graph
 

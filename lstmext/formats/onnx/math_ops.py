@@ -142,6 +142,10 @@ def _reduction(
     return function(x, axes or range(0 if noop_with_empty_axes else known(x).ndim), bool(keepdims))
 
 
+def _arg_extreme(largest: bool, x: Operand, /, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    return reduction.arg_extreme(x, axis, bool(keepdims), largest, bool(select_last_index))
+
+
 def _windows(
     kernel_shape: Sequence[int],
     auto_pad: bytes = b"NOTSET",
@@ -220,11 +224,14 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
     **operators.named_in("onnx"),
     **{f"Reduce{name}": partial(_reduction, function) for name, function in _REDUCTIONS.items()},
     "Add": lambda a, b, /: arithmetic("add", a, b),
+    "ArgMax": partial(_arg_extreme, True),
+    "ArgMin": partial(_arg_extreme, False),
     "AveragePool": partial(_pool, "mean"),
     "BatchNormalization": _batch_norm,
     "Celu": celu,
     "Clip": _clip,
     "Conv": _conv,
+    "CumSum": lambda x, axis, /: array.cumulative_sum(x, axis.one_int()),
     "Div": lambda a, b, /: arithmetic("divide", a, b),
     "Einsum": lambda *operands, equation: matmul.einsum(equation.decode(), operands),
     "GatherElements": lambda x, indices, /, axis=0: logic.gather_last_step(x, indices, axis),
@@ -254,4 +261,5 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
     "Sub": lambda a, b, /: arithmetic("subtract", a, b),
     "Sum": partial(_variadic, "add"),
     "Swish": lambda x, /, alpha=1.0: elementwise.swish(x, alpha),
+    "Trilu": lambda x, k=None, /, upper=1: logic.triangle(x, k.scalar("its diagonal") if k else 0, bool(upper)),
 }

@@ -152,6 +152,8 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
     **{name.upper(): partial(_stage, activation) for name, activation in arm.ACTIVATIONS.items()},
     "ADD": partial(_arithmetic, "add"),
     "ADD_N": lambda _, *parts: reduce(partial(combine, "add"), parts),
+    "ARG_MAX": lambda _, x, axis: reduction.arg_extreme(x, axis.one_int(), keep=False),
+    "ARG_MIN": lambda _, x, axis: reduction.arg_extreme(x, axis.one_int(), keep=False, largest=False),
     "AVERAGE_POOL_2D": partial(_pool, "mean"),
     "BATCH_MATMUL": _batch_matmul,
     "CONV_2D": partial(_conv, False),

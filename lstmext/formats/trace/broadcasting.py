@@ -10,7 +10,7 @@ from operator import itemgetter
 import numpy as np
 
 from lstmext.errors import ModelError
-from lstmext.formats.trace import time_axis
+from lstmext.formats.trace import pairs, time_axis
 from lstmext.formats.trace.network import Network
 from lstmext.formats.trace.sizes import GROWS, OPEN_BATCH, Axis, Span, check_size
 from lstmext.formats.trace.tensors import Spans, Tensor, broadcast_shape, constant, distinct, is_uniform
@@ -24,7 +24,7 @@ def aligned(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
     """Give each operand the spans of all, so that their values broadcast. They may differ along the axis `apart`."""
     network, rank = next(x.network for x in parts if x.is_data), max(x.ndim for x in parts)
     parts = [(as_data(x, network) if x.from_sizes else x).with_rank(rank) for x in parts]
-    parts = lined_up(parts, apart)
+    parts = pairs.paired(lined_up(parts, apart), network)
     spans = _without_doubles([() if axis == apart else _common_spans(parts, axis) for axis in range(rank)])
     parts = [_fitted(x, spans, network) for x in parts]
     if len({x.reversed for x in parts if x.is_data}) > 1:
@@ -40,6 +40,8 @@ def lined_up(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
     The stand-in for an open length can't show whether two sequences will be equally long, so each call checks that.
     An exported graph gets no such trust, since its time axis is only our guess.
     """
+    if any(map(pairs.is_paired, parts)):
+        return list(parts)
     timed = [x for x in parts if x.time and not x.network.dialect.is_exported]
     if len({x.time_axis for x in timed if x.time and x.time.size == 1}) > 1:
         timed[0].network.needs_own_length = True  # With more steps, each would be paired with every other.
@@ -93,11 +95,9 @@ def _common_spans(parts: Sequence[Tensor], axis: int) -> tuple[Span, ...]:
 
 def _without_doubles(spans: Sequence[tuple[Span, ...]]) -> Spans:
     labels = [span.label for held in spans for span in held if span.size != 1]
-    if labels.count(Axis.TIME) > 1:
-        raise ModelError("it pairs every step with every other, as self-attention does")
     if len(set(labels)) < len(labels):
-        raise ModelError("it pairs every row with every other")
-    kept = []
+        raise ModelError("it pairs every row of the batch with every other, but each row must stand alone")
+    kept, labels = [], labels + [Axis.TIME] * (Axis.KEY in labels)
     for held in spans:
         kept.append(tuple(span for span in held if span.size != 1 or span.label not in labels))
         labels += [span.label for span in held]

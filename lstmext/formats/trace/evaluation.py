@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from lstmext.arrays import Array
+from lstmext.formats.trace.numerics import among
+from lstmext.ir import stages
+from lstmext.ir.building import Builder
 from lstmext.ir.stages import Activation, Constant, Dense, Join, LayerNorm, Reduce, Scale, Select, Stage
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -19,7 +22,7 @@ def _sigmoid(x: Array) -> Any:
 
 
 FUNCTIONS: dict[str, Callable[[Array], Any]] = {
-    **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "square", "tanh")},
+    **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "square", "tanh", "trunc")},
     "erf": _erf,
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
@@ -41,6 +44,16 @@ _PARAMETRISED: dict[str, Callable[[Array, float, float], Any]] = {
     "scaled_tanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
     "thresholded_relu": lambda x, alpha, _: np.where(x > alpha, x, 0),
 }
+Moves = (
+    stages.Select
+    | stages.Concatenate
+    | stages.Reverse
+    | stages.Crop
+    | stages.Step
+    | stages.Flatten
+    | stages.Unflatten
+    | stages.Repeat
+)
 EVALUATED = Activation | Constant | Dense | Join | LayerNorm | Reduce | Scale | Select
 
 
@@ -75,3 +88,28 @@ def evaluate(stage: Stage, reads: Sequence[Array]) -> Any:
         case Select():
             return reads[0][:, stage.indices]
     raise TypeError(stage)
+
+
+def is_flag(builder: Builder, place: int) -> bool:
+    """Return whether a node can give only 0 and 1, going by the stages that lead to it."""
+    seen, waiting = set(), [place]
+    while waiting:
+        stage, reads = builder.nodes[place := waiting.pop()]
+        if place not in seen and not _gives_flags(stage):
+            if not _keeps_flags(stage):
+                return False
+            waiting += reads[:1] if isinstance(stage, stages.Repeat) else reads
+        seen.add(place)
+    return True
+
+
+def _gives_flags(stage: Stage) -> bool:
+    return isinstance(stage, stages.AnyMask) or (isinstance(stage, stages.Activation) and stage.function == "differs")
+
+
+def _keeps_flags(stage: Stage) -> bool:
+    if isinstance(stage, stages.Scale | stages.Constant):
+        return bool(among(evaluate(stage, [np.array([[0], [1]])]), (0, 1)).all())
+    if isinstance(stage, stages.Join | stages.Reduce | stages.Total):
+        return stage.operation in ("multiply", "minimum", "maximum", "max", "where")
+    return isinstance(stage, Moves)

@@ -11,6 +11,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.trace import symbolic
+from lstmext.formats.trace.evaluation import Moves
 from lstmext.formats.trace.fuse import idioms
 from lstmext.formats.trace.numerics import unique
 from lstmext.formats.trace.sizes import NOT_FOLLOWED, OPEN_BATCH, OPEN_STEPS, Axis, Size, Span
@@ -22,6 +23,7 @@ from lstmext.ir.stages import Stage
 
 NODE_STRIDE = 1 << 32  # An id is a node's place times this, plus a column.
 STEP_NUMBERS = -NODE_STRIDE  # Plus n, this is the id of the sequence n, n + 1, n + 2..., which no stage gives.
+TRUNC = stages.Activation("trunc")
 
 
 def places_in(ids: Array) -> list[int]:
@@ -48,6 +50,7 @@ class Dialect(NamedTuple):
     is_exported: bool = True  # An exporter ran the model on an example, and may have folded its sizes into the graph.
     numbers_ends: bool = False  # It also writes the end of a fixed axis as a number, where the model had no bound.
     holds_length: bool = False  # The trace takes the length that the file fixes for a plain number.
+    flattens_pairs: bool = False  # Where steps are paired, those of one axis become features.
 
 
 class Network:
@@ -59,6 +62,8 @@ class Network:
         self.lengths: dict[int, str] = {}  # These nodes stand for the file's named inputs of lengths.
         self.unflattened = 0  # Features had to be taken for steps this often.
         self.picked = 0  # A single step was taken this often.
+        self.pairs_steps = False  # Some tensor pairs every step with every other.
+        self.pairs: dict[int, object] = {}  # These nodes are the leaves of such tensors; see `pairs`.
         self.iteration: Iteration | None = None
         self._steps: dict[int, int | None] = {}  # The file may fix the length of each input that is a sequence.
         self._along: dict[Formula, int] = {}  # This has one sequence of each length.
@@ -92,6 +97,12 @@ class Network:
     def is_one_node(self, ids: Array) -> bool:
         """Return whether these are all of one node's features, in order."""
         return np.array_equal(ids, self.ids(int(ids[0] // NODE_STRIDE)))
+
+    def is_copied(self, ids: Array) -> bool:
+        """Return whether these features are just as the inputs give them, or cast to integers, with no rounding."""
+        if not ids.size or ids.min() < 0 or self.pairs.keys() & (found := self.builder.ancestors(places_in(ids))):
+            return False
+        return all(isinstance(one, stages.Input | Moves) or one == TRUNC for one in map(self.stage, found))
 
     def add_input(self, stage: stages.Input, steps: int | None) -> int:
         place = self.builder.add(stage)
@@ -243,7 +254,7 @@ class Network:
             if time.size == 1 if time else self.takes_one_step and self._grows(place):
                 return place
             stage, reads = self.builder.nodes[place]
-            if isinstance(stage, stages.Pool) and stage.window.size == self.span(reads[0]).size:
+            if isinstance(stage, stages.Pool) and not stage.inner and stage.window.size == self.span(reads[0]).size:
                 window = stage.window  # Exporters write a global pooling as a window over every step.
                 if not (window.positions or window.is_same or window.before or window.after):
                     return self.add(stages.Total(stage.operation), reads[0])

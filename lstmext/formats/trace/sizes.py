@@ -27,11 +27,13 @@ NOT_FOLLOWED = "it depends on the input's shape in a way that can't be followed;
 
 
 class Axis(str, Enum):
-    """What an axis counts, if not features. The last two exist only inside TensorFlow's dilated convolution."""
+    """What an axis counts, if not features."""
 
     TIME = "time"
     BATCH = "batch"
-    PHASE = "phase"
+    QUERY = "query"  # This and the next are the two axes of a tensor that pairs every step with every other.
+    KEY = "key"
+    PHASE = "phase"  # This and the next exist only inside TensorFlow's dilated convolution.
     PHASED_TIME = "phases of time"
 
     def __str__(self) -> str:
@@ -69,6 +71,20 @@ def size_of(value: int, origin: Origin | None) -> int:
 
 def term_of(size: int) -> Term:
     return size.origin if isinstance(size, Size) else size
+
+
+def not_attention(reason: str) -> ModelError:
+    return ModelError(
+        f"it pairs every step with every other, and {reason}. Except as attention, that needs a file with a fixed "
+        "number of steps"
+    )
+
+
+def across(labels: Sequence[Axis]) -> ModelError:
+    """Return the error for an operator that can't work along an axis with these labels."""
+    if Axis.QUERY in labels or Axis.KEY in labels:
+        return not_attention("then works across those steps")
+    return ModelError(f"it works across the {' and '.join(labels)} axis, but each row must stand alone")
 
 
 def check_size(shape: Sequence[int], stretched: bool = False) -> None:

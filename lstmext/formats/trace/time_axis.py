@@ -14,7 +14,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.trace import symbolic
 from lstmext.formats.trace.fuse.reroll import Reroller
 from lstmext.formats.trace.network import STEP_NUMBERS, Iteration, Network, places_in
-from lstmext.formats.trace.sizes import NOT_FOLLOWED, Axis, Size, Span
+from lstmext.formats.trace.sizes import NOT_FOLLOWED, Axis, Size, Span, across, not_attention
 from lstmext.formats.trace.symbolic import TO_THE_END, Origin
 from lstmext.formats.trace.tensors import Tensor, constant, is_uniform
 from lstmext.ir.stages import Crop, Flatten, Pool, Repeat, Reverse, Stage, Step, Unflatten, Window
@@ -45,7 +45,7 @@ def as_features(x: Tensor, axis: int) -> Tensor:
     if not x.labels(axis):
         return replace(x, spans=x.spans_with(axis)) if x.spans[axis] and not x.is_time(axis) else x
     if x.labels(axis) != [Axis.TIME]:
-        raise ModelError(f"it works across the {' and '.join(x.labels(axis))} axis, but each row must stand alone")
+        raise across(x.labels(axis))
     if (time := x.spans[axis][0]).open or not x.is_time(axis):
         raise ModelError("it takes the steps for features, which needs a file with a fixed number of steps")
     ids = x.network.ids(x.network.add(Flatten(time.size), forwards(x).sequence()))
@@ -83,6 +83,8 @@ def with_time(x: Tensor, axis: int) -> Tensor:
 def output_node(y: Tensor) -> int:
     """Return the node that gives a model's output, with all of a step's features side by side."""
     for axis in range(y.ndim):
+        if Axis.KEY in y.labels(axis):
+            raise not_attention("gives a number for each pair")
         if y.labels(axis) and (y.values.shape[axis] > 1 or Axis.PHASE in y.labels(axis)):
             raise ModelError("it mixes steps or rows with features")
     return forwards(y).sequence() if y.time else y.node()

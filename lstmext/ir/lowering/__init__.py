@@ -75,7 +75,8 @@ def _inlet(spec: Spec, timing: Timing, place: int) -> Inlet:
     given = spec.inputs[place]
     port = Port(given.name, given.kind, given.width, None if given.kind == "vector" else given.steps)
     tokens = min(map(len, spec.tables[place]), default=0)
-    return Inlet(port, given.inner, tokens, timing.fewest_steps(place), given.channels_first)
+    categories = tuple(spec.categories[place].items())
+    return Inlet(port, given.inner, tokens, timing.fewest_steps(place), given.channels_first, categories)
 
 
 def _outlet(spec: Spec, timing: Timing, name: str, place: int) -> Outlet:

@@ -10,7 +10,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE
 from lstmext.ir.lowering.scheduling import Features, Schedule, side_by_side
-from lstmext.ir.program import Apply, Combine, Gather, Part, Primitive, Product, ReduceGroups
+from lstmext.ir.program import Apply, Channelwise, Combine, Gather, Part, Primitive, Product, ReduceGroups, Windows
 from lstmext.ir.stages import IDENTITY, Activation, Operation, Reduction
 
 MOST_PIECES = 8  # past this, one copy or gather costs less than a read for each
@@ -36,21 +36,38 @@ def combine(schedule: Schedule, operation: Operation, a: Features, b: Features) 
     return y
 
 
-def multiply(schedule: Schedule, x: Features, weights: Array, bias: Array | None, groups: int, hop: int) -> Features:
-    product = partial(Product, weights=weights.reshape(len(weights), -1), bias=bias, groups=groups, hop=hop)
-    return each_step(schedule, x, groups * len(weights), product)
+def multiply(schedule: Schedule, x: Features, weights: Array, bias: Array | None, windows: Windows) -> Features:
+    product = partial(Product, weights=weights.reshape(len(weights), -1), bias=bias)
+    if len(runs := windows.runs()) == 1 and runs[0, 0] >= 0:
+        return each_step(schedule, x.columns(*runs[0].tolist()), len(weights), product)
+    return each_step(schedule, x, len(windows.starts) * len(weights), partial(product, windows=windows))
 
 
-def reduce_groups(
-    schedule: Schedule, x: Features, reduction: Reduction, size: int, inner: int, groups: int, hop: int
+def channelwise(
+    schedule: Schedule, x: Features, reduction: Reduction, windows: Windows, weights: Array | None = None
 ) -> Features:
-    """Emit a ReduceGroups, unless it would change nothing. A mean gives the sum, for the caller to divide."""
-    if size == 1 and x.width == groups * inner and (groups == 1 or hop == inner):
+    """A mean gives the sum, for the caller to divide."""
+    if weights is None and windows.starts.shape[1] == 1 and windows.starts.min() >= 0:
+        return select(schedule, x, (windows.starts + np.arange(windows.channels)).ravel())
+    op = partial(Channelwise, operation="max" if reduction == "max" else "sum", windows=windows, weights=weights)
+    return each_step(schedule, x, len(windows.starts) * windows.channels, op)
+
+
+def reduce(schedule: Schedule, x: Features, reduction: Reduction, size: int, inner: int = 1) -> Features:
+    """Take a step as (any number, size, inner), and reduce the middle axis."""
+    if size == 1:
         return x
-    op = partial(
-        ReduceGroups, operation="max" if reduction == "max" else "sum", size=size, inner=inner, groups=groups, hop=hop
-    )
-    return each_step(schedule, x, groups * inner, op)
+    if inner > 1:
+        result = channelwise(schedule, x, reduction, in_turn(x.width, inner, size))
+    else:
+        op = partial(ReduceGroups, operation="max" if reduction == "max" else "sum", size=size)
+        result = each_step(schedule, x, x.width // size, op)
+    return combine(schedule, "divide", result, schedule.constant([size])) if reduction == "mean" else result
+
+
+def in_turn(width: int, channels: int, taps: int = 1) -> Windows:
+    """Return the windows that cover a step from end to end."""
+    return Windows(np.arange(0, width, channels).reshape(-1, taps), channels)
 
 
 def select(schedule: Schedule, x: Features, indices: Array) -> Features:

@@ -42,11 +42,11 @@ def with_scalings_folded(spec: Spec, forwards: bool = True) -> list[Stage]:
 
 
 def _parts(scaling: Scale, width: int) -> tuple[Array, Array, Array] | None:
-    """Return the scale, shift and centre in float64, or None if one has neither 1 nor `width` values."""
+    """Return the scale, shift and centre in float64, or None unless each repeats within `width` values."""
     given = ((scaling.scale, 1), (scaling.shift, 0), (scaling.centre, 0))
-    if any(part is not None and len(part) not in (1, width) for part, _ in given):
+    if any(part is not None and width % len(part) for part, _ in given):
         return None
-    scale, shift, centre = (np.full(width, absent if part is None else part, np.float64) for part, absent in given)
+    scale, shift, centre = (np.resize(absent if part is None else part, width).astype(float) for part, absent in given)
     return scale, shift, centre
 
 
@@ -75,7 +75,7 @@ def _before(scaling: Scale, product: Stage) -> Stage | None:
                 return None
             cells.append(replace(cell, input_weights=arrays[0], bias=arrays[1]))
         return replace(product, cells=tuple(cells))
-    if isinstance(product, Dense) or (isinstance(product, Convolution) and not product.window.may_pad):
+    if isinstance(product, Dense) or (isinstance(product, Convolution) and product.groups == 1 and not product.may_pad):
         arrays = _scaled(scaling, product.weights, product.bias)
         return arrays and replace(product, weights=arrays[0], bias=arrays[1])
     return None

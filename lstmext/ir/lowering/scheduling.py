@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE, Clock
-from lstmext.ir.program import Buffer, Copy, Part, Pass, Primitive, Read, Recur, Taps, Write
+from lstmext.ir.program import Buffer, Copy, Part, Pass, Primitive, Read, Recur, Taps, Windows, Write
 from lstmext.ir.quantised import Quantised
 
 
@@ -140,7 +140,8 @@ class Schedule:
 
     def emit(self, where: OpenPass, op: Primitive) -> None:
         owner = op.cell if isinstance(op, Recur) else op
-        self._hold(value for value in vars(owner).values() if isinstance(value, np.ndarray | Quantised))
+        held = (value.starts if isinstance(value, Windows) else value for value in vars(owner).values())
+        self._hold(value for value in held if isinstance(value, np.ndarray | Quantised))
         where.ops.append(replace(op, stage=self.stage))
 
     def result(self, where: OpenPass, width: int) -> tuple[Part, Features]:
@@ -187,12 +188,12 @@ class Schedule:
         self.emit(where, Read(part.columns(0, width), target, clock, hop=width))
         return steps
 
-    def stored(self, vector: Features) -> tuple[Part, int]:
-        """Return the part of a stored buffer that holds all of a vector, and the first phase that may read it."""
-        if len(vector.pieces) > 1:
-            buffer = Buffer("between", vector.width)
-            return buffer.whole, self.write(vector, buffer)
-        origin, column, width = vector.pieces[0]
+    def stored(self, value: Features) -> tuple[Part, int]:
+        """Return the part of a stored buffer that holds all of a value, and the first phase that may read it."""
+        origin, column, width = value.pieces[0]
+        if len(value.pieces) > 1 or origin.tokens:
+            buffer = Buffer("between", value.width, value.clock)
+            return buffer.whole, self.write(value, buffer)
         part = self._store(origin).stored
         assert part
         return part.columns(column, width), origin.ready

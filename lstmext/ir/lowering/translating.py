@@ -14,13 +14,15 @@ from lstmext.ir.clocks import ONCE, Clock
 from lstmext.ir.lowering import emitting, recurrence, windows
 from lstmext.ir.lowering.scheduling import Features, Schedule, in_store
 from lstmext.ir.lowering.timing import Timing
-from lstmext.ir.program import Buffer, Normalize, SoftmaxGroups, Taps
+from lstmext.ir.program import Attend, Buffer, LookUp, Normalize, ReduceGroups, SoftmaxGroups, Taps
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Activation, Stage
 from lstmext.ir.unreachable import assert_never
 
 if TYPE_CHECKING:
     from lstmext.arrays import Array
+
+_ROOT = Activation("sqrt")
 
 
 class Translator:
@@ -69,11 +71,15 @@ class Translator:
                 from_the_end = Taps(offset=stage.stop or 0, anchor="end")
                 return schedule.tap(reads[0], clock, from_the_end if stage.start < 0 else Taps(offset=stage.start))
             case stages.Pad():
-                return schedule.tap(reads[0], clock, Taps(offset=-stage.before, fill=stage.value))
+                return schedule.tap(reads[0], clock, Taps(offset=-stage.before, fill=stage.value, mode=stage.mode))
             case stages.Reverse():
                 return recurrence.reverse(schedule, reads[0])
             case stages.TimeSoftmax():
                 return _softmax_over_time(schedule, reads[0])
+            case stages.GroupNorm():
+                return _group_norm(schedule, stage, reads[0])
+            case stages.Attention():
+                return _attend(schedule, stage, reads)
             case stages.Total():
                 return recurrence.total(schedule, stage.operation, reads[0])
             case stages.Flatten():
@@ -85,7 +91,8 @@ class Translator:
             case stages.Activation():
                 return emitting.apply(schedule, reads[0], stage)
             case stages.Dense():
-                return emitting.multiply(schedule, reads[0], stage.weights, stage.bias, stage.groups, stage.inputs)
+                positions = emitting.in_turn(reads[0].width, stage.inputs)
+                return emitting.multiply(schedule, reads[0], stage.weights, stage.bias, positions)
             case stages.Scale():
                 return _scale(schedule, stage, reads[0])
             case stages.LayerNorm():
@@ -97,7 +104,10 @@ class Translator:
                 softmax = partial(SoftmaxGroups, logarithm=stage.logarithm, groups=stage.groups)
                 return emitting.each_step(schedule, reads[0], reads[0].width, softmax)
             case stages.Reduce():
-                return _reduce(schedule, stage, reads[0])
+                return emitting.reduce(schedule, reads[0], stage.operation, stage.size, stage.inner)
+            case stages.ArgMax():
+                argmax = partial(ReduceGroups, operation="argmax", size=reads[0].width // stage.groups)
+                return emitting.each_step(schedule, reads[0], stage.groups, argmax)
             case stages.Select():
                 return emitting.select(schedule, reads[0], stage.indices)
             case stages.Join():
@@ -114,8 +124,12 @@ class Translator:
                 return in_store(clock, Buffer("input", stage.width, clock, place).whole)
             case stages.Constant():
                 return schedule.constant(stage.values)
-            case stages.Embedding():
+            case stages.Embedding() if self._spec.values[given[0]].kind == "tokens":
                 return self._look_up(reads[0], stage.table)
+            case stages.Embedding():
+                table = schedule.stored(schedule.constant(stage.table))[0]
+                look_up = partial(LookUp, table=table, rows=len(stage.table))
+                return emitting.each_step(schedule, reads[0], reads[0].width * table.width, look_up)
             case stages.Mask() if self._spec.values[given[0]].kind == "tokens":
                 if (key := (given[0], stage)) not in self._token_masks:
                     tokens = np.arange(min(map(len, self._spec.tables[given[0]])))
@@ -123,7 +137,7 @@ class Translator:
                 return self._token_masks[key]
             case stages.Mask():
                 differing = emitting.apply(schedule, reads[0], Activation("differs", stage.value))
-                return _reduce(schedule, stages.Reduce("max", differing.width), differing)
+                return emitting.reduce(schedule, differing, "max", differing.width)
             case stages.LengthMask():
                 inside = replace(self._spec.values[place].clock, padded=False)
                 return schedule.tap(schedule.constant([1])._replace(clock=inside), clock, Taps())
@@ -163,24 +177,47 @@ def _scale(schedule: Schedule, stage: stages.Scale, x: Features) -> Features:
         "add": stage.shift,
     }
     for operation, values in steps.items():
-        x = x if values is None else emitting.combine(schedule, operation, x, schedule.constant(values))
+        if values is not None:
+            repeated = values if len(values) == 1 else np.resize(values, x.width)
+            x = emitting.combine(schedule, operation, x, schedule.constant(repeated))
     return x
 
 
-def _reduce(schedule: Schedule, stage: stages.Reduce, x: Features) -> Features:
-    span = stage.size * stage.inner
-    result = emitting.reduce_groups(schedule, x, stage.operation, stage.size, stage.inner, x.width // span, span)
-    is_mean = stage.operation == "mean" and stage.size > 1
-    return emitting.combine(schedule, "divide", result, schedule.constant([stage.size])) if is_mean else result
+def _to_each_feature(schedule: Schedule, of_groups: Features, width: int) -> Features:
+    if of_groups.width == 1:
+        return of_groups
+    return emitting.select(schedule, of_groups, np.arange(of_groups.width).repeat(width // of_groups.width))
 
 
 def _l2_norm(schedule: Schedule, stage: stages.L2Norm, x: Features) -> Features:
-    size = x.width // stage.groups
-    squares = _reduce(schedule, stages.Reduce("sum", size), emitting.apply(schedule, x, Activation("square")))
-    lengths = emitting.apply(schedule, squares, Activation("sqrt"))
+    squares = emitting.apply(schedule, x, Activation("square"))
+    lengths = emitting.apply(schedule, emitting.reduce(schedule, squares, "sum", x.width // stage.groups), _ROOT)
     lengths = emitting.combine(schedule, "maximum", lengths, schedule.constant([stage.least]))
-    lengths = lengths if stage.groups == 1 else emitting.select(schedule, lengths, np.arange(x.width) // size)
-    return emitting.combine(schedule, "divide", x, lengths)
+    return emitting.combine(schedule, "divide", x, _to_each_feature(schedule, lengths, x.width))
+
+
+def _group_norm(schedule: Schedule, stage: stages.GroupNorm, x: Features) -> Features:
+    """Take the mean first and then the variance, which loses nothing where the mean is large."""
+
+    def mean(of: Features) -> Features:
+        return emitting.reduce(schedule, recurrence.total(schedule, "mean", of), "mean", x.width // stage.groups)
+
+    centred = emitting.combine(schedule, "subtract", x, _to_each_feature(schedule, mean(x), x.width))
+    variance = mean(emitting.apply(schedule, centred, Activation("square")))
+    deviation = emitting.apply(
+        schedule, emitting.apply(schedule, variance, Activation("affine", 1, stage.epsilon)), _ROOT
+    )
+    factor = emitting.combine(schedule, "divide", schedule.constant([1]), deviation)
+    return emitting.combine(schedule, "multiply", centred, _to_each_feature(schedule, factor, x.width))
+
+
+def _attend(schedule: Schedule, stage: stages.Attention, reads: Sequence[Features]) -> Features:
+    (queries, keys, values, *masks), phases = zip(*map(schedule.stored, reads), strict=True)
+    where, clock, mask = schedule.place(ONCE, earliest=max(phases)), reads[0].clock, next(iter(masks), None)
+    target = Buffer("between", values.width, clock).whole
+    op = Attend(queries, target, keys, values, mask, clock, reads[1].clock, stage.heads, stage.causal, stage.additive)
+    schedule.emit(where, op)
+    return in_store(clock, target, where.phase + 1, stage=schedule.stage)
 
 
 def _softmax_over_time(schedule: Schedule, x: Features) -> Features:

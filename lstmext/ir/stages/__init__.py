@@ -1,5 +1,6 @@
 """Every stage. Each states its own shape rule, its reach in time and its description."""
 
+from lstmext.ir.stages.attention import Attention
 from lstmext.ir.stages.cell import Cell, CellKind
 from lstmext.ir.stages.recurrent import FINAL, Final, Merge, Recurrent
 from lstmext.ir.stages.sources import Constant, Embedding, Input, LengthMask, Mask
@@ -9,6 +10,7 @@ from lstmext.ir.stages.stepwise import (
     SIGMOID,
     TANH,
     Activation,
+    ArgMax,
     Concatenate,
     Dense,
     Join,
@@ -21,15 +23,28 @@ from lstmext.ir.stages.stepwise import (
     Select,
     Softmax,
 )
-from lstmext.ir.stages.temporal import LAST, Crop, Flatten, Pad, Repeat, Reverse, Step, TimeSoftmax, Total, Unflatten
+from lstmext.ir.stages.temporal import (
+    LAST,
+    Crop,
+    Flatten,
+    GroupNorm,
+    Pad,
+    PadMode,
+    Repeat,
+    Reverse,
+    Step,
+    TimeSoftmax,
+    Total,
+    Unflatten,
+)
 from lstmext.ir.stages.values import Kind, Value
 from lstmext.ir.stages.windows import Convolution, Pool, Window
 
 AnyMask = Mask | LengthMask
 SourceStage = Input | Constant | Embedding | AnyMask
-Stepwise = Activation | Dense | Scale | LayerNorm | L2Norm | Softmax | Reduce | Select | Join | Concatenate
-Temporal = Crop | Pad | Reverse | TimeSoftmax | Step | Total | Flatten | Unflatten | Repeat
-Stage = SourceStage | Stepwise | Temporal | Convolution | Pool | Recurrent | Final
+Stepwise = Activation | Dense | Scale | LayerNorm | L2Norm | Softmax | Reduce | ArgMax | Select | Join | Concatenate
+Temporal = Crop | Pad | Reverse | TimeSoftmax | GroupNorm | Step | Total | Flatten | Unflatten | Repeat
+Stage = SourceStage | Stepwise | Temporal | Convolution | Pool | Attention | Recurrent | Final
 
 __all__ = [
     "FINAL",
@@ -40,6 +55,8 @@ __all__ = [
     "TANH",
     "Activation",
     "AnyMask",
+    "ArgMax",
+    "Attention",
     "Cell",
     "CellKind",
     "Concatenate",
@@ -50,6 +67,7 @@ __all__ = [
     "Embedding",
     "Final",
     "Flatten",
+    "GroupNorm",
     "Input",
     "Join",
     "Kind",
@@ -60,6 +78,7 @@ __all__ = [
     "Merge",
     "Operation",
     "Pad",
+    "PadMode",
     "Pool",
     "Recurrent",
     "Reduce",

@@ -10,7 +10,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.ir.clocks import Clock
 from lstmext.ir.fields import check_choice, check_count, check_number, check_shape
-from lstmext.ir.stages.values import BaseStage, Kind, Value, numbers, one_sequence
+from lstmext.ir.stages.values import BaseStage, Kind, Value, numbers, one, one_sequence
 from lstmext.records import record
 
 
@@ -60,13 +60,18 @@ class Constant(BaseStage):
 
 @record(frozen=True, eq=False)
 class Embedding(BaseStage):
+    """Gives the table's row for a token, or for each feature that is the number of a category.
+
+    Such a number is rounded towards zero. One that is outside the table gives NaN, unless the call has refused it.
+    """
+
     table: Array  # (tokens, width)
 
     def output(self, reads: Sequence[Value]) -> Value:
         check_shape("the table", self.table, ("tokens", "width"))
-        if [value.kind for value in reads] != ["tokens"]:
-            raise ModelError("an embedding must come first, straight after an input of tokens")
-        return Value("sequence", self.table.shape[1], reads[0].clock)
+        if [value.kind for value in reads] == ["tokens"]:
+            return Value("sequence", self.table.shape[1], reads[0].clock)
+        return one(reads).of_width(reads[0].width * self.table.shape[1])
 
     def describe(self, reads: Sequence[Value]) -> str:
         return f"embedding {len(self.table)} tokens -> {self.table.shape[1]}"

@@ -27,7 +27,7 @@ from lstmext.records import record
 FUNCTIONS = (
     *("identity", "sigmoid", "tanh", "relu", "leaky_relu", "thresholded_relu", "elu", "softsign", "softplus"),
     *("hard_sigmoid", "affine", "scaled_tanh", "clamp", "gelu", "gelu_tanh", "silu", "selu", "erf"),
-    *("exp", "log", "abs", "square", "sqrt", "differs"),
+    *("exp", "log", "abs", "square", "sqrt", "differs", "trunc"),
 )
 
 # prelu is a * b where a < 0, else a. where is a where b != 0, else 0, whatever a is. Every other passes NaN on.
@@ -80,7 +80,7 @@ class Dense(BaseStage):
 
 @record(frozen=True, eq=False)
 class Scale(BaseStage):
-    """Gives (x - centre) * scale + shift, as batch norm does. Each part is absent, one value, or one per feature."""
+    """Gives (x - centre) * scale + shift, as batch norm does. A part that is shorter than a step repeats along it."""
 
     scale: Array | None = None
     shift: Array | None = None
@@ -91,7 +91,7 @@ class Scale(BaseStage):
         value = one(reads)
         for name, part in (("the scale", self.scale), ("the shift", self.shift), ("the centre", self.centre)):
             check_optional(name, part, ("features",))
-            if part is not None and len(part) not in (1, value.width):
+            if part is not None and value.width % len(part):
                 raise ModelError(f"{name} has {len(part)} values, but there are {value.width} features")
         return value.of_width(value.width)
 
@@ -167,6 +167,20 @@ class Reduce(BaseStage):
 
     def describe(self, reads: Sequence[Value]) -> str:
         return f"{self.operation} of features {reads[0].width} -> {reads[0].width // self.size}"
+
+
+@record(frozen=True)
+class ArgMax(BaseStage):
+    """Gives the index of the first largest feature in each group, as a float, or NaN if the group holds one."""
+
+    groups: int = 1
+
+    def output(self, reads: Sequence[Value]) -> Value:
+        group_size(one(reads), self.groups)
+        return reads[0].of_width(self.groups)
+
+    def describe(self, reads: Sequence[Value]) -> str:
+        return f"argmax of {reads[0].width // self.groups} features{in_groups(self.groups)}"
 
 
 @record(frozen=True, eq=False)

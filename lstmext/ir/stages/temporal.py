@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import Literal, get_args
 
 from lstmext import limits
 from lstmext.errors import ModelError
@@ -12,6 +12,9 @@ from lstmext.ir.fields import check_choice, check_count, check_number
 from lstmext.ir.stages.stepwise import Reduction
 from lstmext.ir.stages.values import BaseStage, Reach, Value, group_size, one_sequence, one_vector
 from lstmext.records import record
+
+# These are NumPy's, and like it they repeat a sequence that is shorter than its padding.
+PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
 
 class _OverTheWhole(BaseStage):
@@ -49,15 +52,18 @@ class Pad(_OverTheWhole):
     before: int
     after: int
     value: float = 0.0
+    mode: PadMode = "constant"
 
     def output(self, reads: Sequence[Value]) -> Value:
         check_count("the padding before", self.before, 0)
         check_count("the padding after", self.after, 0)
         check_number("the padding's value", self.value)
+        check_choice("the padding's mode", self.mode, get_args(PadMode))
         return Value("sequence", one_sequence(reads).width, reads[0].clock.then(self.before + self.after))
 
     def describe(self, reads: Sequence[Value]) -> str:
-        return f"padding: {self.before} steps before and {self.after} after"
+        mode = "" if self.mode == "constant" else f", in the mode {self.mode}"
+        return f"padding: {self.before} steps before and {self.after} after{mode}"
 
 
 @record(frozen=True)
@@ -78,6 +84,24 @@ class TimeSoftmax(_OverTheWhole):
 
     def describe(self, reads: Sequence[Value]) -> str:
         return "softmax over time"
+
+
+@record(frozen=True)
+class GroupNorm(_OverTheWhole):
+    """Gives (x - mean) / sqrt(variance + epsilon), over all the steps of each group of features."""
+
+    groups: int
+    epsilon: float
+
+    def output(self, reads: Sequence[Value]) -> Value:
+        check_number("epsilon", self.epsilon, 0)
+        group_size(one_sequence(reads), self.groups)
+        return reads[0].of_width(reads[0].width)
+
+    def describe(self, reads: Sequence[Value]) -> str:
+        if self.groups == reads[0].width:
+            return "instance norm over time"
+        return f"group norm over time: {self.groups} group{'s' * (self.groups > 1)}"
 
 
 @record(frozen=True)

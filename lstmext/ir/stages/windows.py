@@ -1,7 +1,12 @@
-"""Convolution and pooling, over time or over the positions inside a step."""
+"""Convolution and pooling, over time, over the positions inside a step, or both.
+
+A stage has a window for each axis that it slides along. Only the first may slide over time. A step's features are then
+the other axes' positions, in the windows' order, with the channels last.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -16,6 +21,7 @@ from lstmext.records import record
 # "same" pads to ceil(n / stride) results, with an odd step of padding at the end; "same_lower" puts it at the start.
 # "ceil" is "given", and also keeps a last window that hangs over the end, unless it would start in the padding.
 Padding = Literal["given", "same", "same_lower", "ceil"]
+_MOST_AXES = 16
 
 
 @record(frozen=True)
@@ -65,20 +71,10 @@ class Window:
             self.stride - 1 if self.is_same else sum(self.ends(1)) - self.span + self.stride, self.stride
         )
 
-    def slide(self, reads: Sequence[Value], channels: int | None, outputs: int | None) -> Value:
-        """Return the value of a stage that maps `channels` to `outputs`. Pooling takes any, and passes None."""
-        if self.positions is None:
-            value = one_sequence(reads, channels)
-            limits.check("the size of its window", self.span * value.width, limits.MOST_FEATURES)
-            return Value("sequence", outputs or value.width, self.clock(value.clock))
-
-        found = group_size(one(reads), self.positions)
-        one(reads, self.positions * (channels or found))
-        if not (places := self.clock(fixed(self.positions)).offset):
-            raise ModelError(f"its window spans {self.span} positions, but a step has {self.positions}")
-        padded = self.positions + sum(map(abs, self.ends(self.positions)))
-        limits.check("the size of its windows", max(padded, places * self.size) * found, limits.MOST_FEATURES)
-        return reads[0].of_width(places * (outputs or found))
+    @property
+    def results(self) -> int:
+        """Return how many positions a window inside a step gives."""
+        return self.clock(fixed(self.positions or 0)).offset
 
     def describe(self) -> str:
         options = {
@@ -92,7 +88,7 @@ class Window:
         return ", ".join(text for text, present in options.items() if present)
 
 
-def _checked(window: object, may_crop: bool) -> Window:
+def _check(window: object, may_crop: bool) -> None:
     if not isinstance(window, Window):
         raise ModelError(f"{window!r} is not a window")
     for name in ("size", "stride", "dilation"):
@@ -103,46 +99,109 @@ def _checked(window: object, may_crop: bool) -> Window:
         check_count(f"the padding {name}", getattr(window, name), least)
     if window.is_same and (window.before or window.after):
         raise ModelError("its padding is both given and 'same'")
-    return window
+    if window.positions is not None:
+        check_count("the number of positions", window.positions)
+        if not window.results:
+            raise ModelError(f"its window spans {window.span} positions, but a step has {window.positions}")
 
 
-@record(frozen=True, eq=False)
-class Convolution(BaseStage):
-    """A convolution, whose padding is zeros."""
-
-    weights: Array  # (outputs, window's size, channels); may be a Quantised
-    bias: Array | None
+class _Sliding(BaseStage):
     window: Window
+    inner: tuple[Window, ...]
 
     @property
     def reach(self) -> Reach:
         return self.window.reach
 
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        return self.window, *self.inner
+
+    @property
+    def inside(self) -> list[Window]:
+        """Return the windows that slide inside a step."""
+        return [window for window in self.windows if window.positions]
+
+    @property
+    def positions(self) -> int:
+        return math.prod(window.positions or 1 for window in self.windows)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.size for window in self.windows)
+
+    @property
+    def may_pad(self) -> bool:
+        return any(window.may_pad for window in self.windows)
+
+    def _check_windows(self, may_crop: bool) -> None:
+        if not isinstance(self.inner, tuple) or len(self.inner) >= _MOST_AXES:
+            raise ModelError(f"it may slide along up to {_MOST_AXES} axes")
+        for window in self.windows:
+            _check(window, may_crop)
+        if not all(window.positions for window in self.inner):
+            raise ModelError("only its first window may slide over time")
+
+    def _slid(self, reads: Sequence[Value], channels: int, outputs: int) -> Value:
+        x = (one if self.window.positions else one_sequence)(reads, self.positions * channels)
+        results = math.prod(window.results for window in self.inside)
+        limits.check("the number of taps in all its windows", results * self.taps, limits.MOST_FEATURES)
+        if self.window.positions:
+            return x.of_width(results * outputs)
+        widest = max(self.positions, results) * channels
+        limits.check("the size of its window", self.window.span * widest, limits.MOST_FEATURES)
+        return Value("sequence", results * outputs, self.window.clock(x.clock))
+
+    def _described(self, name: str) -> str:
+        rank = f"{len(self.windows)}-D " if self.inner else ""
+        return f"{rank}{name}: {'; '.join(window.describe() for window in self.windows)}"
+
+
+@record(frozen=True, eq=False)
+class Convolution(_Sliding):
+    """A convolution, whose padding is zeros. Each group of outputs reads only its own group of the channels."""
+
+    weights: Array  # (outputs, taps, a group's channels), with the last window's taps innermost; may be a Quantised
+    bias: Array | None
+    window: Window
+    inner: tuple[Window, ...] = ()
+    groups: int = 1
+
+    @property
+    def channels(self) -> int:
+        return self.groups * int(self.weights.shape[2])
+
     def output(self, reads: Sequence[Value]) -> Value:
-        check_matrix("weights", self.weights, ("outputs", _checked(self.window, may_crop=True).size, "channels"))
+        self._check_windows(may_crop=True)
+        check_matrix("weights", self.weights, ("outputs", self.taps, "channels"))
         check_optional("bias", self.bias, (len(self.weights),))
-        return self.window.slide(reads, self.weights.shape[2], len(self.weights))
+        check_count("the number of groups", self.groups)
+        if len(self.weights) % self.groups:
+            raise ModelError(f"its {len(self.weights)} outputs don't fall into {self.groups} groups")
+        return self._slid(reads, self.channels, len(self.weights))
 
     def describe(self, reads: Sequence[Value]) -> str:
-        return f"convolution {self.weights.shape[2]} -> {len(self.weights)}: {self.window.describe()}"
+        name = f"convolution {self.channels} -> {len(self.weights)}"
+        if self.groups > 1:
+            name = f"depthwise {name}" if self.groups == self.channels else f"{name} in {self.groups} groups"
+        return self._described(name)
 
 
 @record(frozen=True)
-class Pool(BaseStage):
+class Pool(_Sliding):
     """Each channel's mean or maximum over a window. Padding takes no part, unless a mean counts it as zeros."""
 
     operation: Literal["mean", "max"]
     window: Window
     counts_padding: bool = False
-
-    @property
-    def reach(self) -> Reach:
-        return self.window.reach
+    inner: tuple[Window, ...] = ()
 
     def output(self, reads: Sequence[Value]) -> Value:
         check_choice("the pooling", self.operation, ("mean", "max"))
         check_choice("counts_padding", self.counts_padding, (False, self.operation == "mean"))
-        return _checked(self.window, may_crop=False).slide(reads, None, None)
+        self._check_windows(may_crop=False)
+        channels = group_size(one(reads), self.positions)
+        return self._slid(reads, channels, channels)
 
     def describe(self, reads: Sequence[Value]) -> str:
-        return f"{self.operation} pooling: {self.window.describe()}{', counting padding' * self.counts_padding}"
+        return self._described(f"{self.operation} pooling") + ", counting padding" * self.counts_padding

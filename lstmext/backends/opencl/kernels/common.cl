@@ -1,5 +1,5 @@
 /* What every kernel begins with. The host defines REAL_BITS; GROUP, the work-items in a work-group; and the
- * names of functions, operations, anchors and kinds of cell.
+ * names of functions, operations, anchors, modes of padding and kinds of cell.
  *
  * Ranges have one dimension, because drivers limit the others. Work-groups never wait for each other. */
 #if REAL_BITS == 64
@@ -66,6 +66,7 @@ INLINE real activate(real x, const int function, real alpha, real beta) {
     case SQUARE: return x * x;
     case SQRT: return sqrt(x);
     case DIFFERS: return x != alpha;
+    case TRUNC: return trunc(x);
     default: return NAN;
     }
 }

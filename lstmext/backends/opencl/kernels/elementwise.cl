@@ -20,6 +20,20 @@ KERNEL gather(const long steps, const long batch, VIEW(out), VIEW(in), __global 
     ELEMENT(out) = VECTOR(in, step, row)[indices[column]];
 }
 
+KERNEL look_up(const long steps, const long batch, VIEW(out), VIEW(in), VIEW(table), const long rows) {
+    FIND_ELEMENT;
+    const real number = VECTOR(in, step, row)[column / WIDTH(table)];
+    ELEMENT(out) = number > -1 && number < rows ? VECTOR(table, (long)number, 0)[column % WIDTH(table)] : NAN;
+}
+
+/* Returns the step that pads a sequence at `time`. */
+INLINE long padding_step(long mode, long time, long length) {
+    if (mode == EDGE || length == 1) return time < 0 ? 0 : length - 1;
+    const long period = mode == WRAP ? length : 2 * (length - (mode == REFLECT));
+    const long place = (time % period + period) % period;
+    return place < length ? place : period - place - (mode == SYMMETRIC);
+}
+
 INLINE long anchor_of(long anchor, long source_length, long length, long needed) {
     const long lacking = max(needed - source_length, 0L);
     switch (anchor) {
@@ -35,7 +49,7 @@ INLINE long anchor_of(long anchor, long source_length, long length, long needed)
  * the host has checked them. */
 KERNEL read_taps(const long steps, const long batch, VIEW(out), VIEW(in), __global const long *tokens,
                  const long4 tokens_layout, __global const long *lengths, __global const long *source_lengths,
-                 const long4 taps, const long4 sizes, const real fill) {
+                 const long4 taps, const long4 sizes, const real fill, const long mode) {
     FIND_ELEMENT;
     const long stride = taps.x, dilation = taps.y, offset = taps.z, anchor = taps.w;
     const long source_steps = sizes.x, size = sizes.y, pitch = sizes.z, hop = sizes.w;
@@ -43,8 +57,9 @@ KERNEL read_taps(const long steps, const long batch, VIEW(out), VIEW(in), __glob
     const long length = length_of(lengths, row, steps),
                source_length = length_of(source_lengths, row, source_steps);
     const long needed = (length - 1) * stride + (size - 1) * dilation + 1;
-    const long time =
-        anchor_of(anchor, source_length, length, needed) + offset + step * stride + tap * dilation;
+    long time = anchor_of(anchor, source_length, length, needed) + offset + step * stride + tap * dilation;
+    if (mode != CONSTANT && source_length && (time < 0 || time >= source_length))
+        time = padding_step(mode, time, source_length);
     real value = fill;
     if (time >= 0 && time < source_length)
         value = VECTOR(in, tokens ? *VECTOR(tokens, time, row) : time, row)[step * hop + feature];
@@ -106,12 +121,30 @@ INLINE real include(real total, real *excess, real value, bool sums) {
     return after;
 }
 
-KERNEL reduce_groups(const long steps, const long batch, VIEW(out), VIEW(in), const long4 sizes) {
+KERNEL reduce_groups(const long steps, const long batch, VIEW(out), VIEW(in), const long sums,
+                     const long argmax) {
     FIND_ELEMENT;
-    const long size = sizes.x, inner = sizes.y, hop = sizes.z, sums = sizes.w;
-    __global const real *first = VECTOR(in, step, row) + column / inner * hop + column % inner;
-    real total = *first, excess = 0;
-    for (long at = 1; at < size; at++) total = include(total, &excess, first[at * inner], sums);
+    const long size = WIDTH(in) / WIDTH(out);
+    __global const real *x = VECTOR(in, step, row) + column * size;
+    real total = *x, excess = 0;
+    for (long at = 1; at < size; at++) total = include(total, &excess, x[at], sums);
+    long index = 0;
+    while (argmax && index < size && x[index] != total) index++;
+    ELEMENT(out) = argmax && index < size ? index : total;
+}
+
+/* `weights` may be null. */
+KERNEL channelwise(const long steps, const long batch, VIEW(out), VIEW(in), __global const long *starts,
+                   __global const real *weights, const long taps, const long channels, const long sums) {
+    FIND_ELEMENT;
+    const long channel = column % channels;
+    real total = weights ? weights[channel] : sums ? 0 : -INFINITY, excess = 0;
+    for (long tap = 0; tap < taps; tap++) {
+        const long start = starts[column / channels * taps + tap];
+        if (start < 0) continue;
+        const real value = VECTOR(in, step, row)[start + channel];
+        total = include(total, &excess, weights ? value * weights[(1 + tap) * channels + channel] : value, sums);
+    }
     ELEMENT(out) = total;
 }
 

@@ -15,8 +15,8 @@ from lstmext.formats.graph.cells.equations import CellEquations, cells_among, pl
 from lstmext.formats.graph.cells.probing import EXTREME, Probe, checked
 from lstmext.formats.graph.cells.replay import NO_CELL, Replay
 from lstmext.formats.trace.broadcasting import with_rows
+from lstmext.formats.trace.evaluation import is_flag
 from lstmext.formats.trace.network import NODE_STRIDE, Iteration, Network, places_in
-from lstmext.formats.trace.ops.logic import is_flag
 from lstmext.formats.trace.ops.recurrent import AddLayer, layer_over
 from lstmext.formats.trace.sizes import Span
 from lstmext.formats.trace.tensors import Opaque, Operand, Tensor, is_given, is_zero
@@ -134,7 +134,7 @@ class RolledLoop:
             return None
         if len(masks) > 1 or len(cells) > 1 or len(self._network.ids(mask := masks.pop())) > 1:
             raise ModelError(NO_CELL)
-        if not is_flag(self._network, mask):
+        if not is_flag(self._network.builder, mask):
             raise ModelError("it blends the old state with the new, by something that is not a mask of 0 and 1")
         return mask
 

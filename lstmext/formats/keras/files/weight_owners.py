@@ -14,7 +14,7 @@ from lstmext.formats.keras.files.weights import LayerWeights
 
 CONTAINERS = ("layers", "_layer_checkpoint_dependencies")
 _WRAPPER = re.compile(r"^(\w+ward_layer/)?(layer|cell)/")
-_WEIGHTED = re.compile(r"Dense|Embedding|PReLU|\w*Conv1D|(LSTM|GRU|SimpleRNN)(Cell)?|BatchNormalization\w*")
+_WEIGHTED = re.compile(r"Dense|Embedding|PReLU|\w*Conv\dD|(LSTM|GRU|SimpleRNN)(Cell)?|BatchNormalization\w*")
 
 Arrays = dict[str, Array]
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from lstmext.formats.keras.calls import Forward
 from lstmext.formats.keras.files.config import Layer
-from lstmext.formats.keras.layers import convolution, core, merging, norms, recurrent, reshaping
+from lstmext.formats.keras.layers import attention, convolution, core, merging, norms, recurrent, reshaping
 from lstmext.formats.keras.layers.settings import Settings, unsupported
 
-READERS = core.READERS | norms.READERS | merging.READERS | reshaping.READERS | convolution.READERS | recurrent.READERS
+_KINDS = (core, norms, merging, reshaping, convolution, attention, recurrent)
+READERS = {kind: reader for module in _KINDS for kind, reader in module.READERS.items()}
 
 
 class Runnable(NamedTuple):

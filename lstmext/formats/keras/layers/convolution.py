@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.keras import masks
@@ -23,7 +22,7 @@ from lstmext.formats.trace.ops.elementwise import combine, true_divide
 from lstmext.formats.trace.ops.reduction import reduce
 from lstmext.formats.trace.ops.stagewise import apply_stages
 from lstmext.formats.trace.tensors import Tensor
-from lstmext.ir.stages import Stage, Window
+from lstmext.ir.stages import Dense, Stage, Window
 
 
 def _padded(settings: Settings, window: Window, on_theano: bool) -> Window:
@@ -52,7 +51,7 @@ def _sliding(
     strides = settings.sizes("strides", rank) if settings.get("strides") else sizes
     shapes = zip(sizes, strides, settings.sizes("dilation_rate", rank, default=1), strict=True)
     windows = [_padded(settings, Window(*shape), on_theano) for shape in shapes]
-    shared: dict[bool, Sequence[Stage]] = {}  # The calls of a shared layer use one copy of its weights.
+    shared: dict[tuple[int, ...], Sequence[Stage]] = {}  # The calls of a shared layer use one copy of its weights.
 
     def slide(call: LayerCall) -> Tensor:
         if (x := call.x).ndim < rank + 2:
@@ -60,10 +59,12 @@ def _sliding(
         channels = x.ndim - 1 - rank * is_channels_first
         first = x.ndim - rank - (not is_channels_first)
         op = operator(x, channels, dict(enumerate(windows, first)))
-        along = first if rank == 1 else op.along
-        if along is not None and (not x.time or x.time_axis in (along, channels)):  # Otherwise it is inside a step.
-            x = call.context.run_along(x, along)
-        return apply_stages(replace(op, source=x, stages=shared.setdefault(op.along is None, op.stages)))
+        along = [first] if rank == 1 else op.along
+        if sum(x.size(axis) > 1 or axis in along for axis in range(first, first + rank)) > 1 and along:
+            call.context.has_images = True  # Any of its axes could be time, so it is no evidence for one.
+        elif along and (not x.time or x.time_axis in (*along, channels)):  # Otherwise it is inside a step.
+            x = call.context.run_along(x, along[0])
+        return apply_stages(replace(op, source=x, stages=shared.setdefault(tuple(op.along), op.stages)))
 
     return slide
 
@@ -77,33 +78,35 @@ def _keras_1_kernel(settings: Settings) -> Array:
 
 
 def _kernel(settings: Settings, *others: str) -> tuple[Array, int]:
-    """Return the kernel of a plain convolution that does the same, (*sizes, channels, filters), and its groups."""
+    """Return the kernel, which is (*sizes, a group's channels, filters), and the number of groups."""
     shape = (*["size"] * settings.spatial_rank, "channels", "filters")
     (groups,) = settings.sizes("groups", 1, default=1)
     if settings.layer.kind.startswith("Conv"):
         settings.expect_with_lora("kernel", *others)
         is_keras_1 = release(settings.version) < (2,) and settings.spatial_rank == 1
         return _keras_1_kernel(settings) if is_keras_1 else settings.take("kernel", shape), groups
-    if settings.layer.kind.startswith("Depthwise"):
-        settings.expect(name := "kernel" if release(settings.version) >= (3,) else "depthwise_kernel", *others)
-        kernel = settings.take(name, shape)
-        return kernel.reshape(*kernel.shape[:-2], 1, -1), kernel.shape[-2]
-    settings.expect("depthwise_kernel", "pointwise_kernel", *others)
-    first = settings.take("depthwise_kernel", shape)
-    *sizes, channels, multiplier = first.shape
-    second = settings.take("pointwise_kernel", (*[1] * len(sizes), channels * multiplier, "filters"))
-    limits.check("the size of its kernel in bytes", 8 * int(np.prod(sizes)) * second.size, limits.MOST_BYTES)
-    return np.einsum("...cm,cmf->...cf", first, second.reshape(channels, multiplier, -1), dtype=np.float64), 1
+    is_renamed = settings.layer.kind.startswith("Depthwise") and release(settings.version) >= (3,)
+    settings.expect(name := "kernel" if is_renamed else "depthwise_kernel", *others)
+    kernel = settings.take(name, shape)
+    return kernel.reshape(*kernel.shape[:-2], 1, -1), kernel.shape[-2]
 
 
 def _convolution(settings: Settings) -> Forward:
     function, has_bias = activation(settings), bool(settings.get("use_bias"))
-    kernel, groups = _kernel(settings, *["bias"] * has_bias)
+    is_separable = settings.layer.kind.startswith("Separable")
+    kernel, groups = _kernel(settings, *["pointwise_kernel"] * is_separable, *["bias"] * has_bias)
     *sizes, channels, filters = kernel.shape
-    settings.width, bias = channels * groups, settings.take("bias", (filters,)) if has_bias else None
+    mixing = settings.take("pointwise_kernel", (*[1] * len(sizes), filters, "filters")) if is_separable else kernel
+    settings.width, bias = channels * groups, settings.take("bias", mixing.shape[-1:]) if has_bias else None
+    pointwise = [Dense(mixing.reshape(filters, -1).T, bias)] if is_separable else []
     on_theano = settings.layer.kind == "Conv1D" and settings.get("backend", None) == "theano"
     weights = np.moveaxis(kernel[::-1] if on_theano else kernel, -1, 0)  # Theano convolves, where others correlate.
-    slide = _sliding(settings, sizes, lambda x, *axes: conv.convolution(x, weights, bias, groups, *axes), on_theano)
+
+    def operator(x: Tensor, channels: int, windows: conv.WindowsByAxis) -> StageOp:
+        op = conv.convolution(x, weights, None if pointwise else bias, groups, channels, windows)
+        return replace(op, stages=[*op.stages, *pointwise])
+
+    slide = _sliding(settings, sizes, operator, on_theano)
     return lambda call: [KerasTensor(applied(function, slide(call)))]
 
 
@@ -137,4 +140,4 @@ _READERS = {
     **dict.fromkeys(("MaxPooling", "AveragePooling"), _pooling),
     **dict.fromkeys(("GlobalMaxPooling", "GlobalAveragePooling"), _global_pooling),
 }
-READERS: Readers = {f"{kind}{rank}D": reader for kind, reader in _READERS.items() for rank in (1, 2)}
+READERS: Readers = {f"{kind}{rank}D": reader for kind, reader in _READERS.items() for rank in (1, 2, 3)}

@@ -21,10 +21,10 @@ from lstmext.ir.stages import Activation, Dense, Embedding
 
 WITHOUT_EFFECT = (
     *("InputLayer", "Identity", "ActivityRegularization", "Dropout", "SpatialDropout1D", "SpatialDropout2D"),
-    *("AlphaDropout", "GaussianDropout", "GaussianNoise"),
+    *("SpatialDropout3D", "AlphaDropout", "GaussianDropout", "GaussianNoise"),
 )
 _RECTIFIERS = ("ReLU", "LeakyReLU", "ELU", "ThresholdedReLU")
-_MASKED_SCORE = constant(-1e9)  # Keras gives a softmax this in place of a masked element.
+MASKED_SCORE = constant(-1e9)  # Keras gives a softmax this in place of a masked element.
 
 
 def activation(settings: Settings, key: str = "activation") -> ActivationFunction:
@@ -78,7 +78,7 @@ def _softmax(settings: Settings) -> Forward:
         x, mask = call.x, masks.certain(call.mask) if version >= (2, 4) else None
         if mask and (mask.ndim != x.ndim or not masks.is_boolean(mask)):
             raise ModelError("Keras applies a mask here that is not a truth value for each score; use an Activation")
-        y = activations.softmax(logic.where(mask, x, _MASKED_SCORE) if mask else x, axes)
+        y = activations.softmax(logic.where(mask, x, MASKED_SCORE) if mask else x, axes)
         y = combine("where", y, mask) if mask and version >= (3, 10) else y
         return [KerasTensor(y, call.mask_passed(settings.version))]
 

@@ -11,9 +11,10 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.keras.arguments import integer, integers
-from lstmext.formats.keras.calls import Forward
+from lstmext.formats.keras.calls import Forward, LayerCall
 from lstmext.formats.keras.files.config import release
 from lstmext.formats.keras.layers.settings import Readers, Settings, ending_mask, unsupported
+from lstmext.formats.keras.masks import KerasTensor
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.ops import norm
 from lstmext.formats.trace.ops.stagewise import apply_stage, as_tensor, scaled
@@ -125,7 +126,12 @@ def _group_normalization(settings: Settings) -> Forward:
         y = norm.group_norm(x.move_axis(axis, 1), groups if groups > 0 else None, scale, shift, epsilon)
         return y.move_axis(1, axis)
 
-    return settings.passing_mask(apply)
+    def forward(call: LayerCall) -> list[KerasTensor]:
+        if call.mask and (2, 13) <= release(settings.version) < (3,):
+            raise ModelError("it is given a mask, which the last releases of Keras 2 weigh its statistics by")
+        return settings.passing_mask(apply)(call)
+
+    return forward
 
 
 def _rms_normalization(settings: Settings) -> Forward:

@@ -55,5 +55,5 @@ READERS: Readers = {
     "Permute": _permute,
     "RepeatVector": _repeat_vector,
     "UpSampling1D": _up_sampling,
-    **dict.fromkeys(("Cropping1D", "Cropping2D", "ZeroPadding1D", "ZeroPadding2D"), _padding),
+    **{f"{kind}{rank}D": _padding for kind in ("Cropping", "ZeroPadding") for rank in (1, 2, 3)},
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import reprlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,7 @@ class Settings:
 
     @property
     def spatial_rank(self) -> int:
-        return 2 if self.layer.kind.endswith("2D") else 1
+        return {"2D": 2, "3D": 3}.get(self.layer.kind[-2:], 1)
 
     @property
     def is_channels_first(self) -> bool:
@@ -102,6 +103,14 @@ class Settings:
         a, b = self.take(factors[0], (*base.shape[:-1], rank)), self.take(factors[1], (rank, base.shape[-1]))
         self._arrays[matrix] = base + number(alpha or rank) / rank * (a.astype(np.float64) @ b)
         return None
+
+    def part(self, folder: str) -> Settings:
+        """Return the settings of a layer inside this one, whose arrays lie in a folder that matches this pattern."""
+        weights = self.layer.weights
+        pattern = re.compile(rf"(^|/)({folder})(/vars)?/[^/]+$")
+        own = {path: array for path, array in weights.arrays.items() if pattern.search(path)}
+        self._arrays |= own
+        return Settings(Layer(self.layer.kind, {}, weights=replace(weights, arrays=own)), self.version)
 
     def take(self, name: str, shape: Shape | None = None) -> Array:
         if self._arrays[name].dtype.kind in "iu":

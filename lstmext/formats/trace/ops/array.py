@@ -9,17 +9,16 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
 from types import EllipsisType
-from typing import Literal
 
 import numpy as np
 
 from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed, zipped
-from lstmext.formats.trace import time_axis
+from lstmext.formats.trace import pairs, time_axis
 from lstmext.formats.trace.broadcasting import aligned, as_data, lined_up
 from lstmext.formats.trace.network import STEP_NUMBERS
-from lstmext.formats.trace.sizes import GROWS, NOT_FOLLOWED, Axis, Size, Span, check_rank, check_size
+from lstmext.formats.trace.sizes import GROWS, NOT_FOLLOWED, Axis, Size, Span, across, check_rank, check_size
 from lstmext.formats.trace.tensors import (
     Opaque,
     Operand,
@@ -33,10 +32,9 @@ from lstmext.formats.trace.tensors import (
     known,
     rearranged,
 )
-from lstmext.ir.stages import Crop, Pad
+from lstmext.ir.stages import Crop, Pad, PadMode
 
 Key = int | slice | EllipsisType | None
-PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
 
 def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
@@ -123,6 +121,8 @@ def slice_axis(x: Tensor, axis: int, bounds: slice) -> Tensor:
     taken = range(x.shape[axis])[bounds]
     if x.is_time(axis) and (taken or x.labels(axis)):
         return time_axis.slice_steps(x, axis, bounds)
+    if len(taken) < x.shape[axis] and set(x.labels(axis)) & set(pairs.AXES):
+        raise across(x.labels(axis))
     if x.spans[axis] and (taken or x.labels(axis)):
         is_far = any(bound and x.shape[axis] + 1 < abs(bound) < 2**30 for bound in (bounds.start, bounds.stop))
         if len(taken) < x.shape[axis] or taken.step < 0 or (is_far and any(span.open for span in x.spans[axis])):
@@ -282,11 +282,11 @@ def _joined(arrays: Sequence[Array], axis: int, stretched: bool) -> Array:
 
 def pad(x: Tensor, amounts: Operand, mode: PadMode = "constant", filling: Operand | None = None) -> Tensor:
     """Pad every axis. `amounts` has a row for each, with the amounts before and after."""
-    value, pairs = (
+    value, ends = (
         float(filling.scalar("its value")) if filling else 0.0,
         constant(amounts.stored("its amounts")).ints(),
     )
-    for axis, before, after in zipped(range(x.ndim), pairs[::2], pairs[1::2]):
+    for axis, before, after in zipped(range(x.ndim), ends[::2], ends[1::2]):
         x = pad_axis(x, axis, before, after, mode, value)
     return x
 
@@ -298,8 +298,9 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, mode: PadMode = "con
     if x.is_time(axis) and mode == "constant":
         x = time_axis.over_time(x, axis, Pad(max(before, 0), max(after, 0), value))
         return time_axis.over_time(x, axis, Crop(-min(before, 0), min(after, 0) or None))
-    if x.is_time(axis) and x.spans[axis][0].open:
-        raise ModelError(f"it pads time in the mode {mode}, which needs a file with a fixed number of steps")
+    if x.is_time(axis) and x.size(axis) > 1:
+        x = time_axis.over_time(x, axis, Crop(-min(before, 0), min(after, 0) or None))
+        return time_axis.over_time(x, axis, Pad(max(before, 0), max(after, 0), mode=mode))
     x = slice_axis(time_axis.as_features(x, axis), axis, slice(-min(before, 0), min(after, 0) or None))
     size, ends = x.shape[axis], (max(before, 0), max(after, 0))
     check_size([size + sum(ends)])
@@ -387,3 +388,10 @@ def arange(start: Operand, limit: Operand, delta: Operand) -> Tensor:
     if not time or time.label != Axis.TIME or (first, step) != (0, 1):
         raise ModelError(GROWS)
     return Tensor(np.array([STEP_NUMBERS]), ((time,),), True, end.network, is_integer=True)
+
+
+def cumulative_sum(value: Operand, axis: int) -> Tensor:
+    """Sum a constant, as Keras does to number the steps for a causal mask."""
+    if (x := value.as_constant()).stretched:
+        raise ModelError(GROWS)
+    return constant(np.cumsum(x.stored("its operand"), x.axis(axis), x.values.dtype))

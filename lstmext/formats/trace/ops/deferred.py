@@ -24,12 +24,12 @@ from lstmext.records import record
 
 @record(frozen=True)
 class StageOp:
-    """A chain of stages. The features that they mix or tell apart lie along `axes`, and a window slides `along` one."""
+    """A chain of stages. The features that they mix or tell apart lie along `axes`, and windows slide `along` some."""
 
     source: Operand
     stages: Sequence[Stage]
     axes: Sequence[int] = ()
-    along: int | None = None
+    along: Sequence[int] = ()
 
 
 @record(frozen=True)
@@ -64,7 +64,7 @@ class LoopOp(NamedTuple):
     finish: Callable[[list[Operand]], list[Operand]]  # This makes the operator's own outputs.
 
 
-OpResult = Operand | list[Tensor] | StageOp | RecurrentOp | LoopOp
+OpResult = Operand | list[Tensor] | list[Operand] | StageOp | RecurrentOp | LoopOp
 
 
 def followed_by(result: OpResult, activation: Activation) -> OpResult:

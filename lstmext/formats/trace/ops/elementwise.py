@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,9 +12,9 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.trace import evaluation, symbolic
+from lstmext.formats.trace import evaluation, pairs, symbolic
 from lstmext.formats.trace.broadcasting import aligned, as_data
-from lstmext.formats.trace.network import STEP_NUMBERS, places_in
+from lstmext.formats.trace.network import STEP_NUMBERS, TRUNC, places_in
 from lstmext.formats.trace.numerics import unique
 from lstmext.formats.trace.tensors import Operand, Tensor, constant, distinct, fold, is_constant, known
 from lstmext.ir.stages import Activation, Join, Mask, Operation, Scale, Stage
@@ -26,11 +27,20 @@ def activate(value: Operand, *activations: Activation) -> Tensor:
     """Apply these functions, one after another."""
     x = known(value)
     for activation in activations:
+        x = _counted(x) if activation.function in ("sqrt", "log") else x
         if x.is_data:
             (ids,), spread = _distinct([x])
             x = replace(x, values=x.network.ids(x.network.add(activation, x.node(ids)))[spread])
         else:
             x = fold(partial(_of_constant, activation), x)
+    return x
+
+
+def _counted(x: Tensor) -> Tensor:
+    """Make a number of steps data, where it goes into arithmetic that no formula follows, as in 1 / sqrt(T)."""
+    if not x.is_data and x.from_sizes and x.values.size == 1 and x.values.dtype.kind == "f":
+        with suppress(ModelError):
+            return as_data(x, x.network)
     return x
 
 
@@ -42,8 +52,11 @@ def _of_constant(activation: Activation, values: Array) -> Array:
 
 def combine(operation: Operation, a: Operand | float, b: Operand | float) -> Tensor:
     a, b = (constant(float(x)) if isinstance(x, float | int) else known(x) for x in (a, b))
+    b = _counted(b) if operation == "divide" and not a.from_sizes else b
     if not (a.is_data or b.is_data):
         return _of_constants(operation, a, b)
+    if operation == "subtract" and all(x.is_data and x.values.size == 1 and x.values.item() < 0 for x in (a, b)):
+        return _distances(a, b)
     check_exact(operation, a, b)
     if operation == "multiply" and (_has_several_steps(a, b) or _has_several_steps(b, a)):
         return a if a.is_data else b
@@ -64,6 +77,16 @@ def combine(operation: Operation, a: Operand | float, b: Operand | float) -> Ten
     columns, spread = _distinct([as_data(a, network), as_data(b, network)])
     place = network.add(Join(operation), *(x.node(ids[:1] if (ids == ids[0]).all() else ids) for ids in columns))
     return replace(x, values=network.ids(place)[spread], is_integer=is_integer)
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    """Subtract the steps' numbers along one axis from those along another, as a causal mask does."""
+    zero = as_data(constant(0), a.network).values
+    both = aligned([replace(x, values=np.broadcast_to(zero, x.values.shape)) for x in (a, b)])[0]
+    if not pairs.is_paired(both) or a.reversed or b.reversed or b.time_axis is None:
+        raise ModelError("it computes with the numbers of the steps")
+    shift = a.values.item() - b.values.item()
+    return pairs.by_distance(both, b.time_axis - b.ndim, lambda distance: distance + shift)
 
 
 def _has_several_steps(truth: Tensor, numbers: Tensor) -> bool:
@@ -158,6 +181,7 @@ def true_divide(a: Operand, b: Operand) -> Tensor:
 
 def power(a: Operand, b: Operand) -> Tensor:
     x, p = known(a), known(b)
+    x = _counted(x)
     if not (x.is_data or p.is_data):
         if _is_integer(x) and _is_integer(p) and (distinct(p.values) < 0).any():
             raise ModelError("it raises an integer to a negative power")
@@ -224,6 +248,8 @@ def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
     is_wide = dtype.name in ("float32", "float64", "int32", "int64")
     if is_wide if is_tokens(x) else is_float or (is_wide and x.is_integer):
         return replace(x, is_integer=not is_float)
+    if is_wide and x.network.is_copied(x.values):  # Any arithmetic before this could round to another integer.
+        return replace(activate(x, TRUNC), is_integer=True)
     raise ModelError(f"it rounds the data to {dtype.name}")
 
 

@@ -12,24 +12,13 @@ from lstmext.errors import ModelError
 from lstmext.formats.trace.broadcasting import aligned
 from lstmext.formats.trace.evaluation import evaluate
 from lstmext.formats.trace.network import NODE_STRIDE, STEP_NUMBERS, Network, places_in
-from lstmext.formats.trace.numerics import among
-from lstmext.formats.trace.ops import reduction
+from lstmext.formats.trace.ops import attention, reduction
 from lstmext.formats.trace.ops.elementwise import activate, combine, is_tokens, logical_not, not_equal
+from lstmext.formats.trace.sizes import OPEN_STEPS, Span
 from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_shape, constant, fold, is_constant, is_zero, known
-from lstmext.ir import stages
-from lstmext.ir.stages import Activation, Convolution, Scale, Stage, Window
+from lstmext.ir.stages import Activation, Constant, Convolution, Join, Repeat, Scale, Window
 
 Ordering = Literal["less", "less_equal", "greater", "greater_equal"]
-_Moves = (
-    stages.Select
-    | stages.Concatenate
-    | stages.Reverse
-    | stages.Crop
-    | stages.Step
-    | stages.Flatten
-    | stages.Unflatten
-    | stages.Repeat
-)
 _MOST_SPECIAL_TOKENS = 16  # A comparison may mask so many tokens, and each takes a mask of its own.
 
 
@@ -96,40 +85,53 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
 
 
 def gather_last_step(value: Operand, indices: Operand, axis: int) -> Tensor:
-    """Take each row's step at lengths - 1. The indices have the shape of the result."""
+    """Take each row's step at lengths - 1, which may be clamped at 0. The indices have the shape of the result."""
     x, at = known(value), known(indices)
-    places = places_in(at.values) if at.is_data and x.is_time(axis) and not x.reversed else []
-    stage, reads = x.network.builder.nodes[places[0]] if len(places) == 1 else (None, ())
-    is_one_less = isinstance(stage, Scale) and stage.shift is not None and np.array_equal(stage.parameters, [[-1]])
     shape = tuple(1 if place == x.axis(axis) else size for place, size in enumerate(x.shape))
-    if not is_one_less or reads[0] not in x.network.lengths or at.shape != shape:
+    places = places_in(at.values) if at.is_data and x.is_time(axis) and not x.reversed and at.shape == shape else []
+    if len(places) != 1 or not (found := _one_less(x.network, places[0], x.spans[axis][0])):
         raise ModelError("it is understood only where it takes each row's step at lengths - 1")
+    (mask, is_clamped), network = found, x.network
+    if is_clamped:  # A row of no steps counts as one of one.
+        ones = network.add(Repeat(), network.add(Constant(np.ones(1))), mask)
+        first = network.add(Convolution(np.array([[[-1.0], [1.0]]]), None, Window(2, before=1)), ones)
+        mask = network.add(Join("maximum"), mask, first)
     drop = Convolution(np.array([[[1.0], [-1.0]]]), None, Window(2, after=1))  # This marks the mask's last 1.
-    ids = x.network.ids(x.network.add(drop, *x.network.reads(reads[0])))
-    ends = replace(aligned([x, at])[1], values=ids.reshape((1,) * x.ndim))
+    ends = replace(aligned([x, at])[1], values=network.ids(network.add(drop, mask)).reshape((1,) * x.ndim))
     return reduction.reduce("sum", combine("where", x, ends), [axis])
 
 
-def is_flag(network: Network, place: int) -> bool:
-    """Return whether a node can give only 0 and 1, going by the stages that lead to it."""
-    seen, waiting = set(), [place]
-    while waiting:
-        stage, reads = network.builder.nodes[place := waiting.pop()]
-        if place not in seen and not _gives_flags(stage):
-            if not _keeps_flags(stage):
-                return False
-            waiting += reads[:1] if isinstance(stage, stages.Repeat) else reads
-        seen.add(place)
-    return True
+def _one_less(network: Network, place: int, time: Span) -> tuple[int, bool] | None:
+    """If a node gives lengths - 1, return the mask of those lengths, and whether the node is clamped at 0."""
+    chain = []
+    while place not in network.lengths:
+        stage, reads = network.builder.nodes[place]
+        if not (isinstance(stage, Scale) or (isinstance(stage, Activation) and stage.function in ("relu", "clamp"))):
+            return None
+        chain.append(stage)
+        (place,) = reads
+    lengths = indices = np.array([0, 1, 2, time.size, OPEN_STEPS], np.float64)[:, None]
+    for stage in reversed(chain):
+        indices = evaluate(stage, [indices])
+    is_right = (indices == lengths - 1).ravel()
+    if not is_right[1:-1].all() or indices[0, 0] not in (-1, 0):
+        return None
+    network.needs_own_length |= not is_right[-1]  # It is clamped at the file's own last step.
+    return network.reads(place)[0], not is_right[0]
 
 
-def _gives_flags(stage: Stage) -> bool:
-    return isinstance(stage, stages.AnyMask) or (isinstance(stage, stages.Activation) and stage.function == "differs")
+def is_nan(x: Operand) -> Tensor:
+    """An exporter replaces the NaN of a query that sees no key. Our attention gives such a query zeros already."""
+    if is_constant(x):
+        return fold(np.isnan, x)
+    if attention.are_weights(known(x)):
+        return constant(False)
+    return replace(activate(x, Activation("clamp", 0, 0), Activation("differs")), is_integer=True)
 
 
-def _keeps_flags(stage: Stage) -> bool:
-    if isinstance(stage, stages.Scale | stages.Constant):
-        return bool(among(evaluate(stage, [np.array([[0], [1]])]), (0, 1)).all())
-    if isinstance(stage, stages.Join | stages.Reduce | stages.Total):
-        return stage.operation in ("multiply", "minimum", "maximum", "max", "where")
-    return isinstance(stage, _Moves)
+def triangle(value: Operand, diagonal: int, upper: bool) -> Tensor:
+    """Keep the elements on one side of a diagonal of the last two axes, and zero the others."""
+    x = known(value)
+    lower = attention.lower_triangle(x, diagonal - upper)
+    kept = logical_not(lower) if upper else lower
+    return combine("where", x, kept) if x.is_data else where(kept, x, constant(np.zeros((), x.values.dtype)))

@@ -1,19 +1,19 @@
-"""The fused normalisations. Those that take statistics take them over a step's features."""
+"""The fused normalisations. Only group norm takes its statistics over time as well as over a step's features."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from lstmext.errors import ModelError
+from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.ops import array, reduction
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import activate, combine
 from lstmext.formats.trace.ops.stagewise import apply_stages
 from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_shape, broadcast_to, is_constant, is_data, known
-from lstmext.ir.stages import Activation, L2Norm, LayerNorm, Scale
+from lstmext.ir.stages import Activation, GroupNorm, L2Norm, LayerNorm, Scale
 
 
 def check_features(x: Operand, axes: Sequence[int]) -> None:
@@ -56,12 +56,28 @@ def layer_norm(x: Operand, axes: Sequence[int], scale: Operand, shift: Operand |
 def group_norm(value: Operand, groups: int | None, scale: Operand, shift: Operand, epsilon: float) -> Tensor:
     """With no number of groups, each channel is one. The scale and shift are for each channel, or each group."""
     x = known(value)
-    check_features(x, range(1 if groups else 2, x.ndim))
-    grouped = array.reshape(x, [x.size(0), groups or x.size(1), -1])
-    size = grouped.shape[2]
-    y = apply_stages(StageOp(grouped, [LayerNorm(np.ones(size), np.zeros(size), epsilon)], [2]))
-    y = y if math.prod(known(scale).shape) != x.shape[1] else array.reshape(y, x.shape)
-    return array.reshape(combine("add", combine("multiply", y, _by_channel(y, scale)), _by_channel(y, shift)), x.shape)
+    if (time := x.time_axis) is not None and time > 1 and x.size(time) > 1:
+        y = _over_time(x, time, groups or x.size(1), epsilon)
+    else:
+        check_features(x, range(1 if groups else 2, x.ndim))
+        grouped = array.reshape(x, [x.size(0), groups or x.size(1), -1])
+        size = grouped.shape[2]
+        y = apply_stages(StageOp(grouped, [LayerNorm(np.ones(size), np.zeros(size), epsilon)], [2]))
+        y = array.reshape(y, x.shape)
+    scale, shift = (_by_channel(y, _for_each_channel(known(part), x.size(1))) for part in (scale, shift))
+    return combine("add", combine("multiply", y, scale), shift)
+
+
+def _over_time(x: Tensor, time: int, groups: int, epsilon: float) -> Tensor:
+    check_features(x, [axis for axis in range(1, x.ndim) if axis != time])
+    if groups < 1 or x.size(1) % groups:
+        raise ModelError(f"its {x.size(1)} channels don't fall into {groups} groups")
+    return time_axis.over_time(x, time, GroupNorm(len(x.values) * groups, epsilon))
+
+
+def _for_each_channel(values: Tensor, channels: int) -> Tensor:
+    is_for_groups = values.ndim == 1 and values.size(0) > 1 and not channels % values.size(0)
+    return array.repeat(values, 0, channels // values.size(0)) if is_for_groups else values
 
 
 def rms_norm(x: Operand, axes: Sequence[int], scale: Operand, epsilon: float) -> Tensor:

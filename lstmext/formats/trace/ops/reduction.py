@@ -13,12 +13,12 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.trace import time_axis
-from lstmext.formats.trace.ops import array
+from lstmext.formats.trace.ops import array, attention
 from lstmext.formats.trace.ops.elementwise import activate, check_exact, combine
-from lstmext.formats.trace.sizes import check_size
+from lstmext.formats.trace.sizes import Axis, across, check_size
 from lstmext.formats.trace.symbolic import Lost
-from lstmext.formats.trace.tensors import Operand, Tensor, fold_any, known
-from lstmext.ir.stages import Activation, Operation, Reduce, Reduction, Total
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold_any, known
+from lstmext.ir.stages import Activation, ArgMax, Operation, Reduce, Reduction, Total
 
 Reducer = Reduction | Literal["min", "prod"]
 REDUCERS: tuple[Reducer, ...] = ("sum", "mean", "max", "min", "prod")
@@ -31,7 +31,7 @@ def time_among(x: Tensor, axes: Sequence[int]) -> int | None:
     time = next((axis for axis in axes if x.is_time(axis) and (is_unit or x.labels(axis))), None)
     for axis in axes:
         if axis != time and (labels := x.labels(axis, hints=is_unit and time is None)):
-            raise ModelError(f"it works across the {' and '.join(labels)} axis, but each row must stand alone")
+            raise across(labels)
     return time
 
 
@@ -68,6 +68,8 @@ def reduce(operation: Reducer, value: Operand, axes: Sequence[int], keep: bool =
 def _of_data(operation: Reduction, x: Tensor, axes: Sequence[int]) -> Tensor:
     if operation == "mean":
         check_exact("divide", x)
+    if operation == "sum" and any(x.labels(axis) == [Axis.KEY] for axis in axes):
+        x = attention.summed(x)
     time, groups = time_among(x, axes), in_groups(x, axes)
     if (size := groups.shape[1]) > 1:
         if (np.diff(groups.T.ravel()) > 0).all():  # The node has them in this order, so they need no shuffle.
@@ -77,6 +79,24 @@ def _of_data(operation: Reduction, x: Tensor, axes: Sequence[int]) -> Tensor:
         shape = [1 if axis in axes else n for axis, n in enumerate(x.values.shape)]
         x = replace(x, values=x.network.ids(place).reshape(shape))
     return x if time is None else time_axis.over_time(replace(x, reversed=False), time, Total(operation))
+
+
+def arg_extreme(value: Operand, axis: int, keep: bool, largest: bool = True, last: bool = False) -> Tensor:
+    """Return the index of the first, or the last, of the largest or smallest elements along an axis."""
+    x = known(value)
+    if not x.size(axis):
+        raise ModelError("it reduces an empty axis")
+    x = time_axis.as_features(x, axis)
+    x = x if largest else combine("multiply", x, -1)
+    x, size = array.flip(x, [axis]) if last else x, x.size(axis)
+    if x.is_data:
+        groups = in_groups(x, [axis])
+        ids = x.network.ids(x.network.add(ArgMax(len(groups)), x.node(groups)))
+        indices = replace(x, values=ids.reshape(x.values.take([0], axis).shape))
+    else:
+        indices = fold_any(lambda values: values.argmax(axis, keepdims=True), [constant(x.stored("its operand"))])
+    indices = combine("subtract", constant(size - 1), indices) if last else indices
+    return replace(indices if keep else indices.squeeze([axis]), is_integer=x.is_data)
 
 
 def log_sum_exp(value: Operand, axes: Sequence[int], keep: bool = True) -> Tensor:

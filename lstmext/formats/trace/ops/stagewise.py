@@ -9,10 +9,11 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError
-from lstmext.formats.trace import time_axis
-from lstmext.formats.trace.ops import conv, reduction
+from lstmext.formats.trace import pairs, time_axis
+from lstmext.formats.trace.network import TRUNC
+from lstmext.formats.trace.ops import attention, conv, reduction
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
-from lstmext.formats.trace.ops.elementwise import activate, combine
+from lstmext.formats.trace.ops.elementwise import activate, combine, is_tokens
 from lstmext.formats.trace.sizes import check_size
 from lstmext.formats.trace.tensors import Opaque, Tensor, constant, distinct, fold_any, known
 from lstmext.ir import stages
@@ -36,7 +37,7 @@ def apply_stages(result: StageOp) -> Tensor:
     return x
 
 
-def apply_stage(x: Tensor, stage: Stage, axes: Sequence[int] = (), along: int | None = None) -> Tensor:
+def apply_stage(x: Tensor, stage: Stage, axes: Sequence[int] = (), along: Sequence[int] = ()) -> Tensor:
     axes = list(map(x.axis, axes))
     match stage:
         case stages.Activation():
@@ -61,13 +62,15 @@ def apply_stage(x: Tensor, stage: Stage, axes: Sequence[int] = (), along: int | 
             raise ModelError("it computes on a constant, not on the input")
         case stages.LayerNorm() | stages.L2Norm():
             return _each_group(x, stage, axes)
+        case stages.Embedding() if not is_tokens(x):
+            return _of_categories(x, stage)
         case stages.Embedding():
             ids = x.network.mapped(x.values, lambda place: x.network.add(stage, place))
             return replace(
                 x, values=ids[..., None] + np.arange(stage.table.shape[1]), spans=(*x.spans, ()), is_integer=False
             )
-        case stages.Convolution() | stages.Pool() if along is not None:
-            return conv.slide(x, stage, axes[0], x.axis(along))
+        case stages.Convolution() | stages.Pool() if along:
+            return conv.slide(x, stage, axes[0], list(map(x.axis, along)))
     raise TypeError(stage)
 
 
@@ -92,7 +95,19 @@ def _each_group(x: Tensor, stage: _Grouped, axes: Sequence[int]) -> Tensor:
     return replace(x, values=values, spans=spans)
 
 
+def _of_categories(x: Tensor, stage: stages.Embedding) -> Tensor:
+    """A number that has been computed with could be rounded into another category, so it must come from an input."""
+    network = x.network
+    if not network.is_copied(x.values):
+        raise ModelError("an embedding must read tokens or categories as an input gives them, with no arithmetic")
+    numbers = network.mapped(x.values, lambda at: network.reads(at)[0] if network.stage(at) == TRUNC else at)
+    ids = network.ids(network.add(stage, x.node(numbers))).reshape(*numbers.shape, -1)
+    return replace(x, values=ids, spans=(*x.spans, ()), is_integer=False)
+
+
 def _softmax(x: Tensor, stage: stages.Softmax, axes: Sequence[int]) -> Tensor:
+    if len(axes) == 1 and not stage.logarithm and x.labels(axes[0]) in ([label] for label in pairs.AXES):
+        return attention.softmax(x, axes[0])
     time = reduction.time_among(x, axes)
     if time is not None and any(x.values.shape[axis] > 1 for axis in axes):
         raise ModelError("it works across steps and features at once")
