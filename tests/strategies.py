@@ -22,6 +22,7 @@ ACTIVATIONS = st.sampled_from(
         *(Activation("affine", 0.4, 0.1), Activation("scaled_tanh", 1.2, 0.6), Activation("clamp", -0.2, 0.6)),
     ]
 )
+BOUNDED = ("sigmoid", "tanh", "softsign", "hard_sigmoid", "scaled_tanh", "clamp")
 WIDTHS = st.sampled_from([1, 3, 4, 7, 8, 9, 16, 17, 20, 33, 50])
 CLIPS = st.sampled_from([None, None, 0.3, 1.0])
 
@@ -55,22 +56,26 @@ def cells(draw, inputs, backward, outputs=None):
     outputs = outputs or draw(st.just(hidden) | WIDTHS)
     derived = draw(st.sampled_from([None, "input", "forget"]))
     rows, projected = hidden * (3 if derived else 4), outputs != hidden or draw(st.booleans())
+    gate, output = draw(st.just(SIGMOID) | ACTIVATIONS), draw(st.just(TANH) | ACTIVATIONS)
+    peepholes = draw(weights(rows - hidden, optional=True))
+    # An unbounded gate that sees c squares it at every step, until float32 overflows.
+    could_explode = gate.function not in BOUNDED and (peepholes is not None or output.function not in BOUNDED)
     return Cell(
         input_weights=draw(weights(rows, inputs)),
         recurrent_weights=draw(weights(rows, outputs)),
         bias=draw(weights(rows)),
         backward=backward,
-        peepholes=draw(weights(rows - hidden, optional=True)),
+        peepholes=peepholes,
         norm_weights=draw(weights(rows, optional=True)),
         projection=draw(weights(outputs, hidden)) if projected else None,
         projection_bias=draw(weights(outputs, optional=True)) if projected else None,
         derived_gate=derived,
-        gate_clip=draw(CLIPS),
+        gate_clip=draw(CLIPS) or (1.0 if could_explode else None),
         cell_clip=draw(CLIPS),
         projection_clip=draw(CLIPS) if projected else None,
-        gate_activation=draw(st.just(SIGMOID) | ACTIVATIONS),
+        gate_activation=gate,
         candidate_activation=draw(st.just(TANH) | ACTIVATIONS),
-        output_activation=draw(st.just(TANH) | ACTIVATIONS),
+        output_activation=output,
     )
 
 
