@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -79,15 +80,16 @@ class Builder:
 
 def _shortened(scaling: Scale) -> Scale:
     """Keep one position's numbers, where a norm of an image's channels has the same ones at every position."""
-
-    def period(part: Array | None) -> Array | None:
-        if part is None:
-            return None
-        repeats = np.flatnonzero(part[1 : len(part) // 2 + 1] == part[0]) + 1
-        sizes = (size for size in repeats[len(part) % repeats == 0] if np.array_equal(part[size:], part[:-size]))
-        return part[:size] if (size := next(sizes, 0)) else part
-
-    return replace(scaling, scale=period(scaling.scale), shift=period(scaling.shift), centre=period(scaling.centre))
+    parts = {name: part for name in ("scale", "shift", "centre") if len(part := np.ravel(getattr(scaling, name))) > 1}
+    if len({len(part) for part in parts.values()}) != 1:
+        return scaling
+    features = np.stack(list(parts.values()), axis=1)
+    repeats = np.flatnonzero((features == features[0]).all(axis=1))[1:]
+    for size in repeats[len(features) % repeats == 0] if len(repeats) < len(features) - 1 else ():
+        if np.array_equal(features[size:], features[:-size]):
+            shorter: dict[str, Any] = {name: part[:size] for name, part in parts.items()}
+            return replace(scaling, **shorter)
+    return scaling
 
 
 def with_type_and_state(spec: Spec, stored: StoredStates) -> Spec:

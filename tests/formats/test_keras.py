@@ -96,7 +96,7 @@ def test_an_encoder_gives_its_last_h_and_every_state(tmp_path):
 
 def test_tokens_must_reach_an_embedding_unchanged(tmp_path):
     keras.Sequential([keras.Input((6,)), L.Masking(1), L.Embedding(9, 4), lstm()]).save(tmp_path / "model.keras")
-    with pytest.raises(ModelError, match="tokens must go straight"):
+    with pytest.raises(ModelError, match="must go straight"):
         lstmext.load(tmp_path / "model.keras")
 
 

@@ -20,6 +20,7 @@ MEANINGS = {
     "SQUARE": np.square,
     "Neg": np.negative,
     "Sign": np.sign,
+    "IsNaN": np.isnan,
     "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "Mish": lambda x: x * np.tanh(np.log1p(np.exp(x))),
     "SQUARED_DIFFERENCE": lambda a, b: (a - b) ** 2,

@@ -253,8 +253,9 @@ def test_a_free_length_is_not_taken_for_one_step(exported):
         y, state = n.lstm(x, (h, c))
         return (y[:, 0] @ y[:, 0].T).softmax(-1) @ y[:, 0], *state
 
-    with pytest.raises(ModelError, match="pairs every step"):
-        exported(Net(attending), normal(5, 1, 4), *normal(2, 2, 1, 4), input_names=["x"], dynamic_axes={"x": [0]})
+    net, x = Net(attending), normal(7, 1, 4)
+    model = exported(net, x[:5], *normal(2, 2, 1, 4), input_names=["x"], dynamic_axes={"x": [0]})
+    assert_close(model(x)[0][:, 0], net(torch.from_numpy(x), *torch.zeros(2, 2, 1, 4))[0].numpy())
 
 
 @pytest.mark.parametrize("by_operator", [False, True])

@@ -22,7 +22,7 @@ from lstmext.formats.graph.suggestion import candidates
 from lstmext.formats.graph.tokens import skip_wrapping
 from lstmext.formats.trace.tensors import Opaque
 from lstmext.ir.spec import Spec
-from lstmext.ir.stages import Stage
+from lstmext.ir.stages import GroupNorm, Pad, Stage
 
 
 def read(
@@ -80,6 +80,8 @@ def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
         return read_part(select)
     try:
         spec = spec_of(graph, trace)
+        if trace.carries_state(graph) and _works_on_frames(spec) and isinstance(framed := _as_one_step(graph), Spec):
+            return framed
         # With one row of one step, a converter drops the transpose that would show the layout.
         is_unclear = not has_operator and next(iter(trace.layout.values())).shape[:2] == (1, 1)
         return replace(spec, batch_first=True) if is_unclear else spec
@@ -94,6 +96,12 @@ def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
         parts = {graph.handle(node): node.op for node in graph.nodes if trace.is_stage(node)}
         raise selection.SelectNeeded(reason, parts, suggestion)
     raise ModelError(reason)
+
+
+def _works_on_frames(spec: Spec) -> bool:
+    """Return whether the model treats the ends of x as special. If it takes a state too, each call is one frame."""
+    mirrors = any(isinstance(stage, Pad) and stage.mode != "constant" for stage, _ in spec.nodes)
+    return mirrors or any(isinstance(stage, GroupNorm) for stage, _ in spec.nodes)
 
 
 def _as_one_step(graph: Graph) -> Spec | ModelError | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from functools import partial
 
 import numpy as np
 
@@ -15,11 +14,12 @@ from lstmext.formats.graph.cells.decomposition import spelled_out
 from lstmext.formats.graph.inputs import Roles, beside
 from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.trace import pairs
-from lstmext.formats.trace.layouts import InputAxes, search
+from lstmext.formats.trace.layouts import InputAxes, InputLayout, search
 from lstmext.formats.trace.network import Dialect, Network, places_in
 from lstmext.formats.trace.ops import elementwise, recurrent
 from lstmext.formats.trace.ops.deferred import LoopOp, OpResult, RecurrentOp, StageOp
 from lstmext.formats.trace.ops.stagewise import apply_stages
+from lstmext.formats.trace.sizes import Axis, Misplaced
 from lstmext.formats.trace.tensors import (
     Opaque,
     Operand,
@@ -32,7 +32,7 @@ from lstmext.formats.trace.tensors import (
     is_zero,
     truth,
 )
-from lstmext.ir.stages import Final, LengthMask, Scale, Total
+from lstmext.ir.stages import Convolution, Final, LengthMask, Pool, Scale, Total
 
 
 class Fit(IntEnum):
@@ -61,6 +61,12 @@ class Trace:
         self.network = Network(rows, dialect._replace(numbers_ends=graph.numbers_ends))
         self.layers = recurrent.Layers(self.network)
         self._shows_time = False  # The axis that is taken for time is the first recurrent operator's time axis.
+        self._is_doubtful = False  # An operator failed in a way that suggests a wrong layout.
+        # An open last axis is taken to be as wide as the first cell's input, which a window along it would disprove.
+        self._guesses_width = any(
+            (graph.inputs[name] or [1])[-1] is None and len(axes.shape) - 1 not in (axes.time, axes.batch)
+            for name, axes in list(layout.items())[:1]
+        )
         self.states: set[int] = set()  # Unrolled cells turned out to start from these inputs.
         self._rolled: set[str] = set()  # These tensors now come from the layer of such a cell.
         self._gone: set[int] = set()  # These nodes gave them before.
@@ -96,7 +102,13 @@ class Trace:
 
     @property
     def score(self) -> tuple[int, ...]:
-        return self.fit, self.is_complete, -self.failures, -self.network.unflattened
+        return (
+            self.fit,
+            self.is_complete,
+            self.is_complete or not self._is_doubtful,
+            -self.failures,
+            -self.network.unflattened,
+        )
 
     @property
     def is_certain(self) -> bool:
@@ -127,6 +139,10 @@ class Trace:
             case StageOp(source=source) | RecurrentOp(source=source):
                 return not is_constant(source)
         return False
+
+    def _has_windows_inside(self, x: Tensor) -> bool:
+        stages = map(self.network.stage, self.network.builder.ancestors(places_in(x.values)))
+        return any(isinstance(stage, Convolution | Pool) and stage.inside for stage in stages)
 
     def _lengths(self, name: str, x: int) -> None:
         network = self.network
@@ -190,9 +206,12 @@ class Trace:
             if self.network.iteration:
                 loop_counters.check_in_body(self.network.iteration, node, operands, results)
         except ModelError as error:
-            failure = Opaque(f"{node.op} {node.name!r} can't be run: {error}")
+            cause = self.network.in_words(str(error))
+            is_first = not opaque or opaque[0].given
+            self._is_doubtful |= is_first and (isinstance(error, Misplaced) or cause != str(error))
+            failure = Opaque(f"{node.op} {node.name!r} can't be run: {cause}")
             self.results.setdefault(node, failure)
-            results = [opaque[0] if opaque and not opaque[0].given else failure] * len(node.outputs)
+            results = [failure if is_first else opaque[0]] * len(node.outputs)
         return results
 
     def _apply(self, result: OpResult) -> list[Operand]:
@@ -221,10 +240,12 @@ class Trace:
             loose = Fit.LOOSE if all(axes.features_last for axes in self.layout.values()) else Fit.WRONG
             is_exact = fits and x.values.shape[0] == 1 and not self.network.is_vector(x.node())
             is_exact = is_exact and self.network.builder.values[x.node()].clock.input is not None
+            if self._guesses_width and self._has_windows_inside(x):
+                fits = is_exact = False
             self.fit = Fit.EXACT if is_exact else loose if fits else Fit.WRONG
             fits, self._shows_time = self.fit is not Fit.WRONG, x.is_time(0)
         if not fits:
-            raise ModelError(recurrent.MISPLACED)
+            raise recurrent.misplaced(operator)
         return self.layers.add(operator)
 
 
@@ -259,7 +280,13 @@ def _best_layout(graph: Graph, first: GraphNode | None, dialect: Dialect) -> Tra
     def alike(main: InputAxes) -> dict[str, InputAxes]:
         return {roles.main: main} | {name: x for name, choices in others.items() for x in beside(main, choices)[:1]}
 
-    attempt = partial(Trace, graph, lengths=roles.lengths, dialect=dialect)
+    def attempt(layout: InputLayout) -> Trace:
+        trace = Trace(graph, layout, roles.lengths, dialect=dialect)
+        if trace.is_complete or not (sizes := trace.network.implied):
+            return trace
+        fixed = {name: axes.fixed(sizes.get(Axis.TIME), sizes.get(Axis.BATCH)) for name, axes in layout.items()}
+        return max(Trace(graph, fixed, roles.lengths, dialect=dialect), trace, key=lambda one: one.score)
+
     if not (layouts := list(map(alike, roles.possible_axes(roles.main, width)))):
         return Trace(graph)
     best = search(attempt, attempt(layouts[0]), layouts[1:])

@@ -114,7 +114,7 @@ class _Attempt:
         try:
             self.result = self._trace(inputs, body, unusual)
         except ModelError as error:
-            self.result = error
+            self.result, error.args = error, (self.context.network.in_words(str(error)),)
         fits = isinstance(self.result, Spec) and unusual.keys() <= self.context.followed - self.context.crossed
         is_doubtful = self.context.crossed or (self.context.has_images and self.context.network.unflattened)
         self.is_certain = fits and bool(unusual or not is_doubtful)

@@ -172,6 +172,7 @@ _BY_NAMES: dict[str, Callable[..., OpResult]] = {
     **{name.replace("_", ""): partial(applied, function) for name, function in activations.FUNCTIONS.items()},
     **operators.named_in("keras"),
     "identity stopgradient copy": lambda x: x,
+    "converttotensor": lambda x, dtype=None, *, context: _cast(x, dtype, context=context) if dtype else x,
     "log1p": lambda x: activate(combine("add", x, 1), Activation("log")),
     "relu": lambda x, slope=0.0, most=None, threshold=0.0: applied(activations.rectifier(slope, most, threshold), x),
     "leakyrelu": lambda x, slope=0.2: activate(x, Activation("leaky_relu", slope)),

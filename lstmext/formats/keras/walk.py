@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -14,10 +15,11 @@ from lstmext.errors import ModelError, listed, located
 from lstmext.formats.keras import layers, masks, operations
 from lstmext.formats.keras.arguments import operand
 from lstmext.formats.keras.calls import Context, LayerCall
-from lstmext.formats.keras.files.config import RECURRENT, Layer, Ref, SavedCall, leaves, refs_in, substituted
+from lstmext.formats.keras.files.config import RECURRENT, Layer, Ref, SavedCall, leaves, refs_in, release, substituted
 from lstmext.formats.keras.layers import attention
 from lstmext.formats.keras.layers.settings import Settings, Unsupported, unsupported
 from lstmext.formats.keras.masks import Doubt, KerasTensor
+from lstmext.formats.keras.stripped_masks import stripped_masks
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.network import places_in
 from lstmext.formats.trace.numerics import unique
@@ -67,6 +69,10 @@ class Walker:
                 raise ModelError(f"the file is damaged: the layer {ref.layer!r} has no output {ref.position}")
             return values[ref]
 
+        def as_read(reader: tuple[str, int], ref: Ref) -> KerasTensor:
+            x = value_of(ref)
+            return x._replace(mask=x.mask and stripped.get((reader, ref), x.mask))
+
         done, needed, waiting = {ref[:2] for ref in values}, {}, list(wanted)
         while waiting:
             if (key := (ref := waiting.pop())[:2]) not in done and key not in needed:
@@ -76,6 +82,7 @@ class Walker:
                     raise ModelError(f"the file is damaged: the layer {ref.layer!r} has no call {ref.call}")
                 needed[key] = refs_in(model.part(ref).calls[ref.call])
                 waiting += needed[key]
+        stripped = stripped_masks(model, needed) if release(self.version) >= (3, 8) else {}
         places, opened = {name: place for place, name in enumerate(model.parts)}, set()
         stack = sorted(needed, key=lambda key: (places[key[0]], key[1]), reverse=True)
         while stack:
@@ -90,7 +97,7 @@ class Walker:
             else:
                 layer = model.parts[name]
                 with located(f"the layer {name!r} ({layer.kind})"):
-                    results = self.call(context, layer, substituted(layer.calls[number], value_of))
+                    results = self.call(context, layer, substituted(layer.calls[number], partial(as_read, key)))
                 values |= {Ref(name, number, position): y for position, y in enumerate(results)}
                 done.add(key)
         return list(map(value_of, wanted))

@@ -231,7 +231,7 @@ MATH_OPS: dict[str, Callable[..., OpResult]] = {
     "Celu": celu,
     "Clip": _clip,
     "Conv": _conv,
-    "CumSum": lambda x, axis, /: array.cumulative_sum(x, axis.one_int()),
+    "CumSum": lambda x, axis, /, exclusive=0, reverse=0: array.cumulative_sum(x, axis.one_int(), exclusive, reverse),
     "Div": lambda a, b, /: arithmetic("divide", a, b),
     "Einsum": lambda *operands, equation: matmul.einsum(equation.decode(), operands),
     "GatherElements": lambda x, indices, /, axis=0: logic.gather_last_step(x, indices, axis),

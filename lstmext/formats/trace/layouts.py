@@ -46,6 +46,11 @@ class InputAxes(NamedTuple):
         """Return whether a batch of these has no axis for time, or one of them has a single step."""
         return not self.is_vector and (self.time is None or (self.batch is None and self.steps == 1))
 
+    def fixed(self, steps: int | None, rows: int | None) -> InputAxes:
+        """Return the same axes, with these sizes where the file leaves them open."""
+        sizes = {self.time: steps, self.batch: rows}
+        return self._replace(shape=tuple(size or sizes.get(axis) for axis, size in enumerate(self.shape)))
+
     def tensor(self, network: Network, name: str, is_integer: bool = False) -> Tensor:
         """Add the input to a network, and return it with the axes that it has in the file."""
         inner = tuple(self.features) if len(self.features) > 1 and self.features_last and not self.tokens else ()

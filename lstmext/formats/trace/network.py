@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -62,6 +63,7 @@ class Network:
         self.lengths: dict[int, str] = {}  # These nodes stand for the file's named inputs of lengths.
         self.unflattened = 0  # Features had to be taken for steps this often.
         self.picked = 0  # A single step was taken this often.
+        self.implied: dict[Axis, int] = {}  # The file leaves these sizes of its input open, but runs only at them.
         self.pairs_steps = False  # Some tensor pairs every step with every other.
         self.pairs: dict[int, object] = {}  # These nodes are the leaves of such tensors; see `pairs`.
         self.iteration: Iteration | None = None
@@ -185,6 +187,28 @@ class Network:
         if isinstance(formula, Formula) and formula in self._along:
             return self.span(self._along[formula])
         return self.batch if formula == self.batch.formula else None
+
+    def imply(self, span: Span, size: int) -> None:
+        """Note that an open axis must have this size, and so what size that of the input has."""
+        if span.label == Axis.BATCH:
+            self.implied.setdefault(Axis.BATCH, size)
+        elif span.formula in self._along:
+            clock = self.builder.values[self._along[span.formula]].clock
+            self.implied.setdefault(Axis.TIME, size * clock.stride - clock.offset)
+
+    def in_words(self, message: str) -> str:
+        """Put words in the place of the stand-ins for open sizes, which would mean nothing to the user."""
+        spans = [*map(self.span, self._along.values()), self.batch]
+        names = {span.size: "rows" if span is self.batch else "steps" for span in spans if span.open}
+
+        def spelled(found: re.Match[str]) -> str:
+            number, words = int(found[0].replace(",", "")), list[str]()
+            for size, name in names.items():
+                if number and not number % size:
+                    number, words = number // size, [*words, name]
+            return " x ".join([*words, *[str(number)] * (number > 1)]) if words else found[0]
+
+        return re.sub(r"(?<![\w./'])\d+(,\d{3})*(?![\w'])", spelled, message)
 
     def count_of_steps(self, number: Origin) -> int:
         """Return a node for a number that the graph made by scaling and shifting a sequence's length."""

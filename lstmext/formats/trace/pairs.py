@@ -18,7 +18,7 @@ from lstmext.arrays import Array
 from lstmext.errors import ModelError
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.network import Network, places_in
-from lstmext.formats.trace.sizes import Axis, not_attention
+from lstmext.formats.trace.sizes import Axis, Span, not_attention
 from lstmext.formats.trace.tensors import Tensor, distinct, is_uniform
 from lstmext.ir.stages import Input
 
@@ -103,8 +103,10 @@ def by_distance(like: Tensor, rows: int, function: Callable[[Array], Array]) -> 
 
 def paired(parts: Sequence[Tensor], network: Network) -> list[Tensor]:
     """If operands of one rank have steps along two axes, mark those as the queries and the keys in all of them."""
-    axes = sorted({axis for x in parts for axis in range(x.ndim) if {Axis.TIME, *AXES}.intersection(x.labels(axis))})
-    if len(axes) < 2:
+    spans = {axis: x.spans[axis] for x in parts for axis in range(x.ndim) if {Axis.TIME, *AXES} & {*x.labels(axis)}}
+    if len(spans) == 1 and not network.dialect.flattens_pairs:
+        spans |= dict.fromkeys(_beside_a_triangle(parts, min(spans)), spans[min(spans)])
+    if len(axes := sorted(spans)) < 2:
         return list(parts)
     if network.dialect.flattens_pairs:
         return [time_axis.as_features(x, axes[1]) if Axis.TIME in x.labels(axes[1]) else x for x in parts]
@@ -112,9 +114,20 @@ def paired(parts: Sequence[Tensor], network: Network) -> list[Tensor]:
         raise ModelError("it has steps along three axes")
     # The weights of a softmax have settled which axis holds the keys.
     lead = max(filter(is_paired, parts), key=_has_weights, default=None)
-    labels = dict(zip([axis_of(lead, label) for label in AXES] if lead else axes, AXES, strict=True))
+    order = [axis_of(lead, label) for label in AXES] if lead else axes
+    marks = {axis: spans[axis][-1]._replace(label=label) for axis, label in zip(order, AXES, strict=True)}
     network.pairs_steps = True
-    return [_marked(x, labels, network) for x in parts]
+    return [_marked(x, marks, network) for x in parts]
+
+
+def _beside_a_triangle(parts: Sequence[Tensor], time: int) -> list[int]:
+    """Return the other axis of a stored causal mask, if such a one meets a mask of the keys."""
+    for x in parts:
+        others = [axis for axis in range(x.ndim) if axis != time and not x.is_data and not is_uniform(x.values, axis)]
+        is_square = len(others) == 1 and x.size(others[0]) == x.size(time) > 2
+        if is_square and _by_order(x, [*others, time]) is not None:
+            return others if all(is_uniform(one.values, others[0]) for one in parts if one.is_data) else []
+    return []
 
 
 def _has_weights(x: Tensor) -> bool:
@@ -122,35 +135,43 @@ def _has_weights(x: Tensor) -> bool:
     return not all(isinstance(leaf, StepsAlong | ByDistance) for leaf in leaves)
 
 
-def _marked(x: Tensor, labels: dict[int, Axis], network: Network) -> Tensor:
+def _marked(x: Tensor, marks: dict[int, Span], network: Network) -> Tensor:
+    """`marks` has the queries' axis and then the keys'."""
     if is_paired(x):
-        return x if labels.get(axis_of(x, Axis.KEY)) == Axis.KEY else swapped(x)
-    varying = [axis for axis in labels if not is_uniform(x.values, axis)]
+        return x if axis_of(x, Axis.KEY) == list(marks)[1] else swapped(x)
+    varying = [axis for axis in marks if not is_uniform(x.values, axis)]
     if varying and not x.is_data:
-        return _of_a_matrix(x, labels, network)
+        return _of_a_matrix(x, marks, network)
     if varying and not (x.time and x.time.size > 1):
         x = time_axis.with_time(x, varying[0])
-    if (axis := next((axis for axis in labels if Axis.TIME in x.labels(axis)), None)) is None:
+    if (axis := next((axis for axis in marks if Axis.TIME in x.labels(axis)), None)) is None:
         return x
     if not x.is_time(axis):
         raise not_attention("joins the axis of those steps with another")
-    x = time_axis.forwards(x)
+    x, label = time_axis.forwards(x), marks[axis].label
 
     def along(place: int) -> int:
-        leaf = StepsAlong(labels[axis], place)
-        return place if network.is_vector(place) else add_leaf(network, leaf, len(network.ids(place)))
+        is_constant = network.is_vector(place)
+        return place if is_constant else add_leaf(network, StepsAlong(label, place), len(network.ids(place)))
 
     ids = network.mapped(network.settled(x.values, x.time), along)
-    return replace(x, values=ids, spans=x.spans_with(axis, x.spans[axis][0]._replace(label=labels[axis])))
+    return replace(x, values=ids, spans=x.spans_with(axis, x.spans[axis][0]._replace(label=label)))
 
 
-def _of_a_matrix(x: Tensor, labels: dict[int, Axis], network: Network) -> Tensor:
-    """Read a stored mask, which may tell only whether a key comes before its query, with it, or after."""
-    matrices = np.moveaxis(distinct(x.values), list(labels), (-2, -1))
+def _of_a_matrix(x: Tensor, marks: dict[int, Span], network: Network) -> Tensor:
+    if (table := _by_order(x, list(marks))) is None or any(x.size(axis) != marks[axis].size for axis in marks):
+        raise not_attention("has a stored number for each pair")
+    ids = network.ids(add_leaf(network, ByDistance(lambda distance: table[np.sign(distance) + 1]), 1))
+    shape = [1 if axis in marks else size for axis, size in enumerate(x.shape)]
+    spans = tuple((marks[axis],) if axis in marks else () for axis in range(x.ndim))
+    return Tensor(np.broadcast_to(ids, shape), spans, True, network)
+
+
+def _by_order(x: Tensor, axes: Sequence[int]) -> Array | None:
+    """Return what a constant holds for a key before its query, with it and after it, if that is all that counts."""
+    matrices = np.moveaxis(distinct(x.values), axes, (-2, -1))
     queries, keys = matrices.shape[-2:]
-    if min(queries, keys) > 1 and not x.stretched:
-        table = matrices.reshape(-1, queries, keys)[0][[1, 0, 0], [0, 0, 1]].astype(np.float64)
-        if (matrices == table[np.sign(np.arange(keys) - np.arange(queries)[:, None]) + 1]).all():
-            ids = network.ids(add_leaf(network, ByDistance(lambda distance: table[np.sign(distance) + 1]), 1))
-            return Tensor(np.broadcast_to(ids, x.shape), x.spans, True, network)
-    raise not_attention("has a stored number for each pair")
+    if min(queries, keys) < 2 or x.stretched or not matrices.size:
+        return None
+    table = matrices.reshape(-1, queries, keys)[0][[1, 0, 0], [0, 0, 1]].astype(np.float64)
+    return table if (matrices == table[np.sign(np.arange(keys) - np.arange(queries)[:, None]) + 1]).all() else None

@@ -37,7 +37,11 @@ class Axis(str, Enum):
     PHASED_TIME = "phases of time"
 
     def __str__(self) -> str:
-        return self.value
+        return "time" if self in (Axis.QUERY, Axis.KEY) else self.value
+
+
+class Misplaced(ModelError):
+    """A layer does not fit its operand's axes. A file that its framework runs gives this only under a wrong layout."""
 
 
 class Span(NamedTuple):

@@ -60,7 +60,8 @@ def as_steps(x: Tensor, axis: int) -> Tensor:
     if is_uniform(x.values, axis):
         place = network.add(Repeat(steps), network.node(ids[0], None))
     else:
-        place = network.add(Unflatten(steps), network.node(ids, None))
+        vector = network.node(ids, None)  # A file of one step, such as an image's one channel, may give a sequence.
+        place = network.add(Unflatten(steps), vector if network.is_vector(vector) else network.add(Flatten(1), vector))
         network.unflattened += 1
     spans = tuple(tuple(span for span in spans if span.label != Axis.TIME) for spans in x.spans)
     x = replace(x, values=network.ids(place).reshape(ids.shape[1:]), spans=spans, reversed=False)

@@ -46,6 +46,8 @@ def iterate(network: Network, loop: LoopOp, run: RunGraph, add_layer: AddLayer) 
     changing = [at for at in range(len(loop.initial)) if at not in steady]
     shapes = {at: _shape(network, loop, at) for at in changing}
     collectors = {at for at, shape in shapes.items() if len(shape) > 2 and shape[0] in (0, count)}
+    if network.batch.open and any(shapes[at][1] == 1 and network.batch.size not in shapes[at] for at in collectors):
+        network.imply(network.batch, 1)  # TFLite's converter may make room for one row, though the batch is free.
     stand_ins = {at: _stand_in(network, shape, rows if at in collectors else 0) for at, shape in shapes.items()}
     grows = {at for at in collectors if not shapes[at][0]}
 

@@ -91,6 +91,7 @@ def _attention(settings: Settings) -> Forward:
         y = matmul.einsum("...qk,...kd->...qd", [weights, values.tensor])
         y = combine("where", y, query_mask.unsqueeze([-1])) if query_mask else y
         passed = query_mask if masks.passes_a_given_mask(version) else queries.mask
+        passed = None if masks.ends_at_a_merge(version) else passed  # Those releases end it here too.
         return [KerasTensor(y, passed), *[KerasTensor(weights)] * bool(call.options.get("return_attention_scores"))]
 
     return forward
@@ -131,6 +132,8 @@ def _multi_head_attention(settings: Settings) -> Forward:
             raise unsupported("MultiHeadAttention along several axes")
         masked = inputs if version >= (2, 10) else {}
         found = {name: _given(call, f"{name}_mask")[0] or masks.certain(x.mask) for name, x in masked.items()}
+        if version >= (3, 8):  # These releases take the queries' own mask, whatever they are given.
+            found["query"] = masks.certain(inputs["query"].mask)
         query_mask, of_keys = found.get("query"), [mask for name, mask in found.items() if mask and name != "query"]
         shown = [query_mask and query_mask.unsqueeze([1, 3])]
         shown += [reduce(masks.both, of_keys).unsqueeze([1, 2])] if of_keys else []

@@ -19,6 +19,7 @@ from lstmext.formats.trace import pairs, time_axis
 from lstmext.formats.trace.broadcasting import aligned, as_data, lined_up
 from lstmext.formats.trace.network import STEP_NUMBERS
 from lstmext.formats.trace.sizes import GROWS, NOT_FOLLOWED, Axis, Size, Span, across, check_rank, check_size
+from lstmext.formats.trace.symbolic import TO_THE_END
 from lstmext.formats.trace.tensors import (
     Opaque,
     Operand,
@@ -45,6 +46,9 @@ def reshape(x: Tensor, target: Sequence[int]) -> Tensor:
     total, given = math.prod(x.shape), math.prod(size for size in target if size != -1)
     shape = [total // (given or 1) if size == -1 else int(size) for size in target]
     if math.prod(shape) != total:
+        for span in (span for held in x.spans for span in held if span.open and total and -1 not in target):
+            if given and not given * span.size % total:  # PyTorch's attention keeps its example's size like this.
+                x.network.imply(span, given * span.size // total)
         raise ModelError(f"its shape {list(target)} does not fit the tensor")
     if tuple(shape) == x.shape:
         return x
@@ -124,7 +128,7 @@ def slice_axis(x: Tensor, axis: int, bounds: slice) -> Tensor:
     if len(taken) < x.shape[axis] and set(x.labels(axis)) & set(pairs.AXES):
         raise across(x.labels(axis))
     if x.spans[axis] and (taken or x.labels(axis)):
-        is_far = any(bound and x.shape[axis] + 1 < abs(bound) < 2**30 for bound in (bounds.start, bounds.stop))
+        is_far = any(bound and x.shape[axis] + 1 < abs(bound) < TO_THE_END for bound in (bounds.start, bounds.stop))
         if len(taken) < x.shape[axis] or taken.step < 0 or (is_far and any(span.open for span in x.spans[axis])):
             raise ModelError(f"it takes or reorders part of the {' and '.join(x.labels(axis, hints=True))} axis")
         return x
@@ -390,8 +394,10 @@ def arange(start: Operand, limit: Operand, delta: Operand) -> Tensor:
     return Tensor(np.array([STEP_NUMBERS]), ((time,),), True, end.network, is_integer=True)
 
 
-def cumulative_sum(value: Operand, axis: int) -> Tensor:
+def cumulative_sum(value: Operand, axis: int, exclusive: int = 0, reverse: int = 0) -> Tensor:
     """Sum a constant, as Keras does to number the steps for a causal mask."""
+    if exclusive or reverse:
+        raise ModelError("a sum that is exclusive or reversed is not supported")
     if (x := value.as_constant()).stretched:
         raise ModelError(GROWS)
     return constant(np.cumsum(x.stored("its operand"), x.axis(axis), x.values.dtype))

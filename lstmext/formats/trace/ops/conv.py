@@ -13,7 +13,7 @@ from lstmext.errors import ModelError
 from lstmext.formats.trace import time_axis
 from lstmext.formats.trace.ops import array
 from lstmext.formats.trace.ops.deferred import StageOp
-from lstmext.formats.trace.sizes import Axis, Span
+from lstmext.formats.trace.sizes import Axis, Misplaced, Span
 from lstmext.formats.trace.tensors import Operand, Tensor, known
 from lstmext.ir.stages import IDENTITY, Convolution, Dense, Pool, Window
 
@@ -62,7 +62,9 @@ def slide(x: Tensor, stage: Convolution | Pool, channels: int, axes: Sequence[in
     time = next((axis for axis in axes if x.is_time(axis) or x.labels(axis) == [Axis.PHASED_TIME]), None)
     for axis in (axis for axis in axes if axis != time):
         if x.labels(axis):
-            raise ModelError(f"its window slides along the {' and '.join(x.labels(axis))} axis")
+            raise Misplaced(f"its window slides along the {' and '.join(x.labels(axis))} axis")
+        if windows[axis].stride > 0 and not replace(windows[axis], positions=x.size(axis)).results:
+            raise Misplaced(f"its window spans {windows[axis].span} positions, but its axis has {x.size(axis)}")
         x = replace(x, spans=x.spans_with(axis))
 
     if not x.values.size:
@@ -103,9 +105,9 @@ def _with_channels(x: Tensor, axis: int, count: int) -> Tensor:
     if x.labels(axis) == [Axis.TIME] and not x.spans[axis][0].open:
         x = time_axis.as_features(x, axis)
     if x.labels(axis):
-        raise ModelError(f"its channels lie along the {x.labels(axis)[0]} axis")
+        raise Misplaced(f"its channels lie along the {x.labels(axis)[0]} axis")
     if x.shape[axis] != count:
-        raise ModelError(f"it takes {count} channels, but is given {x.shape[axis]}")
+        raise Misplaced(f"it takes {count} channels, but is given {x.shape[axis]}")
     return replace(x, spans=x.spans_with(axis))
 
 

@@ -248,9 +248,12 @@ def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
     is_wide = dtype.name in ("float32", "float64", "int32", "int64")
     if is_wide if is_tokens(x) else is_float or (is_wide and x.is_integer):
         return replace(x, is_integer=not is_float)
-    if is_wide and x.network.is_copied(x.values):  # Any arithmetic before this could round to another integer.
+    if (
+        is_wide and not is_float and x.network.is_copied(x.values)
+    ):  # Any arithmetic before this could round to another integer.
         return replace(activate(x, TRUNC), is_integer=True)
-    raise ModelError(f"it rounds the data to {dtype.name}")
+    hint = "" if is_float else ". Tokens and categories must go straight from an input to an embedding"
+    raise ModelError(f"it rounds the data to {dtype.name}{hint}")
 
 
 def is_tokens(x: Tensor) -> bool:

@@ -32,8 +32,6 @@ from lstmext.ir.fields import weight
 from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import Cell, Final, LengthMask, Recurrent
 
-MISPLACED = "its input's time, batch and feature axes are not where the sequence has them"
-
 AddLayer = Callable[[RecurrentOp], tuple[Tensor, Tensor, Tensor]]  # It gives y, h and c.
 
 
@@ -61,6 +59,15 @@ def fits(operator: RecurrentOp, network: Network, hints: bool) -> bool:
         return False
     has_rows = x.labels(1) == [Axis.BATCH] or (not x.labels(1) and is_uniform(x.values, 1))
     return has_rows and (x.is_time(0) or not x.labels(0))
+
+
+def misplaced(operator: RecurrentOp) -> ModelError:
+    """Return the error for an operator that does not fit its data."""
+    x = time_major(operator)
+    has_more_rows = x.is_data and x.ndim == 3 and x.size(1) > x.network.batch.size
+    if has_more_rows and x.size(2) == operator.layer.input_size and not x.labels(0):
+        return ModelError("it runs along an axis inside each step, where a cell may run only along time")
+    return ModelError("its input's time, batch and feature axes are not where the sequence has them")
 
 
 def has_states_over_time(operator: RecurrentOp) -> bool:

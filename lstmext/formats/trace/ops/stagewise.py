@@ -14,7 +14,7 @@ from lstmext.formats.trace.network import TRUNC
 from lstmext.formats.trace.ops import attention, conv, reduction
 from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import activate, combine, is_tokens
-from lstmext.formats.trace.sizes import check_size
+from lstmext.formats.trace.sizes import Misplaced, check_size
 from lstmext.formats.trace.tensors import Opaque, Tensor, constant, distinct, fold_any, known
 from lstmext.ir import stages
 from lstmext.ir.stages import Stage
@@ -48,7 +48,7 @@ def apply_stage(x: Tensor, stage: Stage, axes: Sequence[int] = (), along: Sequen
             return scaled(x, *(part if part is None else part.reshape(shape) for part in parts))
         case stages.Dense() if x.shape[axes[0]] != stage.inputs:
             time_axis.as_features(x, axes[0])  # If that axis is time or batch, this says so instead.
-            raise ModelError(f"it takes {stage.inputs} features, but is given {x.shape[axes[0]]}")
+            raise Misplaced(f"it takes {stage.inputs} features, but is given {x.shape[axes[0]]}")
         case stages.Dense() if not x.is_data:
             check_size(x.shape)
             products = fold_any(lambda values: np.moveaxis(values, axes[0], -1) @ stage.weights.T, [x])
