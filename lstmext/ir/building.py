@@ -16,6 +16,7 @@ from lstmext.ir.spec import Node, Output, Spec, value_of
 from lstmext.ir.stages import Cell, Input, Scale, Stage, Value
 
 StoredStates = Mapping[Cell, tuple[Array, Array]]  # h and c, each (1 or B, width)
+_MOST_KEPT = 4096
 
 
 class Builder:
@@ -85,7 +86,9 @@ def _shortened(scaling: Scale) -> Scale:
         return scaling
     features = np.stack(list(parts.values()), axis=1)
     repeats = np.flatnonzero((features == features[0]).all(axis=1))[1:]
-    for size in repeats[len(features) % repeats == 0] if len(repeats) < len(features) - 1 else ():
+    # A short scaling that is all one number stays, since generated code must not change with its model's values.
+    is_chance = len(repeats) == len(features) - 1 < _MOST_KEPT
+    for size in () if is_chance else repeats[len(features) % repeats == 0]:
         if np.array_equal(features[size:], features[:-size]):
             shorter: dict[str, Any] = {name: part[:size] for name, part in parts.items()}
             return replace(scaling, **shorter)

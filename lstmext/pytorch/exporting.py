@@ -43,9 +43,10 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
     }
     silenced = mock.patch.object(torch._C, "_jit_onnx_log")  # a failure prints the whole graph, whatever `verbose` is
     free_len = traced_len(module) if free_axes else nullcontext()
+    unfused = mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False)  # ONNX has no such attention
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "module.onnx")
-        with warnings.catch_warnings(), _explicit_packed_states(module), restoring(module), silenced, free_len:
+        with warnings.catch_warnings(), _explicit_packed_states(module), restoring(module), silenced, free_len, unfused:
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.simplefilter("ignore", torch.jit.TracerWarning)  # `watching` finds those that matter
             warnings.filterwarnings("ignore", module="torch|lstmext")  # they warn of limits that we lift

@@ -322,3 +322,14 @@ def test_a_failed_export_prints_nothing(capfd):
     with pytest.raises(ModelError, match="can't export"):
         lstmext.from_torch(Net(lambda net, x: net.lstm(x)[0].lgamma()), X)
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_attention_is_exported_though_pytorch_would_fuse_it():
+    from torch_exports import Net
+
+    net = Net(lambda n, x: n.f(n.y(x)), f=torch.nn.TransformerEncoderLayer(4, 2, 6, batch_first=True))
+    x = torch.randn(3, 9, 4)
+    model = lstmext.from_torch(net, x[:2, :5])
+    with torch.no_grad():
+        np.testing.assert_allclose(model(x.numpy())[0], net(x), atol=1e-5)

@@ -154,7 +154,9 @@ class _Sliding(BaseStage):
 
     def _described(self, name: str) -> str:
         rank = f"{len(self.windows)}-D " if self.inner else ""
-        return f"{rank}{name}: {'; '.join(window.describe() for window in self.windows)}"
+        texts = [window.describe() for window in self.windows]
+        alike = self.inner and len(set(texts)) == 1
+        return f"{rank}{name}: " + (f"{texts[0]}, along each axis" if alike else "; ".join(texts))
 
 
 @record(frozen=True, eq=False)

@@ -246,7 +246,8 @@ def cast(x: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
     if dtype.kind == "b":
         return not_equal(x, constant(0))
     is_wide = dtype.name in ("float32", "float64", "int32", "int64")
-    if is_wide if is_tokens(x) else is_float or (is_wide and x.is_integer):
+    may_be_large = is_tokens(x) or (x.is_integer and x.network.is_copied(x.values))
+    if is_wide if may_be_large else is_float or (is_wide and x.is_integer):
         return replace(x, is_integer=not is_float)
     if (
         is_wide and not is_float and x.network.is_copied(x.values)
