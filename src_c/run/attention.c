@@ -55,6 +55,7 @@ void lstmext_attend(const lstmext_sweep *sweep, const lstmext_op *op) {
                        lstmext_length(lane->model, lane->call, spec->key_clock, row->index)};
         if (job.query_count)
             lstmext_share_product(lane, job.query_count,
-                                  job.key_count * (spec->keys.width + spec->values.width), attend_slice, &job);
+                                  job.key_count * (spec->keys.width + spec->values.width), attend_slice,
+                                  &job);
     }
 }

@@ -201,7 +201,8 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
     return plan;
 }
 
-/* A run should stay in the cache, but must use each weight often. Windows inside a step count towards that. */
+/* A run should stay in the cache, but must use each weight often. Windows inside a step count towards that.
+ */
 size_t lstmext_run_rows(const lstmext_model *model, const lstmext_plan *plan, const lstmext_pass *pass) {
     if (plan->run_rows <= FEWEST_STAGED_ROWS || model->blas.gemm) return plan->run_rows;
     const size_t fewest = divide_up(FEWEST_RUN_ROWS * pass->own_weights, pass->weights + !pass->weights);

@@ -10,11 +10,11 @@ typedef struct {
     lstmext_split split;
     bool assisting; /* a thread that runs out of rows, or ends its direction, takes units from another */
     size_t threads;
-    size_t shares;     /* the blocks number a multiple of this */
-    size_t lanes;      /* that work on one block */
-    size_t block_rows; /* the most batch rows that go through the model together */
-    size_t run_rows;   /* the most (step, row) pairs that go through a pass together */
-    size_t row_steps;  /* all the (step, row) pairs of the model's main clock */
+    size_t shares;      /* the blocks number a multiple of this */
+    size_t lanes;       /* that work on one block */
+    size_t block_rows;  /* the most batch rows that go through the model together */
+    size_t run_rows;    /* the most (step, row) pairs that go through a pass together */
+    size_t row_steps;   /* all the (step, row) pairs of the model's main clock */
     size_t window_rows; /* the most windows that are multiplied together */
 } lstmext_plan;
 

@@ -55,8 +55,8 @@ static void read_taps(const lstmext_sweep *sweep, const lstmext_op_spec *spec, l
     const lstmext_taps taps = spec->taps;
     const size_t size = model->kernels->element_size, width = spec->source.width;
     const size_t pitch = spec->pitch * size, hop = spec->hop * size;
-    const bool are_neighbours =
-        !from.table && !hop && pitch == width * size && taps.dilation * from.steps.step_bytes == (ptrdiff_t)pitch;
+    const bool are_neighbours = !from.table && !hop && pitch == width * size &&
+                                taps.dilation * from.steps.step_bytes == (ptrdiff_t)pitch;
     const ptrdiff_t last_tap = (ptrdiff_t)(taps.size - 1) * taps.dilation;
     for (size_t place = 0; place < sweep->block.count; place++) {
         const lstmext_row row = sweep->block.rows[place];

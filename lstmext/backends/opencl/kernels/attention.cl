@@ -1,5 +1,6 @@
-/* Attention, with a work-item for each head of each query. No score is stored: the keys come in blocks, and the
- * sums so far are scaled down whenever a block raises the largest score. `mask` and `additive` may be null. */
+/* Attention, with a work-item for each head of each query. No score is stored: the keys come in blocks, and
+ * the sums so far are scaled down whenever a block raises the largest score. `mask` and `additive` may be
+ * null. */
 #define BLOCK 16
 
 INLINE real score_of(__global const real *query, __global const real *key, __global const real *additive,

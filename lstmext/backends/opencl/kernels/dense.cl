@@ -1,5 +1,5 @@
-/* Sets out = in * weights + bias for every window of every step of every row, in tiles that pass through local
- * memory.
+/* Sets out = in * weights + bias for every window of every step of every row, in tiles that pass through
+ * local memory.
  *
  * weights is (depth padded to TILE_DEPTH, columns padded to 4 * ACROSS), and then one row of bias.
  * `out` is the first window's. `starts` says where each window's taps lie in `in`; without it there is one.
@@ -32,7 +32,8 @@ KERNEL dense(const long4 sizes, const long channels, VIEW(in), VIEW(out), __glob
     const long stride = column_tiles * ACROSS;
     const long column = get_group_id(0) % column_tiles * ACROSS + across;
     const long first_row = (get_group_id(0) / column_tiles * DOWN + down) * ROWS_EACH;
-    const long3 first = (long3)(first_row / windows / batch, first_row / windows % batch, first_row % windows);
+    const long3 first =
+        (long3)(first_row / windows / batch, first_row / windows % batch, first_row % windows);
 
     long3 where = first;
     long sources[ROWS_EACH];

@@ -143,7 +143,8 @@ KERNEL channelwise(const long steps, const long batch, VIEW(out), VIEW(in), __gl
         const long start = starts[column / channels * taps + tap];
         if (start < 0) continue;
         const real value = VECTOR(in, step, row)[start + channel];
-        total = include(total, &excess, weights ? value * weights[(1 + tap) * channels + channel] : value, sums);
+        total =
+            include(total, &excess, weights ? value * weights[(1 + tap) * channels + channel] : value, sums);
     }
     ELEMENT(out) = total;
 }
