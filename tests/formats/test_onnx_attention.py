@@ -146,6 +146,29 @@ def test_a_division_by_the_root_of_the_length(tmp_path, root):
         assert_gives(load(tmp_path, net, example(4, 4, 4), **FREE)(x := example(3, 9, 4))[0], net(x))
 
 
+BY_THE_LENGTH = {
+    "scores": scored(lambda n, y: dot(n, y) / y.shape[1]),
+    "scores, by the root": scored(lambda n, y: dot(n, y) / y.shape[1] ** 0.5),
+    "queries": scored(lambda n, y: n.fc(y) / y.shape[1] ** 0.5 @ swap(y)),
+    "queries and keys": fused(scale=6**-0.5),
+    "pooling": Net(lambda n, x: (n.score(y := n.y(x)).div(y.shape[1] ** 0.5).softmax(1) * y).sum(1)),
+}
+
+
+@pytest.mark.parametrize("name", BY_THE_LENGTH)
+def test_a_stored_division_by_the_length_ties_a_file_to_it(tmp_path, name):
+    net, x = BY_THE_LENGTH[name], example(3, 6, 4)
+    model = load(tmp_path, net, example(2, 6, 4), **FIXED)
+    assert_gives(model(x)[0], net(x))
+    with pytest.raises(InputError, match="6 steps"):
+        model(example(3, 7, 4))
+
+
+def test_the_root_of_a_width_that_equals_the_length_does_not(tmp_path):
+    net, x = Net(lambda n, x: (n.score(y := n.y(x)).div(2).softmax(1) * y).sum(1)), example(3, 7, 4)
+    assert_gives(load(tmp_path, net, example(2, 4, 4), **FIXED)(x)[0], net(x))
+
+
 def beside_its_weights(n, x):
     y, weights = n.f(y := n.y(x), y, y)
     return y, weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -66,6 +67,8 @@ def _holds_length(network: Network, place: int) -> bool:
     late bound of a slice, a repeat of 30, a pooling window of 30, or a factor on a sum or a mean over time.
     """
     stage, reads = network.builder.nodes[place]
+    if isinstance(stage, stages.Attention | stages.TimeSoftmax):
+        return _divides_scores_by_length(network, place)
     if isinstance(stage, stages.Step | stages.Crop) and network.follows_a_fixed_length(reads[0]):
         steps = network.span(reads[0]).size
         if isinstance(stage, stages.Step):
@@ -80,6 +83,33 @@ def _holds_length(network: Network, place: int) -> bool:
         is_total = network.stage(reads[0]) in (stages.Total("sum"), stages.Total("mean"))
         return is_total and network.follows_a_fixed_length(network.reads(reads[0])[0])
     return False
+
+
+def _divides_scores_by_length(network: Network, place: int) -> bool:
+    """Return whether the scores of a softmax over time are divided by a fixed length, or by its root.
+
+    Scores are far more often divided by the root of a width, so a root that could be either is taken for that.
+    """
+    stage, reads = network.builder.nodes[place]
+    values = network.builder.values
+    if isinstance(stage, stages.Attention):
+        scored, widths = reads[:2], {values[reads[0]].width, values[reads[0]].width // stage.heads}
+    else:
+        scored, widths = reads, {values[earlier].width for earlier in network.builder.ancestors(reads)}
+    lengths = {network.span(read).size for read in scored if network.follows_a_fixed_length(read)} - {1}
+    divisors = [*lengths, *map(math.sqrt, lengths - widths)]
+    factor = math.prod(_last_factor(network, read) for read in scored)
+    return any(math.isclose(factor * divisor, 1, rel_tol=1e-6) for divisor in divisors)
+
+
+def _last_factor(network: Network, place: int) -> float:
+    """Return the one number by which all of a node's features have just been multiplied, which may be 1."""
+    factor, (stage, reads) = 1.0, network.builder.nodes[place]
+    while isinstance(stage, stages.Scale | stages.Select):
+        if isinstance(stage, stages.Scale) and stage.scale is not None and np.ptp(stage.scale) == 0:
+            factor *= stage.scale.item(0)
+        stage, reads = network.builder.nodes[reads[0]]
+    return factor
 
 
 def data_outputs(graph: Graph, trace: Trace) -> dict[str, Tensor]:
