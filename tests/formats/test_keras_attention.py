@@ -144,3 +144,10 @@ def test_weights_as_an_output_need_a_fixed_length(tmp_path):
     network = connected([(None, 4)], NETWORKS["its weights"][1])
     with pytest.raises(ModelError, match="pairs every step with every other, and gives a number for each pair"):
         lstmext.load(saved(network, tmp_path / "model.keras"))
+
+
+def test_a_category_is_masked_before_it_is_rounded(tmp_path):
+    network, x = connected([STEPS], lambda x: lstm()(embedded(x[..., 0]))), np.abs(normal(2, 4, 4))
+    x[..., 0] = [1, 0.5, 0, 2]
+    y = lstmext.load(saved(network, tmp_path / "model.keras"))(x)[0]
+    np.testing.assert_allclose(y, predict(network, x), atol=1e-5)

@@ -99,8 +99,8 @@ def _embedding(settings: Settings) -> Forward:
     stage, masks_zero = Embedding(settings.take("embeddings", ("tokens", "width"))), settings.get("mask_zero", False)
 
     def forward(call: LayerCall) -> list[KerasTensor]:
-        x = call.context.as_tokens(call.x)
-        return [KerasTensor(apply_stage(x, stage), masks.truth(x) if masks_zero else None)]
+        y = apply_stage(call.context.as_tokens(call.x), stage)
+        return [KerasTensor(y, masks.truth(call.x) if masks_zero else None)]  # Keras masks before it rounds.
 
     return forward
 
