@@ -220,3 +220,8 @@ def test_a_refusal_names_the_true_cause(tmp_path, name, way):
     with pytest.raises(ModelError) as refusal:
         load(tmp_path, net, example(3, 6, 4), **way)
     assert cause in str(refusal.value).partition("Not supported in this graph")[0].partition("The file holds")[0]
+
+
+def test_an_arg_max_across_a_batch_of_one_row_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="across the batch axis"):
+        load(tmp_path, Net(lambda n, x: n.y(x) + x.argmax(0, True)), example(1, 5, 4))

@@ -86,6 +86,7 @@ def arg_extreme(value: Operand, axis: int, keep: bool, largest: bool = True, las
     x = known(value)
     if not x.size(axis):
         raise ModelError("it reduces an empty axis")
+    time_among(x, [axis])  # This refuses the batch axis, even of one row.
     x = time_axis.as_features(x, axis)
     x = x if largest else combine("multiply", x, -1)
     x, size = array.flip(x, [axis]) if last else x, x.size(axis)
