@@ -208,3 +208,13 @@ def test_attention_between_rows_is_refused(tmp_path, way):
     net = Net(lambda n, x: n.f(y := n.y(x), y, y)[0], f=nn.MultiheadAttention(4, 2))
     with pytest.raises(ModelError, match="every row of the batch with every other"):
         load(tmp_path, net, example(3, 5, 4), **WAYS[way])
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("name", ["bmm", "additive", "fused", "several heads"])
+def test_an_example_of_one_step_runs_only_one(tmp_path, name, rows):
+    net, x = ATTENTION[name], example(3, 1, 4)
+    model = load(tmp_path, net, example(rows, 1, 4))
+    assert_gives(model(x)[0], net(x))
+    with pytest.raises(InputError, match="1 step"):
+        model(example(3, 6, 4))

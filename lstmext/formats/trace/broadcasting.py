@@ -42,10 +42,10 @@ def lined_up(parts: Sequence[Tensor], apart: int | None = None) -> list[Tensor]:
     """
     if any(map(pairs.is_paired, parts)):
         return list(parts)
-    timed = [x for x in parts if x.time and not x.network.dialect.is_exported]
+    timed = [x for x in parts if x.time]
     if len({x.time_axis for x in timed if x.time and x.time.size == 1}) > 1:
         timed[0].network.needs_own_length = True  # With more steps, each would be paired with every other.
-    lead = next((x for x in timed if x.time and x.time.size > 1), None)
+    lead = next((x for x in timed if x.time and x.time.size > 1 and not x.network.dialect.is_exported), None)
     if lead is None or (axis := lead.time_axis) is None or axis == apart:
         return list(parts)
     (time,) = lead.spans[axis]
