@@ -218,3 +218,27 @@ def test_an_example_of_one_step_runs_only_one(tmp_path, name, rows):
     assert_gives(model(x)[0], net(x))
     with pytest.raises(InputError, match="1 step"):
         model(example(3, 6, 4))
+
+
+def blind_weights(n, x):
+    return dot(n, x).masked_fill(x[:, None, :, 0] > -0.5, -math.inf).softmax(-1)
+
+
+def without_nan(y, number):
+    return y.masked_fill(y.isnan(), number)
+
+
+@pytest.mark.parametrize(
+    ("attend", "takes_any_length"),
+    [
+        (lambda n, x: without_nan(blind_weights(n, x), 0) @ x, True),
+        (lambda n, x: without_nan(blind_weights(n, x), 0.2) @ x, False),
+        (lambda n, x: without_nan(n.fc(blind_weights(n, x) @ x), 0), False),
+    ],
+)
+def test_a_file_that_replaces_the_nan_of_a_query_that_sees_no_key(tmp_path, attend, takes_any_length):
+    net, x = Net(lambda n, x: n.y(attend(n, x))), example(3, 5, 4)
+    x[0, :, 0] = 1
+    model = load(tmp_path, net, example(2, 5, 4))
+    assert_gives(model(x)[0], net(x))
+    assert ("attention:" in stages_of(model)) == takes_any_length

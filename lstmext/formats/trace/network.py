@@ -66,6 +66,7 @@ class Network:
         self.implied: dict[Axis, int] = {}  # The file leaves these sizes of its input open, but runs only at them.
         self.pairs_steps = False  # Some tensor pairs every step with every other.
         self.pairs: dict[int, object] = {}  # These nodes are the leaves of such tensors; see `pairs`.
+        self.zero_for_nan: set[int] = set()  # These nodes of attention give zeros where the file may give NaN.
         self.iteration: Iteration | None = None
         self._steps: dict[int, int | None] = {}  # The file may fix the length of each input that is a sequence.
         self._along: dict[Formula, int] = {}  # This has one sequence of each length.

@@ -31,6 +31,10 @@ class SoftmaxWeights(NamedTuple):
     visible: Array  # It is (the query's flag, the key's flag, DISTANCES).
 
 
+class NanWeights:
+    """A leaf that is true where such weights are NaN, as those of a query that sees no key may be."""
+
+
 def softmax(x: Tensor, axis: int) -> Tensor:
     x = x if x.labels(axis) == [Axis.KEY] else pairs.swapped(x)
     network, heads = x.network, unique(x.values)
@@ -46,8 +50,18 @@ def softmax(x: Tensor, axis: int) -> Tensor:
     return replace(x, values=ids[np.searchsorted(heads, x.values)])
 
 
-def are_weights(x: Tensor) -> bool:
-    return x.is_data and all(isinstance(x.network.pairs.get(at), SoftmaxWeights) for at in places_in(x.values))
+def is_leaf(x: Tensor, kind: type[SoftmaxWeights | NanWeights]) -> bool:
+    if not x.is_data or not x.network.pairs or (x.values < 0).any():
+        return False
+    network, places = x.network, places_in(x.values)
+    if kind is NanWeights:  # PyTorch casts a truth to bool again.
+        places = [network.reads(at)[0] if network.stage(at) == Activation("differs") else at for at in places]
+    return all(isinstance(network.pairs.get(at), kind) for at in places)
+
+
+def nan_weights(weights: Tensor) -> Tensor:
+    (truth,) = weights.network.ids(pairs.add_leaf(weights.network, NanWeights(), 1))
+    return replace(weights, values=np.full_like(weights.values, truth), is_integer=True)
 
 
 def summed(x: Tensor) -> Tensor:
@@ -95,7 +109,10 @@ def _attended(network: Network, place: int, heads: Array, values: Array, query_t
     reads.append(network.sequence(network.node(values, key_time), key_time))
     result = network.add(stage, *reads, *([key_mask] if key_mask else []))
     result = network.add(Join("where"), result, query_mask) if query_mask else result
-    if not (query_mask or key_mask) or hidden_gains == {0} or (before.offset[~visible] == -np.inf).all():
+    if not (query_mask or key_mask) or hidden_gains == {0}:
+        return result
+    if (before.offset[~visible] == -np.inf).all():
+        network.zero_for_nan.add(result)
         return result
 
     # A query that sees no key has the same score for all, and so gets the mean of every value.

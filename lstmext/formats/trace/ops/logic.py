@@ -14,7 +14,7 @@ from lstmext.formats.trace.evaluation import evaluate
 from lstmext.formats.trace.network import NODE_STRIDE, STEP_NUMBERS, Network, places_in
 from lstmext.formats.trace.ops import attention, reduction
 from lstmext.formats.trace.ops.elementwise import activate, combine, is_tokens, logical_not, not_equal
-from lstmext.formats.trace.sizes import OPEN_STEPS, Span
+from lstmext.formats.trace.sizes import OPEN_STEPS, Span, not_attention
 from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_shape, constant, fold, is_constant, is_zero, known
 from lstmext.ir.stages import Activation, Constant, Convolution, Join, Repeat, Scale, Window
 
@@ -77,6 +77,8 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     """Return a where the condition holds, and b elsewhere."""
     if all(map(is_constant, (condition, a, b))):
         return fold(np.where, condition, a, b)
+    if is_zero(a) and attention.is_leaf(known(condition), attention.NanWeights):
+        return known(b)  # Our attention gives zeros to a query that sees no key.
     chosen = [combine("where", a, condition), combine("where", b, logical_not(condition))]
     for kept, dropped, value in zip(chosen, chosen[::-1], (b, a), strict=True):
         if is_zero(value) and kept.is_data and kept.shape == broadcast_shape(kept.shape, dropped.shape):
@@ -121,11 +123,12 @@ def _one_less(network: Network, place: int, time: Span) -> tuple[int, bool] | No
 
 
 def is_nan(x: Operand) -> Tensor:
-    """An exporter replaces the NaN of a query that sees no key. Our attention gives such a query zeros already."""
     if is_constant(x):
         return fold(np.isnan, x)
-    if attention.are_weights(known(x)):
-        return constant(False)
+    if attention.is_leaf(x := known(x), attention.SoftmaxWeights):
+        return attention.nan_weights(x)
+    if x.is_data and x.network.zero_for_nan & x.network.builder.ancestors(places_in(x.values)):
+        raise not_attention("looks for the NaN of a query that sees no key")
     return replace(activate(x, Activation("clamp", 0, 0), Activation("differs")), is_integer=True)
 
 
