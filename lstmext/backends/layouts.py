@@ -156,6 +156,8 @@ def _refuse(program: Program, number: int, shape: ArrayShape, batch_first: bool)
     fits = f"({'batch, time' if batch_first else 'time, batch'}{last}), or (time{last or ','}) for one sequence"
     if port.kind == "tokens":
         raise InputError(f"{name} has shape {shape}, but this model takes token numbers: pass {fits}")
+    if recipe := program.inputs[number].from_the_files_shape:
+        fits += f"; {recipe}"
     if len(shape) in (2, 3):
         raise InputError(
             f"{name} of shape {shape} has {shape[-1]} features, but this model takes {port.width}; pass {fits}"

@@ -58,7 +58,9 @@ OPERATORS = [
     Operator(elementwise.logical_not, "Not", "LOGICAL_NOT"),
     Operator(logic.is_nan, "IsNaN", "", "isnan"),
     Operator(logic.where, "Where", "SELECT_V2"),
-    # No stage rounds, so these work only on constants, such as sizes.
+    # No stage computes these, so they work only on constants, such as sizes or a bank of filters.
+    Operator(lambda x: fold(np.sin, x), "Sin", "SIN", "sin"),
+    Operator(lambda x: fold(np.cos, x), "Cos", "COS", "cos"),
     Operator(lambda x: fold(np.ceil, x), "Ceil", "CEIL", "ceil"),
     Operator(lambda x: fold(np.floor, x), "Floor", "FLOOR", "floor"),
     Operator(lambda a, b: fold(np.floor_divide, a, b), "", "FLOOR_DIV", "floordivide floordiv"),

@@ -13,7 +13,7 @@ from lstmext import limits
 from lstmext.arrays import Array
 from lstmext.ir.simplifying import simplified
 from lstmext.ir.spec import Node, Output, Spec, value_of
-from lstmext.ir.stages import Cell, Input, Scale, Stage, Value
+from lstmext.ir.stages import Cell, Input, Pad, Scale, Select, Stage, Value
 
 StoredStates = Mapping[Cell, tuple[Array, Array]]  # h and c, each (1 or B, width)
 _MOST_KEPT = 4096
@@ -36,6 +36,8 @@ class Builder:
             return simpler
         if simpler is not None:
             return self.add(simpler.stage, *simpler.reads)
+        if isinstance(stage, Select) and isinstance((earlier := self.nodes[reads[0]]).stage, Pad):
+            return self.add(earlier.stage, self.add(stage, *earlier.reads))  # A convolution can then take the padding.
         self.nodes.append(node)
         self.values.append(value)
         return len(self.nodes) - 1

@@ -337,6 +337,15 @@ class Inlet(NamedTuple):
     fewest_steps: int  # with fewer, some window or crop would give no steps
     channels_first: bool  # a square x could be in the file's own shape, so the call must give its layout
     categories: tuple[tuple[int, int], ...]  # each feature that an embedding reads, and the size of its table
+    time_axis: int | None  # where the file has time, if that is after some features
+
+    @property
+    def from_the_files_shape(self) -> str:
+        """Say how to make x of an array in the file's own shape, or nothing if the two are the same."""
+        if self.time_axis is None:
+            return ""
+        recipe = f"np.moveaxis(x, {self.time_axis}, 1).reshape(len(x), -1, {self.port.width})"
+        return f"the file has time on axis {self.time_axis}, so pass an array of its shape as {recipe}"
 
 
 class Outlet(NamedTuple):

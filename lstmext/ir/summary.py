@@ -23,6 +23,7 @@ def describe_spec(spec: Spec) -> str:
         *_ports("input ", "x", [(one.port, _contents(one)) for one in program.inputs]),
         *_ports("output", "y", [(one.port, f"{one.port.width} features") for one in program.outputs]),
         f"layout  {layout[spec.batch_first]}",
+        *(f"        {one.from_the_files_shape}" for one in program.inputs if one.time_axis),
         f"dtype   {spec.dtype}" + ", with the file's weights dequantised" * spec.dequantised,
         *([f"weights {spec.precision}{idle}"] if spec.precision else []),
         *([f"sound   {spec.rate:g} Hz" + _knobs(spec)] if spec.rate else []),

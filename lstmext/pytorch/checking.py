@@ -12,6 +12,7 @@ import torch
 from lstmext.arrays import Array, real_array
 from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.errors import InputError, ModelError
+from lstmext.ir.program import Inlet
 from lstmext.pytorch.calling import outputs_of, tensors_in, with_tensors
 from lstmext.runtime.model import LSTM, core_of
 
@@ -92,15 +93,14 @@ class Example:
         xs = list(_readings(model, [_array(given[at]) for at in self.places]))[self._reading]
         forms = signature.layout(tuple(x.shape for x in signature.convert_x(alone_or_all(xs))), model.batch_first).x
         times, batches = dict[int, int](), dict[int, int]()
-        for at, port, form in zip(self.places, model.inputs, forms, strict=True):
-            is_read = port.kind == "sequence"
+        for at, inlet, form in zip(self.places, signature.program.inputs, forms, strict=True):
+            is_read = inlet.port.kind == "sequence"
             if is_read and self._reading == _ONE_STEP:
                 batches |= {} if form.batch_axis is None else {at: 0}
                 continue
             if form.time_axis is not None:
-                times[at] = (
-                    2 if is_read and self._reading == _CHANNELS_FIRST and given[at].ndim == 3 else form.time_axis
-                )
+                is_moved = is_read and self._reading == _CHANNELS_FIRST and given[at].ndim > 2
+                times[at] = (inlet.time_axis or 2) if is_moved else form.time_axis
             if form.batch_axis is not None:
                 batches[at] = form.batch_axis
         return times, batches
@@ -147,9 +147,16 @@ def _readings(model: LSTM, xs: Sequence[Array]) -> Iterator[list[Array]]:
     """Yield the example in each layout that a module may have, starting with ours."""
     timed = [port.kind == "sequence" for port in model.inputs]
     yield list(xs)
-    yield [x.swapaxes(1, 2) if has and x.ndim == 3 else x for x, has in zip(xs, timed, strict=True)]
+    yield [_features_last(x, inlet) for x, inlet in zip(xs, core_of(model).program.inputs, strict=True)]
     yield [x[None] if has else x for x, has in zip(xs, timed, strict=True)]  # the module takes one step in each call
     yield [x[..., None] if has else x for x, has in zip(xs, timed, strict=True)]
+
+
+def _features_last(x: Array, inlet: Inlet) -> Array:
+    if inlet.port.kind != "sequence" or x.ndim < 3:
+        return x
+    moved = np.moveaxis(x, inlet.time_axis or 2, 1)
+    return moved.reshape(*moved.shape[:2], -1)
 
 
 def _error(y: Array, wanted: Array) -> float:

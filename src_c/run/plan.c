@@ -26,6 +26,8 @@ enum {
     FEWEST_STAGED_ROWS = 12,
 };
 
+static const double AFTER_WAITING = 0.9; /* of the gain, since every meeting waits for the slowest thread */
+
 static double work_of(const lstmext_model *model, size_t rows, size_t weights) {
     return (double)larger(rows, STREAMING_ROWS) * (double)weights / (double)model->kernels->lanes;
 }
@@ -98,8 +100,7 @@ static option split_units(const lstmext_model *model, size_t batch, size_t threa
     const size_t useful = threads_for(all, WORK_PER_SLICE, threads);
     const double shared =
         (all - recurrent) / (double)useful + recurrent / (double)slices + (slices > 1) * MEETING;
-    /* Every meeting waits for the slowest. */
-    return (option){LSTMEXT_SPLIT_UNITS, useful, 0.9 * all / shared};
+    return (option){LSTMEXT_SPLIT_UNITS, useful, AFTER_WAITING * all / shared};
 }
 
 static size_t staged_run_rows(size_t row_steps, size_t batch, size_t stages) {
@@ -119,7 +120,7 @@ static option split_layers(const lstmext_model *model, size_t batch, size_t row_
 /* Threads that share every product share each row's attention too. */
 static option split_attention(const lstmext_model *model, const lstmext_call *call, size_t threads) {
     const double shared = work_in_attention(model, call), rest = work_in_passes(model, call) + 1;
-    return (option){LSTMEXT_SPLIT_UNITS, threads, 0.9 * (rest + shared) / (rest + shared / (double)threads)};
+    return (option){LSTMEXT_SPLIT_UNITS, threads, AFTER_WAITING * (rest + shared) / (rest + shared / (double)threads)};
 }
 
 static option best_split(const lstmext_model *model, const lstmext_call *call, size_t row_steps,

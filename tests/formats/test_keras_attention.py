@@ -107,6 +107,7 @@ def test_a_network_matches_keras(tmp_path, name):
 @pytest.mark.parametrize("width", [9, None])
 def test_a_line_of_text_is_read_along_its_width(tmp_path, width):
     def connect(x):
+        x = L.BatchNormalization(axis=1)(x)
         return through(x, L.Conv2D(2, 3), L.MaxPooling2D((2, 1)), L.Permute((2, 1, 3)), L.Reshape((-1, 4)), lstm())
 
     network, x = connected([(6, width, 2)], connect), normal(3, 6, 9, 2)

@@ -6,6 +6,7 @@ import pytest
 from torch_exports import DYNAMO, FIXED, FREE, F, Net, assert_gives, example, load, nn, stages_of, swap, torch
 
 from lstmext import InputError, ModelError
+from lstmext.runtime.model import core_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WAYS = {"fixed": FIXED, "free": FREE, "dynamo": DYNAMO, "free rows": {"free": (0,)}}
@@ -89,11 +90,20 @@ def test_attention_takes_any_length(tmp_path, name, way):
     net = ATTENTION[name]
     model = load(tmp_path, net, example(4, 4, 4), **WAYS[way])
     assert {"attention:", "additive"} & set(stages_of(model))
-    for x in (example(4, 4, 4), example(3, 53, 4)):
-        assert_gives(model(x)[0], net(x))
+    assert_gives(model(x := example(4, 4, 4))[0], net(x))
+    if core_of(model).spec.length_rule == "only":
+        assert "causal" in name and way != "free"  # The file stores its mask.
+    else:
+        assert_gives(model(x := example(3, 53, 4))[0], net(x))
 
 
-@pytest.mark.parametrize("name", ["bmm", "concatenated", "fused and causal", "several heads"])
+def test_a_stored_mask_ties_a_file_to_its_length(tmp_path):
+    net = scored(lambda n, y: dot(n, y).masked_fill(future(y) | torch.ones(4, 4).tril(-6).bool(), -1e9))
+    with pytest.raises(InputError, match="4 steps"):
+        load(tmp_path, net, example(2, 4, 4), **DYNAMO)(example(2, 9, 4))
+
+
+@pytest.mark.parametrize("name", ["bmm", "concatenated", "fused", "several heads"])
 @pytest.mark.parametrize("way", ["fixed", "dynamo"])
 def test_an_example_of_one_row(tmp_path, name, way):
     net, x = ATTENTION[name], example(3, 7, 4)
@@ -183,6 +193,9 @@ NEARLY = {
     "a mask that leaks": scored(lambda n, y: dot(n, y) - 3 * future(y)),
     "the past hidden": scored(lambda n, y: dot(n, y).masked_fill(swap(future(y)[None]), -1e9)),
     "a band": scored(lambda n, y: dot(n, y).masked_fill(torch.ones(y.shape[1], y.shape[1]).triu(2) > 0, -1e9)),
+    "a band, by minus infinity": scored(
+        lambda n, y: dot(n, y).masked_fill(torch.ones(y.shape[1], y.shape[1]).triu(2) > 0, -math.inf)
+    ),
     "weights that are masked alone": Net(lambda n, x: (dot(n, y := n.y(x)).softmax(-1) * (y[:, None, :, 0] > 0)) @ y),
 }
 

@@ -138,7 +138,7 @@ def branching(name="rate"):
     def branch(body):
         return f"branch () => (float[] result) {{ {body} }}"
 
-    inner = f"If<then_branch = {branch('result = Relu(s)')}, else_branch = {branch('result = Sin(s)')}>(on)"
+    inner = f"If<then_branch = {branch('result = Relu(s)')}, else_branch = {branch('result = Sinh(s)')}>(on)"
     first, second = branch(f"{LSTM} result = Tanh(s)"), branch(f"{LSTM} picked = {inner} result = Neg(picked)")
     text = f"fast = Equal({name}, five) y = If<then_branch = {first}, else_branch = {second}>(fast)"
     return graph(text, f"float[T,B,4] x, int64 {name}", **WEIGHTS)

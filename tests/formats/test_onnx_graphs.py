@@ -17,7 +17,7 @@ from builders import normal
         f"{LSTM} f = Squeeze(h, zero) y = Gemm<alpha=0.5, beta=2.0>(f, M, b)",
         f"{LSTM} e = Elu<alpha=0.3>(s) k = ThresholdedRelu<alpha=0.1>(e) y = HardSigmoid(k)",
         f"{LSTM} t = Transpose(s) r = Softplus(t) m = Softmax<axis=0>(r) y = Transpose(m)",
-        f"{LSTM} unused = Cos(s) d = Dropout(s) m = Mul(d, b) y = Sub(m, b)",
+        f"{LSTM} unused = Cosh(s) d = Dropout(s) m = Mul(d, b) y = Sub(m, b)",
         f"{LSTM} y = Slice(s, zero, many, zero)",
         f"{LSTM} k = Constant<value_ints=[-2]>() y = Slice(s, k, zero, zero, k)",
         f"{LSTM} m = Mul(s, s) a = Mean(m, s, x) y = Max(a, s, b)",
@@ -208,14 +208,14 @@ def test_refused(tmp_path, model, message):
 
 
 def test_select_chains_nodes_by_their_outputs(tmp_path):
-    model = graph(f"{LSTM} p = MatMul(s, M) q = Add(b, p) y = Cos(q)")
+    model = graph(f"{LSTM} p = MatMul(s, M) q = Add(b, p) y = Cosh(q)")
     y = load(tmp_path, model, select="full")(X)[0]
     np.testing.assert_allclose(
         load(tmp_path, model, select="h,last,p,q,tanh")(X)[0],
         np.tanh(y[-1] @ CONSTANTS["M"] + CONSTANTS["b"]),
         atol=1e-6,
     )
-    with pytest.raises(ModelError, match=r"Cos 'y' can't be run"):
+    with pytest.raises(ModelError, match=r"Cosh 'y' can't be run"):
         load(tmp_path, model, select="full,y")
 
 

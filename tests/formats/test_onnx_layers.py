@@ -52,6 +52,9 @@ ANY_LENGTH = {
     "instance norm": over_time(nn.InstanceNorm1d(4, affine=True)),
     "group norm": over_time(nn.GroupNorm(2, 4)),
     "reflected": over_time(nn.ReflectionPad1d((3, 1)), nn.Conv1d(4, 4, 2)),
+    "filters made of sines": Net(
+        lambda n, x: n.y(swap(F.conv1d(swap(x), (n.fc.weight.sin() + n.fc.bias.cos())[..., None])))
+    ),
     "repeated, and cropped": over_time(nn.ReplicationPad1d((2, -1))),
     "arg-max": Net(lambda n, x: n.fc(n.y(x)).argmax(-1, True).float() + n.y(x).argmin(-1)[..., None]),
 }
@@ -195,12 +198,21 @@ def test_a_gather_at_a_clamped_last_step(tmp_path, last, way):
     assert_gives(model(x, lengths=lengths)[0], net(x, lengths))
 
 
+def conv_lstm(n, x):
+    h = c = torch.zeros_like(x[:, :1])
+    for step in x.split(1, 1):
+        i, f, g, o = n.f(torch.cat([step, h], 1)).chunk(4, 1)
+        h = o.sigmoid() * (c := f.sigmoid() * c + i.sigmoid() * g.tanh()).tanh()
+    return h
+
+
 REFUSED = {
+    "a ConvLSTM": (Net(conv_lstm, f=nn.Conv1d(2, 4, 3, padding=1)), "ConvLSTM"),
     "a transposed convolution": (over_time(nn.ConvTranspose1d(4, 4, 2)), "ConvTranspose"),
     "an unknown operator before an image": (spectrogram(nn.Upsample(scale_factor=2), nn.Conv2d(1, 1, 5)), "Resize"),
     "an unknown operator after a window": (
-        Net(lambda n, x: n.y(swap(n.f(swap(x)).sin())), f=nn.Conv1d(4, 4, 2)),
-        "Sin",
+        Net(lambda n, x: n.y(swap(n.f(swap(x)).tan())), f=nn.Conv1d(4, 4, 2)),
+        "Tan",
     ),
     "a window that is too long for the other axis": (
         Net(lambda n, x: n.y(swap(n.f(swap(x))).cumsum(1)), f=nn.Conv1d(4, 4, 5)),
@@ -225,3 +237,23 @@ def test_a_refusal_names_the_true_cause(tmp_path, name, way):
 def test_an_arg_max_across_a_batch_of_one_row_is_refused(tmp_path):
     with pytest.raises(ModelError, match="across the batch axis"):
         load(tmp_path, Net(lambda n, x: n.y(x) + x.argmax(0, True)), example(1, 5, 4))
+
+
+def test_a_mirror_shows_the_steps_that_are_cropped(tmp_path):
+    net, x = over_time(nn.ReflectionPad1d((4, -2))), example(2, 6, 4)
+    assert_gives(load(tmp_path, net, example(2, 9, 4), **FREE)(x)[0], net(x))
+
+
+def test_a_causal_2d_convolution_streams_after_another_layer(tmp_path):
+    net = spectrogram(nn.Conv2d(1, 3, 1), nn.Tanh(), nn.ZeroPad2d((0, 0, 2, 0)), nn.Conv2d(3, 1, 3, padding=(0, 1)))
+    stream, x = load(tmp_path, net, example(2, 5, 4), **FREE).stream(2), example(2, 7, 4)
+    assert_gives(np.concatenate([stream.feed(x[:, :3]), stream.feed(x[:, 3:])], 1), net(x))
+
+
+def test_an_image_in_the_files_shape_is_refused_with_the_way_to_ours(tmp_path):
+    net, x = Net(lambda n, x: n.y(swap(n.f(x)[:, :, 0])), f=nn.Conv2d(2, 4, 3)), example(2, 2, 3, 9)
+    for model in (load(tmp_path, net, x), lstmext.from_torch(net, x)):
+        with pytest.raises(InputError, match="time on axis 3") as refusal:
+            model(x)
+        ours = eval(str(refusal.value).rpartition(" as ")[2], {"np": np, "x": x.numpy()})
+        assert_gives(model(ours)[0], net(x))

@@ -44,7 +44,7 @@ def test_a_skipped_operator_is_named(tmp_path, middle, select, words):
         ("v = LeakyRelu(s)", "full,leaky_relu,p,q"),
         ("l, r = Split<axis=2>(s) v = Concat<axis=2>(l, r)", "full,p,q"),
         ("n = Shape(s) k = Mul(n, one) v = Reshape(s, k)", "full,p,q"),
-        ("v = Cos(s)", "full"),
+        ("v = Cosh(s)", "full"),
     ],
 )
 def test_nothing_is_said_if_no_value_changes(tmp_path, middle, select):
@@ -61,26 +61,26 @@ def suggestion(tmp_path, body):
     return re.search(r"select='(.*?)'", refusal(tmp_path, body))[1]
 
 
-AFTER_COS = "c = Cos(x) full, h = LSTM(c, W, R) s = Squeeze(full, one)"
+AFTER_COS = "c = Cosh(x) full, h = LSTM(c, W, R) s = Squeeze(full, one)"
 
 
 @pytest.mark.parametrize(
     ("body", "select"),
     [
-        (f"{LSTM} v = Gather(s, minus) {HEAD} y = Cos(q)", "full,last,p,q"),
+        (f"{LSTM} v = Gather(s, minus) {HEAD} y = Cosh(q)", "full,last,p,q"),
         (f"{AFTER_COS} v = Gather(s, minus) {HEAD} y = Tanh(q)", "full,last,p,q,y"),
         (f"{AFTER_COS} v = Squeeze(h, zero) {HEAD} y = Identity(q)", "full,final,p,q"),
         (f"{AFTER_COS} u = LSTM(s, W, R) v = Squeeze(u, one) {HEAD} y = Identity(q)", "full,u,p,q"),
-        (f"e = Mul(x, b) f = LSTM(e, W, R) v = Squeeze(f, one) {HEAD} y = Cos(q)", "e,f,p,q"),
-        (f"{LSTM} v = ReduceMean<axes=[0]>(s) {HEAD} y = Cos(q)", "full,mean,p,q"),
-        (f"{LSTM} v = Slice(s, one, many, zero) {HEAD} y = Cos(q)", "full"),
-        (f"{LSTM} v = Add(s, x) {HEAD} y = Cos(q)", "full"),
-        (f"{LSTM} t = Transpose<perm=[1,2,0]>(s) v = MaxPool<kernel_shape=[2]>(t) y = Cos(v)", "full,v"),
-        (f"{LSTM} v = Cos(s) {HEAD} y = Identity(q)", "full"),
-        (f"{LSTM} v = Slice(s, minus, start, minus, minus) {HEAD} y = Cos(q)", "full"),
-        (f"{LSTM} v = Identity(s) {HEAD} d = Div(q, b) e = Sin(d) y = Mul(q, e)", "full,p,q"),
+        (f"e = Mul(x, b) f = LSTM(e, W, R) v = Squeeze(f, one) {HEAD} y = Cosh(q)", "e,f,p,q"),
+        (f"{LSTM} v = ReduceMean<axes=[0]>(s) {HEAD} y = Cosh(q)", "full,mean,p,q"),
+        (f"{LSTM} v = Slice(s, one, many, zero) {HEAD} y = Cosh(q)", "full"),
+        (f"{LSTM} v = Add(s, x) {HEAD} y = Cosh(q)", "full"),
+        (f"{LSTM} t = Transpose<perm=[1,2,0]>(s) v = MaxPool<kernel_shape=[2]>(t) y = Cosh(v)", "full,v"),
+        (f"{LSTM} v = Cosh(s) {HEAD} y = Identity(q)", "full"),
+        (f"{LSTM} v = Slice(s, minus, start, minus, minus) {HEAD} y = Cosh(q)", "full"),
+        (f"{LSTM} v = Identity(s) {HEAD} d = Div(q, b) e = Sinh(d) y = Mul(q, e)", "full,p,q"),
         (f"{LSTM} v = Identity(s) {HEAD} a = Softmax<axis=1>(q) y = Mul(a, s)", "full"),
-        (f'{LSTM} r = LSTM<direction="reverse">(x, W, R) v = Add(full, r) {HEAD} y = Cos(q)', "full"),
+        (f'{LSTM} r = LSTM<direction="reverse">(x, W, R) v = Add(full, r) {HEAD} y = Cosh(q)', "full"),
     ],
 )
 def test_the_suggestion_has_the_head_where_that_can_be_told(tmp_path, body, select):
@@ -90,15 +90,15 @@ def test_the_suggestion_has_the_head_where_that_can_be_told(tmp_path, body, sele
 
 def test_the_suggestion_computes_its_part_of_the_graph(tmp_path):
     front = f"{LSTM} v = Squeeze(h, zero) {HEAD}"
-    model = load(tmp_path, graph(f"{front} y = Cos(q)"), select=suggestion(tmp_path, f"{front} y = Cos(q)"))
+    model = load(tmp_path, graph(f"{front} y = Cosh(q)"), select=suggestion(tmp_path, f"{front} y = Cosh(q)"))
     np.testing.assert_allclose(model(X)[0], oracle(graph(f"{front} y = Identity(q)")), atol=2e-6, strict=True)
 
 
 def test_a_refusal_counts_every_unsupported_operator_within_a_screen(tmp_path):
-    ops = ["Cos", "Tanh", "Sin", "Tanh", "Cos"] * 200
+    ops = ["Cosh", "Tanh", "Sinh", "Tanh", "Cosh"] * 200
     chain = " ".join(f"t{place + 1} = {op}(t{place})" for place, op in enumerate(ops))
     message = refusal(tmp_path, f"{LSTM} unused = Tan(s) t0 = Atan(s) {chain} y = Identity(t{len(ops)})")
-    assert "graph: Cos (400), Sin (200), Atan (1). " in message and len(message) < 24 * 80
+    assert "graph: Cosh (400), Sinh (200), Atan (1). " in message and len(message) < 24 * 80
 
 
 def test_a_reversal_before_a_selected_layer_must_be_settled(tmp_path):

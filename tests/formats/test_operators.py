@@ -48,7 +48,14 @@ OF_TRUTHS = {
     "Where": np.where,
 }
 # For these, it is a constant, and the result is added to that output.
-OF_CONSTANTS = {"Ceil": np.ceil, "Floor": np.floor, "FLOOR_DIV": np.floor_divide, "FLOOR_MOD": np.mod}
+OF_CONSTANTS = {
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Ceil": np.ceil,
+    "Floor": np.floor,
+    "FLOOR_DIV": np.floor_divide,
+    "FLOOR_MOD": np.mod,
+}
 NUMBERS = np.float32([-2.5, -1, 0.75, 3.5])
 
 

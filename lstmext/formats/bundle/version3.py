@@ -20,7 +20,7 @@ RECORDS = version2.RECORDS | {
         """columns decimal window hop forecast target lead id static fill score keep_order
         frame rate mono segments knobs gain""",
     ),
-    "input": version2.RECORDS["input"].extended("channels_first"),
+    "input": version2.RECORDS["input"].extended("channels_first time_axis"),
     "convolution": version2.RECORDS["convolution"].extended("inner groups"),
     "pooling": version2.RECORDS["pooling"].extended("inner"),
     "pad": version2.RECORDS["pad"].extended("mode"),

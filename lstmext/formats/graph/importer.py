@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from lstmext.formats.common import selection
 from lstmext.formats.graph import silero
 from lstmext.formats.graph.cells import one_step, one_step_shapes
 from lstmext.formats.graph.interpreter import Trace, best_trace
-from lstmext.formats.graph.model import Graph
+from lstmext.formats.graph.model import Graph, GraphNode
 from lstmext.formats.graph.outputs import spec_of
 from lstmext.formats.graph.select import read_selected
 from lstmext.formats.graph.suggestion import candidates
@@ -23,6 +23,8 @@ from lstmext.formats.graph.tokens import skip_wrapping
 from lstmext.formats.trace.tensors import Opaque
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import GroupNorm, Pad, Stage
+
+_NO_CONV_LSTM = ". It looks like a ConvLSTM, whose gates are convolutions, and that is not supported"
 
 
 def read(
@@ -74,7 +76,7 @@ def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
         return as_one_step
     trace = best_trace(graph, first)
     if not first and not trace.layers.stored:
-        raise ModelError(_without_a_cell(graph, trace, as_one_step))
+        raise ModelError(_without_a_cell(graph, trace, as_one_step) + _NO_CONV_LSTM * _has_convolved_gates(graph.nodes))
     read_part = partial(read_selected, graph, trace, words)
     if select is not None:
         return read_part(select)
@@ -90,12 +92,18 @@ def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
         reason = (
             f"{error}. Not supported in this graph: {selection.counted(unsupported)}" if unsupported else str(error)
         )
+        reason += _NO_CONV_LSTM * any(_has_convolved_gates(node.body) for node in graph.needed())
     if has_operator and isinstance(as_one_step := _as_one_step(graph), Spec):
         return as_one_step
     if suggestion := selection.first_working(read_part, candidates(graph, trace, read_part)):
         parts = {graph.handle(node): node.op for node in graph.nodes if trace.is_stage(node)}
         raise selection.SelectNeeded(reason, parts, suggestion)
     raise ModelError(reason)
+
+
+def _has_convolved_gates(nodes: Sequence[GraphNode]) -> bool:
+    ops = {node.op.lower() for node in nodes}
+    return "tanh" in ops and any(op.startswith("conv") for op in ops)
 
 
 def _works_on_frames(spec: Spec) -> bool:

@@ -31,6 +31,7 @@ class GraphNode:
     supported: bool = True  # The format knows this kind of operator.
     lengths: str = ""  # This operand gives a recurrent operator its rows' lengths.
     carried: Sequence[str] = ()  # A loop replaces these operands as it goes.
+    body: Sequence[GraphNode] = ()  # A loop repeats these.
     guards: Sequence[tuple[str, bool]] = ()  # It runs only if each of these conditions has that truth.
 
     @property

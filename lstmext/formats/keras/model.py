@@ -93,15 +93,17 @@ def spec_of(inputs: Mapping[str, ModelInput], body: Body) -> Spec:
 def _best(inputs: Mapping[str, ModelInput], body: Body, dialect: Dialect) -> _Attempt:
     attempt = partial(_Attempt, inputs, body, dialect)
     usual = attempt({})
-    return search(attempt, usual, _other_layouts(inputs, usual.context))
+    return search(attempt, usual, _other_layouts(inputs, usual))
 
 
-def _other_layouts(inputs: Mapping[str, ModelInput], usual: Context) -> Iterator[InputLayout]:
+def _other_layouts(inputs: Mapping[str, ModelInput], usual: _Attempt) -> Iterator[InputLayout]:
     if shapes := {name: tuple(one.shape) for name, one in inputs.items() if len(one.shape) == 3}:
-        yield {name: InputAxes(shapes[name], time=2, batch=0) for name in usual.crossed & shapes.keys() or shapes}
+        yield {
+            name: InputAxes(shapes[name], time=2, batch=0) for name in usual.context.crossed & shapes.keys() or shapes
+        }
         yield {name: InputAxes(shape, time=0, batch=1) for name, shape in shapes.items()}
     for name, (shape, _) in inputs.items():
-        if len(shape) > 3 and (usual.has_images or None in shape[2:]):
+        if len(shape) > 3 and (usual.context.has_images or isinstance(usual.result, ModelError) or None in shape[2:]):
             yield from ({name: InputAxes(tuple(shape), time, batch=0)} for time in range(2, len(shape)))
 
 

@@ -39,5 +39,8 @@ def stripped_masks(model: Layer, calls: Mapping[Call, list[Ref]]) -> dict[tuple[
         for reader, ref in ((reader, ref) for reader, refs in calls.items() for ref in refs):
             if reader != call and same_tensor(ref) in taken and reader not in before(call):
                 is_later = call in before(reader) and not is_nested
-                changes[reader, ref] = changes.get((reader, ref), _UNORDERED) and (None if is_later else _UNORDERED)
+                if is_later:
+                    changes[reader, ref] = None
+                else:
+                    changes.setdefault((reader, ref), _UNORDERED)
     return changes

@@ -136,7 +136,9 @@ def _loop(proto: NodeProto, body: Graph) -> GraphNode:
     changing = [name for name, same in zip(states, unchanged(body, pairs), strict=False) if not same]
     carried = [name for name in changing if name not in outer and own.count(name) == changing.count(name)]
     name = proto.name or proto.output[0]
-    return GraphNode(name, proto.op_type, own + outer, list(proto.output), describe, "loop", carried=carried)
+    return GraphNode(
+        name, proto.op_type, own + outer, list(proto.output), describe, "loop", carried=carried, body=body.nodes
+    )
 
 
 def _node(proto: NodeProto, opset: int, shapes: Mapping[str, Sequence[int | None] | None]) -> GraphNode:

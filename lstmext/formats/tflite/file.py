@@ -144,7 +144,14 @@ class File:
         kept = {name for name, old, new in zipped(inputs, body.inputs, body.outputs) if old == new}
         describe = partial(while_loop, condition, body)
         return GraphNode(
-            "".join(outputs[:1]), "WHILE", inputs, outputs, describe, "loop", carried=list(set(inputs) - kept)
+            "".join(outputs[:1]),
+            "WHILE",
+            inputs,
+            outputs,
+            describe,
+            "loop",
+            carried=list(set(inputs) - kept),
+            body=body.nodes,
         )
 
 
@@ -171,4 +178,7 @@ def _check_states(graph: Graph, tensors: Mapping[str, Any]) -> None:
     """An LSTM leaves its final state in its variables, so another that read them would not start at zero."""
     readers = Counter(name for node in graph.nodes for name in node.inputs if name and tensors[name].IsVariable())
     if shared := [name for name, count in readers.items() if count > 1]:
-        raise ModelError(f"the state {shared[0]!r} is used twice, but each LSTM must have an h and a c of its own")
+        raise ModelError(
+            f"the state {shared[0]!r} is used twice, as where one LSTM starts from another's state, but each must "
+            "have an h and a c of its own; load the Keras model instead"
+        )

@@ -15,7 +15,7 @@ from lstmext.formats.trace.network import Network
 from lstmext.formats.trace.sizes import GROWS, OPEN_BATCH, Axis, Span, check_size
 from lstmext.formats.trace.tensors import Spans, Tensor, broadcast_shape, constant, distinct, is_uniform
 from lstmext.ir.fields import weight
-from lstmext.ir.stages import Activation, Constant
+from lstmext.ir.stages import Activation, Constant, Join
 
 _VARIES = "it is not the same for every step and row"
 
@@ -67,10 +67,11 @@ def as_data(x: Tensor, network: Network) -> Tensor:
         ids = network.ids(network.count_of_steps(x.origins.item()))
         return Tensor(ids.reshape(x.values.shape), x.spans, True, network)
     values = distinct(replace(x, stretched=False).stored("its operand"))
-    if values.size == 1 and values.item() == -math.inf:  # A mask fills this in, but no stage may hold it.
-        place = network.add(Activation("log"), network.add(Constant(np.zeros(1))))
-    else:
-        place = network.add(Constant(weight("its constant", values.astype(np.float64).ravel(), ("values",))))
+    is_finite = (flat := values.astype(np.float64).ravel()) != -math.inf
+    place = network.add(Constant(weight("its constant", np.where(is_finite, flat, 0), ("values",))))
+    if not is_finite.all():  # A mask fills in minus infinity, but no stage may hold it.
+        logarithm = network.add(Activation("log"), network.add(Constant(is_finite.astype(np.float64))))
+        place = network.add(Join("add"), place, logarithm)
     ids = np.broadcast_to(network.ids(place).reshape(values.shape), x.values.shape)
     return Tensor(ids, x.spans, True, network, is_integer=values.dtype.kind in "biu")
 

@@ -58,8 +58,10 @@ class InputAxes(NamedTuple):
         # An exported file that has no time axis takes one step at a time, and so any number of them.
         is_one_id = self.tokens and not network.dialect.is_exported
         steps = self.steps if self.time is not None or is_one_id else None
+        late = self.time if self.time and not self.features_last else None
         channels_first = self.time is not None and not self.features_last
-        place = network.add_input(Input(name, kind, math.prod(self.features), steps, inner, channels_first), self.steps)
+        given = Input(name, kind, math.prod(self.features), steps, inner, channels_first, late)
+        place = network.add_input(given, self.steps)
         marks = {self.batch: network.batch} | ({} if self.is_vector else {self.time: network.span(place)})
         shape = [1 if axis in marks else size or 1 for axis, size in enumerate(self.shape)]
         spans = tuple((marks[axis],) if axis in marks else () for axis in range(len(shape)))

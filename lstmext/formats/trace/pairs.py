@@ -161,6 +161,7 @@ def _marked(x: Tensor, marks: dict[int, Span], network: Network) -> Tensor:
 def _of_a_matrix(x: Tensor, marks: dict[int, Span], network: Network) -> Tensor:
     if (table := _by_order(x, list(marks))) is None or any(x.size(axis) != marks[axis].size for axis in marks):
         raise not_attention("has a stored number for each pair")
+    network.needs_own_length = True  # A window that is wider than the example leaves the same triangle.
     ids = network.ids(add_leaf(network, ByDistance(lambda distance: table[np.sign(distance) + 1]), 1))
     shape = [1 if axis in marks else size for axis, size in enumerate(x.shape)]
     spans = tuple((marks[axis],) if axis in marks else () for axis in range(x.ndim))

@@ -76,7 +76,8 @@ def _inlet(spec: Spec, timing: Timing, place: int) -> Inlet:
     port = Port(given.name, given.kind, given.width, None if given.kind == "vector" else given.steps)
     tokens = min(map(len, spec.tables[place]), default=0)
     categories = tuple(spec.categories[place].items())
-    return Inlet(port, given.inner, tokens, timing.fewest_steps(place), given.channels_first, categories)
+    fewest = timing.fewest_steps(place)
+    return Inlet(port, given.inner, tokens, fewest, given.channels_first, categories, given.time_axis)
 
 
 def _outlet(spec: Spec, timing: Timing, name: str, place: int) -> Outlet:

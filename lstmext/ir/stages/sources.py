@@ -22,6 +22,7 @@ class Input(BaseStage):
     steps: int | None = None  # the length that the file was built for
     inner: tuple[int, ...] = ()  # a step's axes in the file, where it has several
     channels_first: bool = False  # the file has time after the features, and the user has not given a layout
+    time_axis: int | None = None  # where the file has time, if that is after some features
 
     def output(self, reads: Sequence[Value]) -> Value:
         """Leave the clock unset, because `value_of` gives a sequence its clock from its place among the inputs."""
@@ -29,8 +30,9 @@ class Input(BaseStage):
         check_choice("its kind", self.kind, get_args(Kind))
         check_count("its width", self.width, most=1 if self.kind == "tokens" else 2**62)
         check_choice("channels_first", self.channels_first, (True, False))
-        if self.steps is not None:
-            check_count("its number of steps", self.steps, most=2**62)
+        for name, count in (("its number of steps", self.steps), ("its time axis", self.time_axis)):
+            if count is not None:
+                check_count(name, count, most=2**62)
         if not isinstance(self.name, str) or not isinstance(self.inner, tuple):
             raise ModelError("its name or its inner axes are damaged")
         for size in self.inner:

@@ -1,7 +1,8 @@
 """Reads the nodes of a tensor that pairs steps as the scores of attention, or as its weights.
 
 A score is a sum of terms, each `factor * q * k` or each `factor * tanh(q + k)`, and those are followed node by node.
-Files mask scores in too many ways to follow, so what lies around the sum is run on every case that a mask can tell.
+Files mask scores in too many ways to follow, so what lies around the sum is run on each case of the masks:
+both values of each flag, and every distance up to 1,024 and the powers of two beyond.
 """
 
 from __future__ import annotations

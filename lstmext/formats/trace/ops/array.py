@@ -296,15 +296,16 @@ def pad(x: Tensor, amounts: Operand, mode: PadMode = "constant", filling: Operan
 
 
 def pad_axis(x: Tensor, axis: int, before: int, after: int, mode: PadMode = "constant", value: float = 0.0) -> Tensor:
-    """A negative amount crops."""
+    """A negative amount crops. As in PyTorch, a mirror shows what is cropped, but a wrap does not."""
+    if min(before, after) < 0 < max(before, after):
+        for pick in (min, max) if mode == "wrap" else (max, min):
+            x = pad_axis(x, axis, pick(before, 0), pick(after, 0), mode, value)
+        return x
     if not (before or after):
         return x
-    if x.is_time(axis) and mode == "constant":
-        x = time_axis.over_time(x, axis, Pad(max(before, 0), max(after, 0), value))
-        return time_axis.over_time(x, axis, Crop(-min(before, 0), min(after, 0) or None))
-    if x.is_time(axis) and x.size(axis) > 1:
-        x = time_axis.over_time(x, axis, Crop(-min(before, 0), min(after, 0) or None))
-        return time_axis.over_time(x, axis, Pad(max(before, 0), max(after, 0), mode=mode))
+    if x.is_time(axis) and (mode == "constant" or x.size(axis) > 1):
+        pads = Pad(before, after, value if mode == "constant" else 0.0, mode)
+        return time_axis.over_time(x, axis, Crop(-before, after or None) if before + after < 0 else pads)
     x = slice_axis(time_axis.as_features(x, axis), axis, slice(-min(before, 0), min(after, 0) or None))
     size, ends = x.shape[axis], (max(before, 0), max(after, 0))
     check_size([size + sum(ends)])
