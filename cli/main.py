@@ -156,7 +156,7 @@ def info() -> None:
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}, NumPy {version('numpy')}",
         "kernels": f"{cpu.family()} (this CPU runs {', '.join(cpu.families())})",
         "integers": cpu.integer_set(),
-        "backend": ", ".join(f"{choose_backend('auto', dtype)} for {dtype}" for dtype in ("float32", "float64")),
+        "backend": choose_backend("auto"),
         "blas": blas.describe(),
         "openmp": "yes" if cpu.has_openmp() else "no: each call uses one thread",
         "threads": count if cpu.has_openmp() else f"1 for each call, on {threads.available_cores()} cores",
@@ -169,7 +169,7 @@ def info() -> None:
 
 def _opencl_devices() -> list[str]:
     try:
-        choose_backend("opencl", "float32")
+        choose_backend("opencl")
     except ModelError as error:
         return [str(error)]
     from lstmext.backends.opencl.discovery import describe_devices

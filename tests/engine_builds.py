@@ -63,7 +63,7 @@ def encode_model(model):
         yield from (*values.shape, *counted(values))
     yield from numbers_in(description.outputs)
     for sweep in description.passes:
-        yield from (sweep.phase, sweep.clock, sweep.backward, len(sweep.ops))
+        yield from (sweep.phase, sweep.clock, sweep.backward, sweep.steps_for_y, len(sweep.ops))
         for spec, arrays in sweep.ops:
             yield from (*numbers_in(spec), *(part for pair in arrays.items() for part in encode_array(*pair)))
 

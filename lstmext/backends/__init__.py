@@ -31,17 +31,17 @@ class Engine(Protocol):
         workspace: cpu.Workspace | None = None,
         threads: int | None = None,
         wants_y: bool = True,
-        wants_memory: bool = True,
+        wants_state: bool = True,
         profile: Array | None = None,
     ) -> tuple[Any, Any]:
         """Return y and a State. The arguments are a user's, unchecked, and none is changed but `out`.
 
-        A caller that drops the State may leave the memory out of it, which saves copying that for every row.
+        Without `wants_state`, the State may be None, and steps that only it depends on may be skipped.
         `profile` gains the nanoseconds of each of the program's stages, and then each clock's steps in all rows.
         """
 
 
-def choose_backend(backend: str, dtype: str, is_quantised: bool = False) -> str:
+def choose_backend(backend: str, is_quantised: bool = False) -> str:
     """Check the name, and return the back end that it stands for. This opens no device."""
     if backend not in BACKENDS:
         raise InputError(f"backend is {backend!r}, but must be one of {listed(BACKENDS)}")
@@ -52,7 +52,7 @@ def choose_backend(backend: str, dtype: str, is_quantised: bool = False) -> str:
     has_kernels = cpu.family() != "generic"
     if backend != "auto":
         return backend
-    return "simd" if dtype == "float32" and (has_kernels or is_quantised) else "blas"
+    return "simd" if has_kernels or is_quantised else "blas"
 
 
 def make_engine(program: Program, backend: str) -> Engine:

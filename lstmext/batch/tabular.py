@@ -76,7 +76,7 @@ class TableRun:
     def sample(self) -> list[Array]:
         """Return the batch-first inputs of this run's first call."""
         if windows := self._windows():
-            return next(windows.batches())[1]
+            return windows.inputs(next(windows.pieces()))
         self.table.check_read()
         x = self._feed.steps(self.table.values[None, self.table.series[0]])
         return self._feed.inputs(x, self._static(slice(1)))
@@ -115,10 +115,13 @@ class TableRun:
         return self._feed.windows(table, window, ends)
 
     def _of_windows(self, windows: SlidingWindows) -> Iterator[ResultPiece]:
-        for rows, xs in windows.batches():
+        for rows in windows.pieces():
             self._pause(rows.start / len(windows.ends))
-            ys = self.core.outputs_of(xs, threads=self._threads)
-            y = self._scores(xs[self._feed.main], ys) if self.options.score else at_the_end(self.core.program, ys)
+            ys = windows.outputs(rows, threads=self._threads)
+            if self.options.score:
+                y = self._scores(windows.inputs(rows)[self._feed.main], ys)
+            else:
+                y = at_the_end(self.core.program, ys)
             yield ResultPiece(y, windows.ends[rows])
 
     def _scores(self, x: Array, ys: tuple[Array, ...]) -> Array:

@@ -204,7 +204,7 @@ def _run_together(
         # Each file is a single sequence, so a state stored for several rows must be refused, whatever their number.
         state = [np.repeat(part, len(x), axis=1) for part in core.signature.default_state((1,))]
         y = _reused(core.signature.layout((x.shape,), True).y[0].shape, core.signature.dtype)
-        core.run(x, state, lengths=lengths, batch_first=True, out=y, threads=threads, wants_memory=False)
+        core.run(x, state, lengths=lengths, batch_first=True, out=y, threads=threads, wants_state=False)
     except _BAD_FILE:
         return []
     pause(1)

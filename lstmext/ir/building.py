@@ -38,8 +38,12 @@ class Builder:
             return self.add(simpler.stage, *simpler.reads)
         if isinstance(stage, Select) and isinstance((earlier := self.nodes[reads[0]]).stage, Pad):
             return self.add(earlier.stage, self.add(stage, *earlier.reads))  # A convolution can then take the padding.
+        return self.append(node, value)
+
+    def append(self, node: Node, value: Value | None = None) -> int:
+        """Add a node just as it is. Its value is worked out unless it is given."""
+        self.values.append(value or value_of(node, self.values))
         self.nodes.append(node)
-        self.values.append(value)
         return len(self.nodes) - 1
 
     def chain(self, place: int, stages: Iterable[Stage]) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE, Clock
+from lstmext.ir.fourier import Fourier
 from lstmext.ir.stages import Activation, Cell, Kind, Operation, PadMode
 from lstmext.records import cached_property, record
 
@@ -160,6 +161,7 @@ class Product(_Primitive):
     weights: Array  # (outputs, inputs); for simd alone it may be a Quantised, as may a cell's matrices
     bias: Array | None
     windows: Windows | None = None
+    fourier: Fourier | None = None  # what the weights are, so that a back end may take an FFT instead
 
     @property
     def count(self) -> int:
@@ -291,6 +293,7 @@ class Recur(_Primitive):
     memory: int | None = None  # with either of those, one value: nonzero once the row has started, and 1 after a call
     final_h: Part | None = None
     final_c: Part | None = None
+    projected: bool = False  # the source is the cell's input product already, as in ir/projecting.py
 
 
 Primitive = (
@@ -318,6 +321,16 @@ class Pass:
     clock: Clock
     backward: bool
     ops: tuple[Primitive, ...]
+
+    @property
+    def steps_for_y(self) -> int | None:
+        """Return after how many of a row's steps the pass may stop if no state is wanted, or None if it needs all."""
+        most = 0
+        for op in (op for op in self.ops if any(buffer.role != "run" for buffer in op.written)):
+            if not isinstance(op, Write) or op.step is None or (op.step < 0) != self.backward:
+                return None
+            most = max(most, -op.step, op.step + 1)
+        return most
 
 
 @record(frozen=True)
@@ -434,7 +447,7 @@ class Program:
         flops = [0] * len(self.stages)
         for one in self.passes:
             for op in one.ops:
-                if isinstance(op, Product):
+                if isinstance(op, Product) and not op.fourier:
                     flops[op.stage] += 2 * steps[one.clock] * op.count * op.weights.size
                 if isinstance(op, Channelwise) and op.weights is not None:
                     flops[op.stage] += 2 * steps[one.clock] * op.windows.starts.size * op.windows.channels
@@ -442,6 +455,10 @@ class Program:
                     pairs = steps[op.clock] * steps[op.key_clock] // max(1, steps[ONCE] * (1 + op.causal))
                     flops[op.stage] += 2 * pairs * (op.keys.width + op.values.width)
                 if isinstance(op, Recur):
-                    matrices = (op.cell.input_weights, op.cell.recurrent_weights, op.cell.projection)
+                    matrices = (
+                        None if op.projected else op.cell.input_weights,
+                        op.cell.recurrent_weights,
+                        op.cell.projection,
+                    )
                     flops[op.stage] += 2 * steps[one.clock] * sum(m.size for m in matrices if m is not None)
         return flops

@@ -11,6 +11,7 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.ir.fields import weight
+from lstmext.ir.fourier import fourier_of
 from lstmext.ir.lowering.folding import with_scalings_folded
 from lstmext.ir.quantised import Precision, Quantised, quantised_matrix, repays
 from lstmext.ir.spec import Node, Spec
@@ -58,7 +59,7 @@ def _quantised(spec: Spec, precision: Precision) -> Spec:
     def quantise(matrix: Array, owner: Stage | Cell) -> Matrix:
         outputs = len(matrix) // (owner.groups if isinstance(owner, Convolution) else 1)
         units = owner.hidden_size if isinstance(owner, Cell) else None
-        if not repays(outputs, matrix.size // len(matrix), precision, units):
+        if not repays(outputs, matrix.size // len(matrix), precision, units) or (not units and fourier_of(matrix)):
             return matrix
         if id(matrix) not in made:
             made[id(matrix)] = quantised_matrix(matrix, precision) or matrix

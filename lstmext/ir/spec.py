@@ -107,7 +107,8 @@ class Spec:
     @property
     def state_widths(self) -> tuple[int, int]:
         """Return the widths of h and c, which are those of the widest cells."""
-        return max(cell.output_size for cell in self.cells), max(cell.hidden_size for cell in self.cells)
+        widths = [(0, 0), *((cell.output_size, cell.hidden_size) for cell in self.cells)]
+        return max(h for h, _ in widths), max(c for _, c in widths)
 
     @property
     def takes_lengths(self) -> bool:

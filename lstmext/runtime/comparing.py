@@ -92,7 +92,7 @@ def _bytes(core: Core) -> int:
 def _call(core: Core, x: Any, state: Any, **options: Any) -> Callable[[], tuple[Any, Any]]:
     """x is converted here, so that converting it is not timed."""
     converted = alone_or_all(core.signature.convert_x(x, True))
-    return partial(core.run, converted, state, wants_memory=False, **options)
+    return partial(core.run, converted, state, wants_state=False, **options)
 
 
 def _without_padding(core: Core, x: Any, lengths: Any) -> Callable[[Any], list[Array]]:

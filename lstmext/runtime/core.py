@@ -10,10 +10,11 @@ from lstmext.arrays import Array
 from lstmext.backends import choose_backend, make_engine
 from lstmext.backends.layouts import Layout
 from lstmext.backends.signature import alone_or_all, each_output
-from lstmext.ir.lowering import lower
 from lstmext.ir.quantising import has_quantised_matrices, with_precision
 from lstmext.ir.spec import Spec
 from lstmext.model import _unpickle_core as _unpickle  # released pickles look for it here, by this name
+from lstmext.records import cached_property
+from lstmext.runtime.compiling import SharedFront, program_of, shared_front_of
 from lstmext.runtime.observers import Observers, observed
 from lstmext.runtime.precisions import Request, choose_precision
 
@@ -26,9 +27,9 @@ class Core:
         self.requested_backend, self.requested_precision = backend, precision
         self.path = path  # a batch job must not overwrite the model's own file
         quantised = choose_precision(spec, backend, precision)
-        self.backend = choose_backend(backend, spec.dtype, bool(quantised))
+        self.backend = choose_backend(backend, bool(quantised))
         self.spec = with_precision(spec, quantised)
-        self.program = lower(self.spec)
+        self.program = program_of(self.spec)
         self.engine = make_engine(self.program, self.backend)
         self.signature = self.engine.signature
         self.observers: Observers = {}
@@ -39,6 +40,11 @@ class Core:
         """Describe the back end and the number types, for the commands to print."""
         quantised = f", with {self.spec.precision} products" * has_quantised_matrices(self.spec)
         return f"{self.backend} in {self.spec.dtype}{quantised}"
+
+    @cached_property
+    def shared_front(self) -> SharedFront | None:
+        """This is made when windows first overlap, since it packs the weights a second time."""
+        return shared_front_of(self.spec, self.backend)
 
     def pickled(self) -> tuple[dict[str, Array], str, Request | None]:
         from lstmext.formats import bundle
@@ -57,7 +63,7 @@ class Core:
 
     def outputs_of(self, xs: Sequence[Array], **options: Any) -> tuple[Array, ...]:
         """Run batch-first inputs, and return every output but no state."""
-        return each_output(self.run(alone_or_all(xs), **options | {"batch_first": True, "wants_memory": False})[0])
+        return each_output(self.run(alone_or_all(xs), **options | {"batch_first": True, "wants_state": False})[0])
 
     def layout_of(self, xs: Sequence[Any], batch_first: bool | None = None) -> Layout:
         """Check the shapes of a call's inputs, and return those of its results. Only each `shape` is read."""

@@ -14,8 +14,8 @@ from lstmext.errors import InputError, warn
 from lstmext.io.files import FilePath, check_folder, replacing
 from lstmext.ir import scaling
 from lstmext.ir.checks import prepare
-from lstmext.ir.lowering import lower
 from lstmext.ir.quantising import with_precision
+from lstmext.runtime.compiling import program_of
 from lstmext.runtime.model import LSTM, core_of
 
 _KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long
@@ -57,18 +57,18 @@ def generate_c(
     paths = tuple(Path(out_dir, name + suffix) for suffix in suffixes)
     if taken := next(filter(_is_someone_elses, paths), None):
         raise InputError(f"{taken} exists, and lstmext did not write it; move it, or choose another name or folder")
-    max_steps, program = whole_number("max_steps", max_steps, 1), core.program
-    limits.check("the number of weights to write as C", program.parameter_count, limits.MOST_WEIGHTS_IN_C)
-    if core.spec.precision:
-        program = lower(with_precision(core.spec, None))
-    if program.dtype != "float32":
+    max_steps = whole_number("max_steps", max_steps, 1)
+    limits.check("the number of weights to write as C", core.program.parameter_count, limits.MOST_WEIGHTS_IN_C)
+    spec = with_precision(core.spec, None)
+    if spec.dtype != "float32":
         if (ratio := scaling.largest_offset(core.spec)) > scaling.ROUGH_IN_FLOAT32:
             raise InputError(
                 f"a scaler's offset is {ratio:,.0f} times its scale, which is too much for generated C's float32; "
                 "leave the scaler out, and apply it in your own code"
             )
-        program = lower(prepare(core.spec, "float32"))
+        spec = prepare(spec, "float32")
         warn("the model computes in float64, but generated code is float32; its weights were rounded")
+    program = program_of(spec, room_for_tokens=0)
     if program.initial_h is not None and (rows := program.initial_h.shape[1]) > 1:
         warn(f"the model stores a state for each of {rows} rows; {name}_reset takes the first, {name}_reset_to_row any")
 

@@ -341,7 +341,7 @@ def validate(
     else:
         spec = read_spec(path_or_mapping, select, constants)
     choose_precision(spec, backend, precision)
-    choose_backend(backend, spec.dtype)
+    choose_backend(backend)
 
 
 def read_spec(

@@ -71,7 +71,7 @@ def _of_batch(core: Core, xs: list[Array], options: dict[str, Any]) -> Any:
             "the model is stateful, so the rows of x may be stretches of one series. Pass that series as one "
             "sequence; or, if each row starts afresh, use the plain call, model(x)"
         )
-    y, _ = core.run(alone_or_all(xs), wants_memory=False, **options)
+    y, _ = core.run(alone_or_all(xs), wants_state=False, **options)
     return y
 
 
@@ -126,9 +126,9 @@ def _of_windows(core: Core, xs: Sequence[Array], window: int, hop: int, options:
         outs = core.signature.each_out(options["out"], windows.layout)
     else:
         outs = [np.empty(form.shape, core.signature.dtype) for form in windows.layout.y]
-    for rows, batch in windows.batches():
+    for rows in windows.pieces():
         out = alone_or_all([whole[rows] for whole in outs])
-        core.outputs_of(batch, out=out, workspace=options.get("workspace"), threads=options.get("threads"))
+        windows.outputs(rows, out=out, workspace=options.get("workspace"), threads=options.get("threads"))
     return alone_or_all(outs)
 
 

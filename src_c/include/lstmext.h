@@ -147,6 +147,13 @@ typedef struct {
     double gate_clip, cell_clip, projection_clip; /* INFINITY for none */
 } lstmext_cell_options;
 
+/* A product with a size is a Fourier transform. Its weights are the roots, and then half of the window. */
+typedef struct {
+    size_t size;
+    bool cosines;
+    int sines;
+} lstmext_fourier;
+
 /* One operation. A primitive ignores the fields that are not its own. */
 typedef struct {
     lstmext_primitive primitive;
@@ -176,6 +183,8 @@ typedef struct {
     size_t memory;
     lstmext_part initial[2], final[2]; /* h and c; an accumulation has final[0] */
     lstmext_cell_options cell;
+    bool projected;
+    lstmext_fourier fourier;
 } lstmext_op_spec;
 
 /* A matrix of the element type, or a quantised one as in lstmext/ir/quantised.py. */
@@ -208,12 +217,13 @@ lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_i
                                  const lstmext_blas *blas, lstmext_outline outline, const void *memory);
 void lstmext_model_free(lstmext_model *model);
 
-/* Each of these appends one, and copies its arrays. Clock 0 is a vector's. An operation joins the latest
- * pass, and passes come in the order of their phases. */
+/* Each of these appends one, and copies its arrays, but for a constant of several rows, which must outlive
+ * the model. A pass's `steps_for_y` is -1 for all. Clock 0 is a vector's. An operation joins the latest pass,
+ * and passes come in the order of their phases. */
 void lstmext_add_clock(lstmext_model *model, lstmext_clock clock);
 lstmext_status lstmext_add_constant(lstmext_model *model, const void *values, size_t rows, size_t width);
 void lstmext_add_output(lstmext_model *model, size_t width, size_t clock, size_t filled_clock);
-void lstmext_add_pass(lstmext_model *model, size_t phase, size_t clock, bool backward);
+void lstmext_add_pass(lstmext_model *model, size_t phase, size_t clock, bool backward, ptrdiff_t steps_for_y);
 lstmext_status lstmext_add_op(lstmext_model *model, const lstmext_op_spec *spec,
                               const lstmext_arrays *arrays);
 
@@ -268,7 +278,7 @@ typedef struct {
     const lstmext_input *x;    /* (inputs) */
     const lstmext_sequence *y; /* (outputs), or NULL to get the final state alone */
     const void *h0, *c0;       /* (cells, batch, widest P or H), or NULL for zeros */
-    void *h, *c;               /* the same shapes, and maybe the same arrays */
+    void *h, *c;               /* the same shapes, and maybe the same arrays; or NULL */
     const void *memory0;       /* (batch, memory), or NULL before the first step */
     void *memory;              /* likewise, or NULL if it is not wanted */
     /* If this gives (batch) distinct places, h, c and the memory have `state_batch` rows, of which the call

@@ -27,6 +27,9 @@ static void KERNEL(multiply)(const lstmext_product *job) { multiply_in_tiles(job
 #include "triangles.h"
 
 #include "attention.h"
+#include "transposing.h"
+
+#include "fourier.h"
 
 /* These are most of a family's code, so only the families that are chosen for speed get them. */
 #if REAL_BITS == 32 && !defined(PORTABLE)
@@ -40,6 +43,8 @@ const lstmext_kernels KERNEL(kernels) = {
     .lanes = LANES,
     .tile_rows = TILE_ROWS,
     .multiply = KERNEL(multiply),
+    .transform = KERNEL(transform),
+    .order_sums = KERNEL(order_sums),
     .plain_gates = KERNEL(plain_gates),
     .general_gates = KERNEL(general_gates),
     .reset_gates = KERNEL(reset_gates),

@@ -6,6 +6,31 @@ INLINE size_t group_width(size_t units, size_t first) {
     return units - first < LANES ? units - first : LANES;
 }
 
+/* Each vector spills into the next gate's place, which is why they go in rising order. */
+static void KERNEL(order_sums)(const lstmext_gate_settings *cell, bool plain, lstmext_rows in, lstmext_rows z,
+                               size_t rows) {
+    const size_t units = cell->hidden, gates = cell->gates, last = (units - 1) / LANES * LANES;
+    const size_t last_width = plain ? lstmext_plain_width(units - last, LANES) : units - last;
+    for (size_t row = 0; row < rows; row++) {
+        const real *from = row_of(in, row);
+        real *to = row_of(z, row);
+        if (plain)
+            for (size_t unit = 0; unit <= last; unit += LANES)
+                UNROLL (gate, 4)
+                    vec_store(to + 4 * unit + gate * (unit == last ? last_width : LANES),
+                              vec_load(from + gate * units + unit) * (real)(gate == 2 ? 1 : -0.5));
+        else if (cell->options.kind == LSTMEXT_LSTM)
+            for (size_t unit = 0; unit <= last; unit += LANES)
+                for (size_t gate = 0; gate < gates; gate++)
+                    vec_store(to + gates * unit + gate * group_width(units, unit),
+                              vec_load(from + gate * units + unit));
+        else
+            for (size_t gate = 0; gate < gates; gate++)
+                for (size_t unit = 0; unit <= last; unit += LANES)
+                    vec_store(to + gate * cell->padded + unit, vec_load(from + gate * units + unit));
+    }
+}
+
 static const double NORM_EPSILON = 1e-8; /* as in TFLite */
 
 /* Takes one gate of one row, through its peephole, norm, clip and activation, into its row of scratch. */

@@ -148,12 +148,24 @@ typedef struct {
     void *scratch;                                  /* (a head's keys and values, a panel) */
 } lstmext_attention;
 
+typedef struct {
+    lstmext_fourier fourier;
+    size_t taps;
+    const void *roots, *bias; /* the window follows the roots */
+} lstmext_transform;
+
 /* Every kernel may read and write a vector past a row's width, and writes no row but its output's. */
 struct lstmext_kernels {
     size_t element_size, lanes;
     size_t tile_rows;  /* of the tallest tile */
     size_t tiny_units; /* the most that a tiny cell may have; zero if the family has no kernels for one */
     void (*multiply)(const lstmext_product *product);
+    /* `scratch` has a panel for each of the transform's points, and for two vectors more. */
+    void (*transform)(const lstmext_transform *transform, lstmext_rows in, lstmext_rows out, size_t rows,
+                      void *scratch);
+    /* Puts a cell's input sums, whose gates are blocks, in the order of its packed columns. */
+    void (*order_sums)(const lstmext_gate_settings *cell, bool plain, lstmext_rows in, lstmext_rows z,
+                       size_t rows);
     void (*plain_gates)(const lstmext_gates *gates);
     void (*general_gates)(const lstmext_gates *gates);
     /* Finishes a GRU's update and reset gates in `recurrent`, and leaves reset * previous_h in h. */

@@ -49,7 +49,8 @@ void lstmext_add_clock(lstmext_model *model, lstmext_clock clock) {
 }
 
 lstmext_status lstmext_add_constant(lstmext_model *model, const void *values, size_t rows, size_t width) {
-    const void *kept = lstmext_keep_bytes(model, values, rows * width * model->kernels->element_size);
+    const void *kept =
+        rows > 1 ? values : lstmext_keep_bytes(model, values, width * model->kernels->element_size);
     model->constants[model->count.constants++] = (lstmext_constant){kept, width};
     return kept ? LSTMEXT_OK : LSTMEXT_NO_MEMORY;
 }
@@ -58,9 +59,13 @@ void lstmext_add_output(lstmext_model *model, size_t width, size_t clock, size_t
     model->outputs[model->count.outputs++] = (lstmext_outlet){width, clock, filled_clock};
 }
 
-void lstmext_add_pass(lstmext_model *model, size_t phase, size_t clock, bool backward) {
-    model->passes[model->count.passes++] = (lstmext_pass){
-        .ops = model->ops + model->count.ops, .phase = phase, .clock = clock, .backward = backward};
+void lstmext_add_pass(lstmext_model *model, size_t phase, size_t clock, bool backward,
+                      ptrdiff_t steps_for_y) {
+    model->passes[model->count.passes++] = (lstmext_pass){.ops = model->ops + model->count.ops,
+                                                          .phase = phase,
+                                                          .clock = clock,
+                                                          .steps_for_y = steps_for_y,
+                                                          .backward = backward};
 }
 
 /* `spill` is how far past the part's end its writer may go, beyond the panel that the end is in. */
@@ -101,7 +106,7 @@ static void count_weights(lstmext_model *model, lstmext_pass *pass, size_t weigh
     model->main_clock = pass->clock;
 }
 
-static size_t size_of(lstmext_dense dense) { return lstmext_size_of(&dense.matrix); }
+static size_t size_of(lstmext_dense dense) { return lstmext_work_of(&dense); }
 
 static void make_room_to_round(lstmext_model *model, lstmext_dense dense, size_t groups) {
     if (!dense.matrix.type) return;
@@ -124,6 +129,8 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
     const bool lstm = spec->cell.kind == LSTMEXT_LSTM;
     lstmext_cell *cell = &op->cell;
     cell->index = spec->inner;
+    cell->projected = spec->projected;
+    cell->inputs = spec->source.width;
     cell->plain = lstm && has_plain_gates(&spec->cell, arrays);
     cell->settings = (lstmext_gate_settings){.hidden = spec->size,
                                              .padded = round_up(spec->size, kernels->lanes),
@@ -153,17 +160,20 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
     count_weights(model, pass, size_of(cell->input) + size_of(cell->recurrent) + size_of(cell->second), 1);
     if (pass->cells++) return true;
     model->cell_passes++;
-    for (const lstmext_pass *other = pass; other > model->passes && (--other)->phase == pass->phase;)
-        model->paired |= other->cells > 0;
+    for (const lstmext_pass *other = pass; other > model->passes && (--other)->phase == pass->phase;) {
+        model->paired[0] |= other->cells && other->steps_for_y < 0 && pass->steps_for_y < 0;
+        model->paired[1] |= other->cells > 0;
+    }
     return true;
 }
 
 static bool build_product(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
                           const lstmext_arrays *arrays) {
     const lstmext_op_spec *spec = &op->spec;
-    if (!lstmext_pack_dense(model, &op->dense, arrays->weights, arrays->bias, spec->size, spec->inner))
-        return false;
+    if (!lstmext_pack_dense(model, &op->dense, spec, arrays)) return false;
     make_room_to_round(model, op->dense, spec->groups);
+    if (spec->fourier.size)
+        model->kernel_panels = larger(model->kernel_panels, spec->fourier.size + 2 * model->kernels->lanes);
     count_weights(model, pass, size_of(op->dense), spec->groups);
     if (!op->indices) return true;
     model->widest_window = larger(model->widest_window, spec->size);
@@ -193,7 +203,8 @@ static bool build_op(lstmext_model *model, lstmext_pass *pass, lstmext_op *op, c
         count_weights(model, pass, spec->size * spec->inner, spec->groups);
         return keep(model, &op->weights, arrays->weights.values, (1 + spec->size) * spec->inner);
     case LSTMEXT_ATTEND:
-        model->widest_head = larger(model->widest_head, spec->size + spec->inner);
+        model->attends = true;
+        model->kernel_panels = larger(model->kernel_panels, spec->size + spec->inner);
         return keep(model, &op->weights, arrays->weights.values, width);
     case LSTMEXT_NORMALIZE:
         return keep(model, &op->weights, arrays->weights.values, spec->size) &&

@@ -10,7 +10,8 @@ enum { VECTOR_CLOCK = 0 };
 
 typedef struct {
     lstmext_matrix matrix;
-    void *bias; /* (columns) */
+    void *bias;                  /* (columns) */
+    lstmext_transform transform; /* if it has roots, the matrix has only its sizes */
 } lstmext_dense;
 
 typedef struct {
@@ -20,6 +21,8 @@ typedef struct {
     lstmext_tiny_cell tiny; /* all zero unless the cell is tiny */
     lstmext_gate_settings settings;
     void (*gates)(const lstmext_gates *gates);
+    bool projected; /* its source is the inputs' sums, and `input` has only its columns */
+    size_t inputs;
     bool plain;   /* as in kernels/plain_gates.h */
     size_t index; /* of its entry in h and c */
 } lstmext_cell;
@@ -44,6 +47,7 @@ typedef struct {
     size_t cells;
     size_t weights, own_weights; /* that a step uses, and the same with each counted once */
     size_t width;                /* of all that a step's operations give */
+    ptrdiff_t steps_for_y;
     bool backward, for_state;
 } lstmext_pass;
 
@@ -81,14 +85,15 @@ struct lstmext_model {
     size_t widest_apart_z, widest_masked_x; /* zero without such a cell */
     size_t widest_rounded, rounded_groups;  /* of a quantised product's inputs; zero without one */
     size_t widest_window, widest_sums;      /* a product's inputs and columns, if it has windows */
-    size_t widest_head;                     /* of attention: its keys and its values together */
-    bool has_positions;                     /* some operation has several windows in a step */
+    size_t kernel_panels;                   /* of scratch, for attention or a transform */
+    bool attends;
+    bool has_positions; /* some operation has several windows in a step */
     size_t memory_room;
     size_t run_width;             /* of all the slots of sequences together */
     size_t weights, largest_cell; /* of all products over time, and the most in one recurrent matrix */
     size_t main_clock, heaviest;  /* the clock and weights of the heaviest pass over time */
     size_t cell_passes;
-    bool paired; /* some phase has two passes with cells */
+    bool paired[2]; /* some phase has two passes with cells, which run whole without the state and with it */
 };
 
 static inline size_t lstmext_history_of(const lstmext_op *recall) {
@@ -111,6 +116,11 @@ static inline void *lstmext_row_at(const lstmext_model *model, lstmext_rows rows
 
 /* Counts elements, which measure both the room that the weights take and the work of using them. */
 static inline size_t lstmext_size_of(const lstmext_matrix *matrix) { return matrix->words * matrix->columns; }
+
+/* A transform takes about as long as a product with 32 outputs. */
+static inline size_t lstmext_work_of(const lstmext_dense *dense) {
+    return dense->transform.roots ? 32 * dense->transform.fourier.size : lstmext_size_of(&dense->matrix);
+}
 
 static inline bool lstmext_blas_has_threads(const lstmext_model *model) {
     return model->blas.gemm && (!model->blas.thread_count || model->blas.thread_count() != 1);

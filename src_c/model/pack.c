@@ -18,8 +18,9 @@ static bool allocate(lstmext_model *model, lstmext_packer *measured) {
 static lstmext_dense pack_dense(lstmext_packer *into, lstmext_weights weights, const void *bias,
                                 lstmext_row_order order, size_t depth) {
     lstmext_matrix matrix = lstmext_pack_matrix(into, weights, order, depth);
-    return (lstmext_dense){matrix,
-                           lstmext_pack_matrix(into, (lstmext_weights){.values = bias}, order, 1).panels};
+    return (lstmext_dense){.matrix = matrix,
+                           .bias =
+                               lstmext_pack_matrix(into, (lstmext_weights){.values = bias}, order, 1).panels};
 }
 
 /* Packs one padded row per gate. The gate `absent`, if there is one, has no block in `values`. */
@@ -51,14 +52,14 @@ static void pack_lstm(lstmext_packer *into, lstmext_cell *cell, const lstmext_op
     const lstmext_row_order order = {settings->gates, settings->hidden, cell->plain, false};
     const size_t outputs = spec->target.width;
     const void *norm_bias = arrays->norm_weights ? arrays->bias : NULL;
-    cell->input =
-        pack_dense(into, arrays->weights, norm_bias ? NULL : arrays->bias, order, spec->source.width);
+    cell->input = pack_dense(into, arrays->weights, norm_bias ? NULL : arrays->bias, order,
+                             cell->projected ? 0 : cell->inputs);
     cell->recurrent.matrix = lstmext_pack_matrix(into, arrays->recurrent_weights, order, outputs);
     if (arrays->projection.values)
         cell->second =
             pack_dense(into, arrays->projection, arrays->projection_bias, one_block(outputs), order.units);
     cell->recurrent.matrix.in_triangles = goes_in_triangles(into->model, cell);
-    if (order.plain && !arrays->projection.values && !cell->input.matrix.type &&
+    if (order.plain && !cell->projected && !arrays->projection.values && !cell->input.matrix.type &&
         !cell->recurrent.matrix.type && !cell->recurrent.matrix.in_triangles && !into->model->blas.gemm &&
         order.units <= into->model->kernels->tiny_units && spec->source.width <= LSTMEXT_MOST_TINY_INPUTS)
         cell->tiny = lstmext_pack_tiny(into, spec->source.width, order.units, arrays);
@@ -80,7 +81,7 @@ static void pack_simple_cell(lstmext_packer *into, lstmext_cell *cell, const lst
     const lstmext_model *model = into->model;
     const size_t hidden = cell->settings.hidden;
     lstmext_row_order order = {.gates = cell->settings.gates, .units = hidden, .apart = true};
-    cell->input = pack_dense(into, arrays->weights, arrays->bias, order, spec->source.width);
+    cell->input = pack_dense(into, arrays->weights, arrays->bias, order, cell->projected ? 0 : cell->inputs);
     if (spec->cell.kind == LSTMEXT_GRU_RESET_BEFORE) {
         const lstmext_weights candidate =
             rows_from(model, arrays->recurrent_weights, --order.gates * hidden, hidden);
@@ -102,12 +103,24 @@ bool lstmext_pack_cell(lstmext_model *model, lstmext_cell *cell, const lstmext_o
     }
 }
 
-bool lstmext_pack_dense(lstmext_model *model, lstmext_dense *dense, lstmext_weights weights, const void *bias,
-                        size_t inputs, size_t outputs) {
+static lstmext_dense pack_product(lstmext_packer *into, const lstmext_op_spec *spec,
+                                  const lstmext_arrays *arrays) {
+    const lstmext_row_order order = one_block(spec->inner);
+    if (!spec->fourier.size) return pack_dense(into, arrays->weights, arrays->bias, order, spec->size);
+    lstmext_dense dense = pack_dense(into, (lstmext_weights){0}, arrays->bias, order, 0);
+    const size_t count = 2 * spec->fourier.size + spec->size;
+    void *roots = lstmext_take(into, count + into->model->kernels->lanes);
+    if (roots) memcpy(roots, arrays->weights.values, count * into->model->kernels->element_size);
+    dense.transform = (lstmext_transform){spec->fourier, spec->size, roots, dense.bias};
+    return dense;
+}
+
+bool lstmext_pack_dense(lstmext_model *model, lstmext_dense *dense, const lstmext_op_spec *spec,
+                        const lstmext_arrays *arrays) {
     lstmext_packer into = {model, NULL, 0};
-    pack_dense(&into, weights, bias, one_block(outputs), inputs);
+    pack_product(&into, spec, arrays);
     if (!allocate(model, &into)) return false;
-    *dense = pack_dense(&into, weights, bias, one_block(outputs), inputs);
+    *dense = pack_product(&into, spec, arrays);
     return true;
 }
 

@@ -6,8 +6,8 @@
 
 /* Each takes one block of memory, and returns NULL or false when there is none. */
 void *lstmext_keep_bytes(lstmext_model *model, const void *values, size_t bytes); /* with a spare vector */
-bool lstmext_pack_dense(lstmext_model *model, lstmext_dense *dense, lstmext_weights weights, const void *bias,
-                        size_t inputs, size_t outputs);
+bool lstmext_pack_dense(lstmext_model *model, lstmext_dense *dense, const lstmext_op_spec *spec,
+                        const lstmext_arrays *arrays);
 bool lstmext_pack_cell(lstmext_model *model, lstmext_cell *cell, const lstmext_op_spec *spec,
                        const lstmext_arrays *arrays);
 

@@ -35,7 +35,7 @@ static void attend_slice(void *context, size_t slice, size_t slices) {
             .mask = steps_of(job, spec->other, 0),
             .out = steps_of(job, spec->target, head * spec->inner),
             .additive = job->op->weights ? lstmext_offset(model, job->op->weights, column) : NULL,
-            .scratch = lstmext_row_at(model, lane->attention, slice),
+            .scratch = lstmext_row_at(model, lane->kernel_scratch, slice),
         };
         /* The slices take turns, since a causal query's work grows with its time. */
         for (size_t at = (slice + head) % slices; at < tiles; at += slices) {

@@ -9,6 +9,7 @@ typedef struct {
     const lstmext_cell *cell;
     size_t rows, units_at_once;
     bool projected; /* z already holds the bias and the inputs' product */
+    bool h_is_zero; /* so its product adds nothing */
     bool descending;
     lstmext_rows x, previous_h, z, c, h;
     lstmext_term input, recurrent; /* x and previous_h, as their matrices take them */
@@ -45,7 +46,8 @@ static void sum_units(const step_job *step, size_t first, size_t end, lstmext_ro
         product.terms[0] = step->input;
         product.term_count = 2;
     }
-    lstmext_multiply(step->model, &product);
+    product.term_count -= step->h_is_zero;
+    if (product.term_count) lstmext_multiply(step->model, &product);
 }
 
 /* Takes one thread's units of one step, a few at a time, so that their sums are finished while hot. */
@@ -135,7 +137,10 @@ static step_job start_run(lstmext_lane *lane, const lstmext_cell *cell, size_t s
         .c = lstmext_state_of(lane, lane->c, cell),
         .gate_scratch = lane->gate_scratch,
     };
-    if (step.projected && rows) lstmext_apply_dense(lane, &cell->input, rows, in, lane->z);
+    if (cell->projected)
+        lane->model->kernels->order_sums(&cell->settings, cell->plain, in, lane->z, rows);
+    else if (step.projected && rows)
+        lstmext_apply_dense(lane, &cell->input, rows, in, lane->z);
     return step;
 }
 
@@ -156,7 +161,7 @@ static bool goes_in_pairs(const lstmext_lane *lane, const lstmext_cell *cell, co
 }
 
 void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
-                      lstmext_rows in, lstmext_rows out) {
+                      lstmext_rows in, lstmext_rows out, bool h_is_zero) {
     const lstmext_model *model = lane->model;
     const lstmext_rows state = lstmext_state_of(lane, lane->h, cell);
     const size_t width = cell->recurrent.matrix.depth;
@@ -173,6 +178,7 @@ void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmex
             set_rows(&step, run->live[at]);
         }
         const lstmext_rows h = lstmext_rows_at(model, out, row, 0);
+        step.h_is_zero = h_is_zero && at == 0;
         if (in_pairs && at > 0)
             model->kernels->lone_row_step(&lone, at);
         else
@@ -201,8 +207,7 @@ void lstmext_run_masked_cell(lstmext_lane *lane, const lstmext_cell *cell, const
     const lstmext_model *model = lane->model;
     const lstmext_rows h = lstmext_state_of(lane, lane->h, cell), c = lstmext_state_of(lane, lane->c, cell);
     const size_t width = cell->recurrent.matrix.depth, hidden = cell->settings.hidden;
-    const size_t all =
-        move_visible(model, mask, run->rows, in, lane->visible_x, cell->input.matrix.depth, false);
+    const size_t all = move_visible(model, mask, run->rows, in, lane->visible_x, cell->inputs, false);
     step_job step = start_run(lane, cell, run->steps, all, lane->visible_x);
     step.previous_h = lane->visible_h;
     step.c = lane->visible_c;

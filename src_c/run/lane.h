@@ -44,7 +44,7 @@ typedef struct {
     lstmext_rows recurrent_sums;       /* (block_rows + 1, widest_apart_z) */
     lstmext_rows rounded_x, rounded_h; /* (lstmext_rounded_rows or block_rows, widest_rounded) */
     lstmext_rows windows, window_sums; /* (window_rows, widest_window or widest_sums) */
-    lstmext_rows attention;            /* (threads that may share it, widest_head panels) */
+    lstmext_rows kernel_scratch;       /* (threads that may share a product, kernel_panels panels) */
     lstmext_rows visible_x; /* (run_rows, widest_masked_x): what a mask lets through, packed together */
     lstmext_rows visible_h, visible_c, visible_out; /* (block_rows, widest_h or widest_c) */
 } lstmext_lane;
@@ -90,7 +90,7 @@ void lstmext_run_product(const lstmext_lane *lane, const lstmext_op *op, size_t 
 
 /* cell.c: advances the cell's state in the lane over a run, leaving each step's h in `out`. */
 void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
-                      lstmext_rows in, lstmext_rows out);
+                      lstmext_rows in, lstmext_rows out, bool h_is_zero);
 void lstmext_run_masked_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
                              lstmext_rows in, lstmext_rows mask, lstmext_rows out);
 

@@ -50,7 +50,7 @@ static double work_in_passes(const lstmext_model *model, const lstmext_call *cal
 
 static double work_in_attention(const lstmext_model *model, const lstmext_call *call) {
     double work = 0;
-    for (size_t at = 0; model->widest_head && at < model->count.ops; at++) {
+    for (size_t at = 0; model->attends && at < model->count.ops; at++) {
         const lstmext_op_spec *spec = &model->ops[at].spec;
         if (spec->primitive == LSTMEXT_ATTEND)
             work += (double)lstmext_all_steps(model, call, spec->key_clock) *
@@ -120,16 +120,17 @@ static option split_layers(const lstmext_model *model, size_t batch, size_t row_
 /* Threads that share every product share each row's attention too. */
 static option split_attention(const lstmext_model *model, const lstmext_call *call, size_t threads) {
     const double shared = work_in_attention(model, call), rest = work_in_passes(model, call) + 1;
-    return (option){LSTMEXT_SPLIT_UNITS, threads, AFTER_WAITING * (rest + shared) / (rest + shared / (double)threads)};
+    return (option){LSTMEXT_SPLIT_UNITS, threads,
+                    AFTER_WAITING * (rest + shared) / (rest + shared / (double)threads)};
 }
 
 static option best_split(const lstmext_model *model, const lstmext_call *call, size_t row_steps,
                          size_t threads) {
     const size_t batch = call->batch;
-    if (model->blas.gemm) return split_rows(model, batch, threads);
+    if (model->blas.gemm || !model->cell_count) return split_rows(model, batch, threads);
     const option options[] = {
         split_rows(model, batch, threads),
-        {LSTMEXT_SPLIT_DIRECTIONS, 2, model->paired ? 1.95 : 0},
+        {LSTMEXT_SPLIT_DIRECTIONS, 2, model->paired[call->h != NULL] ? 1.95 : 0},
         split_layers(model, batch, row_steps, threads),
         split_units(model, batch, threads),
         split_attention(model, call, threads),
@@ -190,7 +191,8 @@ lstmext_plan lstmext_make_plan(const lstmext_model *model, const lstmext_call *c
     if (model->has_positions) plan.block_rows = smaller(plan.block_rows, affordable_rows(model, call));
     if (model->widest_window) plan.window_rows = window_rows(model);
 
-    const size_t cached_rows = model->caches.l2 / 4 / bytes_of(model, model->widest_z + model->run_width / 2);
+    const size_t cached_rows =
+        model->caches.l2 / 4 / bytes_of(model, model->widest_z + model->run_width / 2 + 1);
     const size_t run_rows = larger(most_rows, larger(FEWEST_RUN_ROWS, smaller(cached_rows, MOST_RUN_ROWS)));
     size_t longest = 1;
     for (size_t clock = 0; clock < model->count.clocks; clock++)
@@ -213,6 +215,7 @@ size_t lstmext_run_rows(const lstmext_model *model, const lstmext_plan *plan, co
 
 bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,
                             size_t row_steps) {
+    if (cell->projected) return true;
     if (cell->settings.options.kind != LSTMEXT_LSTM) return true; /* their gates need the two sums apart */
     if (steps == 1) return false;
     if (model->blas.gemm || lstmext_repays_pairs(cell, steps, row_steps)) return true;

@@ -96,9 +96,32 @@ static void dense_slice(void *context, size_t slice, size_t slices) {
                             });
 }
 
+typedef struct {
+    const lstmext_lane *lane;
+    const lstmext_transform *transform;
+    size_t rows;
+    lstmext_rows in, out;
+} transform_job;
+
+static void transform_slice(void *context, size_t slice, size_t slices) {
+    const transform_job *job = context;
+    const lstmext_model *model = job->lane->model;
+    const size_t lanes = model->kernels->lanes, groups = divide_up(job->rows, lanes);
+    const size_t first = groups * slice / slices * lanes,
+                 end = smaller(job->rows, groups * (slice + 1) / slices * lanes);
+    model->kernels->transform(job->transform, lstmext_rows_at(model, job->in, first, 0),
+                              lstmext_rows_at(model, job->out, first, 0), end - first,
+                              lstmext_row_at(model, job->lane->kernel_scratch, slice));
+}
+
 void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, size_t rows, lstmext_rows in,
                          lstmext_rows out) {
     const lstmext_model *model = lane->model;
+    if (dense->transform.roots) {
+        lstmext_share_product(lane, rows, lstmext_work_of(dense), transform_slice,
+                              &(transform_job){lane, &dense->transform, rows, in, out});
+        return;
+    }
     const size_t most = dense->matrix.type ? lstmext_rounded_rows(model, lane->plan) : rows;
     for (size_t first = 0; first < rows; first += most) {
         dense_job job = {model, dense, smaller(most, rows - first),

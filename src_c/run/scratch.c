@@ -51,7 +51,7 @@ static lstmext_sequence *take_between(arena *from, const lstmext_model *model, c
         const size_t width = slot->widths[call->y != NULL], line = CACHE_LINE / sizeof(float);
         /* Attention reads many steps of one row, which must not all fall in the same cache sets. */
         const size_t packed = plan->block_rows * width;
-        const size_t step = packed + (model->widest_head && packed && packed % (2 * line) == 0 ? line : 0);
+        const size_t step = packed + (model->attends && packed && packed % (2 * line) == 0 ? line : 0);
         void *data =
             take(from, lstmext_all_steps(model, call, slot->clock), step * model->kernels->element_size);
         if (slots)
@@ -85,7 +85,8 @@ static void take_lane(lstmext_lane *lane, arena *from, const lstmext_model *mode
         lane->windows = take_rows(from, model, plan->window_rows, model->widest_window);
         lane->window_sums = take_rows(from, model, plan->window_rows, model->widest_sums);
     }
-    lane->attention = take_rows(from, model, plan->threads, model->widest_head * lstmext_panel_width(model));
+    lane->kernel_scratch =
+        take_rows(from, model, plan->threads, model->kernel_panels * lstmext_panel_width(model));
     if (!model->widest_masked_x) return;
     lane->visible_x = take_rows(from, model, plan->run_rows, model->widest_masked_x);
     lane->visible_h = take_rows(from, model, rows, model->widest_h);

@@ -81,12 +81,14 @@ static void store_cell(const lstmext_sweep *sweep, const lstmext_op *op, size_t 
     const lstmext_part final = op->spec.final[which];
     for (size_t place = 0; place < sweep->block.count; place++) {
         const lstmext_row *row = &sweep->block.rows[place];
+        const char *from = lstmext_row_at(model, part.rows, place);
+        if (final.width)
+            lstmext_copy_vector(stored_vector(sweep, final, row), from, bytes_of(sweep, final.width));
+        if (!part.final) continue;
         char *to = lstmext_offset(model, part.final, entry_of(sweep, op, row) * part.widest);
-        lstmext_copy_vector(to, lstmext_row_at(model, part.rows, place), bytes_of(sweep, part.width));
+        lstmext_copy_vector(to, from, bytes_of(sweep, part.width));
         if (part.width < part.widest)
             memset(to + bytes_of(sweep, part.width), 0, bytes_of(sweep, part.widest - part.width));
-        if (final.width)
-            lstmext_copy_vector(stored_vector(sweep, final, row), to, bytes_of(sweep, final.width));
         if (op->spec.initial[which].width && sweep->lane->call->memory)
             lstmext_fill(model, memory_after(sweep, op, row), 1, 1);
     }

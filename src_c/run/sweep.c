@@ -29,11 +29,19 @@ lstmext_sweep lstmext_start_sweep(lstmext_lane *lane, const lstmext_pass *pass, 
         between, lane->slots, 0};
 }
 
+/* Returns how many steps the sweep takes. Going backward, the shortest row is the last to start. */
+static size_t steps_to_visit(const lstmext_sweep *sweep) {
+    const size_t all = lstmext_steps_of(sweep);
+    if (sweep->pass->steps_for_y < 0 || sweep->lane->call->h) return all;
+    const size_t late = sweep->pass->backward ? all - sweep->block.rows[sweep->block.count - 1].length : 0;
+    return smaller(all, late + (size_t)sweep->pass->steps_for_y);
+}
+
 /* A run has as many steps as the lane has room for. */
 static lstmext_run_shape next_run(const lstmext_sweep *sweep) {
     const lstmext_block block = sweep->block;
     const lstmext_lane *lane = sweep->lane;
-    const size_t left = lstmext_steps_of(sweep) - sweep->visited;
+    const size_t left = steps_to_visit(sweep) - sweep->visited;
     const size_t room = larger(block.count, lstmext_run_rows(lane->model, lane->plan, sweep->pass));
     lstmext_run_shape run = {.live = lane->live};
     if (block.rows[block.count - 1].length == block.rows[0].length) {
@@ -68,8 +76,9 @@ static bool has_head(const lstmext_sweep *sweep, const lstmext_op *cell) {
     if (next == sweep->end || sweep->lane->call->profile || !lstmext_is_needed(sweep, next)) return false;
     const lstmext_part h = cell->spec.target, read = next->spec.source;
     return next->spec.primitive == LSTMEXT_PRODUCT && !next->dense.matrix.type && !next->indices &&
-           next->spec.size == h.width && next->spec.inner <= sweep->lane->model->kernels->lanes &&
-           read.role == h.role && read.number == h.number && read.column == h.column;
+           !next->spec.fourier.size && next->spec.size == h.width &&
+           next->spec.inner <= sweep->lane->model->kernels->lanes && read.role == h.role &&
+           read.number == h.number && read.column == h.column;
 }
 
 /* Like apply, this returns how many operations it did. */
@@ -79,7 +88,8 @@ static size_t recur(const lstmext_sweep *sweep, const lstmext_op *op, const lstm
     if (op->spec.other.width) {
         lstmext_run_masked_cell(lane, &op->cell, run, in, rows_of(sweep, op->spec.other), out);
     } else if (!lstmext_is_tiny(lane->model, &op->cell.tiny, run->steps, run->rows)) {
-        lstmext_run_cell(lane, &op->cell, run, in, out);
+        const bool h_is_zero = !sweep->visited && !lane->call->h0 && !op->spec.initial[0].width;
+        lstmext_run_cell(lane, &op->cell, run, in, out, h_is_zero);
     } else if (!has_head(sweep, op)) {
         lstmext_run_tiny_cell(lane, &op->cell, run, in, out, NULL, (lstmext_rows){NULL, 0});
     } else {
@@ -141,7 +151,7 @@ bool lstmext_advance(lstmext_sweep *sweep) {
     }
     sweep->visited += run.steps;
     lane->steps_taken += run.steps;
-    const bool more = sweep->visited < lstmext_steps_of(sweep);
+    const bool more = sweep->visited < steps_to_visit(sweep);
     if (!more) lstmext_store_states(sweep);
     return more;
 }

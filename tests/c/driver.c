@@ -134,6 +134,10 @@ static lstmext_status read_op(lstmext_model *model) {
     op.memory = whole();
     for (size_t at = 0; at < 4; at++) (at < 2 ? op.initial : op.final)[at % 2] = read_part();
     op.cell = read_cell();
+    op.projected = whole();
+    op.fourier.size = whole();
+    op.fourier.cosines = whole();
+    op.fourier.sines = (int)integer();
 
     lstmext_arrays arrays;
     arrays.weights = read_weights();
@@ -173,7 +177,8 @@ static lstmext_model *read_model(const lstmext_kernels *kernels, const lstmext_i
     }
     for (size_t at = 0; at < count->passes; at++) {
         const size_t phase = whole(), clock = whole();
-        lstmext_add_pass(model, phase, clock, whole());
+        const bool backward = whole();
+        lstmext_add_pass(model, phase, clock, backward, integer());
         for (size_t ops = whole(); ops > 0; ops--) require(read_op(model) == LSTMEXT_OK, "out of memory");
     }
     return model;

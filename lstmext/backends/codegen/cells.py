@@ -8,6 +8,7 @@ from lstmext.arrays import Array
 from lstmext.backends.codegen.literals import applied, clipped, literal
 from lstmext.backends.codegen.session import Session
 from lstmext.backends.codegen.weights import PANEL, WeightArrays, padded, round_up
+from lstmext.ir.program import Recur
 from lstmext.ir.stages import Activation
 from lstmext.ir.stages.cell import NORM_EPSILON, Cell
 
@@ -16,9 +17,9 @@ SMALL_UNITS = 48  # with no more units, a step's sums fit in the registers of AV
 _LONE_GATES = ("input", "forget", "update", "reset")  # `_gated` writes the output gate, with what it scales
 
 
-def cell_values(cell: Cell, owner: str, weights: WeightArrays, session: Session, steps: int) -> dict[str, object]:
+def cell_values(op: Recur, owner: str, weights: WeightArrays, session: Session, steps: int) -> dict[str, object]:
     """Add a cell's weights and scratch, and return its templates' values. It takes at most `steps` steps at once."""
-    units = round_up(cell.hidden_size, UNIT_GRAIN)
+    cell, units = op.cell, round_up(op.cell.hidden_size, UNIT_GRAIN)
     columns, output_columns = round_up(cell.gates * units, PANEL), round_up(cell.output_size, PANEL)
     session.reserve("sums", steps * columns)
     if cell.projection is not None:
@@ -29,6 +30,8 @@ def cell_values(cell: Cell, owner: str, weights: WeightArrays, session: Session,
         **{kind: kind == cell.kind for kind in ("lstm", "gru", "gru_reset_before", "rnn")},
         "small": units <= SMALL_UNITS,
         "unroll": "UNROLL_GATES " * (units <= SMALL_UNITS),
+        "projected": op.projected,
+        "gates": cell.gates,
         "inputs": cell.input_size,
         "hidden": cell.hidden_size,
         "padded": units,
@@ -36,14 +39,14 @@ def cell_values(cell: Cell, owner: str, weights: WeightArrays, session: Session,
         "columns": columns,
         "output_columns": output_columns,
         "projection_clip": cell.projection_clip and literal(cell.projection_clip),
-        **_add_weights(cell, owner, weights),
+        **_add_weights(cell, owner, weights, op.projected),
         **{f"{gate}_gate": applied(cell.gate_activation, gate, cell.gate_clip) for gate in _LONE_GATES},
         "candidate": applied(cell.candidate_activation, "candidate", cell.gate_clip),
         **(_lstm_gates(cell, units) if cell.kind == "lstm" else {}),
     }
 
 
-def _add_weights(cell: Cell, owner: str, weights: WeightArrays) -> dict[str, str | None]:
+def _add_weights(cell: Cell, owner: str, weights: WeightArrays, is_projected: bool) -> dict[str, str | None]:
     def by_gate(blocks: Array) -> Array:
         gates = np.split(blocks, len(blocks) // cell.hidden_size)
         return np.concatenate([padded(block, UNIT_GRAIN) for block in gates])
@@ -62,6 +65,8 @@ def _add_weights(cell: Cell, owner: str, weights: WeightArrays) -> dict[str, str
         biases["recurrent_bias"] = shift, len(bias)
     if cell.kind == "gru_reset_before":
         matrices["recurrent"], matrices["after_reset"] = np.split(matrices["recurrent"], [2 * len(bias) // 3])
+    if is_projected:
+        del matrices["input"], biases["bias"]
     return {
         **dict.fromkeys(("peepholes", "norm_weights", "projection")),
         **{part: weights.add_matrix(f"{owner}_{part}", matrix) for part, matrix in matrices.items()},

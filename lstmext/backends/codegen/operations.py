@@ -253,7 +253,7 @@ class PassWriter:
     def _recur(self, op: ir.Recur) -> None:
         name = self._functions.name(op, "backward" if op.cell.backward else "forward")
         steps = self._places.steps_at_once(self._pass.clock)
-        values = cell_values(op.cell, name, self._weights, self._session, steps)
+        values = cell_values(op, name, self._weights, self._session, steps)
         values |= {"index": op.index, "masked": op.mask, "mask_stride": op.mask and self._places[op.mask].stride}
         gates_have_weights = self._weights.in_file and any(
             map(values.get, ("peepholes", "norm_weights", "after_reset"))

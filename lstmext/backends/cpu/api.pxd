@@ -52,10 +52,15 @@ cdef extern from "include/lstmext.h" nogil:
         lstmext_activation gate, candidate, output
         double gate_clip, cell_clip, projection_clip
 
+    ctypedef struct lstmext_fourier:
+        size_t size
+        c_bool cosines
+        int sines
+
     ctypedef struct lstmext_op_spec:
         int primitive, operation
         size_t stage, groups, hop, size, inner, index_count, clock, key_clock, pitch, memory
-        c_bool for_state, logarithm, argmax, one_step, causal
+        c_bool for_state, logarithm, argmax, one_step, causal, projected
         lstmext_part source, target, other, keys, values
         lstmext_part initial[2]
         lstmext_part final[2]
@@ -64,6 +69,7 @@ cdef extern from "include/lstmext.h" nogil:
         lstmext_taps taps
         ptrdiff_t step
         lstmext_cell_options cell
+        lstmext_fourier fourier
 
     ctypedef struct lstmext_weights:
         const void *values
@@ -131,7 +137,7 @@ cdef extern from "include/lstmext.h" nogil:
     void lstmext_add_clock(lstmext_model *, lstmext_clock)
     lstmext_status lstmext_add_constant(lstmext_model *, const void *values, size_t rows, size_t width)
     void lstmext_add_output(lstmext_model *, size_t width, size_t clock, size_t filled_clock)
-    void lstmext_add_pass(lstmext_model *, size_t phase, size_t clock, c_bool backward)
+    void lstmext_add_pass(lstmext_model *, size_t phase, size_t clock, c_bool backward, ptrdiff_t steps_for_y)
     lstmext_status lstmext_add_op(lstmext_model *, const lstmext_op_spec *, const lstmext_arrays *)
 
     void lstmext_workspace_release(lstmext_workspace *)

@@ -41,7 +41,7 @@ cdef fill_model(lstmext_model *model, description):
     for width, clock, filled in description.outputs:
         lstmext_add_output(model, width, clock, filled)
     for sweep in description.passes:
-        lstmext_add_pass(model, sweep.phase, sweep.clock, sweep.backward)
+        lstmext_add_pass(model, sweep.phase, sweep.clock, sweep.backward, sweep.steps_for_y)
         for spec, arrays in sweep.ops:
             add_op(model, spec, arrays)
 

@@ -10,6 +10,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.ir import program as ops
 from lstmext.ir.clocks import Clock
+from lstmext.ir.fourier import Fourier
 from lstmext.ir.program import Anchor, Part, Primitive, Program, Role, Taps
 from lstmext.ir.quantised import Quantised
 from lstmext.ir.stages import FUNCTIONS, IDENTITY, Activation, Cell, CellKind, Operation, PadMode
@@ -24,6 +25,7 @@ class Sweep(NamedTuple):
     phase: int
     clock: int
     backward: bool
+    steps_for_y: int  # -1 for all
     ops: list[tuple[Struct, dict[str, Array | Quantised | None]]]
 
 
@@ -39,7 +41,13 @@ class Description(NamedTuple):
 def describe(program: Program) -> Description:
     clocks = {clock: number for number, clock in enumerate(program.clocks)}
     passes = [
-        Sweep(phase, clocks[one.clock], one.backward, [_op(op, op in program.for_state, clocks) for op in one.ops])
+        Sweep(
+            phase,
+            clocks[one.clock],
+            one.backward,
+            -1 if (steps := one.steps_for_y) is None else steps,
+            [_op(op, op in program.for_state, clocks) for op in one.ops],
+        )
         for phase, together in enumerate(program.phases)
         for one in together
     ]
@@ -94,6 +102,14 @@ def _cell(cell: Cell) -> Struct:
     }
 
 
+def _transform(fourier: Fourier, dtype: np.dtype[Any]) -> Struct:
+    """The kernel wants the roots, and then half of the window."""
+    return {
+        "fourier": {"size": fourier.size, "cosines": fourier.cosines, "sines": fourier.sines},
+        "weights": np.concatenate([fourier.roots().ravel(), fourier.window / 2]).astype(dtype),
+    }
+
+
 _UNUSED: Struct = {
     **dict.fromkeys(("primitive", "stage", "for_state"), 0),
     **dict.fromkeys(("source", "target", "other"), _part()),
@@ -106,6 +122,8 @@ _UNUSED: Struct = {
     **dict.fromkeys(("key_clock", "causal", "memory"), 0),
     **{name: [_part(), _part()] for name in ("initial", "final")},
     "cell": _cell(Cell(np.empty(0), np.empty(0), np.empty(0))),
+    "projected": 0,
+    "fourier": {"size": 0, "cosines": 0, "sines": 0},
 }
 
 
@@ -139,7 +157,8 @@ def _own_fields(op: Primitive, clocks: dict[Clock, int]) -> Struct:
             return {"other": _part(op.table), "size": op.rows}
         case ops.Product():
             sizes = {"groups": op.count, "size": op.weights.shape[1], "inner": len(op.weights)}
-            return {"weights": op.weights, "bias": op.bias, "indices": op.windows and op.windows.runs(), **sizes}
+            weights = _transform(op.fourier, op.weights.dtype) if op.fourier else {"weights": op.weights}
+            return {"bias": op.bias, "indices": op.windows and op.windows.runs(), **weights, **sizes}
         case ops.Channelwise(windows=(starts, channels)):
             sizes = {"groups": len(starts), "size": starts.shape[1], "inner": channels}
             return {"operation": _operation(op.operation), "weights": op.weights, "indices": starts, **sizes}
@@ -166,7 +185,8 @@ def _own_fields(op: Primitive, clocks: dict[Clock, int]) -> Struct:
             return {"operation": _operation(op.operation), "memory": op.memory, "final": [_part(op.final), _part()]}
         case ops.Recur():
             return {name: getattr(op.cell, name, None) for name in ARRAYS} | {
-                "weights": op.cell.input_weights,
+                "weights": None if op.projected else op.cell.input_weights,
+                "projected": op.projected,
                 "other": _part(op.mask),
                 "size": op.cell.hidden_size,
                 "inner": op.index,

@@ -37,7 +37,7 @@ class Engine:
         workspace: Workspace | None = None,
         threads: int | None = None,
         wants_y: bool = True,
-        wants_memory: bool = True,
+        wants_state: bool = True,
         profile: Array | None = None,
     ) -> tuple[Any, Any]: ...
 

@@ -128,6 +128,7 @@ cdef class Engine:
     cdef int64_t tokens[MOST_PORTS]  # the size of each input's vocabulary
     cdef bint has_own_start, has_plain_state, carries_memory, takes_plain_arrays, has_categories
     cdef double row_flops  # of one step
+    cdef list constants  # the C model borrows those that are tables
     cdef dict frames
     cdef list recent_frames
 
@@ -156,6 +157,7 @@ cdef class Engine:
         self.model = lstmext_model_new(kernels, integers, &blas, description.outline, data_of(description.memory))
         if not self.model:
             raise MemoryError("there is not enough memory for the model")
+        self.constants = description.constants
         fill_model(self.model, description)
 
     def __dealloc__(self):
@@ -163,7 +165,7 @@ cdef class Engine:
 
     def run(
         self, x, state=None, *, lengths=None, batch_first=None, out=None, workspace=None, threads=None,
-        bint wants_y=True, bint wants_memory=True, cnp.ndarray profile=None,
+        bint wants_y=True, bint wants_state=True, cnp.ndarray profile=None,
     ):
         """Run a call, as `backends.Engine.run` describes."""
         inputs = self.read_x(x, True)
@@ -181,14 +183,16 @@ cdef class Engine:
         if state is not None or self.has_own_start:
             initial = self.read_state(state, frame)
             call.h0, call.c0 = data_of(initial[0]), data_of(initial[1])
-        cdef tuple final = (empty(&frame.h, self.type_number), empty(&frame.c, self.type_number))
         memory = None if self.has_plain_state else self.signature.memory_in(state, frame.rows)
         if memory is not None:
             memory = self.signature.convert_memory(memory)
             call.memory0 = data_of(memory)
-        if self.carries_memory and wants_memory:
-            final += (np.empty((frame.rows, self.signature.program.memory.size), self.signature.dtype),)
-        leave_state_in(&call, final)
+        cdef tuple final = ()
+        if wants_state or profile is not None:  # a profile counts every step
+            final = (empty(&frame.h, self.type_number), empty(&frame.c, self.type_number))
+            if self.carries_memory:
+                final += (np.empty((frame.rows, self.signature.program.memory.size), self.signature.dtype),)
+            leave_state_in(&call, final)
 
         outputs = None
         if wants_y:
@@ -196,6 +200,8 @@ cdef class Engine:
         call.profile = <int64_t *> data_of(profile)
         self.execute_until_signal(&call, workspace, threads, [])
         y = None if outputs is None else deliver(outputs, out)
+        if not wants_state:
+            return y, None
         return y, State(final) if self.has_plain_state else state_of(final, self.signature.ends_sequences)
 
     cdef advance(self, Stepper stream, x, bint timed, rows, lengths, batch_first, out):

@@ -73,7 +73,7 @@ class OpenCLEngine:
         workspace: Workspace | None = None,
         threads: int | None = None,
         wants_y: bool = True,
-        wants_memory: bool = True,
+        wants_state: bool = True,
         profile: Array | None = None,
     ) -> tuple[Any, Any]:
         """Run a call, as `backends.Engine.run` describes."""
@@ -89,7 +89,7 @@ class OpenCLEngine:
         for part in out if isinstance(out, tuple | list) else (out,):
             transfer.check_together(resident, part)
         with reporting(queue.device.name):
-            given = self._read_arguments(queue, inputs, state, lengths, wants_memory, batch_first)
+            given = self._read_arguments(queue, inputs, state, lengths, wants_state, batch_first)
             outs = () if out is None else signature.each_out(out, given.layout)
             if profile is not None:
                 self._count_steps(given, profile)
@@ -113,7 +113,7 @@ class OpenCLEngine:
         inputs: Sequence[Any],
         state: Any,
         lengths: Any,
-        wants_memory: bool,
+        wants_state: bool,
         batch_first: bool | None,
     ) -> Arguments:
         signature = self.signature
@@ -125,7 +125,7 @@ class OpenCLEngine:
                 self._check_tokens(number, x[number], layout.x[number], lengths[number] if lengths else None)
         signature.check_categories(x, layout, lengths)
         start, memory = self._read_state(queue, state, layout), signature.memory_in(state, layout.rows)
-        if memory is None and wants_memory and signature.program.carries_memory:
+        if memory is None and wants_state and signature.program.carries_memory:
             memory = signature.default_memory(layout.rows)
         if not (memory is None or transfer.is_ready(memory, queue, signature.dtype)):
             memory = signature.convert_memory(memory)

@@ -53,6 +53,13 @@ def pack_inputs(cell: Cell) -> Array:
     return pack_dense(_by_unit(cell, cell.input_weights, _places(cell)), _by_unit(cell, bias, _places(cell)))
 
 
+def order_of_sums(cell: Cell) -> Array:
+    """Return which of the input product's sums goes in each place of the units' real4s, or -1 for none."""
+    order = np.full((cell.hidden_size, 4), -1, np.int64)
+    order[:, _places(cell)] = np.arange(len(cell.bias)).reshape(cell.gates, -1).T
+    return order.ravel()
+
+
 def pack_cell(cell: Cell) -> tuple[Array, dict[str, MacroValue]]:
     """Return the cell's buffer, and the constants of cell.cl that say where its parts are."""
     width, places = 4 * WIDEST_STEP_TILE, _places(cell)

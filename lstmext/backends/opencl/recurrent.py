@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from lstmext.backends.opencl import tuning
 from lstmext.backends.opencl.call import DeviceCall
 from lstmext.backends.opencl.dense import DeviceProduct
 from lstmext.backends.opencl.device import NOWHERE, Device, Memory, View
-from lstmext.backends.opencl.packing import options_of, pack_cell, pack_inputs
+from lstmext.backends.opencl.packing import options_of, order_of_sums, pack_cell, pack_inputs
 from lstmext.backends.opencl.programs import Variant, specialise
 from lstmext.backends.opencl.tuning import divide_up
 from lstmext.ir.clocks import Clock
@@ -45,6 +45,14 @@ def can_share_launches(first: Cell, second: Cell) -> bool:
     return options_of(first) == options_of(second)
 
 
+def _input_sums(device: Device, op: Recur) -> Callable[[DeviceCall, int, View, View], None]:
+    """Return a function that sets z, for some steps of the cell's source."""
+    if not op.projected:
+        return DeviceProduct(device, pack_inputs(op.cell), 4 * op.cell.hidden_size)
+    order = device.constant(order_of_sums(op.cell))
+    return lambda call, steps, source, z: call.each_element("gather", steps, z, source, order)
+
+
 class Directions:
     """One cell, or two of the same shape, options and mask, which run in the same launches."""
 
@@ -53,7 +61,7 @@ class Directions:
         self._ops, self._cell, self._clock, self._device = ops, cells[0], clock, device
         packed, places = zip(*map(pack_cell, cells), strict=True)
         self._weights = device.constant(np.concatenate(packed))
-        self._inputs = [DeviceProduct(device, pack_inputs(cell), 4 * cell.hidden_size) for cell in cells]
+        self._inputs = [_input_sums(device, op) for op in ops]
         backward = sum(cell.backward << place for place, cell in enumerate(cells))
         self._constants = options_of(cells[0]) | places[0] | {"BACKWARD": backward, "DIRECTIONS": len(cells)}
         self._variants: dict[tuple[tuning.Tile | None, int], Variant] = {}

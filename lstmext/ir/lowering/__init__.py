@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from lstmext.ir.clocks import ONCE, Clock
@@ -12,15 +14,18 @@ from lstmext.ir.lowering.timing import Timing, single_steps
 from lstmext.ir.lowering.translating import Translator
 from lstmext.ir.program import Buffer, Inlet, Outlet, Port, Program, StageNote
 from lstmext.ir.spec import Spec
-from lstmext.ir.stages import AnyMask, Recurrent
+from lstmext.ir.stages import AnyMask, Recurrent, Stage
 
 __all__ = ["lower"]
 
 
-def lower(spec: Spec) -> Program:
-    """Return the program for a spec that `checks.prepare` has vouched for."""
+def lower(spec: Spec, stages: Sequence[Stage] | None = None) -> Program:
+    """Return the program for a spec that `checks.prepare` has vouched for.
+
+    `stages` are what to run in the place of its nodes' own, which by default only have their scalings folded.
+    """
     timing, schedule = Timing(spec), Schedule(np.dtype(spec.dtype))
-    values = _translate(spec, timing, schedule)
+    values = _translate(spec, stages or with_scalings_folded(spec), timing, schedule)
     for number, output in enumerate(spec.outputs):
         value = values[output.node]
         schedule.stage = max(0, output.node - len(spec.inputs))
@@ -64,9 +69,9 @@ def why_it_looks_ahead(spec: Spec) -> str | None:
     return f"looks ahead in time at stage {spec.labels[place]} ({spec.describe(place)})"
 
 
-def _translate(spec: Spec, timing: Timing, schedule: Schedule) -> list[Features]:
+def _translate(spec: Spec, stages: Sequence[Stage], timing: Timing, schedule: Schedule) -> list[Features]:
     translator, only_steps = Translator(spec, timing, schedule), single_steps(spec, timing.filled)
-    for place, stage in enumerate(with_scalings_folded(spec)):
+    for place, stage in enumerate(stages):
         translator.add(place, stage, only_steps.get(place))
     return translator.values
 

@@ -9,19 +9,20 @@ import numpy as np
 
 from lstmext.arrays import Array
 from lstmext.ir.clocks import ONCE
+from lstmext.ir.fourier import fourier_of
 from lstmext.ir.lowering.scheduling import Features, Schedule, side_by_side
 from lstmext.ir.program import Apply, Channelwise, Combine, Gather, Part, Primitive, Product, ReduceGroups, Windows
-from lstmext.ir.stages import IDENTITY, Activation, Operation, Reduction
+from lstmext.ir.stages import IDENTITY, Activation, Dense, Operation, Reduction
 
 MOST_PIECES = 8  # past this, one copy or gather costs less than a read for each
 
 
 def each_step(schedule: Schedule, x: Features, width: int, make: Callable[[Part, Part], Primitive]) -> Features:
-    where = schedule.place(x.clock, [x])
+    where = schedule.place(ONCE if x.is_steady else x.clock, [x])
     source = schedule.fetch(where, x)
     target, y = schedule.result(where, width)
     schedule.emit(where, make(source, target))
-    return y
+    return y._replace(clock=x.clock)
 
 
 def apply(schedule: Schedule, x: Features, activation: Activation) -> Features:
@@ -37,10 +38,14 @@ def combine(schedule: Schedule, operation: Operation, a: Features, b: Features) 
 
 
 def multiply(schedule: Schedule, x: Features, weights: Array, bias: Array | None, windows: Windows) -> Features:
-    product = partial(Product, weights=weights.reshape(len(weights), -1), bias=bias)
+    product = partial(Product, weights=weights.reshape(len(weights), -1), bias=bias, fourier=fourier_of(weights))
     if len(runs := windows.runs()) == 1 and runs[0, 0] >= 0:
         return each_step(schedule, x.columns(*runs[0].tolist()), len(weights), product)
     return each_step(schedule, x, len(windows.starts) * len(weights), partial(product, windows=windows))
+
+
+def dense(schedule: Schedule, stage: Dense, x: Features) -> Features:
+    return multiply(schedule, x, stage.weights, stage.bias, in_turn(x.width, stage.inputs))
 
 
 def channelwise(

@@ -10,6 +10,7 @@ from lstmext.ir.clocks import ONCE
 from lstmext.ir.lowering import emitting
 from lstmext.ir.lowering.scheduling import Features, OpenPass, Schedule, in_store, side_by_side
 from lstmext.ir.program import Accumulate, Apply, Buffer, Part, Recur, Taps
+from lstmext.ir.projecting import Projected, input_products, projected, repays_projecting
 from lstmext.ir.stages import Activation, Merge, Recurrent, Reduction
 
 
@@ -18,6 +19,9 @@ def recur(
 ) -> dict[str, Features]:
     """Emit the layer, and return whichever are wanted of its output "y" and its final, unmerged "h" and "c"."""
     x, mask, given = layer.operands(reads)
+    if x.is_steady and x.clock != ONCE and repays_projecting(layer):
+        x = side_by_side(x.clock, [emitting.dense(schedule, product, x) for product in input_products(layer)])
+        layer = projected(layer)
     steps = [x, mask] if mask else [x]
     starts = {part: schedule.stored(vector) for part, vector in given.items()}
     earliest = max((ready for _, ready in starts.values()), default=0)
@@ -29,11 +33,14 @@ def recur(
     finals = {part: Buffer("between", sum(layer.widths(part))).whole for part in "hc" if part in wanted}
     initials, outputs = {part: stored for part, (stored, _) in starts.items()}, []
     for place, (cell, where) in enumerate(zip(layer.cells, passes, strict=True)):
-        source, mask_part = schedule.fetch(where, x), mask and schedule.fetch(where, mask)
+        is_projected = isinstance(layer, Projected)
+        own = x.columns(place * len(layer.cells[0].bias), len(cell.bias)) if is_projected else x
+        source, mask_part = schedule.fetch(where, own), mask and schedule.fetch(where, mask)
         target, y = schedule.result(where, cell.output_size)
         (h0, c0), (h, c) = ([_of_cell(layer, place, parts, part) for part in "hc"] for parts in (initials, finals))
         started = schedule.remember(1, implied=1) if starts else None
-        schedule.emit(where, Recur(source, target, cell, first_cell + place, mask_part, h0, c0, started, h, c))
+        op = Recur(source, target, cell, first_cell + place, mask_part, h0, c0, started, h, c, is_projected)
+        schedule.emit(where, op)
         if "y" in wanted and mask:
             y = emitting.combine(schedule, "where", y, mask if layer.masked == "zero" else _seen(schedule, where, mask))
         outputs.append(y)

@@ -57,6 +57,12 @@ class Features(NamedTuple):
     def width(self) -> int:
         return sum(piece.width for piece in self.pieces)
 
+    @property
+    def is_steady(self) -> bool:
+        """Return whether it is made of vectors alone, and so is the same at every step."""
+        parts = (origin.tokens or origin.live or origin.stored for origin, _, _ in self.pieces)
+        return all(part and part.buffer.clock == ONCE for part in parts)
+
     def placed(self) -> Iterator[tuple[int, Piece]]:
         column = 0
         for piece in self.pieces:

@@ -91,8 +91,7 @@ class Translator:
             case stages.Activation():
                 return emitting.apply(schedule, reads[0], stage)
             case stages.Dense():
-                positions = emitting.in_turn(reads[0].width, stage.inputs)
-                return emitting.multiply(schedule, reads[0], stage.weights, stage.bias, positions)
+                return emitting.dense(schedule, stage, reads[0])
             case stages.Scale():
                 return _scale(schedule, stage, reads[0])
             case stages.LayerNorm():

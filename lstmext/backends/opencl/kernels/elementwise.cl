@@ -15,9 +15,10 @@ KERNEL copy(const long steps, const long batch, VIEW(out), VIEW(in)) {
     ELEMENT(out) = in && column < WIDTH(in) ? ELEMENT(in) : 0;
 }
 
+/* An index of -1 gives zero. */
 KERNEL gather(const long steps, const long batch, VIEW(out), VIEW(in), __global const long *indices) {
     FIND_ELEMENT;
-    ELEMENT(out) = VECTOR(in, step, row)[indices[column]];
+    ELEMENT(out) = indices[column] < 0 ? 0 : VECTOR(in, step, row)[indices[column]];
 }
 
 KERNEL look_up(const long steps, const long batch, VIEW(out), VIEW(in), VIEW(table), const long rows) {
