@@ -46,6 +46,8 @@ def check_matrix(name: str, matrix: Any, shape: Shape) -> None:
 
 def quantised_weight(name: str, matrix: Quantised, precision: Precision | None) -> Quantised:
     """Return a private copy of a matrix that passed `check_matrix`. Refuse one that could overflow a kernel's sums."""
+    if precision == "int8" and matrix.values.dtype == np.int16:
+        precision = "int16"  # Some cells keep that in an int8 model.
     if precision is None or matrix.values.dtype.name != precision:
         raise ModelError(f"{name} holds {matrix.values.dtype.name}, but the model's precision is {precision or 'full'}")
     limits.check(f"the number of inputs of {name} in {precision}", len(matrix.input_scales), MOST_INPUTS[precision])

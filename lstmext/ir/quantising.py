@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -13,12 +14,13 @@ from lstmext.arrays import Array
 from lstmext.ir.fields import weight
 from lstmext.ir.fourier import fourier_of
 from lstmext.ir.lowering.folding import with_scalings_folded
-from lstmext.ir.quantised import Precision, Quantised, quantised_matrix, repays
+from lstmext.ir.quantised import LARGEST, Precision, Quantised, quantised_matrix, repays
 from lstmext.ir.spec import Node, Spec
 from lstmext.ir.stages import Cell, Convolution, Dense, Recurrent, Scale, Stage
 
 Matrix = Array | Quantised
 Change = Callable[[Any, Stage | Cell], Matrix]  # It takes a matrix and its owner.
+MOST_DRIFT = 0.5  # This is in units of the state, whose tanh goes from -1 to 1.
 
 
 def with_precision(spec: Spec, precision: Precision | None) -> Spec:
@@ -59,14 +61,30 @@ def _quantised(spec: Spec, precision: Precision) -> Spec:
     def quantise(matrix: Array, owner: Stage | Cell) -> Matrix:
         outputs = len(matrix) // (owner.groups if isinstance(owner, Convolution) else 1)
         units = owner.hidden_size if isinstance(owner, Cell) else None
-        if not repays(outputs, matrix.size // len(matrix), precision, units) or (not units and fourier_of(matrix)):
+        kind = "int16" if isinstance(owner, Cell) and precision == "int8" and drifts(owner) else precision
+        if not repays(outputs, matrix.size // len(matrix), kind, units) or (not units and fourier_of(matrix)):
             return matrix
         if id(matrix) not in made:
-            made[id(matrix)] = quantised_matrix(matrix, precision) or matrix
+            made[id(matrix)] = quantised_matrix(matrix, kind) or matrix
         return made[id(matrix)]
 
+    drifts = cache(_drifts_in_int8)
     result = _changed(_folded(spec), quantise)
     return replace(result if has_quantised_matrices(result) else spec, precision=precision)
+
+
+def _drifts_in_int8(cell: Cell) -> bool:
+    """Return whether a typical unit remembers so long that its weights' rounding would add up in its state.
+
+    That error is the same at each step while h changes slowly. A unit at rest keeps 1 + e^bias steps' worth of it.
+    """
+    if cell.kind == "rnn":
+        return False
+    gate = int(cell.kind == "lstm" and not cell.derived_gate)  # This one says how much is kept.
+    bias = cell.bias.reshape(cell.gates, -1)[gate] * (-1 if cell.derived_gate == "forget" else 1)
+    step = np.median(np.abs(cell.recurrent_weights).max(axis=1)) / LARGEST["int8"]
+    error = step * math.sqrt(cell.output_size / 12)  # This is the RMS error of a sum, where every h is at its bound.
+    return bool(error * (1 + math.exp(min(np.median(bias), 50))) > MOST_DRIFT)
 
 
 def _folded(spec: Spec) -> Spec:

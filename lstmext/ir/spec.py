@@ -60,7 +60,7 @@ class Spec:
     columns: tuple[str, ...] = ()  # the names of a lone input's features, where its scaler knew them
     stateful: bool = False  # the file says that it was trained with its state carried between calls
     dequantised: bool = False  # the file's weights were integers
-    precision: Precision | None = None  # the type of every matrix that is a `Quantised`, though there may be none
+    precision: Precision | None = None  # the narrowest type that a `Quantised` may have, though there may be none
     length_rule: LengthRule = "built"
     needs_state: bool = False  # it is part of a file that computes its initial state, so there is no default
     is_plug_in: bool = False  # its first feature is a sample of sound, and any others are knobs

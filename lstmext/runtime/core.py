@@ -33,6 +33,7 @@ class Core:
         self.engine = make_engine(self.program, self.backend)
         self.signature = self.engine.signature
         self.observers: Observers = {}
+        self.checked_arrays: set[tuple[object, ...]] = set()  # `predict` passes these shapes and types straight on
         self.at_8_khz: Callable[[], Core] | None = None  # this loads the file's branch for 8 kHz sound, if any
 
     @property

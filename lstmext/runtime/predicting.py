@@ -22,9 +22,16 @@ from lstmext.runtime.windows import SlidingWindows
 
 OPTIONS = ("state", "lengths", "batch_first", "out", "workspace", "threads")
 MOST_CHANNELS = 8
+MOST_SHAPES = 256  # that a model remembers
+_UNCHECKED = frozenset({"out", "workspace", "threads"})  # These options play no part in the checks here.
 
 
 def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Columns, options: dict[str, Any]) -> Any:
+    is_plain = (
+        type(x) is np.ndarray and window is None and hop is None and columns is None and _UNCHECKED.issuperset(options)
+    )
+    if is_plain and (x.shape, x.dtype) in core.checked_arrays:
+        return core.run(x, wants_state=False, **options)[0]
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"predict() takes no {listed(sorted(unknown))}; its other options are {listed(OPTIONS)}")
     options = {name: value for name, value in options.items() if value is not None}
@@ -43,7 +50,12 @@ def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Co
             return list(map(alone_or_all, of_each(core, sequences, **options)))
         return [_of_windows(core, [sequence], window, hop, options) for sequence in sequences]
     _check_samples(core, xs := arrays_of(core, x, columns, read))
-    return _of_batch(core, xs, options) if window is None else _of_windows(core, xs, window, hop, options)
+    if window is not None:
+        return _of_windows(core, xs, window, hop, options)
+    xs, options = _as_a_batch(core, xs, options)
+    if is_plain and xs[0].shape == x.shape and len(core.checked_arrays) < MOST_SHAPES:
+        core.checked_arrays.add((x.shape, x.dtype))
+    return core.run(alone_or_all(xs), wants_state=False, **options)[0]
 
 
 def _window_and_hop(core: Core, window: int | None, hop: int | None, are_frames: bool) -> tuple[int | None, int]:
@@ -57,7 +69,8 @@ def _window_and_hop(core: Core, window: int | None, hop: int | None, are_frames:
     return window if window is None else whole_number("window", window, 1), hop
 
 
-def _of_batch(core: Core, xs: list[Array], options: dict[str, Any]) -> Any:
+def _as_a_batch(core: Core, xs: list[Array], options: dict[str, Any]) -> tuple[list[Array], dict[str, Any]]:
+    """Return the checked inputs and options of a call."""
     port = core.program.inputs[0].port
     if len(xs) == 1 and (port.kind, port.width, xs[0].ndim) == ("sequence", 1, 2) and xs[0].shape[1] != 1:
         if (core.spec.rate or core.spec.is_plug_in) and xs[0].shape[1] <= min(MOST_CHANNELS, len(xs[0]) - 1):
@@ -71,8 +84,7 @@ def _of_batch(core: Core, xs: list[Array], options: dict[str, Any]) -> Any:
             "the model is stateful, so the rows of x may be stretches of one series. Pass that series as one "
             "sequence; or, if each row starts afresh, use the plain call, model(x)"
         )
-    y, _ = core.run(alone_or_all(xs), wants_state=False, **options)
-    return y
+    return xs, options
 
 
 def _check_samples(core: Core, xs: Sequence[Array]) -> None:

@@ -20,10 +20,10 @@ static void take_steps_across(const lstmext_stretch *job, size_t first_row, size
     vec values[LSTMEXT_MOST_TINY_INPUTS + TINY_UNITS], c[TINY_UNITS];
     vec z[4 * TINY_UNITS > LSTMEXT_MOST_TINY_INPUTS ? 4 * TINY_UNITS : LSTMEXT_MOST_TINY_INPUTS];
     vec *h = values + inputs;
-    spread_rows(h, row_of(job->previous_h, first_row), job->previous_h.stride, rows, hidden);
-    spread_rows(c, row_of(job->c, first_row), job->c.stride, rows, hidden);
+    spread_rows(h, 1, row_of(job->previous_h, first_row), (ptrdiff_t)job->previous_h.stride, rows, hidden);
+    spread_rows(c, 1, row_of(job->c, first_row), (ptrdiff_t)job->c.stride, rows, hidden);
     for (size_t step = 0, row = first_row; step < job->steps; step++, row += job->step_rows) {
-        spread_rows(z, row_of(job->x, row), job->x.stride, rows, inputs);
+        spread_rows(z, 1, row_of(job->x, row), (ptrdiff_t)job->x.stride, rows, inputs);
         for (size_t at = 0; at < inputs; at++) values[at] = z[at];
         for (size_t gate = 0; gate < 4 * hidden; gate += SUMS_ACROSS) {
             const size_t tile = gate / (4 * UNITS_ACROSS), within = gate % (4 * UNITS_ACROSS);
@@ -36,9 +36,9 @@ static void take_steps_across(const lstmext_stretch *job, size_t first_row, size
         }
         KERNEL(plain_gates)(
             &(lstmext_gates){.rows = 1, .units = hidden * LANES, .z = {z, 0}, .c = {c, 0}, .h = {h, 0}});
-        collect_rows(row_of(job->h, row), job->h.stride, h, rows, hidden);
+        collect_rows(row_of(job->h, row), (ptrdiff_t)job->h.stride, h, 1, rows, hidden);
     }
-    collect_rows(row_of(job->c, first_row), job->c.stride, c, rows, hidden);
+    collect_rows(row_of(job->c, first_row), (ptrdiff_t)job->c.stride, c, 1, rows, hidden);
 }
 
 static void KERNEL(steps_across)(const lstmext_stretch *job) {

@@ -117,9 +117,14 @@ static void KERNEL(attend)(const lstmext_attention *job) {
     const size_t size = job->spec->size, width = job->spec->inner, first = job->first_query;
     by_query *queries = job->scratch, *results = queries + size, top, total, fade;
     __builtin_memset(queries, 0, (size + width) * sizeof *queries);
+    /* Whole vectors of features are transposed, and the rest go one by one. */
+    const size_t whole_size = size / LANES * LANES, whole_width = width / LANES * LANES;
+    for (size_t lane = 0; lane < job->query_count; lane += LANES)
+        spread_rows(*queries + lane / LANES, PANEL_VECTORS, step_of(job->queries, first + lane),
+                    job->queries.stride, job->query_count - lane, whole_size);
     for (size_t lane = 0; lane < job->query_count; lane++) {
         const real *query = step_of(job->queries, first + lane);
-        for (size_t at = 0; at < size; at++) ((real *)job->scratch)[at * PANEL + lane] = query[at];
+        for (size_t at = whole_size; at < size; at++) ((real *)job->scratch)[at * PANEL + lane] = query[at];
     }
     UNROLL (at, PANEL_VECTORS) {
         top[at] = vec_splat((real)(REAL_BITS == 32 ? -__FLT_MAX__ : -__DBL_MAX__));
@@ -146,8 +151,11 @@ static void KERNEL(attend)(const lstmext_attention *job) {
     for (size_t feature = 0; feature < width; feature++)
         UNROLL (at, PANEL_VECTORS)
             results[feature][at] = VEC_WHERE(total[at] != 0, results[feature][at] / total[at], vec_splat(0));
+    for (size_t lane = 0; lane < job->query_count; lane += LANES)
+        collect_rows(step_of(job->out, first + lane), job->out.stride, *results + lane / LANES, PANEL_VECTORS,
+                     job->query_count - lane, whole_width);
     for (size_t lane = 0; lane < job->query_count; lane++) {
         real *out = step_of(job->out, first + lane);
-        for (size_t at = 0; at < width; at++) out[at] = ((const real *)results)[at * PANEL + lane];
+        for (size_t at = whole_width; at < width; at++) out[at] = ((const real *)results)[at * PANEL + lane];
     }
 }

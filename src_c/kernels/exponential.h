@@ -35,6 +35,9 @@ INLINE vec vec_clamp(vec x, real low, real high) {
     return vec_at_most(vec_at_least(x, vec_splat(low)), vec_splat(high));
 }
 
+/* Returns NaN if either operand is NaN. A float with every bit set is one. */
+INLINE vec vec_larger(vec a, vec b) { return (vec)((vec_bits)vec_at_least(a, b) | (vec_bits)(b != b)); }
+
 INLINE vec vec_abs(vec x) { return (vec)((vec_bits)x & ~(vec_bits)vec_splat((real)-0.0)); }
 
 enum { MOST_AT_ONCE = ACCUMULATORS < 16 ? 4 : 6 };

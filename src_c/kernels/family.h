@@ -22,13 +22,12 @@
 
 static void KERNEL(plain_gates)(const lstmext_gates *job) { finish_plain_gates(job, ALL_TERMS); }
 
-static void KERNEL(multiply)(const lstmext_product *job) { multiply_in_tiles(job, 1); }
-
+#include "narrow_end.h"
 #include "triangles.h"
 
-#include "attention.h"
 #include "transposing.h"
 
+#include "attention.h"
 #include "fourier.h"
 
 /* These are most of a family's code, so only the families that are chosen for speed get them. */

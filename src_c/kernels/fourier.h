@@ -83,7 +83,7 @@ static void KERNEL(transform)(const lstmext_transform *job, lstmext_rows in, lst
     for (size_t row = 0; row < rows; row += LANES) {
         const size_t count = rows - row < LANES ? rows - row : LANES;
         vec *from = scratch, *to = from + size + 2 * LANES;
-        spread_rows(from, row_of(in, row), in.stride, count, job->taps);
+        spread_rows(from, 1, row_of(in, row), (ptrdiff_t)in.stride, count, job->taps);
         for (size_t n = 0; n < size; n++) from[n] = n < job->taps ? from[n] * window[n] : vec_splat(0);
         for (size_t done = 1, radix; done < half; done *= radix) {
             for (radix = half / done % 4 ? 2 : 4; half / done % radix;) radix++;
@@ -99,6 +99,6 @@ static void KERNEL(transform)(const lstmext_transform *job, lstmext_rows in, lst
         }
         part_spectra(to, (complex_vec *)from, job);
         for (size_t at = 0; at < outputs; at++) to[at] += bias[at];
-        collect_rows(row_of(out, row), out.stride, to, count, outputs);
+        collect_rows(row_of(out, row), (ptrdiff_t)out.stride, to, 1, count, outputs);
     }
 }

@@ -6,28 +6,20 @@ INLINE size_t group_width(size_t units, size_t first) {
     return units - first < LANES ? units - first : LANES;
 }
 
-/* Each vector spills into the next gate's place, which is why they go in rising order. */
-static void KERNEL(order_sums)(const lstmext_gate_settings *cell, bool plain, lstmext_rows in, lstmext_rows z,
-                               size_t rows) {
-    const size_t units = cell->hidden, gates = cell->gates, last = (units - 1) / LANES * LANES;
-    const size_t last_width = plain ? lstmext_plain_width(units - last, LANES) : units - last;
-    for (size_t row = 0; row < rows; row++) {
-        const real *from = row_of(in, row);
-        real *to = row_of(z, row);
-        if (plain)
-            for (size_t unit = 0; unit <= last; unit += LANES)
-                UNROLL (gate, 4)
-                    vec_store(to + 4 * unit + gate * (unit == last ? last_width : LANES),
-                              vec_load(from + gate * units + unit) * (real)(gate == 2 ? 1 : -0.5));
-        else if (cell->options.kind == LSTMEXT_LSTM)
-            for (size_t unit = 0; unit <= last; unit += LANES)
-                for (size_t gate = 0; gate < gates; gate++)
-                    vec_store(to + gates * unit + gate * group_width(units, unit),
-                              vec_load(from + gate * units + unit));
-        else
-            for (size_t gate = 0; gate < gates; gate++)
-                for (size_t unit = 0; unit <= last; unit += LANES)
-                    vec_store(to + gate * cell->padded + unit, vec_load(from + gate * units + unit));
+/* The last group goes value by value, since it may be narrow. */
+static void KERNEL(order_sums)(const lstmext_gate_settings *cell, bool plain, const void *sums, void *z) {
+    const size_t units = cell->hidden, gates = cell->gates, whole = units / LANES * LANES,
+                 left = units - whole;
+    const bool apart = cell->options.kind != LSTMEXT_LSTM;
+    const size_t next_group = apart ? LANES : gates * LANES,
+                 width = plain ? lstmext_plain_width(left, LANES) : left;
+    for (size_t gate = 0; gate < gates; gate++) {
+        const real *from = (const real *)sums + gate * units, scale = (real)(plain && gate != 2 ? -0.5 : 1);
+        real *to = (real *)z + gate * (apart ? cell->padded : LANES);
+        for (size_t unit = 0; unit < whole; unit += LANES, to += next_group)
+            vec_store(to, vec_load(from + unit) * scale);
+        to -= apart ? 0 : gate * (LANES - width);
+        for (size_t unit = 0; unit < left; unit++) to[unit] = from[whole + unit] * scale;
     }
 }
 

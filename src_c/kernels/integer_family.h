@@ -8,6 +8,9 @@
 
 #include "multiply.h"
 
+#ifdef PAIRWISE
+#include "spilling.h"
+#endif
 #include "rounding.h"
 
 static void KERNEL(multiply_int16)(const lstmext_product *job) { multiply_in_tiles(job, 2); }
@@ -17,16 +20,16 @@ static void KERNEL(round_int16)(lstmext_rows in, lstmext_rows out, size_t rows,
     round_rows(in, out, rows, matrix, 2, 2);
 }
 
-#ifdef PAIRWISE
-#include "spilling.h"
+static void multiply_bytes(const lstmext_product *job) { multiply_in_tiles(job, 4); }
 
+#ifdef PAIRWISE
 #include "widening.h"
 
-static void KERNEL(multiply_int8)(const lstmext_product *job) {
+static void multiply_rounded(const lstmext_product *job) {
     if (((const any_word *)job->terms[0].input.data)[LSTMEXT_ROW_SPILLS] == WIDENED)
         multiply_widened(job);
     else
-        multiply_in_tiles(job, 4);
+        multiply_bytes(job);
 }
 
 /* Rounds the rows to int8, spills their large pairs, and returns the number of spills. */
@@ -49,12 +52,30 @@ static void KERNEL(round_int8)(lstmext_rows in, lstmext_rows out, size_t rows, c
     ((any_word *)out.data)[LSTMEXT_ROW_SPILLS] = WIDENED;
 }
 #else
-static void KERNEL(multiply_int8)(const lstmext_product *job) { multiply_in_tiles(job, 4); }
+#define multiply_rounded multiply_bytes
 
 static void KERNEL(round_int8)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix) {
     round_rows(in, out, rows, matrix, 4, 4);
 }
 #endif
+
+/* Rows with remainders share the weights if they are close. Those between them add a product times zero. */
+static void KERNEL(multiply_int8)(const lstmext_product *job) {
+    enum { CLOSE = 3 };
+    multiply_rounded(job);
+    const lstmext_rows remainders = remainders_of(job->terms[0].input);
+    for (size_t first = 0, end; first < job->rows; first = end) {
+        end = first + 1;
+        if (row_of(remainders, first)[LSTMEXT_ROW_SCALE] == 0) continue;
+        for (size_t row = end; row < job->rows && row < end + CLOSE; row++)
+            if (row_of(remainders, row)[LSTMEXT_ROW_SCALE] != 0) end = row + 1;
+        lstmext_product rest = *job;
+        rest.rows = end - first;
+        rest.start = rest.out = corner_of(job->out, first, 0);
+        rest.terms[0].input = corner_of(remainders, first, 0);
+        multiply_bytes(&rest);
+    }
+}
 
 static void KERNEL(gates_int16)(const lstmext_gates *job) { finish_plain_gates(job, INT16_TERMS); }
 

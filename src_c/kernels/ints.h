@@ -18,3 +18,12 @@ INLINE ints ints_add(ints a, ints b) { return (ints)((vec_bits)a + (vec_bits)b);
 INLINE ints ints_load(const void *from) { return (ints)vec_load(from); }
 
 INLINE ints ints_splat(const void *word) { return *(const any_word *)word + (ints){0}; }
+
+INLINE ints lanes_swapped(ints x, size_t round) {
+    return (ints)vec_shuffle((vec)x, (vec)x, vec_lane_numbers() ^ (1u << round));
+}
+
+INLINE uint32_t total_of_lanes(vec_bits x) {
+    UNROLL (round, (size_t)__builtin_ctz(LANES)) x += (vec_bits)lanes_swapped((ints)x, round);
+    return x[0];
+}

@@ -91,9 +91,10 @@ INLINE void multiply_tiles(const lstmext_product *job, tile_stack stack, const s
                            const size_t panels, const size_t per_word) {
     const size_t vectors = panels * PANEL_VECTORS, step = words_at_once(per_word);
     const size_t term_count = per_word > 1 ? 1 : job->term_count;
-    term_cursor terms[3];
+    term_cursor terms[LSTMEXT_MOST_TERMS + 1];
     terms[0] = cursor_of(job, &job->terms[0], stack, panels, per_word);
-    if (term_count > 1) terms[1] = cursor_of(job, &job->terms[1], stack, panels, per_word);
+    for (size_t at = 1; at < term_count; at++)
+        terms[at] = cursor_of(job, &job->terms[at], stack, panels, per_word);
     const term_cursor *past = terms + term_count, *upper = NULL;
     const size_t lower_words =
         ((job->first_column / PANEL + stack.first_panel) / BLOCK_PANELS + 1) * LSTMEXT_BLOCK_UNITS;

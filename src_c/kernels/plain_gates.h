@@ -10,75 +10,66 @@ INLINE vec next_c(vec c, vec input, vec forget, vec candidate) {
 
 INLINE vec next_h(vec output, vec new_c) { return new_c / ((output + 2) * (new_c + 2)); }
 
-INLINE void make_numerators(real *z, const real *upper, const size_t count, const size_t terms) {
-    vec x[MOST_AT_ONCE];
-    UNROLL (at, count) x[at] = vec_load(z + at * LANES);
+/* Returns one gate of the group whose sums start at z and fill `vectors`. */
+INLINE vec gate_of(const vec *z, const size_t gate, const size_t vectors) {
+    const vec holder = z[gate * vectors / 4];
+    const real_bits first = (real_bits)(gate * vectors % 4 * LANES / 4);
+    return first ? vec_shuffle(holder, holder, (vec_lane_numbers() + first) % LANES) : holder;
+}
+
+/* Updates a group's c, and leaves its output gate in h. The divisions overlap with the next group's
+ * exponentials. A narrow group's spare lanes compute garbage that nothing reads. */
+INLINE void update_c(const real *sums, const real *upper, const size_t vectors, real *c, real *h,
+                     const size_t terms) {
+    vec z[4];
+    UNROLL (at, vectors) z[at] = vec_load(sums + at * LANES);
     if (upper)
-        UNROLL (at, count) x[at] += vec_load(upper + at * LANES);
-    tanh_numerators(x, count, terms);
-    UNROLL (at, count) vec_store(z + at * LANES, x[at]);
+        UNROLL (at, vectors) z[at] += vec_load(upper + at * LANES);
+    tanh_numerators(z, vectors, terms);
+    vec_store(h, gate_of(z, 3, vectors));
+    vec_store(c, next_c(vec_load(c), gate_of(z, 0, vectors), gate_of(z, 1, vectors), gate_of(z, 2, vectors)));
 }
 
-/* Where a group of units has its gates, c and h. A narrow group's spare lanes compute garbage that nothing
- * reads. */
-typedef struct {
-    const real *z;
-    real *c, *h;
-} group_place;
-
-/* Updates `count` groups, each `next` elements after the one before, whose gates are `width` apart. */
-INLINE void update_groups(group_place first, const size_t next[3], size_t width, const size_t count,
-                          const size_t terms) {
+INLINE void finish_some_h(lstmext_rows c, lstmext_rows h, const size_t rows, const size_t terms) {
     vec new_c[MOST_AT_ONCE];
-    UNROLL (at, count) {
-        const real *z = first.z + at * next[0];
-        real *c = first.c + at * next[1];
-        new_c[at] = next_c(vec_load(c), vec_load(z), vec_load(z + width), vec_load(z + 2 * width));
-        vec_store(c, new_c[at]);
-    }
-    tanh_numerators(new_c, count, terms);
-    UNROLL (at, count)
-        vec_store(first.h + at * next[2], next_h(vec_load(first.z + at * next[0] + 3 * width), new_c[at]));
+    UNROLL (row, rows) new_c[row] = vec_load(row_of(c, row));
+    tanh_numerators(new_c, rows, terms);
+    UNROLL (row, rows) vec_store(row_of(h, row), next_h(vec_load(row_of(h, row)), new_c[row]));
 }
 
-/* Runs `statement` for pieces of `total`. Each starts at `first`, and its `count` is a constant. */
-#define IN_PIECES(total, statement)                                                                          \
-    do {                                                                                                     \
-        size_t first = 0;                                                                                    \
-        for (const size_t count = MOST_AT_ONCE; first + count <= (total); first += count) statement;         \
-        UNROLL (count, MOST_AT_ONCE)                                                                         \
-            if (count && first + count == (total)) statement;                                                \
-    } while (0)
-
-INLINE void update_along(group_place at, size_t groups, const size_t terms) {
-    IN_PIECES(groups, update_groups(
-                          (group_place){at.z + 4 * first * LANES, at.c + first * LANES, at.h + first * LANES},
-                          (size_t[]){4 * LANES, LANES, LANES}, LANES, count, terms));
-}
-
-INLINE void update_down(const lstmext_gates *job, size_t unit, size_t width, const size_t terms) {
-    const lstmext_rows z = job->z, c = job->c, h = job->h;
-    const size_t rows = job->rows;
-    IN_PIECES(rows, update_groups((group_place){row_of(z, first) + 4 * unit, row_of(c, first) + unit,
-                                                row_of(h, first) + unit},
-                                  (size_t[]){z.stride, c.stride, h.stride}, width, count, terms));
+/* Finishes one group in each row of h, which holds the output gates. Rows taken together hide each other's
+ * latency. */
+INLINE void finish_h(lstmext_rows c, lstmext_rows h, size_t rows, const size_t terms) {
+    size_t first = 0;
+    for (; first + MOST_AT_ONCE <= rows; first += MOST_AT_ONCE)
+        finish_some_h(corner_of(c, first, 0), corner_of(h, first, 0), MOST_AT_ONCE, terms);
+    UNROLL (count, MOST_AT_ONCE)
+        if (count && first + count == rows)
+            finish_some_h(corner_of(c, first, 0), corner_of(h, first, 0), count, terms);
 }
 
 /* `terms` is the length of the exponential's series. */
 INLINE void finish_plain_gates(const lstmext_gates *job, const size_t terms) {
-    const size_t rows = job->rows, last = (job->units - 1) / LANES * LANES;
-    const size_t width = lstmext_plain_width(job->units - last, LANES), vectors = 4 * (last + width) / LANES;
+    const size_t rows = job->rows, last = (job->units - 1) / LANES * LANES, groups = last / LANES + 1;
+    const size_t width = lstmext_plain_width(job->units - last, LANES),
+                 whole = width == LANES ? last + LANES : last;
+    const lstmext_rows all_z = job->z, all_upper = job->recurrent, all_c = job->c, all_h = job->h;
     for (size_t row = 0; row < rows; row++) {
-        real *z = row_of(job->z, row);
-        const real *upper = job->recurrent.data ? row_of(job->recurrent, row) : NULL;
-        IN_PIECES(vectors,
-                  make_numerators(z + first * LANES, upper ? upper + first * LANES : NULL, count, terms));
+        const real *z = row_of(all_z, row), *upper = all_upper.data ? row_of(all_upper, row) : NULL;
+        real *c = row_of(all_c, row), *h = row_of(all_h, row);
+        if (2 * width == LANES)
+            update_c(z + 4 * last, upper ? upper + 4 * last : NULL, 2, c + last, h + last, terms);
+        if (4 * width == LANES)
+            update_c(z + 4 * last, upper ? upper + 4 * last : NULL, 1, c + last, h + last, terms);
+        for (size_t unit = 0; unit < whole; unit += LANES)
+            update_c(z + 4 * unit, upper ? upper + 4 * unit : NULL, 4, c + unit, h + unit, terms);
     }
-    /* Groups that are updated together hide each other's latency, so go whichever way has more of them. */
-    const size_t whole = last / LANES + (width == LANES), along = whole > rows ? whole : 0;
-    for (size_t row = 0; along && row < rows; row++)
-        update_along((group_place){row_of(job->z, row), row_of(job->c, row), row_of(job->h, row)}, along,
-                     terms);
-    for (size_t unit = along * LANES; unit <= last; unit += LANES)
-        update_down(job, unit, unit == last ? width : LANES, terms);
+    /* Go whichever way has more groups. */
+    if (groups > rows)
+        for (size_t row = 0; row < rows; row++)
+            finish_h((lstmext_rows){row_of(all_c, row), LANES}, (lstmext_rows){row_of(all_h, row), LANES},
+                     groups, terms);
+    else
+        for (size_t unit = 0; unit <= last; unit += LANES)
+            finish_h(corner_of(all_c, 0, unit), corner_of(all_h, 0, unit), rows, terms);
 }

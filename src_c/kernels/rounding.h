@@ -8,6 +8,8 @@ enum {
     LONGEST_VECTOR = 46340, /* as in lstmext/ir/quantised.py */
     COARSE_LEVELS = 511,    /* whose square, for each of 4096 inputs, adds up to less than 2^31 */
     ROUNDED_AT_ONCE = 8,
+    HIGHEST_PEAK = 5,       /* times its RMS, beyond which an int8 row gets remainders */
+    REMAINDER_LEVELS = 126, /* to one int8 step, so that no two remainders add up to a spill */
 };
 
 /* Adding this leaves the nearest integer in the low bits. */
@@ -35,15 +37,6 @@ typedef struct {
         const vec x = (vec)(ints_load(row.values + at) & row.in_last) * vec_load(row.scales + at);           \
         statement;                                                                                           \
     } while (0)
-
-INLINE ints lanes_swapped(ints x, size_t round) {
-    return (ints)vec_shuffle((vec)x, (vec)x, vec_lane_numbers() ^ (1u << round));
-}
-
-INLINE uint32_t total_of_lanes(vec_bits x) {
-    UNROLL (round, (size_t)__builtin_ctz(LANES)) x += (vec_bits)lanes_swapped((ints)x, round);
-    return x[0];
-}
 
 /* As integers, magnitudes keep their order, with infinity above them and NaN above that. */
 INLINE float largest_magnitude(input_row row) {
@@ -88,15 +81,37 @@ INLINE vec_bits crossed_inputs(ints rounded) {
 #endif
 }
 
-INLINE void store_integers(real *words, input_row row, float factor, float rounder, const size_t per_word) {
-    vec_bits crossing = {0};
+/* Returns the sum of the integers' squares, for int8. */
+INLINE uint32_t store_integers(real *words, input_row row, float factor, float rounder, const size_t per_word,
+                               const size_t stored_per_word) {
+    vec_bits crossing = {0}, squares = {0};
     EACH_INPUT(row, {
-        const ints rounded = (ints)(x * factor + rounder);
-        store_low_bits(words + LSTMEXT_ROW_INTEGERS, at, rounded, per_word);
-        crossing -= crossed_inputs(rounded);
+        const vec rounded = x * factor + rounder;
+        store_low_bits(words + LSTMEXT_ROW_INTEGERS, at, (ints)rounded, stored_per_word);
+        crossing -= crossed_inputs((ints)rounded);
+        squares += (vec_bits) __builtin_convertvector((rounded - rounder) * (rounded - rounder), ints);
     });
-    if (words_at_once(per_word) == 2)
+    if (words_at_once(stored_per_word) == 2)
         *(any_word *)(words + LSTMEXT_ROW_FIRST_SUM) = (int32_t)total_of_lanes(crossing);
+    return per_word == 4 ? total_of_lanes(squares) : 0;
+}
+
+/* One peak leaves the rest of a row few levels, as in a spectrum. What rounding took from such a row is
+ * rounded again, into the second half of its room, and multiplied too. Any other row has a scale of zero
+ * there. */
+INLINE lstmext_rows remainders_of(lstmext_rows rounded) { return corner_of(rounded, 0, rounded.stride / 2); }
+
+static void store_remainders(real *words, input_row row, float factor, const lstmext_matrix *matrix) {
+    EACH_INPUT(row, {
+        const vec remainder = x * factor - ((x * factor + ROUNDER) - ROUNDER);
+        store_low_bits(words + LSTMEXT_ROW_INTEGERS, at,
+                       (ints)(remainder * (float)REMAINDER_LEVELS + (ROUNDER + (float)INT8_OFFSET)), 4);
+    });
+#ifdef PAIRWISE
+    spill_large_pairs(words, matrix->words);
+#else
+    (void)matrix;
+#endif
 }
 
 /* `per_word` sets how finely they are rounded, and `stored_per_word` how they are kept. */
@@ -128,7 +143,15 @@ INLINE void round_rows(lstmext_rows in, lstmext_rows out, size_t rows, const lst
             words[LSTMEXT_ROW_SCALE] = !(largest[index] <= FLT_MAX) ? __builtin_nanf("")
                                        : step < FLT_MAX             ? step
                                                                     : FLT_MAX;
-            store_integers(words, row, factor, rounder, stored_per_word);
+            const uint64_t squares = store_integers(words, row, factor, rounder, per_word, stored_per_word);
+            if (per_word == 2) continue;
+            real *second = row_of(remainders_of(out), first + index);
+            second[LSTMEXT_ROW_SCALE] = second[LSTMEXT_ROW_SPILLS] = 0;
+            if (!squares || !(largest[index] <= FLT_MAX) ||
+                squares * HIGHEST_PEAK * HIGHEST_PEAK >= matrix->depth * (uint64_t)(INT8_MAX * INT8_MAX))
+                continue;
+            second[LSTMEXT_ROW_SCALE] = words[LSTMEXT_ROW_SCALE] / REMAINDER_LEVELS;
+            store_remainders(second, row, factor, matrix);
         });
     }
 }

@@ -11,7 +11,7 @@
 #define LSTMEXT_BUILDS_AVXVNNI 0
 #endif
 
-enum { LSTMEXT_PANEL_VECTORS = 2, LSTMEXT_BLOCK_UNITS = 32 };
+enum { LSTMEXT_PANEL_VECTORS = 2, LSTMEXT_BLOCK_UNITS = 32, LSTMEXT_MOST_TERMS = 3 };
 
 /* Rows of a matrix. Those in scratch memory may be read and written up to their stride. */
 typedef struct {
@@ -29,6 +29,7 @@ typedef struct {
     /* A plain LSTM's recurrent weights may be in two triangles; see triangles.h. Depths past a column's own
      * block of LSTMEXT_BLOCK_UNITS are then summed from zero, and added last. */
     bool in_triangles;
+    bool ends_early; /* the last panel's second vector is all padding */
 
     const lstmext_integer_type *type; /* NULL unless they are quantised */
     const float *input_scales;        /* (depth) */
@@ -48,7 +49,7 @@ typedef struct {
     size_t rows, first_column, columns;
     lstmext_rows start, out; /* both begin at first_column; a bias is a start of stride 0 */
     size_t term_count;
-    lstmext_term terms[2];
+    lstmext_term terms[LSTMEXT_MOST_TERMS];
 } lstmext_product;
 
 /* Each vector is (gates, padded): one zero-padded row per gate. */
@@ -79,7 +80,8 @@ struct lstmext_integer_type {
     /* This is set for x86 without VNNI; see ints_x86.h. Its int8 weights are stored plus 128. Its int16
      * product, which int8 may take too, adds w0 w2 + w1 w3 of every four weights to a sum. */
     bool pairwise;
-    /* Rounds the inputs of one product. `out` needs a word for each input, up to whole vectors of int8. */
+    /* Rounds the inputs of one product. `out` needs a word for each input, up to whole vectors of int8, and
+     * int8 needs that twice. */
     void (*round_rows)(lstmext_rows in, lstmext_rows out, size_t rows, const lstmext_matrix *matrix);
     /* Takes one term, and sets out = start + its exact sums, times their scales. */
     void (*multiply)(const lstmext_product *product);
@@ -163,9 +165,9 @@ struct lstmext_kernels {
     /* `scratch` has a panel for each of the transform's points, and for two vectors more. */
     void (*transform)(const lstmext_transform *transform, lstmext_rows in, lstmext_rows out, size_t rows,
                       void *scratch);
-    /* Puts a cell's input sums, whose gates are blocks, in the order of its packed columns. */
-    void (*order_sums)(const lstmext_gate_settings *cell, bool plain, lstmext_rows in, lstmext_rows z,
-                       size_t rows);
+    /* Puts a cell's input sums, whose gates are blocks, in the order of its packed columns. It reads nothing
+     * past them. */
+    void (*order_sums)(const lstmext_gate_settings *cell, bool plain, const void *sums, void *z);
     void (*plain_gates)(const lstmext_gates *gates);
     void (*general_gates)(const lstmext_gates *gates);
     /* Finishes a GRU's update and reset gates in `recurrent`, and leaves reset * previous_h in h. */

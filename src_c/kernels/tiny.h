@@ -14,13 +14,6 @@ INLINE void add_terms(vec *sums, const size_t count, const real *values, size_t 
     }
 }
 
-/* Returns one gate of the group whose sums start at z and fill `vectors`. */
-INLINE vec gate_of(const vec *z, const size_t gate, const size_t vectors) {
-    const vec holder = z[gate * vectors / 4];
-    const real_bits first = (real_bits)(gate * vectors % 4 * LANES / 4);
-    return first ? vec_shuffle(holder, holder, (vec_lane_numbers() + first) % LANES) : holder;
-}
-
 INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h, bool leaves_h) {
     const size_t groups = (vectors + 3) / 4, pieces = (vectors + MOST_AT_ONCE - 1) / MOST_AT_ONCE;
     UNROLL (piece, pieces) {
@@ -44,17 +37,10 @@ INLINE void finish_tiny_step(vec *z, const size_t vectors, real *c, real *h, boo
     UNROLL (at, groups) vec_store(h + at * LANES, next_h(output[at], new_c[at]));
 }
 
-INLINE void finish_some_h(lstmext_rows c, lstmext_rows h, const size_t rows) {
-    vec new_c[MOST_AT_ONCE];
-    UNROLL (row, rows) new_c[row] = vec_load(row_of(c, row));
-    tanh_numerators(new_c, rows, ALL_TERMS);
-    UNROLL (row, rows) vec_store(row_of(h, row), next_h(vec_load(row_of(h, row)), new_c[row]));
-}
-
-/* Finishes h, which holds the output gates. Rows finished together hide each other's latency. */
-static __attribute__((noinline)) void finish_h(lstmext_rows c, lstmext_rows h, size_t rows, size_t units) {
+static __attribute__((noinline)) void finish_tiny_h(lstmext_rows c, lstmext_rows h, size_t rows,
+                                                    size_t units) {
     for (size_t unit = 0; unit < units; unit += LANES)
-        IN_PIECES(rows, finish_some_h(corner_of(c, first, unit), corner_of(h, first, unit), count));
+        finish_h(corner_of(c, 0, unit), corner_of(h, 0, unit), rows, ALL_TERMS);
 }
 
 /* The head reads the same h as the next step's sums, so it is taken with those, one step late. A cell whose
@@ -85,7 +71,7 @@ INLINE void take_tiny_steps(const lstmext_stretch *job, const size_t vectors, co
                 finish_tiny_step(z, count, row_of(c, row) + column / 4, row_of(h, step + row) + column / 4,
                                  many);
             }
-        if (many) finish_h(c, corner_of(h, step, 0), rows, hidden);
+        if (many) finish_tiny_h(c, corner_of(h, step, 0), rows, hidden);
     }
 }
 

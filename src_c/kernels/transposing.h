@@ -15,26 +15,29 @@ INLINE void transpose(vec *square) {
     }
 }
 
-/* This and collect_rows move LANES by LANES values at a time. Lanes past the last row repeat that row. */
-static void spread_rows(vec *to, const real *from, size_t stride, size_t rows, size_t width) {
+/* This and collect_rows move LANES by LANES values at a time. The vectors lie `apart`. Lanes past the last
+ * row repeat that row. */
+static void spread_rows(vec *to, size_t apart, const real *from, ptrdiff_t stride, size_t rows,
+                        size_t width) {
     for (size_t column = 0; column < width; column += LANES) {
         vec square[LANES];
         const real *row = from + column;
         UNROLL (at, LANES) {
             square[at] = vec_load(row);
-            row += at + 1 < rows ? stride : 0;
+            row += at + 1 < rows && at + 1 < LANES ? stride : 0;
         }
         transpose(square);
-        UNROLL (at, LANES) to[column + at] = square[at];
+        UNROLL (at, LANES) to[(column + at) * apart] = square[at];
     }
 }
 
-static void collect_rows(real *to, size_t stride, const vec *from, size_t rows, size_t width) {
+static void collect_rows(real *to, ptrdiff_t stride, const vec *from, size_t apart, size_t rows,
+                         size_t width) {
     for (size_t column = 0; column < width; column += LANES) {
         vec square[LANES];
-        UNROLL (at, LANES) square[at] = from[column + at];
+        UNROLL (at, LANES) square[at] = from[(column + at) * apart];
         transpose(square);
         UNROLL (at, LANES)
-            if (at < rows) vec_store(to + at * stride + column, square[at]);
+            if (at < rows) vec_store(to + (ptrdiff_t)at * stride + column, square[at]);
     }
 }

@@ -87,9 +87,6 @@ INLINE real vec_total(vec x) {
     return total;
 }
 
-/* Returns NaN if either operand is NaN. */
-INLINE vec vec_larger(vec a, vec b) { return VEC_WHERE((b > a) | (b != b), b, a); }
-
 INLINE real *row_of(lstmext_rows rows, size_t row) { return (real *)rows.data + row * rows.stride; }
 
 INLINE lstmext_rows corner_of(lstmext_rows rows, size_t row, size_t column) {

@@ -98,6 +98,11 @@ lstmext_matrix lstmext_pack_matrix(lstmext_packer *into, lstmext_weights weights
     const size_t used = order.apart ? order.gates * round_up(order.units, model->kernels->lanes) : rows;
     lstmext_matrix matrix = {
         .depth = depth, .words = depth, .columns = round_up(used, lstmext_panel_width(model))};
+    const size_t lanes = model->kernels->lanes, whole = order.units / lanes * lanes;
+    const size_t filled = order.plain && whole < order.units
+                              ? 4 * (whole + lstmext_plain_width(order.units - whole, lanes))
+                              : used;
+    matrix.ends_early = filled + lanes <= matrix.columns;
     if (weights.integer_bytes) {
         matrix.type = weights.integer_bytes == 1 ? &model->integers->int8 : &model->integers->int16;
         matrix.words = round_up(depth, 4) / matrix.type->per_word;

@@ -111,7 +111,7 @@ static size_t size_of(lstmext_dense dense) { return lstmext_work_of(&dense); }
 static void make_room_to_round(lstmext_model *model, lstmext_dense dense, size_t groups) {
     if (!dense.matrix.type) return;
     const size_t words = LSTMEXT_ROW_INTEGERS + round_up(dense.matrix.depth, 4 * model->kernels->lanes);
-    model->widest_rounded = larger(model->widest_rounded, words);
+    model->widest_rounded = larger(model->widest_rounded, words * (dense.matrix.type->per_word / 2));
     model->rounded_groups = larger(model->rounded_groups, smaller(groups, MOST_ROUNDED_GROUPS));
 }
 
@@ -131,6 +131,8 @@ static bool build_cell(lstmext_model *model, lstmext_pass *pass, lstmext_op *op,
     cell->index = spec->inner;
     cell->projected = spec->projected;
     cell->inputs = spec->source.width;
+    if (spec->projected && !spec->other.width && pass->op_count > 1)
+        op[-1].for_cell = op[-1].plain && lstmext_is_same_part(op[-1].spec.target, spec->source);
     cell->plain = lstm && has_plain_gates(&spec->cell, arrays);
     cell->settings = (lstmext_gate_settings){.hidden = spec->size,
                                              .padded = round_up(spec->size, kernels->lanes),

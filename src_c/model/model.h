@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     lstmext_op_spec spec;
     bool plain;       /* a read of each step's own step */
+    bool for_cell;    /* such a read of sums, which the projected cell after it takes for itself */
     size_t memory_at; /* where its memory lies in a lane, which pads each piece to whole vectors */
     const int64_t *indices;
     union {
@@ -95,6 +96,10 @@ struct lstmext_model {
     size_t cell_passes;
     bool paired[2]; /* some phase has two passes with cells, which run whole without the state and with it */
 };
+
+static inline bool lstmext_is_same_part(lstmext_part a, lstmext_part b) {
+    return a.role == b.role && a.number == b.number && a.column == b.column && a.width == b.width;
+}
 
 static inline size_t lstmext_history_of(const lstmext_op *recall) {
     return (recall->spec.taps.size - 1) * (size_t)recall->spec.taps.dilation;

@@ -119,8 +119,10 @@ static inline void take_step(lstmext_lane *lane, step_job *step, lstmext_rows in
                              lstmext_rows out) {
     const lstmext_model *model = step->model;
     step->descending = lstmext_alternates(model, step->rows) && (lane->steps_taken + at) % 2;
-    step->x = lstmext_rows_at(model, in, row, 0);
-    if (step->projected) step->z = lstmext_rows_at(model, lane->z, row, 0);
+    if (step->projected)
+        step->z = lstmext_rows_at(model, lane->z, row, 0);
+    else
+        step->x = lstmext_rows_at(model, in, row, 0);
     if (step->cell->settings.options.kind == LSTMEXT_LSTM)
         take_lstm_step(lane, step, out);
     else
@@ -137,10 +139,11 @@ static step_job start_run(lstmext_lane *lane, const lstmext_cell *cell, size_t s
         .c = lstmext_state_of(lane, lane->c, cell),
         .gate_scratch = lane->gate_scratch,
     };
-    if (cell->projected)
-        lane->model->kernels->order_sums(&cell->settings, cell->plain, in, lane->z, rows);
-    else if (step.projected && rows)
+    if (!cell->projected && step.projected && rows)
         lstmext_apply_dense(lane, &cell->input, rows, in, lane->z);
+    for (size_t row = 0; cell->projected && in.data && row < rows; row++)
+        lane->model->kernels->order_sums(&cell->settings, cell->plain, lstmext_row_at(lane->model, in, row),
+                                         lstmext_row_at(lane->model, lane->z, row));
     return step;
 }
 

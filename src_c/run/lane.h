@@ -85,10 +85,12 @@ void lstmext_multiply(const lstmext_model *model, lstmext_product *product); /* 
 void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, size_t rows, lstmext_rows in,
                          lstmext_rows out);
 
+/* windows.c */
 void lstmext_run_product(const lstmext_lane *lane, const lstmext_op *op, size_t rows, lstmext_rows in,
                          lstmext_rows out);
 
-/* cell.c: advances the cell's state in the lane over a run, leaving each step's h in `out`. */
+/* cell.c: advances the cell's state in the lane over a run, leaving each step's h in `out`. A projected cell
+ * has no `in` if its sums are in the lane's z already. */
 void lstmext_run_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,
                       lstmext_rows in, lstmext_rows out, bool h_is_zero);
 void lstmext_run_masked_cell(lstmext_lane *lane, const lstmext_cell *cell, const lstmext_run_shape *run,

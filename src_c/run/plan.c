@@ -210,7 +210,7 @@ size_t lstmext_run_rows(const lstmext_model *model, const lstmext_plan *plan, co
     if (plan->run_rows <= FEWEST_STAGED_ROWS || model->blas.gemm) return plan->run_rows;
     const size_t fewest = divide_up(FEWEST_RUN_ROWS * pass->own_weights, pass->weights + !pass->weights);
     const size_t cached = model->caches.l2 / 2 / bytes_of(model, smaller(pass->width, model->run_width) + 1);
-    return smaller(plan->run_rows, larger(fewest, cached));
+    return smaller(plan->run_rows, round_up(larger(fewest, cached), FEWEST_WINDOW_ROWS));
 }
 
 bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,

@@ -31,6 +31,14 @@ size_t lstmext_run_rows(const lstmext_model *model, const lstmext_plan *plan, co
 /* Returns into how many slices, up to `threads`, a product of `rows` by `weights` is worth cutting. */
 size_t lstmext_slice_count(const lstmext_model *model, size_t threads, size_t rows, size_t weights);
 
+/* Decides whether a product's windows are copied out to become rows. Only our float kernels can read them in
+ * place, and they need enough rows to share the weights. */
+static inline bool lstmext_copies_windows(const lstmext_model *model, const lstmext_op *product,
+                                          size_t rows) {
+    return model->blas.gemm || product->dense.matrix.type || product->spec.fourier.size ||
+           rows < smaller(product->spec.groups, model->kernels->tile_rows);
+}
+
 /* Decides whether to multiply a whole run's inputs first, rather than each step's along with its h. */
 bool lstmext_projects_ahead(const lstmext_model *model, const lstmext_cell *cell, size_t steps,
                             size_t row_steps);

@@ -1,7 +1,6 @@
 /* Matrix products, by our kernels or by BLAS. */
 #include <string.h>
 
-#include "run/elements.h"
 #include "run/lane.h"
 #include "threads/float_mode.h"
 
@@ -130,45 +129,4 @@ void lstmext_apply_dense(const lstmext_lane *lane, const lstmext_dense *dense, s
             lstmext_term_of(&dense->matrix, lstmext_rows_at(model, in, first, 0), job.rows, lane->rounded_x);
         lstmext_share_product(lane, job.rows, lstmext_size_of(&dense->matrix), dense_slice, &job);
     }
-}
-
-/* Copies a window's runs side by side, and returns the next window's. */
-static inline const int64_t *gather_window(char *to, size_t bytes, const char *step, const int64_t *run,
-                                           size_t size) {
-    for (const char *end = to + bytes; to < end; to += (size_t)run[1] * size, run += 2)
-        if (run[0] < 0)
-            memset(to, 0, (size_t)run[1] * size);
-        else
-            lstmext_copy_vector(to, step + (size_t)run[0] * size, (size_t)run[1] * size);
-    return run;
-}
-
-/* Windows become the rows of a product, a few at a time, so that their copies never leave the cache. */
-static void multiply_windows(const lstmext_lane *lane, const lstmext_op *op, size_t rows, lstmext_rows in,
-                             lstmext_rows out) {
-    const lstmext_model *model = lane->model;
-    const size_t size = model->kernels->element_size, windows = op->spec.groups, outputs = op->spec.inner;
-    const int64_t *run = op->indices;
-    for (size_t done = 0, count; done < rows * windows; done += count) {
-        count = smaller(lane->plan->window_rows, rows * windows - done);
-        for (size_t at = 0, row = done / windows, window = done % windows; at < count; at++) {
-            run = gather_window(lstmext_row_at(model, lane->windows, at), op->spec.size * size,
-                                lstmext_row_at(model, in, row), window ? run : op->indices, size);
-            if (++window == windows) window = 0, row++;
-        }
-        lstmext_apply_dense(lane, &op->dense, count, lane->windows, lane->window_sums);
-        for (size_t at = 0, row = done / windows, window = done % windows; at < count; at++) {
-            lstmext_copy_vector(lstmext_rows_at(model, out, row, window * outputs).data,
-                                lstmext_row_at(model, lane->window_sums, at), outputs * size);
-            if (++window == windows) window = 0, row++;
-        }
-    }
-}
-
-void lstmext_run_product(const lstmext_lane *lane, const lstmext_op *op, size_t rows, lstmext_rows in,
-                         lstmext_rows out) {
-    if (op->indices)
-        multiply_windows(lane, op, rows, in, out);
-    else
-        lstmext_apply_dense(lane, &op->dense, rows, in, out);
 }

@@ -74,17 +74,19 @@ static inline lstmext_rows rows_of(const lstmext_sweep *sweep, lstmext_part part
 static bool has_head(const lstmext_sweep *sweep, const lstmext_op *cell) {
     const lstmext_op *next = cell + 1;
     if (next == sweep->end || sweep->lane->call->profile || !lstmext_is_needed(sweep, next)) return false;
-    const lstmext_part h = cell->spec.target, read = next->spec.source;
     return next->spec.primitive == LSTMEXT_PRODUCT && !next->dense.matrix.type && !next->indices &&
-           !next->spec.fourier.size && next->spec.size == h.width &&
-           next->spec.inner <= sweep->lane->model->kernels->lanes && read.role == h.role &&
-           read.number == h.number && read.column == h.column;
+           !next->spec.fourier.size && next->spec.inner <= sweep->lane->model->kernels->lanes &&
+           lstmext_is_same_part(next->spec.source, cell->spec.target);
 }
 
 /* Like apply, this returns how many operations it did. */
 static size_t recur(const lstmext_sweep *sweep, const lstmext_op *op, const lstmext_run_shape *run,
                     lstmext_rows in, lstmext_rows out) {
     lstmext_lane *lane = sweep->lane;
+    if (op->cell.projected && op > sweep->pass->ops && op[-1].for_cell) {
+        lstmext_read_sums(sweep, op - 1, *run, &op->cell);
+        in.data = NULL;
+    }
     if (op->spec.other.width) {
         lstmext_run_masked_cell(lane, &op->cell, run, in, rows_of(sweep, op->spec.other), out);
     } else if (!lstmext_is_tiny(lane->model, &op->cell.tiny, run->steps, run->rows)) {
@@ -106,7 +108,9 @@ static size_t apply(const lstmext_sweep *sweep, const lstmext_op *op, const lstm
     const lstmext_rows in = rows_of(sweep, spec->source), out = rows_of(sweep, spec->target);
     const size_t rows = run->rows, width = spec->source.width;
     switch (spec->primitive) {
-    case LSTMEXT_READ: lstmext_read(sweep, op, *run, out); break;
+    case LSTMEXT_READ:
+        if (!op->for_cell) lstmext_read(sweep, op, *run, out);
+        break;
     case LSTMEXT_WRITE: lstmext_write(sweep, op, *run, in); break;
     case LSTMEXT_COPY: lstmext_copy_rows(lane->model, out, in, rows, width); break;
     case LSTMEXT_GATHER: lstmext_gather(lane->model, op, rows, in, out); break;

@@ -62,6 +62,8 @@ void lstmext_sweep_in_stages(lstmext_sweep sweep, size_t stages);
 
 /* transfer.c */
 void lstmext_read(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run, lstmext_rows to);
+void lstmext_read_sums(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run,
+                       const lstmext_cell *cell);
 void lstmext_write(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run,
                    lstmext_rows from);
 void lstmext_gather(const lstmext_model *model, const lstmext_op *op, size_t rows, lstmext_rows from,

@@ -122,6 +122,29 @@ void lstmext_read(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_
     }
 }
 
+/* Takes a plain read straight to the lane's z. A table's next row is seldom cached, so it is fetched
+ * meanwhile. */
+void lstmext_read_sums(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run,
+                       const lstmext_cell *cell) {
+    const lstmext_model *model = sweep->lane->model;
+    const source from = source_of(sweep, &op->spec);
+    const char *waiting = NULL;
+    size_t done = 0;
+    for (size_t step = 0; step < run.steps; step++)
+        for (size_t row = 0; row < run.live[step]; row++) {
+            const char *next = vector_from(from, lstmext_time_of(sweep, step), &sweep->block.rows[row]);
+            for (size_t at = 0; from.table && at < cell->inputs * model->kernels->element_size;
+                 at += CACHE_LINE)
+                __builtin_prefetch(next + at);
+            if (waiting)
+                model->kernels->order_sums(&cell->settings, cell->plain, waiting,
+                                           lstmext_row_at(model, sweep->lane->z, done++));
+            waiting = next;
+        }
+    model->kernels->order_sums(&cell->settings, cell->plain, waiting,
+                               lstmext_row_at(model, sweep->lane->z, done));
+}
+
 void lstmext_write(const lstmext_sweep *sweep, const lstmext_op *op, lstmext_run_shape run,
                    lstmext_rows from) {
     const size_t size = sweep->lane->model->kernels->element_size, bytes = op->spec.source.width * size;

@@ -9,7 +9,7 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.ir.quantised import Quantised
 from lstmext.ir.spec import Spec
-from lstmext.ir.stages import IDENTITY, Convolution, Dense, Recurrent, Scale, Stage
+from lstmext.ir.stages import IDENTITY, Convolution, Dense, Recurrent, Scale, Select, Stage
 
 # A shift folded forwards becomes terms that cancel in the sum, but whose rounding stays. This keeps that under 1e-6.
 LARGEST_CANCELLING = 8.0
@@ -29,6 +29,8 @@ def with_scalings_folded(spec: Spec, forwards: bool = True) -> list[Stage]:
             home = homes.get(read, read)
             if len(spec.readers[read]) == 1 and (folded := _after(stages[home], scaling)):
                 stages[home], stages[place], homes[place] = folded, IDENTITY, home
+            elif folded := _after_a_slice(spec, stages, read, scaling):
+                stages[spec.nodes[read].reads[0]], stages[place] = folded, IDENTITY
 
         homes = {}
         for place, scaling in reversed(scalings if forwards else []):
@@ -64,6 +66,22 @@ def _after(product: Stage, scaling: Scale) -> Stage | None:
     bias = ((0 if product.bias is None else product.bias) - centre) * scale + shift
     arrays = _rounded(product.weights, (product.weights.T * scale).T, bias)
     return arrays and replace(product, weights=arrays[0], bias=arrays[1])
+
+
+def _after_a_slice(spec: Spec, stages: list[Stage], place: int, scaling: Scale) -> Stage | None:
+    """Fold the scaling of some of a dense layer's outputs, such as attention's queries, if nothing else reads those."""
+    if not isinstance(own := stages[place], Select) or len(spec.readers[place]) > 1:
+        return None
+    (source,) = spec.nodes[place].reads
+    slices = [stages[at] for at in spec.readers[source] if at < len(stages)]
+    taken = [one.indices for one in slices if isinstance(one, Select)]
+    if not isinstance(dense := stages[source], Dense) or dense.groups > 1 or len(taken) < len(spec.readers[source]):
+        return None
+    if np.bincount(np.concatenate(taken))[own.indices].max() > 1 or not (parts := _parts(scaling, len(own.indices))):
+        return None
+    whole = np.repeat([[1.0], [0.0], [0.0]], len(dense.weights), axis=1)
+    whole[:, own.indices] = parts
+    return _after(dense, Scale(*whole))
 
 
 def _before(scaling: Scale, product: Stage) -> Stage | None:
