@@ -20,7 +20,7 @@ from lstmext.batch import ledger
 from lstmext.formats.common.chain import chain_of
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Node, Output, Spec
-from lstmext.ir.stages import Dense, Input, Mask
+from lstmext.ir.stages import Convolution, Dense, Input, Mask, Window
 from lstmext.runtime import model as models
 
 import reference
@@ -110,6 +110,22 @@ def masked_chain(output, value, *head):
     nodes = [Node(Input("x", "sequence", 5)), Node(Mask(value), (0,)), Node(layer, (0, 1))]
     nodes += [Node(stage, (place,)) for place, stage in enumerate(head, 2)]
     return Spec(tuple(nodes), (Output("y", len(nodes) - 1),), batch_first=False)
+
+
+def fourier_basis(size, taps=None, cosines=1, sines=-1):
+    """Filters under an uneven window, small enough that a frame's sums are near 1."""
+    taps = taps or size
+    angles = 2 * np.pi / size * (np.outer(np.arange(size // 2 + 1), np.arange(taps)) % size)
+    halves = [np.cos(angles)] * cosines + [sines * np.sin(angles)] * abs(sines)
+    return np.concatenate(halves) * np.random.default_rng(size).uniform(-1, 1, taps) / taps**0.5
+
+
+def spectrum_network(filters, positions=None):
+    """Its y is the filters' sums, over time or inside a step. A model needs the cell beside them."""
+    outputs, taps = filters.shape
+    convolution = Convolution(filters[..., None], normal(outputs), Window(taps, 13, positions=positions))
+    spec = chain_of([torch_layer(inputs=positions or 1, hidden=1)], False)
+    return replace(spec, nodes=(*spec.nodes, Node(convolution, (0,))), outputs=(Output("y", len(spec.nodes)),))
 
 
 def each(value):

@@ -12,6 +12,7 @@ from lstmext.arrays import Array
 SMALLEST, LARGEST = 32, 8192
 _FACTORS = 2 * 3 * 5 * 7  # A larger prime would make the transform slow.
 _ROUNDINGS = 4  # A weight may be off by so many roundings of the largest, as it is when a framework makes the basis.
+_OUR_ROUNDING = 5e-15  # of the window's fit, in float64
 
 
 class Fourier(NamedTuple):
@@ -51,5 +52,5 @@ def _fitted(matrix: Array, guess: Fourier, columns: Array) -> Fourier | None:
     cosines, sines = guess.roots().T
     basis = np.concatenate([cosines[turns]] * guess.cosines + [guess.sines * sines[turns]] * abs(guess.sines))
     window = (given * basis).sum(axis=0) / np.maximum(np.square(basis).sum(axis=0), 1)
-    allowed = _ROUNDINGS * np.finfo(matrix.dtype).eps * np.abs(window).max()
+    allowed = _ROUNDINGS * max(float(np.finfo(matrix.dtype).eps), _OUR_ROUNDING) * np.abs(window).max()
     return guess._replace(window=window) if np.abs(given - window * basis).max() <= allowed else None

@@ -7,7 +7,6 @@
 enum {
     LONGEST_VECTOR = 46340, /* as in lstmext/ir/quantised.py */
     COARSE_LEVELS = 511,    /* whose square, for each of 4096 inputs, adds up to less than 2^31 */
-    ROUNDED_AT_ONCE = 8,
     HIGHEST_PEAK = 5,       /* times its RMS, beyond which an int8 row gets remainders */
     REMAINDER_LEVELS = 126, /* to one int8 step, so that no two remainders add up to a spill */
 };
@@ -47,19 +46,22 @@ INLINE float largest_magnitude(input_row row) {
     return ((vec)largest)[0];
 }
 
-/* Returns the integer that the largest magnitude may become, if the row is to be no longer than
- * LONGEST_VECTOR. The length is that of a coarser rounding, whose squares add up exactly. `slack` is the most
- * that a rounding moves it. */
-INLINE float int16_levels(input_row row, float inverse, float slack) {
+/* Returns the square of a row's length, after a coarse rounding whose squares add up exactly. */
+INLINE float coarse_square(input_row row, float inverse) {
     vec_bits squares = {0};
     EACH_INPUT(row, {
         const vec_bits coarse =
             (vec_bits)(x * (COARSE_LEVELS / 4.0f * inverse) + ROUNDER) - (vec_bits)vec_splat(ROUNDER);
         squares += coarse * coarse;
     });
-    const float levels =
-        COARSE_LEVELS * (LONGEST_VECTOR - slack) / (__builtin_sqrtf((float)total_of_lanes(squares)) + slack);
-    return levels < INT16_LEVELS ? levels : INT16_LEVELS;
+    return (float)total_of_lanes(squares);
+}
+
+/* Returns the integers that some rows' largest magnitudes may become, if none is to be longer than
+ * LONGEST_VECTOR. `slack` is the most that a rounding moves a row. */
+INLINE vec int16_levels(vec squares, float slack) {
+    return vec_at_most(COARSE_LEVELS * (LONGEST_VECTOR - slack) / (vec_sqrt(squares) + slack),
+                       vec_splat(INT16_LEVELS));
 }
 
 /* Bytes take two steps, because GCC would do a single one lane by lane. */
@@ -122,20 +124,20 @@ INLINE void round_rows(lstmext_rows in, lstmext_rows out, size_t rows, const lst
     const float gain = matrix->gain, slack = per_word == 2 ? __builtin_sqrtf((float)matrix->depth) / 2 : 0;
     const float rounder = ROUNDER + (float)(per_word == 4 ? INT8_OFFSET : 0);
     /* A row's stages each wait for the one before, so a few rows take each in turn. */
-    for (size_t first = 0; first < rows; first += ROUNDED_AT_ONCE) {
-        const size_t count = rows - first < ROUNDED_AT_ONCE ? rows - first : ROUNDED_AT_ONCE;
-        float largest[ROUNDED_AT_ONCE], factors[ROUNDED_AT_ONCE];
+    for (size_t first = 0; first < rows; first += LANES) {
+        const size_t count = rows - first < LANES ? rows - first : LANES;
+        float largest[LANES] = {0}, inverses[LANES], squares[LANES] = {0}, factors[LANES];
 #define EACH_ROW(statement)                                                                                  \
     for (size_t index = 0; index < count; index++) {                                                         \
         const input_row row = {row_of(in, first + index), matrix->input_scales, last, in_last};              \
         statement;                                                                                           \
     }
         EACH_ROW(largest[index] = largest_magnitude(row));
-        EACH_ROW({
-            /* This inverts a quarter, because the inverse of the largest floats would be flushed to zero. */
-            const float inverse = 4 / largest[index];
-            factors[index] = (per_word == 4 ? INT8_MAX : int16_levels(row, inverse, slack)) / 4 * inverse;
-        });
+        /* This inverts a quarter, because the inverse of the largest floats would be flushed to zero. */
+        vec_store(inverses, (real)4 / vec_load(largest));
+        if (per_word == 2) EACH_ROW(squares[index] = coarse_square(row, inverses[index]));
+        const vec levels = per_word == 4 ? vec_splat(INT8_MAX) : int16_levels(vec_load(squares), slack);
+        vec_store(factors, levels / 4 * vec_load(inverses));
         EACH_ROW({
             real *words = row_of(out, first + index);
             const float factor = factors[index];
@@ -143,12 +145,12 @@ INLINE void round_rows(lstmext_rows in, lstmext_rows out, size_t rows, const lst
             words[LSTMEXT_ROW_SCALE] = !(largest[index] <= FLT_MAX) ? __builtin_nanf("")
                                        : step < FLT_MAX             ? step
                                                                     : FLT_MAX;
-            const uint64_t squares = store_integers(words, row, factor, rounder, per_word, stored_per_word);
+            const uint64_t square = store_integers(words, row, factor, rounder, per_word, stored_per_word);
             if (per_word == 2) continue;
             real *second = row_of(remainders_of(out), first + index);
             second[LSTMEXT_ROW_SCALE] = second[LSTMEXT_ROW_SPILLS] = 0;
-            if (!squares || !(largest[index] <= FLT_MAX) ||
-                squares * HIGHEST_PEAK * HIGHEST_PEAK >= matrix->depth * (uint64_t)(INT8_MAX * INT8_MAX))
+            if (!square || !(largest[index] <= FLT_MAX) ||
+                square * HIGHEST_PEAK * HIGHEST_PEAK >= matrix->depth * (uint64_t)(INT8_MAX * INT8_MAX))
                 continue;
             second[LSTMEXT_ROW_SCALE] = words[LSTMEXT_ROW_SCALE] / REMAINDER_LEVELS;
             store_remainders(second, row, factor, matrix);

@@ -71,8 +71,8 @@ typedef struct {
     lstmext_rows recurrent, previous_h;
 } lstmext_gates;
 
-/* The words of a row of rounded inputs. Its integers fill whole vectors. */
-enum { LSTMEXT_ROW_SCALE, LSTMEXT_ROW_FIRST_SUM, LSTMEXT_ROW_SPILLS, LSTMEXT_ROW_INTEGERS };
+/* The words of a row of rounded inputs. Its integers are aligned, and fill whole vectors. */
+enum { LSTMEXT_ROW_SCALE, LSTMEXT_ROW_FIRST_SUM, LSTMEXT_ROW_SPILLS, LSTMEXT_ROW_INTEGERS = 8 };
 
 struct lstmext_integer_type {
     size_t per_word;

@@ -7,13 +7,18 @@ import pytest
 from hypothesis import given, settings
 
 from lstmext.backends import cpu
+from lstmext.formats.common.chain import chain_of
 from lstmext.ir.quantised import quantised_matrix
+from lstmext.ir.stages import Embedding
 
 from builders import (
     QUANTISED_TOLERANCE,
+    fourier_basis,
     lone_product,
     model_of,
     normal,
+    spectrum_network,
+    torch_layer,
     torch_model,
 )
 from engine_builds import build, check, encoded
@@ -56,6 +61,8 @@ def cases():
     for batch in range(1, 15):  # every tile, for each family's panels
         found += [(torch_model(inputs=batch, hidden=hidden), 3, batch) for hidden in (batch, 8 * batch + 3)]
     found += [
+        *((model_of(spectrum_network(fourier_basis(*sizes))), 200, 3) for sizes in ((64, 51), (90,), (32, 32, 0))),
+        (model_of(chain_of([Embedding(normal(9, 40)), torch_layer(inputs=40, hidden=50, bidirectional=True)])), 5, 11),
         (torch_model(hidden=60, layers=2), 30, 70),
         (torch_model(hidden=130, layers=2, bidirectional=True), 70, 2),
         (torch_model(hidden=70, layers=3), 200, 1),
@@ -71,7 +78,10 @@ def quantised_cases():
         for rows in range(1, 15):
             weights = quantised_matrix(normal(13 * rows, 5 * rows - 3, seed=rows), precision)
             found += [(lone_product(weights), steps, rows) for steps in (1, 5)]
+        peaked = quantised_matrix(normal(70, 90), precision)
+        peaked.input_scales[1:] /= 3  # Some rows then have a peak, and some don't.
         found += [
+            (lone_product(peaked), 5, 7),
             (torch_model(precision=precision, inputs=17, hidden=61, layers=2), 6, 9),
             (torch_model(precision=precision, inputs=3, hidden=130, bidirectional=True), 20, 2),
             (torch_model(precision=precision, inputs=1030, hidden=90, projection=70), 9, 1),

@@ -82,6 +82,17 @@ def test_zeros_give_exactly_the_bias(precision):
     np.testing.assert_array_equal(product(quantised_matrix(normal(70, 50), precision), bias)(x)[4], bias)
 
 
+@pytest.mark.parametrize("inputs", [100, 257])
+def test_a_row_with_a_peak_is_rounded_finely_in_any_batch(inputs):
+    x, peaked = normal(67, inputs), np.random.default_rng(0).random(67) < 0.3
+    x[peaked, 7] = 50
+    multiply = product(unscaled(np.eye(inputs), "int8"))
+    errors = np.abs((y := multiply(x)) - x).max(axis=1) / np.abs(x).max(axis=1)
+    assert errors[peaked].max() < 0.51 / 127 / 126 < errors[~peaked].min()
+    for rows in ROWS:
+        np.testing.assert_array_equal(multiply(x[-rows:]), y[-rows:])
+
+
 @in_each_precision
 @pytest.mark.parametrize("huge", [1e3, 1e30, LARGEST_FLOAT])
 def test_beside_a_huge_feature_the_others_have_its_step(precision, huge):

@@ -231,3 +231,13 @@ def test_generated_c_refuses_a_request_and_widens_a_bundle(bundle, tmp_path):
     models = lstmext.load(bundle), lstmext.load(bundle, precision="full")
     first, second = (lstmext.generate_c(model, tmp_path, name="m")[1].read_bytes() for model in models)
     assert first == second
+
+
+@pytest.mark.parametrize(("forget_bias", "kept"), [(0, "int8"), (4, "int16")])
+def test_a_cell_that_would_add_up_its_rounding_keeps_16_bits(tmp_path, forget_bias, kept):
+    weights = {name: 20 * value for name, value in torch_weights(inputs=20, hidden=64).items()}
+    weights["bias_ih_l0"][64:128], weights["bias_hh_l0"][64:128] = forget_bias, 0
+    model, x = time_major(weights, precision="int8"), normal(5, 20)
+    assert spec_of(model).cells[0].recurrent_weights.values.dtype == kept
+    model.save(tmp_path / "model.npz")
+    assert_same_bits(lstmext.load(tmp_path / "model.npz")(x), model(x))
