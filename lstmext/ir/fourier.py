@@ -40,9 +40,9 @@ def fourier_of(weights: object) -> Fourier | None:
         fits = outputs == halves * (size // 2 + 1) and max(SMALLEST, taps) <= size <= min(LARGEST, 4 * taps)
         if not fits or pow(_FACTORS, LARGEST.bit_length(), size):
             continue
-        guess, middle = Fourier(size, cosines, sines, matrix[0]), np.array([taps // 2 | 1])
-        if _fitted(matrix, guess, middle) and (found := _fitted(matrix, guess, np.arange(taps))):
-            return found  # The middle column alone refutes nearly any other matrix.
+        guess, column = Fourier(size, cosines, sines, matrix[0]), np.array([taps // 3 | 1])
+        if _fitted(matrix, guess, column) and (found := _fitted(matrix, guess, np.arange(taps))):
+            return found  # One column alone refutes nearly any other matrix.
     return None
 
 

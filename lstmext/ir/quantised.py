@@ -24,6 +24,7 @@ MOST_INPUTS = {"int8": 1 << 17, "int16": 1 << 12}
 FEWEST_INPUTS, FEWEST_OUTPUTS = 16, 64
 FEWEST_UNITS, FEWEST_INPUTS_OF_FEWER_UNITS = 48, 65
 
+MANY_WINDOWS = 16  # With so many, reading the weights costs little.
 _PIECE = 1 << 18  # weights that are held in float64 at once
 
 
@@ -71,11 +72,15 @@ class Quantised:
         return wide.reshape(self.values.shape)
 
 
-def repays(outputs: int, inputs: int, precision: Precision, units: int | None = None) -> bool:
-    """Return whether a matrix is worth quantising. `units` is the H of the cell that it belongs to, if any."""
+def repays(outputs: int, inputs: int, precision: Precision, units: int | None = None, windows: int = 1) -> bool:
+    """Return whether a matrix is worth quantising. `units` is the H of the cell that it belongs to, if any.
+
+    `windows` counts its uses in a step. Floats are read where they lie, but each window is copied out to be rounded.
+    """
     tiny = units is not None and units < FEWEST_UNITS
     fewest_inputs = FEWEST_INPUTS_OF_FEWER_UNITS if tiny else FEWEST_INPUTS
-    return outputs >= FEWEST_OUTPUTS and fewest_inputs <= inputs <= MOST_INPUTS[precision]
+    fewest_outputs = FEWEST_OUTPUTS * (2 if windows >= MANY_WINDOWS else 1)
+    return outputs >= fewest_outputs and fewest_inputs <= inputs <= MOST_INPUTS[precision]
 
 
 def quantised_matrix(weights: Array, precision: Precision) -> Quantised | None:

@@ -61,8 +61,9 @@ def _quantised(spec: Spec, precision: Precision) -> Spec:
     def quantise(matrix: Array, owner: Stage | Cell) -> Matrix:
         outputs = len(matrix) // (owner.groups if isinstance(owner, Convolution) else 1)
         units = owner.hidden_size if isinstance(owner, Cell) else None
+        windows = math.prod(one.results for one in owner.inside) if isinstance(owner, Convolution) else 1
         kind = "int16" if isinstance(owner, Cell) and precision == "int8" and drifts(owner) else precision
-        if not repays(outputs, matrix.size // len(matrix), kind, units) or (not units and fourier_of(matrix)):
+        if not repays(outputs, matrix.size // len(matrix), kind, units, windows) or (not units and fourier_of(matrix)):
             return matrix
         if id(matrix) not in made:
             made[id(matrix)] = quantised_matrix(matrix, kind) or matrix

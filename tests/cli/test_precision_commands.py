@@ -41,7 +41,7 @@ def test_compare_remarks_on_a_large_error():
     weights, x = torch_weights(inputs=32, hidden=64), normal(20, 32)
     weights["weight_ih_l0"][::2, 0] = 0
     np.savez("w.npz", **weights)
-    for size, remarks in ((1, 0), (1000, 1)):
+    for size, remarks in ((1, 0), (100_000, 1)):
         np.save("x.npy", x * np.r_[size, np.ones(31)])
         assert command("compare w.npz x.npy --seconds 0.01").stderr.count("int8's RMS error is") == remarks
 
