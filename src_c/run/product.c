@@ -4,6 +4,9 @@
 #include "run/lane.h"
 #include "threads/float_mode.h"
 
+/* gemm packs all of the weights again at each call, which takes longer than gemv does for this many rows. */
+enum { MOST_LONE_ROWS = 8 };
+
 typedef union {
     int32_t narrow;
     int64_t wide;
@@ -37,9 +40,11 @@ static void add_with_blas(const lstmext_model *model, const lstmext_product *pro
         is[at] = model->blas.wide_integers ? (blas_integer){.wide = (int64_t)sizes[at]}
                                            : (blas_integer){.narrow = (int32_t)sizes[at]};
     const void *weights = lstmext_offset(model, term->matrix->panels, product->first_column);
-    if (product->rows == 1) /* gemm would pack all of the weights for this one row */
-        ((fortran_gemv *)model->blas.gemv)("N", &is[M], &is[K], one, weights, &is[LDA], term->input.data,
-                                           &is[UNIT], one, product->out.data, &is[UNIT]);
+    if (product->rows <= MOST_LONE_ROWS)
+        for (size_t row = 0; row < product->rows; row++)
+            ((fortran_gemv *)model->blas.gemv)("N", &is[M], &is[K], one, weights, &is[LDA],
+                                               lstmext_row_at(model, term->input, row), &is[UNIT], one,
+                                               lstmext_row_at(model, product->out, row), &is[UNIT]);
     else
         ((fortran_gemm *)model->blas.gemm)("N", "N", &is[M], &is[N], &is[K], one, weights, &is[LDA],
                                            term->input.data, &is[LDB], one, product->out.data, &is[LDC]);
