@@ -8,7 +8,6 @@ the one given; lstmext gets that one.
 
 import argparse
 import os
-import platform
 import statistics
 import subprocess
 import tempfile
@@ -21,6 +20,7 @@ from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
+from reporting import print_table
 
 from engines import ENGINES, INT8_PEERS, NARROW_ENGINES, PEERS, Call, exact_result
 from peer_models import Array
@@ -91,12 +91,6 @@ def milliseconds(times: Rounds, shape: Workload, engine: str, threads: int) -> s
     return f"{min(np.median(times[engine, n, shape.name]) for n in counts) * 1e3:#.3g}".rstrip(".")
 
 
-def print_table(rows: list[dict[str, str]], text_columns: int = 1) -> None:
-    print(f"\n| {' | '.join(rows[0])} |\n|{'---|' * text_columns}{'--:|' * (len(rows[0]) - text_columns)}")
-    for row in rows:
-        print(f"| {' | '.join(row.values())} |")
-
-
 def report_speed_ups(shapes: list[Workload], ratios: dict[int, dict[str, list[float]]]) -> None:
     columns = {
         f"{name_of(engine)}, {threads}": [*row, statistics.geometric_mean(row)]
@@ -132,26 +126,6 @@ def name_of(engine: str) -> str:
     return "float32" if engine == "simd" else engine
 
 
-def draw(shapes: list[Workload], ratios: dict[str, list[float]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((7, 5.4), layout="constrained")
-    axes, height = figure.subplots(), 0.84 / len(ratios)
-    for index, (engine, row) in enumerate(ratios.items()):
-        places = np.arange(len(row)) - 0.42 + (index + 0.5) * height
-        rivals = "int8 too" if engine == "int8" else "float32"
-        bars = axes.barh(places, row, height, label=f"{name_of(engine)}, against their {rivals}")
-        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-    axes.set_title(title, fontsize=10)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(shapes)), [shape.name for shape in shapes])
-    axes.set_xlabel("Speed over the fastest of ONNX Runtime, PyTorch and OpenVINO")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     from lstmext.backends.cpu import family, integer_set
 
@@ -159,8 +133,6 @@ def main() -> None:
     parser.add_argument("--suite", choices=SUITES, default="real")
     parser.add_argument("--threads", type=int, default=2, help="timed as well as one thread")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--chart", type=Path, help="also draw one thread's speed-ups in this file")
-    parser.add_argument("--cpu", default=platform.machine(), help="its name, for the chart")
     arguments = parser.parse_args()
     shapes, counts, peak = SUITES[arguments.suite], sorted({1, arguments.threads}), peak_gflops(family())
     print(
@@ -173,8 +145,6 @@ def main() -> None:
     for threads in counts:
         report_times(shapes, times, threads, peak)
     report_errors(shapes, errors)
-    if arguments.chart:
-        draw(shapes, ratios[1], f"{arguments.cpu}, one thread", arguments.chart)
 
 
 if __name__ == "__main__":

@@ -88,10 +88,14 @@ def with_onnxruntime(problem: Problem, threads: int, int8: bool = False) -> Call
 
 
 def with_openvino(problem: Problem, threads: int) -> Call:
+    return openvino_call(*as_onnx(problem), threads)
+
+
+def openvino_call(model: bytes, feeds: dict[str, Array], threads: int) -> Call:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # keeps its usage reports off
     import openvino
 
-    core, (model, feeds) = openvino.Core(), as_onnx(problem)
+    core = openvino.Core()
     config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(core.read_model(model), "CPU", config).create_infer_request()
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]

@@ -24,8 +24,7 @@ COUNT = click.IntRange(1, 10**9)
 
 @click.command(cls=Command)
 @flags.model_argument
-@flags.select_option
-@flags.set_option
+@flags.file_options
 @click.option("--steps", type=COUNT, help="The length of each sequence; by default the file's own, or else 100.")
 @click.option("--batch", type=COUNT, default=1, show_default=True, help="The number of sequences.")
 @flags.backend_option

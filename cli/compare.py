@@ -27,8 +27,7 @@ LARGE_SHARE = 0.03  # an RMS error above this share of the output's RMS gets a n
 @click.command(cls=Command, short_help="Show each precision's speed and error on your data.")
 @flags.model_argument
 @click.argument("source", metavar="INPUT", type=flags.PATH)
-@flags.select_option
-@flags.set_option
+@flags.file_options
 @flags.layout_option
 @flags.lengths_option
 @flags.state_option

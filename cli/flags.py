@@ -29,7 +29,7 @@ def grouped(title: str, *options: Callable[[Any], Any]) -> Callable[[Callback], 
 
 
 model_argument = click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
-select_option = click.option(
+_select_option = click.option(
     "--select", metavar="PARTS", help="The parts of the file to chain, in order, such as 'embed,lstm,last,fc'."
 )
 
@@ -41,7 +41,10 @@ def _numbers_by_name(context: click.Context, option: click.Parameter, settings: 
     return {name: click.FLOAT(value, option, context) for name, _, value in pairs}
 
 
-set_option = click.option(
+_weights_option = click.option(
+    "--weights", metavar="FILE", type=click.Path(path_type=Path), help="The weights for a Keras model's JSON."
+)
+_set_option = click.option(
     "--set",
     "constants",
     metavar="NAME=N",
@@ -49,6 +52,8 @@ set_option = click.option(
     callback=_numbers_by_name,
     help="Fix a scalar input of the file, such as sr=16000.",
 )
+FILE_OPTIONS = (_select_option, _set_option, _weights_option)
+file_options = grouped("Options", *FILE_OPTIONS)
 layout_option = click.option(
     "--batch-first/--time-major", default=None, help="Whether x is (batch, time, ...) or (time, batch, ...)."
 )

@@ -47,8 +47,7 @@ def main() -> None:
 
 @main.command(cls=Command)
 @flags.model_argument
-@flags.select_option
-@flags.set_option
+@flags.file_options
 @flags.precision_option
 @click.option("--all", "everything", is_flag=True, help="List every part of a large file that needs --select.")
 def inspect(everything: bool, **given: Any) -> None:
@@ -86,8 +85,7 @@ def _contents(model_path: Path, error: SelectNeeded, everything: bool) -> Iterat
 @main.command(cls=Command)
 @flags.model_argument
 @click.argument("output", metavar="OUT.npz", type=click.Path(path_type=Path))
-@flags.select_option
-@flags.set_option
+@flags.file_options
 @flags.layout_option
 @flags.precision_option
 @flags.table_options
@@ -122,8 +120,7 @@ def _in_precision(spec: Spec, precision: Request | None) -> Spec:
 @flags.model_argument
 @click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder for NAME.h and NAME.c.")
 @click.option("--name", metavar="NAME", required=True, help="A C identifier, which begins every public name.")
-@flags.select_option
-@flags.set_option
+@flags.file_options
 @click.option(
     "--max-steps",
     type=flags.COUNT,

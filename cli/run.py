@@ -39,7 +39,7 @@ FILE_SUFFIXES = {suffix for suffixes in OUTPUTS.values() for suffix in suffixes}
 @flags.scaler_options
 @flags.sound_options
 @flags.grouped("Arrays", flags.layout_option, flags.lengths_option, flags.state_option)
-@flags.grouped("The model", flags.select_option, flags.set_option)
+@flags.grouped("The model", *flags.FILE_OPTIONS)
 @flags.grouped(
     "Many inputs",
     click.option("--jobs", type=flags.COUNT, metavar="N", help="Threads for many inputs; by default, the cores."),

@@ -32,12 +32,13 @@ class ModelFile(NamedTuple):
     backend: str = "auto"
     precision: Request | None = None
     dtype: str | None = None
+    weights: Path | None = None
 
     def load(self) -> LSTM:
         return load(**self._asdict())
 
     def read_spec(self) -> Spec:
-        return read_spec(self.path, self.select, self.constants, self.dtype, self.batch_first)
+        return read_spec(self.path, self.select, self.constants, self.dtype, self.batch_first, self.weights)
 
 
 class Scalers(NamedTuple):

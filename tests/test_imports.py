@@ -39,6 +39,7 @@ MAY_USE = {
     "formats": {"ir", "io", "formats.state_dict"},
     "runtime": CORE | PUBLIC_FORMATS,
     "pytorch": {"runtime", "formats.graph", *CORE, *PUBLIC_FORMATS},
+    "onnxruntime": {"runtime", "formats.graph", *TRACER, *CORE, *PUBLIC_FORMATS},
     "batch": {"runtime", "formats.bundle", *CORE},
     "cli": {"runtime", "batch", "formats.bundle", "formats.common", *CORE},
 }

@@ -1,10 +1,10 @@
 """JSON, held to the limits before it is parsed."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from lstmext import limits
+from lstmext.io.sources import Source, size_in_bytes
 
 
 def parse(text: bytes | str, error: type[ValueError], **options: Any) -> Any:
@@ -17,7 +17,7 @@ def parse(text: bytes | str, error: type[ValueError], **options: Any) -> Any:
     return json.loads(text, **options)
 
 
-def read(path: Path, error: type[ValueError]) -> Any:
-    limits.check("the size of a JSON file in bytes", path.stat().st_size, limits.MOST_JSON_BYTES, error)
+def read(path: Source, error: type[ValueError]) -> Any:
+    limits.check("the size of a JSON file in bytes", size_in_bytes(path), limits.MOST_JSON_BYTES, error)
     with path.open("rb") as file:
         return parse(file.read(limits.MOST_JSON_BYTES + 1), error)  # a pipe or a device states no size

@@ -19,8 +19,12 @@ from lstmext.ir.stages import Input, Select
 from lstmext.options import Options
 
 
-def prepare(spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None = None) -> Spec:
+def prepare(
+    spec: Spec, dtype: DTypeLike | None = None, batch_first: bool | None = None, needs_a_layer: bool = True
+) -> Spec:
     """Apply the user's overrides and return a checked spec that owns its weights, in the compute type."""
+    if needs_a_layer and not spec.layers:
+        raise ModelError("the model has no LSTM layer, nor a GRU or plain RNN")
     check_choice("the element type", spec.dtype, ("float32", "float64"))
     check_choice("batch_first", spec.batch_first, (True, False, None))
     if not isinstance(spec.columns, tuple) or not all(isinstance(name, str) for name in spec.columns):
@@ -66,8 +70,6 @@ def _compute_type(dtype: DTypeLike) -> Any:
 
 
 def _check_network(spec: Spec) -> None:
-    if not spec.layers:
-        raise ModelError("the model has no LSTM layer, nor a GRU or plain RNN")
     limits.check("the number of stages", len(spec.nodes) - len(spec.inputs), limits.MOST_STAGES)
     for name, count in (("inputs", len(spec.inputs)), ("outputs", len(spec.outputs))):
         limits.check(f"the number of {name}", count, limits.MOST_PORTS)

@@ -34,7 +34,7 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
         return replace(state_dict.read(module.state_dict(), None), batch_first=module.batch_first)
     require("from_torch", "onnx", "onnx")
     from lstmext.formats.graph import importer
-    from lstmext.formats.onnx.file import graph_of
+    from lstmext.formats.onnx.file import graph_of, model_in
 
     ports = {
         "input_names": _names("x", len(tensors_in(arguments))),
@@ -56,7 +56,7 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
             except Exception as cause:
                 raise NotExported(_export_problem(module, cause)) from cause
         try:
-            return importer.read(graph_of(path), None, {})
+            return importer.read(graph_of(model_in(path), path), None, {})
         except ModelError as error:
             raise ModelError(getattr(error, "reason", error)) from error
 

@@ -20,6 +20,7 @@ from lstmext.backends.cpu import Workspace
 from lstmext.backends.layouts import ArrayShape
 from lstmext.errors import InputError, located
 from lstmext.io.files import FilePath
+from lstmext.io.sources import Given, Source, source_of_model
 from lstmext.ir.checks import prepare
 from lstmext.ir.program import Port
 from lstmext.ir.spec import Spec
@@ -297,7 +298,7 @@ def core_of(model: object) -> Core:
 
 
 def load(
-    path: FilePath,
+    path: Given,
     *,
     select: str | None = None,
     batch_first: bool | None = None,
@@ -305,33 +306,37 @@ def load(
     precision: Request | None = None,
     dtype: DTypeLike | None = None,
     constants: formats.Constants | None = None,
+    weights: Given | None = None,
 ) -> LSTM:
-    """Load a model from any supported file.
+    """Load a model from any supported file, which may be given by its path, as bytes, or open.
 
     `select` names the parts of the file to chain, separated by commas. `batch_first=None` takes the layout that
     the file records; without one, each call on a batch must give it. `dtype` overrides the arithmetic, which is
     float64 for float64 weights and float32 for all others. `constants` fixes scalar inputs of an ONNX or TFLite file,
     by name. `precision` permits matrix products in "int16" or "int8"; by default a bundle keeps its own, which "full"
-    overrides.
+    overrides. `weights` is the file that goes with the JSON of a Keras model.
     """
+    source = source_of_model(path)
+    own_file = os.path.abspath(source) if isinstance(source, Path) else None
 
-    def loaded(constants: formats.Constants | None) -> LSTM:
-        spec = read_spec(path, select, constants, dtype, batch_first)
-        return model_of(spec, backend, precision, os.path.abspath(path))
+    def loaded(source: Source, constants: formats.Constants | None) -> LSTM:
+        return model_of(read_spec(source, select, constants, dtype, batch_first, weights), backend, precision, own_file)
 
-    core = (model := loaded(constants))._core
-    if core.spec.options.frame and not constants and core.path and core.path.lower().endswith(".onnx"):
-        path, core.at_8_khz = core.path, cache(lambda: loaded({"sr": 8000})._core)  # only Silero's file sets a frame
+    core = (model := loaded(source, constants))._core
+    if core.spec.options.frame and not constants and formats.format_of(source) is formats.ONNX:
+        lasting = Path(own_file) if own_file else source  # Only Silero's file sets a frame.
+        core.at_8_khz = cache(lambda: loaded(lasting, {"sr": 8000})._core)
     return model
 
 
 def validate(
-    path_or_mapping: FilePath | Mapping[str, Any],
+    path_or_mapping: Given | Mapping[str, Any],
     *,
     select: str | None = None,
     backend: str = "auto",
     precision: Request | None = None,
     constants: formats.Constants | None = None,
+    weights: Given | None = None,
 ) -> None:
     """Raise what loading would raise, without packing anything."""
     if isinstance(path_or_mapping, Mapping):
@@ -339,17 +344,19 @@ def validate(
 
         spec = prepare(state_dict.read(path_or_mapping, select))
     else:
-        spec = read_spec(path_or_mapping, select, constants)
+        spec = read_spec(source_of_model(path_or_mapping), select, constants, weights=weights)
     choose_precision(spec, backend, precision)
     choose_backend(backend)
 
 
 def read_spec(
-    path: FilePath,
+    source: Source,
     select: str | None,
     constants: formats.Constants | None,
     dtype: DTypeLike | None = None,
     batch_first: bool | None = None,
+    weights: Given | None = None,
 ) -> Spec:
-    with located(path):
-        return prepare(formats.read(path, select, constants), dtype, batch_first)
+    with located(source):
+        spec = formats.read(source, select, constants, None if weights is None else source_of_model(weights))
+        return prepare(spec, dtype, batch_first)

@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from lstmext import limits
-from lstmext.errors import InputError, ModelError, listed
+from lstmext.errors import ModelError, listed
 from lstmext.formats import Constants
 from lstmext.formats.common import selection
 from lstmext.formats.graph import silero
@@ -33,7 +31,7 @@ def read(
     """`words` are the stages that select may name besides the graph's own."""
     limits.check("the number of nodes", len(graph.nodes), limits.MOST_NODES)
     rate = silero.rate_of(graph, constants) if select is None else None
-    _fix(graph, {"sr": rate, **constants} if rate and "sr" in graph.scalars else constants)
+    graph = graph.specialised({}, {"sr": rate, **constants} if rate and "sr" in graph.scalars else constants)
     skip_wrapping(graph)
     try:
         spec = _read(graph, select, words)
@@ -55,27 +53,13 @@ def read(
     return silero.with_frames(spec, rate) if rate else spec
 
 
-def _fix(graph: Graph, constants: Constants) -> None:
-    for name, value in constants.items():
-        if name not in graph.scalars:
-            known = f"its scalar inputs are {listed(graph.scalars)}" if graph.scalars else "it has none"
-            raise InputError(f"{name!r} is no scalar input of the file, so it can't be set; {known}")
-        with np.errstate(all="ignore"):
-            array = np.full(np.array(graph.inputs[name] or (), int), np.array(value).astype(graph.scalars[name]))
-        if array.dtype.kind != "f" and array.item() != value:
-            raise InputError(f"the input {name!r} is of the type {array.dtype}, so it can't be {value!r}")
-        graph.constants[name] = array
-        del graph.inputs[name], graph.scalars[name]
-
-
 def _read(graph: Graph, select: str | None, words: Mapping[str, Stage]) -> Spec:
-    first = next((node for node in graph.nodes if node.kind in ("recurrent", "loop")), None)
     has_operator = any(node.kind == "recurrent" for node in graph.nodes)
     as_one_step = None if has_operator or select is not None else _as_one_step(graph)
     if isinstance(as_one_step, Spec):
         return as_one_step
-    trace = best_trace(graph, first)
-    if not first and not trace.layers.stored:
+    trace = best_trace(graph)
+    if not graph.first_cell and not trace.layers.stored:
         raise ModelError(_without_a_cell(graph, trace, as_one_step) + _NO_CONV_LSTM * _has_convolved_gates(graph.nodes))
     read_part = partial(read_selected, graph, trace, words)
     if select is not None:

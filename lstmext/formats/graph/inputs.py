@@ -74,6 +74,20 @@ class Roles:
         return [one for one in found if math.prod(one.features) <= limits.MOST_FEATURES] or found
 
 
+def steering_scalars(graph: Graph, floats: bool = False) -> list[str]:
+    """Return the scalar inputs that can't be data, since they choose a branch or are whole numbers such as a size."""
+    if not graph.scalars:
+        return []
+    roles, sources, needed = Roles(graph, graph.first_cell), _sources(graph), graph.needed()
+    conditions = {name for node in needed for guard, _ in node.guards for name in sources.get(guard, ())}
+    used = {name for node in needed for name in node.inputs} - {roles.main, *roles.lengths, *roles.tokens}
+    return [
+        name
+        for name, dtype in graph.scalars.items()
+        if name in conditions or (name in used and (floats or dtype.kind != "f"))
+    ]
+
+
 def beside(main: InputAxes, choices: list[InputAxes]) -> list[InputAxes]:
     """Keep those of a further input's choices that suit the main input's axes, and put the most alike first."""
 

@@ -56,7 +56,7 @@ class Trace:
         dialect: Dialect = Dialect(),  # noqa: B008
     ) -> None:
         """The main input comes first in `layout`. `lengths` maps each input of lengths to its x."""
-        self.layout, self.fit, self._is_one_step = layout, Fit.UNKNOWN, is_one_step
+        self.layout, self.lengths, self.fit, self._is_one_step = layout, lengths, Fit.UNKNOWN, is_one_step
         rows = next((axes.rows for axes in layout.values()), 1)
         self.network = Network(rows, dialect._replace(numbers_ends=graph.numbers_ends))
         self.layers = recurrent.Layers(self.network)
@@ -187,7 +187,7 @@ class Trace:
     def _add_unrolled(self, operator: RecurrentOp) -> tuple[Tensor, Tensor, Tensor]:
         (state,) = operator.states
         places = {place for part in state if isinstance(part, Tensor) for place in places_in(part.values)}
-        if places and places <= {*self.inputs.values()}:
+        if places and places <= {*self.inputs.values()} and not self.network.dialect.is_literal:
             self.states |= places
             operator = replace(operator, states=[(Opaque("a state", given=True),) * 2])
         return self._recur(operator)
@@ -253,11 +253,12 @@ def _value(values: Mapping[str, Operand], name: str) -> Operand:
     return values.get(name) or Opaque(f"nothing makes the tensor {name!r}")
 
 
-def best_trace(graph: Graph, first: GraphNode | None) -> Trace:
+def best_trace(graph: Graph, first: GraphNode | None = None, usual: Dialect = Dialect()) -> Trace:  # noqa: B008
     """Trace for any length if that can be done, and else for just the length that the file fixes."""
-    trace = _best_layout(graph, first, Dialect())
-    dialects = [Dialect(holds_length=True)] * any(node.kind == "shape" for node in graph.nodes)
-    dialects += [Dialect(holds_length=True, flattens_pairs=True)] * trace.network.pairs_steps
+    first = first or graph.first_cell
+    trace = _best_layout(graph, first, usual)
+    dialects = [usual._replace(holds_length=True)] * any(node.kind == "shape" for node in graph.nodes)
+    dialects += [usual._replace(holds_length=True, flattens_pairs=True)] * trace.network.pairs_steps
     for dialect in () if trace.is_complete else dialects:
         if (held := _best_layout(graph, first, dialect)).is_complete and held.fit >= trace.fit:
             return held

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lstmext.arrays import Array
-from lstmext.errors import ModelError
+from lstmext.errors import InputError, ModelError, listed
 from lstmext.formats.trace.ops.deferred import OpResult
 from lstmext.records import cached_property, record
 
@@ -69,6 +69,27 @@ class Graph:
         for node in self.nodes:
             own.setdefault(node.name, []).append(node)
         return {name: [node] for node in self.nodes for name in node.outputs} | own
+
+    @property
+    def first_cell(self) -> GraphNode | None:
+        """Return the first recurrent operator or loop."""
+        return next((node for node in self.nodes if node.kind in ("recurrent", "loop")), None)
+
+    def specialised(self, shapes: Mapping[str, Sequence[int | None]], values: Mapping[str, float]) -> Graph:
+        """Return a copy in which some inputs have these shapes, and some scalar ones are constants."""
+        inputs = self.inputs | {name: list(shape) for name, shape in shapes.items() if shape}
+        graph = replace(self, inputs=inputs, constants=dict(self.constants), scalars=dict(self.scalars))
+        for name, value in values.items():
+            if name not in self.scalars:
+                known = f"its scalar inputs are {listed(self.scalars)}" if self.scalars else "it has none"
+                raise InputError(f"{name!r} is no scalar input of the file, so it can't be set; {known}")
+            with np.errstate(all="ignore"):
+                array = np.full(np.array(self.inputs[name] or (), int), np.array(value).astype(self.scalars[name]))
+            if array.dtype.kind != "f" and array.item() != value:
+                raise InputError(f"the input {name!r} is of the type {array.dtype}, so it can't be {value!r}")
+            graph.constants[name] = array
+            del graph.inputs[name], graph.scalars[name]
+        return graph
 
     def sort(self) -> None:
         """Optimisers may list a node after those that read it."""

@@ -1,7 +1,6 @@
 """Models in JSON, as audio plug-ins load them, told apart by their keys."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from lstmext.errors import ModelError, listed
@@ -9,6 +8,7 @@ from lstmext.formats.common.entries import entry
 from lstmext.formats.json import nam, pytorch, rtneural
 from lstmext.formats.json.parts import sample_rate
 from lstmext.io import json_text
+from lstmext.io.sources import Source
 from lstmext.ir.spec import Spec
 from lstmext.options import Options
 
@@ -17,13 +17,12 @@ _AIDAX_KEYS = {"in_skip", "in_gain", "out_gain"}
 
 # Files that lie beside a model, by a key that they have.
 _WITHOUT_WEIGHTS = {
-    "class_name": "a Keras model's architecture; load it and its weights in Keras, and save them as one .keras file",
     "modelTopology": "the index of a TensorFlow.js model; convert it to .h5 with tensorflowjs_converter",
     "weight_map": "the index of a model's shards; name one of the shards",
 }
 
 
-def read(path: Path, select: str | None) -> Spec:
+def read(path: Source, select: str | None) -> Spec:
     try:
         document = json_text.read(path, ModelError)
     except ModelError:

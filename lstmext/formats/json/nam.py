@@ -15,8 +15,8 @@ from lstmext.ir.stages import Cell, Dense, Recurrent
 
 
 def read(document: Mapping[str, Any], select: str | None) -> Spec:
-    if document["architecture"] != "LSTM":
-        raise ModelError(f"its architecture is {document['architecture']}, but only NAM's LSTM can be run")
+    if document["architecture"] not in ("LSTM", "CatLSTM"):  # The second has knobs after the sample in each step.
+        raise ModelError(f"its architecture is {document['architecture']}, but only NAM's LSTM and CatLSTM can be run")
     config = entry(document, "config")
     inputs, hidden, layers = (entry(config, name) for name in ("input_size", "hidden_size", "num_layers"))
     check_count("input_size", inputs)

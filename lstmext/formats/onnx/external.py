@@ -8,13 +8,15 @@ from lstmext.formats.onnx.protos import GraphProto, TensorProto, is_external
 from lstmext.io.files import check_start
 
 
-def load_external_data(graph: GraphProto, folder: Path) -> None:
+def load_external_data(graph: GraphProto, folder: Path | None) -> None:
     in_nodes = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
     for tensor in filter(is_external, (*graph.initializer, *in_nodes)):
         from onnx.external_data_helper import ExternalDataInfo
 
         location = ExternalDataInfo(tensor).location
         with located(f"its external data {location!r}"):
+            if folder is None:
+                raise ModelError("bytes have no folder in which to find it; pass the model's path instead")
             _load(tensor, folder, Path(location))
 
 

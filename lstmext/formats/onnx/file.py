@@ -27,6 +27,7 @@ from lstmext.formats.onnx.qdq import join_pairs, quantise
 from lstmext.formats.onnx.quantised_ops import QUANTISED
 from lstmext.formats.trace.ops.deferred import OpResult
 from lstmext.formats.trace.tensors import Operand
+from lstmext.io.sources import Source
 
 _OPERATORS = ARRAY_OPS | CONSTANT_OPS | MATH_OPS | SEQUENCES | CONTRIB_OPS | QUANTISED
 _OPERATORS |= {"QuantizeLinear": quantise, "Attention": attention}
@@ -47,17 +48,21 @@ _KINDS: dict[str, NodeKind] = {
 }
 
 
-def graph_of(path: Path) -> Graph:
-    model = ModelProto.FromString(path.read_bytes())
+def model_in(source: Source) -> ModelProto:
+    model: ModelProto = ModelProto.FromString(source.read_bytes())
     if not model.graph.output:
         raise ModelError("the file is damaged, or is no .onnx model: it holds no graph with an output")
     _check_limits(model.graph)
+    return model
+
+
+def graph_of(model: ModelProto, source: Source) -> Graph:
     if model.functions:
         from onnx import inliner
 
         model = inliner.inline_local_functions(model)
     for proto in _nested(model.graph):
-        load_external_data(proto, path.absolute().parent)
+        load_external_data(proto, source.absolute().parent if isinstance(source, Path) else None)
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
     graph = _graph(model.graph, opset)
     given = {value.name: value.type.tensor_type for value in model.graph.input if value.name in graph.inputs}
@@ -73,13 +78,19 @@ def graph_of(path: Path) -> Graph:
     return graph
 
 
-def check_valid(path: Path) -> None:
+def check_valid(source: Source) -> None:
     from onnx import checker
 
     try:
-        checker.check_model(str(path))
+        checker.check_model(str(source) if isinstance(source, Path) else source.read_bytes())
     except checker.ValidationError as error:
         raise ModelError(f"the file is damaged: it is not valid ONNX ({str(error).splitlines()[0]})") from None
+
+
+def rounds_data(model: ModelProto) -> bool:
+    """Return whether the file quantises its data too, and not only its weights."""
+    nodes = (node for proto in _nested(model.graph) for node in proto.node)
+    return any(_is_quantised(node) and node.op_type != "DequantizeLinear" for node in nodes)
 
 
 def _is_quantised(node: NodeProto) -> bool:

@@ -1,26 +1,26 @@
 """NumPy's .npz, holding a bundle or named weights."""
 
 import zipfile
-from pathlib import Path
 from typing import IO, Any
 
 from lstmext.errors import ModelError, listed
 from lstmext.formats import FORMATS, bundle, state_dict
 from lstmext.formats.common.named_tensors import Unread
-from lstmext.formats.state_dict import parts, torch_archive
+from lstmext.formats.state_dict import parts
 from lstmext.io import npy
 from lstmext.io.files import check_archive
+from lstmext.io.sources import Source, size_in_bytes
 from lstmext.ir.spec import Spec
 
 
-def read(path: Path, select: str | None) -> Spec:
+def read(path: Source, select: str | None) -> Spec:
     with path.open("rb") as file:
         if npy.is_archive(file):
             return state_dict.read(_read_members(file), select)
         if path.suffix.lower() not in (".npz", ".npy"):
-            suffixes = listed((suffix for entry in FORMATS for suffix in entry.suffixes), 20)
-            raise ModelError(f"this kind of file is not supported; a model's name ends in {suffixes}")
-        shape = npy.read_header(file, path.stat().st_size, ModelError).shape
+            suffixes = listed(entry.suffixes[0] for entry in FORMATS)
+            raise ModelError(f"this kind of file is not supported; its contents are those of none of {suffixes}")
+        shape = npy.read_header(file, size_in_bytes(path), ModelError).shape
     raise ModelError(f"the file is one array of shape {shape}, but a model is an .npz of named weights")
 
 
@@ -32,8 +32,6 @@ def _read_members(file: IO[bytes]) -> dict[str, Any]:
             raise
         check_archive(file, ModelError)
         with zipfile.ZipFile(file) as archive:
-            if torch_archive.is_checkpoint(archive):
-                raise ModelError("the file is from PyTorch, so its name must end in .pt, not .npz") from None
             members = {info.filename.removesuffix(".npy"): _read_member(archive, info) for info in archive.infolist()}
         if bundle.ENTRY not in members and any(map(parts.is_lstm, parts.group(members).values())):
             return members

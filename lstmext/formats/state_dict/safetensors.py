@@ -1,36 +1,38 @@
 """A .safetensors file of named weights."""
 
-import re
-from pathlib import Path
+import json
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # It teaches NumPy bfloat16.
-from safetensors import safe_open
+import ml_dtypes
+import numpy as np
+from safetensors import deserialize
 
 from lstmext.formats import state_dict
 from lstmext.formats.common.named_tensors import Unread
 from lstmext.formats.state_dict import shards
+from lstmext.io.sources import Source
 from lstmext.ir.spec import Spec
 
-_READABLE = re.compile(r"BOOL|BF16|F(16|32|64)|[IU](8|16|32|64)")
+_TYPES: dict[str, Any] = {"BOOL": bool, "BF16": ml_dtypes.bfloat16}
+_TYPES |= {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)}
 
 
-def read(path: Path, select: str | None) -> Spec:
+def read(path: Source, select: str | None) -> Spec:
     metadata: dict[str, str] = {}
 
-    def read_one(shard: Path) -> dict[str, Any]:
-        with safe_open(shard, "numpy") as file:
-            metadata.update(file.metadata() or {})
-            return {name: _tensor(file, name) for name in file.offset_keys()}
+    def read_one(shard: Source) -> dict[str, Any]:
+        found = dict(deserialize(data := shard.read_bytes()))  # type: ignore[no-untyped-call]
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])  # The library has checked it by now.
+        metadata.update(header.get("__metadata__") or {})
+        return {name: _tensor(**found[name]) for name in sorted(found, key=lambda name: header[name]["data_offsets"])}
 
     tensors = shards.read_all(path, read_one)
     tied = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors}  # save_model records these.
     return state_dict.read({**tied, **tensors}, select, keeps_order=False)  # The format sorts by type and name.
 
 
-def _tensor(file: Any, name: str) -> Any:
-    stored = file.get_slice(name)
-    if _READABLE.fullmatch(dtype := stored.get_dtype()):
-        return file.get_tensor(name)
-    dtype = re.sub("^f", "float", dtype.lower())
-    return Unread(f"it is {dtype}, and weights must be floats of 16 bits or more", dtype, tuple(stored.get_shape()))
+def _tensor(dtype: str, shape: list[int], data: bytes) -> Any:
+    if dtype in _TYPES:
+        return np.frombuffer(data, _TYPES[dtype]).reshape(shape)
+    dtype = dtype.lower().replace("f", "float", 1)
+    return Unread(f"it is {dtype}, and weights must be floats of 16 bits or more", dtype, tuple(shape))

@@ -10,12 +10,13 @@ from lstmext import limits
 from lstmext.errors import ModelError, listed, located
 from lstmext.io import json_text
 from lstmext.io.files import check_start
+from lstmext.io.sources import Source
 
 _NUMBERED = re.compile(r"(.*\D|)(\d{5,6})(-of-(\d{5,6})\..*)")
 
 
-def read_all(path: Path, read_one: Callable[[Path], Mapping[str, Any]]) -> Mapping[str, Any]:
-    shards = [path.with_name(name) for name in _indexed(path) or _numbered(path)]
+def read_all(path: Source, read_one: Callable[[Source], Mapping[str, Any]]) -> Mapping[str, Any]:
+    shards = [path.with_name(name) for name in _indexed(path) or _numbered(path)] if isinstance(path, Path) else []
     if len(shards) <= 1:
         return read_one(path)
     if missing := [shard.name for shard in shards if not shard.is_file()]:

@@ -52,13 +52,14 @@ class Dialect(NamedTuple):
     numbers_ends: bool = False  # It also writes the end of a fixed axis as a number, where the model had no bound.
     holds_length: bool = False  # The trace takes the length that the file fixes for a plain number.
     flattens_pairs: bool = False  # Where steps are paired, those of one axis become features.
+    is_literal: bool = False  # The file keeps its own number of rows, and its states are ordinary inputs and outputs.
 
 
 class Network:
     def __init__(self, rows: int | None = 1, dialect: Dialect = Dialect()) -> None:  # noqa: B008
         self.builder, self.dialect = Builder(), dialect
         formula = symbolic.of_axis(symbolic.ROWS, rows, rows) if rows else symbolic.of_axis(symbolic.ROWS)
-        self.batch = Span(Axis.BATCH, rows or OPEN_BATCH, formula, not rows)
+        self.batch = Span(Axis.BATCH, rows or OPEN_BATCH, None if rows and dialect.is_literal else formula, not rows)
         self.needs_own_length = dialect.holds_length  # The stages are right only at the file's own length.
         self.lengths: dict[int, str] = {}  # These nodes stand for the file's named inputs of lengths.
         self.unflattened = 0  # Features had to be taken for steps this often.
@@ -187,7 +188,7 @@ class Network:
         formula = size.origin if isinstance(size, Size) else None
         if isinstance(formula, Formula) and formula in self._along:
             return self.span(self._along[formula])
-        return self.batch if formula == self.batch.formula else None
+        return self.batch if formula and formula == self.batch.formula else None
 
     def imply(self, span: Span, size: int) -> None:
         """Note that an open axis must have this size, and so what size that of the input has."""

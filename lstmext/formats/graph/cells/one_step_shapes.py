@@ -35,6 +35,13 @@ def traces(graph: Graph) -> Iterator[Trace]:
             yield Trace(graph, layout, is_one_step=True)
 
 
+def whole_layouts(graph: Graph) -> Iterator[InputLayout]:
+    """Yield the layouts in which every input is a vector, and has just the shape that the file declares."""
+    for layout in islice(_layouts(graph), _MOST_TRIES):
+        if all(all(axes.features) and list(axes.shape) == graph.inputs[name] for name, axes in layout.items()):
+            yield {**layout, **{name: _axes([], None, False) for name in graph.scalars if name not in layout}}
+
+
 def _layouts(graph: Graph) -> Iterator[InputLayout]:
     tokens = Roles(graph, None).tokens
     shapes = {name: shape for name, shape in graph.inputs.items() if shape}

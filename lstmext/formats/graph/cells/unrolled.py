@@ -28,6 +28,11 @@ def rolled_up(network: Network, places: Iterable[int], add_layer: AddLayer) -> d
     return replacements
 
 
+def has_chains(network: Network, places: Iterable[int]) -> bool:
+    """Return whether some cell starts from the state that another leaves."""
+    return any(len(chain) > 1 for chain in _chains(cells_among(network, places)))
+
+
 def _chains(cells: Iterable[CellEquations]) -> list[list[CellEquations]]:
     """Group the cells in chains, in which each starts from the state that the one before leaves."""
     chains: list[list[CellEquations]] = []

@@ -1,25 +1,32 @@
-"""Keras's three kinds of file, read into one form."""
+"""Keras's kinds of file, read into one form."""
 
 from __future__ import annotations
 
 import io
 import re
 import zipfile
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from lstmext import limits
-from lstmext.errors import ModelError, listed
-from lstmext.formats import is_zip
+from lstmext.errors import ModelError, listed, located
+from lstmext.formats import checked_start
 from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files import hdf5, legacy_configs, legacy_weights, shards, weight_owners
+from lstmext.formats.keras.files.architecture import Architecture
 from lstmext.formats.keras.files.config import Layer, layer_of, release
 from lstmext.formats.keras.files.weights import LayerWeights
 from lstmext.io import json_text
+from lstmext.io.files import check_archive
+from lstmext.io.sources import Source
 
 _INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
+_SAVED_MODEL = """it is a TensorFlow SavedModel, which only TensorFlow can read. With pip install tf_keras tf2onnx, run:
+    model = tf_keras.models.load_model({!r})
+    lstmext.from_keras(model).save("model.npz")  # This file runs without Keras."""
 _MASKING = re.compile(r"(?:^|/)masking(?:_\d+)?$")
 
 
@@ -40,18 +47,49 @@ class Saved:
     model: Layer | None = None  # It is None if the file has weights alone, or a subclassed model.
 
 
-def read(path: Path) -> Saved:
-    if is_zip(path):
-        return _read_archive(path)
-    contents = shards.read_whole(path)
+def read_hdf5(contents: hdf5.Hdf5Contents) -> Saved:
     top = contents.attributes[""]
-    root = "model_weights" if "model_weights" in contents.attributes else ""
-    if not contents.attributes[root].keys() & {"layer_names", "layer_names0"}:
+    if (root := _legacy_root(contents)) is None:
         return _by_group(_text(top.get("keras_version", "")), contents)
-    return _read_legacy(contents, root)
+    saved, on_theano = _read_legacy(contents, root)
+    if "model_config" in top:
+        model = layer_of(legacy_configs.parsed(_text(top["model_config"]), saved.version, on_theano))
+        if model.is_model:
+            _hand_out(model, saved)
+    return saved
 
 
-def _read_legacy(contents: hdf5.Hdf5Contents, root: str) -> Saved:
+def paired(described: Architecture, contents: hdf5.Hdf5Contents, by_order: bool = False) -> Saved | None:
+    """Return the model with these weights, or None if some of them have no layer.
+
+    With `by_order`, the layers may have other names in the two files, as they have after a model is built again.
+    """
+    if (root := _legacy_root(contents)) is None:
+        if not (model := described.model()).is_model:
+            return None
+        saved = _numbered(model, _text(contents.attributes[""].get("keras_version", described.version)), contents)
+        stored = [model.weights]
+    else:
+        saved, on_theano = _read_legacy(contents, root)
+        saved.version = saved.version if described.version == "3" and saved.version[0] == "3" else described.version
+        if not (model := described._replace(on_theano=described.on_theano or on_theano).model()).is_model:
+            return None
+        names = [name for name, layer in model.parts.items() if layer.kind != "InputLayer"]
+        given = [one for name, one in saved.weights.items() if one or "input" not in name]
+        if by_order and not saved.weights.keys() <= model.parts.keys() and len(names) == len(given):
+            saved.weights = dict(zip(names, given, strict=True))
+        _hand_out(model, saved)
+        stored = list(saved.weights.values())
+    return saved if weight_owners.owns_all(model, stored) else None
+
+
+def _legacy_root(contents: hdf5.Hdf5Contents) -> str | None:
+    root = "model_weights" if "model_weights" in contents.attributes else ""
+    return root if contents.attributes[root].keys() & {"layer_names", "layer_names0"} else None
+
+
+def _read_legacy(contents: hdf5.Hdf5Contents, root: str) -> tuple[Saved, bool]:
+    """Also return whether Keras ran on Theano."""
     top, stored = contents.attributes[""], {}
     for name in _names(contents.attributes[root], "layer_names"):
         group = f"{root}/{name}".lstrip("/")
@@ -66,11 +104,7 @@ def _read_legacy(contents: hdf5.Hdf5Contents, root: str) -> Saved:
     if release(saved.version) < (2,):
         saved.weights = {name: legacy_weights.upgraded(weights) for name, weights in stored.items()}
         on_theano = not any(":" in path for path in paths)  # It records no back end, but TensorFlow's names end in :0.
-    if "model_config" in top:
-        model = layer_of(legacy_configs.parsed(_text(top["model_config"]), saved.version, on_theano))
-        if model.is_model:
-            _hand_out(model, saved)
-    return saved
+    return saved, on_theano
 
 
 def _hand_out(model: Layer, saved: Saved) -> None:
@@ -84,26 +118,53 @@ def _hand_out(model: Layer, saved: Saved) -> None:
     saved.model = model
 
 
-def _read_archive(path: Path) -> Saved:
-    with zipfile.ZipFile(path) as archive:
+def read_archive(source: Source) -> Saved:
+    with source.open("rb") as file:
+        check_archive(file, ModelError)
+        archive = zipfile.ZipFile(file)
 
-        def read_member(name: str, most_bytes: int) -> hdf5.Hdf5Contents:
+        def read_weights(name: str, most_bytes: int) -> hdf5.Hdf5Contents:
             return hdf5.read(io.BytesIO(archive.read(name)), most_bytes)  # The zip's checksum has vouched for it.
 
-        config, metadata = (
-            json_text.parse(archive.read(name), ModelError) for name in ("config.json", "metadata.json")
+        return _read_members(archive.namelist(), archive.read, read_weights)
+
+
+def read_folder(path: Path) -> Saved:
+    """Read what Keras 3 saves with zipped=False. `path` may also be a SavedModel's own file."""
+    folder = path if path.is_dir() else path.parent
+    names = sorted(one.name for one in folder.iterdir() if one.is_file())
+    if "saved_model.pb" in names:
+        raise ModelError(_SAVED_MODEL.format(str(folder)))
+    if not {"config.json", "metadata.json"} <= {*names}:
+        raise ModelError(
+            f"it is a folder, but not a Keras model's; name the model's file. It holds {listed(names, 6) or 'none'}"
         )
-        members = archive.namelist()
-        if "model.weights.h5" in members:
-            contents = read_member("model.weights.h5", limits.MOST_BYTES)
-        elif "model.weights.json" in members:
-            mapped = shards.mapped(archive.read("model.weights.json"))
-            contents = shards.joined(mapped, members.__contains__, read_member)
-        else:
-            raise ModelError(f"the archive has no model.weights.h5, and no map of shards; it holds {listed(members)}")
+
+    def checked(name: str) -> Path:
+        with located(name):
+            checked_start(folder / name)
+        return folder / name
+
+    return _read_members(
+        names, lambda name: checked(name).read_bytes(), lambda name, most: hdf5.read_apart(checked(name), most)
+    )
+
+
+def _read_members(
+    names: Collection[str], read: Callable[[str], bytes], read_weights: Callable[[str, int], hdf5.Hdf5Contents]
+) -> Saved:
+    config, metadata = (json_text.parse(read(name), ModelError) for name in ("config.json", "metadata.json"))
+    if "model.weights.h5" in names:
+        contents = read_weights("model.weights.h5", limits.MOST_BYTES)
+    elif "model.weights.json" in names:
+        contents = shards.joined(shards.mapped(read("model.weights.json")), names.__contains__, read_weights)
+    else:
+        raise ModelError(f"it has no model.weights.h5, and no map of shards; it holds {listed(names)}")
     version, model = entry(metadata, "keras_version", str), layer_of(config)
-    if not model.is_model:
-        return _by_group(version, contents)
+    return _numbered(model, version, contents) if model.is_model else _by_group(version, contents)
+
+
+def _numbered(model: Layer, version: str, contents: hdf5.Hdf5Contents) -> Saved:
     arrays = {
         path: contents.arrays[path] for path in _weight_paths(contents) if path.startswith(weight_owners.CONTAINERS)
     }

@@ -3,8 +3,10 @@
 import io
 import pickle
 import sys
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from lstmext.io.sources import Source
 
 _START = "import runpy, sys; sys.path[:] = sys.argv[3:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 
@@ -50,13 +52,12 @@ def read(file: IO[bytes], most_bytes: int) -> Hdf5Contents:
         return Hdf5Contents({name: values(name, dataset) for name, dataset in datasets.items()}, attributes)
 
 
-def read_apart(path: Path, most_bytes: int) -> Hdf5Contents:
+def read_apart(source: "Source", most_bytes: int) -> Hdf5Contents:
     """Read in a child process. HDF5 has no checksums here, and its library can crash or spin on a damaged file."""
     import subprocess  # It is slow to import, and a .keras file does without it.
 
     command = [sys.executable, "-I", "-c", _START, __file__, str(most_bytes), *filter(None, sys.path)]
-    with path.open("rb") as file:
-        child = subprocess.run(command, stdin=file, capture_output=True, check=False)
+    child = subprocess.run(command, input=source.read_bytes(), capture_output=True, check=False)
     if child.returncode:
         raise OSError((child.stderr.decode(errors="replace").splitlines() or ["HDF5 crashed or hung on it"])[-1])
     return Hdf5Contents(*pickle.loads(child.stdout))  # Our child wrote this pickle, and the file did not.

@@ -12,6 +12,7 @@ from lstmext.formats.common.entries import entry
 from lstmext.formats.keras.files import hdf5
 from lstmext.io import json_text
 from lstmext.io.files import check_start
+from lstmext.io.sources import Source
 
 Shards = dict[str, list[str]]  # This maps each file to the groups that it holds some of.
 
@@ -43,9 +44,9 @@ def joined(
     return whole
 
 
-def read_whole(path: Path) -> hdf5.Hdf5Contents:
+def read_whole(path: Source) -> hdf5.Hdf5Contents:
     """Read an HDF5 file, with the other shards if it is one."""
-    if not (match := re.fullmatch(r"(.*)_(\d{5})\.weights\.h5", path.name)):
+    if not isinstance(path, Path) or not (match := re.fullmatch(r"(.*)_(\d{5})\.weights\.h5", path.name)):
         return hdf5.read_apart(path, limits.MOST_BYTES)
 
     def read(name: str, most_bytes: int) -> hdf5.Hdf5Contents:

@@ -51,6 +51,13 @@ def share(model: Layer) -> None:
                 layer.weights = held[0]
 
 
+def owns_all(model: Layer, stored: list[LayerWeights]) -> bool:
+    """Return whether there are arrays, and each has gone to one of the model's layers."""
+    arrays = {id(array) for weights in stored for array in weights.arrays.values()}
+    owned = set[int]().union(*map(_ids, model.parts.values()))
+    return bool(arrays) and arrays <= owned
+
+
 def _ids(layer: Layer) -> set[int]:
     return set(map(id, layer.weights.arrays.values()))
 

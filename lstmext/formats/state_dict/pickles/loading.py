@@ -6,7 +6,6 @@ import tarfile
 import warnings
 import zipfile
 import zlib
-from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -18,6 +17,7 @@ from lstmext.formats.state_dict.pickles import stand_ins
 from lstmext.formats.state_dict.pickles.rewriting import rewrite
 from lstmext.formats.state_dict.torch_archive import WAY_OUT
 from lstmext.io.files import check_archive
+from lstmext.io.sources import Source
 from lstmext.locks import ForkSafeLock
 
 OLDEST_SAFE = "2.10"  # pyproject.toml asks for the same.
@@ -26,7 +26,7 @@ _LEGACY_PICKLES = 5  # They hold a magic number, a version, the system's sizes, 
 _loading = ForkSafeLock()  # PyTorch has one list of allowed names for the whole process.
 
 
-def load(path: Path) -> Any:
+def load(path: Source) -> Any:
     if TorchVersion(torch.__version__) < OLDEST_SAFE:
         raise ModelError(
             f"PyTorch {torch.__version__} is installed, but before {OLDEST_SAFE} a crafted file can make its "
@@ -50,8 +50,6 @@ def load(path: Path) -> Any:
 
 
 def _other_kind(file: IO[bytes], start: bytes) -> str:
-    if start.startswith(b"\x80"):
-        return f"the file is a plain pickle, not one from torch.save; {WAY_OUT}"
     if tarfile.is_tarfile(file):
         return (
             "the file is a tar archive; unpack it, or if it is from PyTorch 0.1, whose format can't be read safely, "
@@ -74,7 +72,7 @@ def _rewrite_zip(file: IO[bytes]) -> io.BytesIO:
     check_archive(file, ModelError)
     rewritten = io.BytesIO()
     with zipfile.ZipFile(file) as source, zipfile.ZipFile(rewritten, "w") as target:
-        if not torch_archive.is_checkpoint(source):
+        if not torch_archive.is_checkpoint(source.namelist()):
             raise ModelError(f"the file is a zip archive, but not PyTorch's: it holds {listed(source.namelist(), 6)}")
         for member in source.infolist():
             name = member.filename.partition("/")[2]

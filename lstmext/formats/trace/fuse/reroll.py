@@ -18,6 +18,8 @@ def alike(a: object, b: object) -> bool:
     """Return whether two stages or cells have the same settings and weights."""
     if is_dataclass(a) and type(a) is type(b):
         return all(alike(getattr(a, field.name), getattr(b, field.name)) for field in fields(a))
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(alike, a, b))
     return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b or a == b)
 
 

@@ -30,7 +30,7 @@ from lstmext.formats.trace.tensors import (
 )
 from lstmext.ir.fields import weight
 from lstmext.ir.spec import Node, Output, Spec
-from lstmext.ir.stages import Cell, Final, LengthMask, Recurrent
+from lstmext.ir.stages import Cell, Final, Join, LengthMask, Recurrent, Total
 
 AddLayer = Callable[[RecurrentOp], tuple[Tensor, Tensor, Tensor]]  # It gives y, h and c.
 
@@ -114,8 +114,12 @@ class Layers:
         y = replace(output_of(network, place, network.span(place), network.batch), reversed=x.reversed)
         if operator.layout != "time-major":
             y = y.squeeze([0]) if operator.layout == "step" else y.transpose([1, 0, 2])
-        finals = [output_of(network, network.add(part, place), network.batch) for part in (Final("h"), Final("c"))]
-        return y, finals[0], finals[1]
+        finals = [network.add(Final(part), place) for part in ("h", "c")]
+        has_state = starts or any(part.any() for cell in cells for part in self.stored[cell])
+        if lengths and has_state and network.dialect.is_literal:  # ONNX Runtime gives zeros for a row with no steps.
+            has_steps = network.add(Total("max"), masks[0])
+            finals = [network.add(Join("multiply"), final, has_steps) for final in finals]
+        return y, output_of(network, finals[0], network.batch), output_of(network, finals[1], network.batch)
 
     def _lengths(self, lengths: Operand | None, x: Tensor) -> str | None:
         """Return the name of the input that gives the lengths, or None if they change nothing."""
