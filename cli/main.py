@@ -80,6 +80,8 @@ def _contents(model_path: Path, error: SelectNeeded, everything: bool) -> Iterat
     yield from error.notes or [
         "To chain more parts, list them in order with commas; last, final and activations may be among them."
     ]
+    if error.way_out:
+        yield f"\n{error.way_out}"
 
 
 @main.command(cls=Command)

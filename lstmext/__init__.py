@@ -1,7 +1,7 @@
 """Run a trained LSTM without the framework that made it.
 
-The names in `__all__` are the whole public interface; submodules may change between releases. Each is imported when it
-is first used, so that the commands can set up their process before NumPy loads.
+The names in `__all__`, and `lstmext.onnxruntime`, are the whole public interface. Each is imported when it is first
+used, so that the commands can set up their process before NumPy loads.
 """
 
 from importlib import import_module
@@ -19,6 +19,7 @@ __all__ = [
     "Stream",
     "Workspace",
     "accelerate",
+    "from_keras",
     "from_torch",
     "generate_c",
     "load",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from lstmext.backends.cpu import Workspace
     from lstmext.batch.data_files import run_table
     from lstmext.batch.job import run_files
+    from lstmext.keras.api import from_keras
     from lstmext.pytorch.api import accelerate, from_torch
     from lstmext.runtime.generating import generate_c
     from lstmext.runtime.model import LSTM, load, validate
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "accelerate": "pytorch.api",
+        "from_keras": "keras.api",
         "from_torch": "pytorch.api",
         "generate_c": "runtime.generating",
         "run_files": "batch.job",
@@ -51,6 +54,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "onnxruntime":  # It is not in __all__, so that a star import can't hide the real one.
+            return import_module("lstmext.onnxruntime")
         if name not in __all__:
             raise AttributeError(f"module 'lstmext' has no attribute {name!r}")
         if not PathFinder.find_spec("engine", [f"{__path__[0]}/backends/cpu"]):

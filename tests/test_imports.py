@@ -40,6 +40,7 @@ MAY_USE = {
     "runtime": CORE | PUBLIC_FORMATS,
     "pytorch": {"runtime", "formats.graph", *CORE, *PUBLIC_FORMATS},
     "onnxruntime": {"runtime", "formats.graph", *TRACER, *CORE, *PUBLIC_FORMATS},
+    "keras": {"runtime", *CORE},
     "batch": {"runtime", "formats.bundle", *CORE},
     "cli": {"runtime", "batch", "formats.bundle", "formats.common", *CORE},
 }

@@ -331,3 +331,11 @@ def test_the_keras_page():
     y = net(TOKENS).detach().numpy()
     assert_allclose(run_code(whole, net=net, x=TOKENS)["y"], y, atol=1e-6)
     assert_allclose(run_code(weights_alone)["model"](TOKENS)[0], y, atol=1e-6)
+
+
+def test_in_place_of_onnx_runtime():
+    onnx.save(voice_detector(), "silero_vad.onnx")
+    frames = normal(3, 1, 576)
+    names = run_code(*blocks_of("docs/onnxruntime.md"), frames=frames, path="silero_vad.onnx")
+    assert_allclose(names["speech"], lstmext.load("silero_vad.onnx")(frames, batch_first=False)[0][-1], atol=1e-6)
+    assert type(names["session"]).__module__.startswith("lstmext")

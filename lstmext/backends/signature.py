@@ -69,10 +69,12 @@ class Signature:
 
     def each_input(self, value: Any, name: str = "x") -> Sequence[Any]:
         names = [one.port.name for one in self.program.inputs]
-        if len(names) == 1:
-            return (value,)
         if isinstance(value, Mapping) and sorted(map(str, value)) == sorted(names):
             return [value[key] for key in names]
+        if len(names) == 1 and isinstance(value, Mapping):
+            raise InputError(f"{name} names {listed(value) or 'nothing'}, but this model's one input is {names[0]}")
+        if len(names) == 1:
+            return (value,)
         if isinstance(value, tuple | list) and len(value) == len(names):
             return value
         found = f"has {len(value)}" if isinstance(value, tuple | list) else f"is one {type(value).__name__}"
@@ -162,7 +164,7 @@ class Signature:
     def convert_lengths(self, value: Any, layout: Layout, name: str = "lengths") -> tuple[Array | None, ...]:
         """Return each input's lengths as (B,) int64, or None. One array may serve all sequences of equal steps."""
         timed = self._timed
-        if len(timed) > 1 and _is_one_for_each(value, layout):
+        if isinstance(value, Mapping) or (len(timed) > 1 and _is_one_for_each(value, layout)):
             found = tuple(self._lengths_of_each(self.each_input(value, name), layout, name))
         else:
             counts = set(compress(layout.steps, timed))
@@ -226,7 +228,7 @@ class Signature:
 def _is_one_for_each(lengths: Any, layout: Layout) -> bool:
     """Return whether `lengths` has an entry for each input, rather than one for each row."""
     if not isinstance(lengths, tuple | list):
-        return isinstance(lengths, Mapping)
+        return False
     return any(part is None or np.ndim(part) for part in lengths) or (not layout.batch and len(lengths) > 1)
 
 

@@ -27,6 +27,10 @@ HDF5 = b"\x89HDF\r\n\x1a\n"
 KERAS_JSON = re.compile(
     rb'(?s)(\xef\xbb\xbf)?\s*"?\{(?=.*class_name)(\s|\\n)*\\?"(class_name|module|keras_|config|backend)'
 )
+PICKLE = rb"\x80[\x02-\x05]"
+# joblib may compress a pickle with any of these modules.
+COMPRESSIONS = {"zlib": rb"\x78[\x01\x5e\x9c\xda]", "gzip": rb"\x1f\x8b", "bz2": rb"BZh", "lzma": rb"\xfd7zXZ|\x5d\0\0"}
+POLICY = "policy.pth"  # A zip from Stable-Baselines3 has this member.
 _PARSERS = ("flatbuffers", "google", "json", "tarfile", "zipfile")  # The formats' own libraries read bytes with these.
 
 
@@ -99,17 +103,14 @@ def _identified(source: Source) -> tuple[Source, Format]:
     named = next((entry for entry in FORMATS if source.suffix.lower() in entry.suffixes), None)
     if found := _by_contents(source, start):
         return source, found
-    if start.startswith(b"PK") and named in (NPZ, KERAS):
-        return source, named
-    from lstmext.formats import containers
-
-    if start.startswith(b"PK") and containers.POLICY in _members(source):
+    is_zip = start.startswith(b"PK")
+    if is_zip and POLICY in _members(source):
         with blaming(TORCH):
-            return containers.policy_in(source), TORCH
-    if not named and (kind := source_of(source.suffix)) != "array" and not start.startswith(b"PK"):
+            return import_module(f"{__name__}.containers").policy_in(source), TORCH
+    if not named and (kind := source_of(source.suffix)) != "array" and not is_zip:
         raise ModelError(f"it is a {kind}, and no model. The model comes first, as in lstm-run MODEL INPUT")
-    if containers.is_pickle(start):
-        return containers.keras_archive_in(source), KERAS
+    if any(re.match(sign, start) for sign in (PICKLE, *COMPRESSIONS.values())):
+        return import_module(f"{__name__}.containers").keras_archive_in(source), KERAS
     guess = ONNX if start.startswith(b"\x08") else JSON if re.match(rb"(\xef\xbb\xbf)?\s*\{", start) else NPZ
     return source, named or guess
 

@@ -7,27 +7,17 @@ import re
 import zipfile
 from collections.abc import Callable
 from importlib import import_module
-from typing import IO
 
 from lstmext import limits
 from lstmext.errors import ModelError
+from lstmext.formats import COMPRESSIONS, PICKLE, POLICY
 from lstmext.formats.state_dict import torch_archive
 from lstmext.io.files import blaming_the_file, check_archive
 from lstmext.io.sources import InMemory, Source
 
-POLICY = "policy.pth"
-PICKLE = re.compile(rb"\x80[\x02-\x05]")
-_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh": "bz2", rb"\xfd7zXZ|\x5d\0\0": "lzma"}  # joblib writes these, or zlib.
-_ZLIB = rb"\x78[\x01\x5e\x9c\xda]"
 _NAMES_IN_A_MODEL = 3  # Keras 3 names getattr, the model's class and BytesIO.
 _MOST_OPCODES = 100_000
 _WAY_OUT = "lstmext never unpickles, so do that yourself, and then call model.save('model.keras')"
-
-
-def is_pickle(start: bytes) -> bool:
-    """Return whether it is a pickle that is not PyTorch's, or is compressed as joblib may compress one."""
-    is_compressed = any(re.match(sign, start) for sign in (*_COMPRESSIONS, _ZLIB))
-    return is_compressed or bool(PICKLE.match(start) and not torch_archive.is_legacy(start))
 
 
 def policy_in(source: Source) -> InMemory:
@@ -72,7 +62,7 @@ def keras_archive_in(source: Source) -> InMemory:
 def _decompressed(data: bytes) -> bytes:
     def bounded(read: Callable[[int], bytes]) -> bytes:
         with blaming_the_file(ModelError, "the file is compressed, but is damaged or cut short ({})"):
-            if not PICKLE.match(start := read(2)):
+            if not re.match(PICKLE, start := read(2)):
                 raise ModelError("the file is compressed, and holds no pickle; unpack it first")
             pieces, size = [start], 0
             while piece := read(1 << 24):
@@ -80,13 +70,10 @@ def _decompressed(data: bytes) -> bytes:
                 limits.check("the unpacked size in bytes", size := size + len(piece), limits.MOST_BYTES)
         return b"".join(pieces)
 
-    if re.match(_ZLIB, data):
-        return bounded(_zlib_reader(data))
-    for sign, module in _COMPRESSIONS.items():
-        if re.match(sign, data):
-            stream: IO[bytes] = import_module(module).open(io.BytesIO(data))
-            return bounded(stream.read)
-    return data
+    module = next((module for module, sign in COMPRESSIONS.items() if re.match(sign, data)), None)
+    if module is None:
+        return data
+    return bounded(_zlib_reader(data) if module == "zlib" else import_module(module).open(io.BytesIO(data)).read)
 
 
 def _zlib_reader(data: bytes) -> Callable[[int], bytes]:

@@ -7,6 +7,7 @@ from lstmext.ir.quantising import has_quantised_matrices, matrices_of
 from lstmext.ir.spec import Spec
 from lstmext.ir.stages import Stage
 
+_MOST_LINES = 30
 _WIDEST = 90  # a longer line does not push the others' counts out
 
 
@@ -40,6 +41,16 @@ def describe_spec(spec: Spec) -> str:
     for (text, count), used in zip(rows, [*types, ""], strict=True):
         lines.append(f"{text:{width}}  {count:>11,} parameters  {used}".rstrip() if count else text)
     return "\n".join(lines)
+
+
+def stage_lines(spec: Spec, program: Program) -> list[str]:
+    """Return a line for each stage, or for the first and last ones if there are many."""
+    lines, half = [text for text, _ in _stage_rows(spec, program)[:-1]], _MOST_LINES // 2
+    return (
+        lines
+        if len(lines) <= _MOST_LINES + 1
+        else [*lines[:half], f"... and {len(lines) - _MOST_LINES} more", *lines[-half:]]
+    )
 
 
 def _knobs(spec: Spec) -> str:

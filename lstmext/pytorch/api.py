@@ -47,14 +47,13 @@ def from_torch(
     precision: Request | None = None,
     dtype: DTypeLike | None = None,
 ) -> LSTM:
-    """Make a model of a whole `nn.Module`, as it runs after `eval()`. Weights are copied.
+    """Make a model of a whole `nn.Module`, as it runs after `eval()`. It may be compiled or exported.
 
     `example` is what its `forward` takes: a tensor, or a tuple of arguments. The model must give what the module
     gives on it, or ModelError is raised. The options are those of `load`.
     """
-    if hasattr(module, "range_constraints"):  # a program from torch.export has these, and so has its module()
-        raise InputError("an exported program keeps only the example's shapes; pass the module that it was made from")
-    _check_module(module)
+    is_program = type(module).__name__ == "ExportedProgram"
+    module = _check_module(module.module() if is_program else getattr(module, "_orig_mod", module))
     from lstmext.pytorch.converting import convert
 
     return model_of(prepare(convert(module, example), dtype, batch_first), backend, precision)

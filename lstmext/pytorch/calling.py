@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -25,6 +25,10 @@ def is_script(module: Any) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
 
 
+def is_exported(module: Any) -> bool:
+    return hasattr(module, "range_constraints")
+
+
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
     """Return the same nest of arguments, with the next of `tensors` in the place of each of its own."""
     if isinstance(value, dict):
@@ -34,11 +38,64 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
     return next(tensors) if tensors_in(value) else value
 
 
+class Flattened(torch.nn.Module):  # type: ignore[misc]
+    """A module for the tracer to call, which takes and gives plain tuples of tensors.
+
+    Its state is copied first, and inside the trace. The tracer keeps constants by reference, so a state that was
+    changed in place would be exported as it is after the call.
+    """
+
+    def __init__(
+        self, module: Any, arguments: tuple[Any, ...], hook: Callable[[Any], AbstractContextManager[Any]]
+    ) -> None:
+        """`hook` takes the tensors, and gives a context for the call."""
+        super().__init__()
+        self.inner, self._arguments, self._hook, self.training = module, arguments, hook, False
+        self._changed = set() if is_script(module) else _changed_in_place(module, arguments)
+
+    def train(self, mode: bool = True) -> Flattened:
+        """Leave the module's mode alone, since an exported one refuses to change it."""
+        return self
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        holders, copies = _holders(self.inner), dict[int, Any]()
+        entries = [dict(holder) for holder in holders]
+
+        def copied(value: Any) -> Any:
+            if type(value) in (list, tuple) and any(id(one) in self._changed for one in tensors_in(value)):
+                return type(value)(map(copied, value))
+            return copies.setdefault(id(value), value.clone()) if id(value) in self._changed else value
+
+        try:
+            for holder in holders:
+                holder.update({name: copied(value) for name, value in holder.items()})
+            with self._hook(tensors):
+                return tuple(tensors_in(self.inner(*with_tensors(self._arguments, iter(tensors)))))
+        finally:
+            for holder, before in zip(holders, entries, strict=True):
+                holder.clear()
+                holder.update(before)
+
+
+def _holders(module: Any) -> list[dict[str, Any]]:
+    return [one for part in module.modules() for one in (vars(part), part._buffers) if isinstance(one, dict)]
+
+
+def _changed_in_place(module: Any, arguments: tuple[Any, ...]) -> set[int]:
+    """Return the ids of the module's own tensors that a call writes to."""
+    kept = [one for one in tensors_in(_holders(module)) if not isinstance(one, torch.nn.Parameter)]
+    before = [one.clone() for one in kept]
+    with restoring(module):
+        module(*arguments)
+        return {id(one) for one, old in zip(kept, before, strict=True) if not torch.equal(one, old)}
+
+
 @contextmanager
 def restoring(module: Any) -> Iterator[None]:
     """Undo what a `forward` does to attributes and buffers, such as keeping its last state in one."""
-    holders = [one for part in module.modules() for one in (vars(part), part._buffers) if isinstance(one, dict)]
+    holders = _holders(module)
     entries = [dict(holder) for holder in holders]
+    lists = [(one, list(one)) for holder in holders for one in holder.values() if type(one) is list and tensors_in(one)]
     tensors = {id(one): one for one in tensors_in(holders) if not isinstance(one, torch.nn.Parameter)}.values()
     contents = [tensor.clone() for tensor in tensors]
     try:
@@ -47,6 +104,8 @@ def restoring(module: Any) -> Iterator[None]:
         for holder, before in zip(holders, entries, strict=True):
             holder.clear()
             holder.update(before)
+        for changed, items in lists:
+            changed[:] = items
         for tensor, before in zip(tensors, contents, strict=True):
             if not torch.equal(tensor, before):
                 tensor.copy_(before)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,16 +12,13 @@ import torch
 from lstmext.arrays import Array, real_array
 from lstmext.backends.signature import alone_or_all, each_output
 from lstmext.errors import InputError, ModelError
-from lstmext.ir.program import Inlet
 from lstmext.pytorch.calling import outputs_of, tensors_in, with_tensors
+from lstmext.runtime.agreement import CHANNELS_FIRST, ONE_STEP, TOLERANCE, readings, relative_error
 from lstmext.runtime.model import LSTM, core_of
 
-# This is a share of an output's largest value, or of 1. float32's rounding stays far below, and a wrong reading above.
-TOLERANCE = 1e-4
 OTHER_VALUES = (-1.0, 0.125)  # the example is scaled by these, since a trace keeps only the branch that it took
 BY_VALUES = "what it computes depends on the example's values, as through an if or item(), which an export can't keep"
 BY_ROWS = "what it gives for a row depends on the other rows or their number, but lstmext runs each row alone"
-_CHANNELS_FIRST, _ONE_STEP = 1, 2  # places among the readings
 
 
 class Example:
@@ -90,16 +87,16 @@ class Example:
     def _axes(self, model: LSTM) -> tuple[dict[int, int], dict[int, int]]:
         """Return the time axes and the batch axes of the tensors that have them, keyed by the tensors' places."""
         given, signature = tensors_in(self.arguments), core_of(model).signature
-        xs = list(_readings(model, [_array(given[at]) for at in self.places]))[self._reading]
+        xs = list(readings(model, [_array(given[at]) for at in self.places]))[self._reading]
         forms = signature.layout(tuple(x.shape for x in signature.convert_x(alone_or_all(xs))), model.batch_first).x
         times, batches = dict[int, int](), dict[int, int]()
         for at, inlet, form in zip(self.places, signature.program.inputs, forms, strict=True):
             is_read = inlet.port.kind == "sequence"
-            if is_read and self._reading == _ONE_STEP:
+            if is_read and self._reading == ONE_STEP:
                 batches |= {} if form.batch_axis is None else {at: 0}
                 continue
             if form.time_axis is not None:
-                is_moved = is_read and self._reading == _CHANNELS_FIRST and given[at].ndim > 2
+                is_moved = is_read and self._reading == CHANNELS_FIRST and given[at].ndim > 2
                 times[at] = (inlet.time_axis or 2) if is_moved else form.time_axis
             if form.batch_axis is not None:
                 batches[at] = form.batch_axis
@@ -122,13 +119,13 @@ def _least_error(
         y, _ = model(
             alone_or_all(xs), lengths=alone_or_all(lengths) if lengths else None, batch_first=model.batch_first
         )
-        return max(map(_error, each_output(y), wanted))
+        return max(map(relative_error, each_output(y), wanted))
 
-    readings = list(_readings(model, [_array(tried[at]) for at in places]))
+    forms = list(readings(model, [_array(tried[at]) for at in places]))
     if known is not None:
-        return error_of(readings[known]), known
+        return error_of(forms[known]), known
     least = np.inf
-    for number, xs in enumerate(readings):
+    for number, xs in enumerate(forms):
         with suppress(InputError):
             if (least := min(least, error_of(xs))) <= TOLERANCE:
                 return least, number
@@ -141,30 +138,3 @@ def _array(tensor: Any) -> Array:
 
 def _place(name: str) -> int:
     return int(name[1:] or 0)
-
-
-def _readings(model: LSTM, xs: Sequence[Array]) -> Iterator[list[Array]]:
-    """Yield the example in each layout that a module may have, starting with ours."""
-    timed = [port.kind == "sequence" for port in model.inputs]
-    yield list(xs)
-    yield [_features_last(x, inlet) for x, inlet in zip(xs, core_of(model).program.inputs, strict=True)]
-    yield [x[None] if has else x for x, has in zip(xs, timed, strict=True)]  # the module takes one step in each call
-    yield [x[..., None] if has else x for x, has in zip(xs, timed, strict=True)]
-
-
-def _features_last(x: Array, inlet: Inlet) -> Array:
-    if inlet.port.kind != "sequence" or x.ndim < 3:
-        return x
-    moved = np.moveaxis(x, inlet.time_axis or 2, 1)
-    return moved.reshape(*moved.shape[:2], -1)
-
-
-def _error(y: Array, wanted: Array) -> float:
-    """Return the least relative error over y's layouts, since ours has the features last and drops a final reshape."""
-    if y.size != wanted.size:
-        return np.inf
-    forms = [y, y.swapaxes(1, 2), y.swapaxes(0, 1)] if y.ndim == 3 else [y]
-    largest = max(1, np.abs(wanted).max(initial=0))
-    return float(
-        min(np.nan_to_num(np.abs(form.ravel() - wanted.ravel()).max(), nan=np.inf) for form in forms) / largest
-    )

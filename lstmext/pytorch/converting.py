@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ import torch
 from lstmext.errors import ModelError, located, warn
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
-from lstmext.pytorch.calling import is_script, keeps_state
-from lstmext.pytorch.checking import BY_ROWS, TOLERANCE, Example
+from lstmext.pytorch.calling import is_exported, is_script, keeps_state
+from lstmext.pytorch.checking import BY_ROWS, Example
 from lstmext.pytorch.exporting import spec_of
 from lstmext.pytorch.lengths import with_length_rule
+from lstmext.runtime.agreement import TOLERANCE
 from lstmext.runtime.model import model_of
 
 _WAY_OUT = "lstmext.accelerate(module) speeds up its recurrent layers alone"
@@ -26,7 +28,7 @@ def convert(module: Any, example: Any) -> Spec:
     if is_script(module):  # what a call does to TorchScript's attributes can't be undone, so a copy takes the calls
         module = copy.deepcopy(module)
     arguments = tuple(_as_tensor(one, module) for one in (example if isinstance(example, tuple) else (example,)))
-    with _evaluating(module), located(type(module).__name__):
+    with _evaluating(module), _uncompiled(module), located(type(module).__name__):
         has_state = keeps_state(module, arguments)
         if has_state and is_script(module):
             raise ModelError("TorchScript that keeps a state between calls can't be exported; pass the original module")
@@ -69,9 +71,34 @@ def _as_tensor(value: Any, module: Any) -> Any:
 def _evaluating(module: Any) -> Iterator[None]:
     modes = [(part, part.training) for part in module.modules()]
     try:
-        module.eval()
+        if is_exported(module):  # It has no eval(), and stays in the mode that it was exported in.
+            _check_was_evaluating(module)
+        else:
+            module.eval()
         with torch.no_grad():
             yield
     finally:
         for part, training in modes:
             part.training = training
+
+
+def _check_was_evaluating(module: Any) -> None:
+    if any("dropout" in str(node.target) and node.args[2:3] == (True,) and node.args[1] for node in module.graph.nodes):
+        raise ModelError(
+            "the program was exported for training, and drops values at random; call eval() before the export"
+        )
+
+
+@contextmanager
+def _uncompiled(module: Any) -> Iterator[None]:
+    """Put back whatever torch.compile has wrapped in the module, since a compiled function can't be traced."""
+    with ExitStack() as stack:
+        for part in list(module.modules()) if not is_script(module) else ():
+            children = {name: one._orig_mod for name, one in part._modules.items() if hasattr(one, "_orig_mod")}
+            stack.enter_context(mock.patch.dict(part._modules, children))
+            if part._compiled_call_impl:
+                stack.enter_context(mock.patch.object(part, "_compiled_call_impl", None))
+            if inner := getattr(part.forward, "_torchdynamo_orig_callable", None):
+                is_method = "forward" not in vars(part)
+                stack.enter_context(mock.patch.object(part, "forward", inner.__get__(part) if is_method else inner))
+        yield

@@ -6,7 +6,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,11 +13,10 @@ from unittest import mock
 import torch
 
 from lstmext.errors import ModelError
-from lstmext.formats import state_dict
-from lstmext.formats.onnx.recurrent_weights import NO_PROJECTION
 from lstmext.io.extras import require
 from lstmext.ir.spec import Spec
-from lstmext.pytorch.calling import outputs_of, restoring, tensors_in, traced_len
+from lstmext.pytorch.calling import Flattened, is_script, outputs_of, restoring, tensors_in, traced_len
+from lstmext.pytorch.rewriting import Rewriter
 
 
 class NotExported(ModelError):
@@ -30,8 +28,6 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
 
     `free_axes` has, for the tensors at some places, an axis whose size is left open.
     """
-    if isinstance(module, torch.nn.LSTM) and module.proj_size:  # ONNX has no projection
-        return replace(state_dict.read(module.state_dict(), None), batch_first=module.batch_first)
     require("from_torch", "onnx", "onnx")
     from lstmext.formats.graph import importer
     from lstmext.formats.onnx.file import graph_of, model_in
@@ -52,13 +48,19 @@ def spec_of(module: Any, arguments: tuple[Any, ...], free_axes: Mapping[int, int
             warnings.filterwarnings("ignore", module="torch|lstmext")  # they warn of limits that we lift
             try:
                 # The exporter that traces takes a tenth of the time, keeps packed sequences, and needs onnx alone.
-                torch.onnx.export(module, arguments, path, dynamo=False, **ports)
+                torch.onnx.export(*_traceable(module, arguments), path, dynamo=False, **ports)
             except Exception as cause:
-                raise NotExported(_export_problem(module, cause)) from cause
+                raise NotExported(_export_problem(cause)) from cause
         try:
             return importer.read(graph_of(model_in(path), path), None, {})
         except ModelError as error:
             raise ModelError(getattr(error, "reason", error)) from error
+
+
+def _traceable(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    if is_script(module):
+        return module, arguments
+    return Flattened(module, arguments, lambda _: Rewriter()), tuple(tensors_in(arguments))
 
 
 @contextmanager
@@ -67,11 +69,15 @@ def _explicit_packed_states(module: Any) -> Iterator[None]:
 
     def with_zeros(rnn: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         x, state, *_ = (*arguments, options.get("hx"), None)
-        if rnn.num_layers > 1 or state is not None or not isinstance(x, torch.nn.utils.rnn.PackedSequence):
+        is_packed = isinstance(x, torch.nn.utils.rnn.PackedSequence)
+        if (rnn.num_layers > 1 and not rnn.proj_size) or state is not None or not is_packed:
             return None
-        shape = (1 + rnn.bidirectional, int(x.batch_sizes[0]), rnn.hidden_size)
-        zeros = torch.zeros(shape, dtype=x.data.dtype, device=x.data.device)
-        return (x, (zeros, zeros) if rnn.mode == "LSTM" else zeros), {}
+        sizes = (rnn.num_layers * (1 + rnn.bidirectional), int(x.batch_sizes[0]))
+        h, c = (
+            torch.zeros((*sizes, width), dtype=x.data.dtype, device=x.data.device)
+            for width in (rnn.proj_size or rnn.hidden_size, rnn.hidden_size)
+        )
+        return (x, (h, c) if rnn.mode == "LSTM" else h), {}
 
     with ExitStack() as hooks:
         for part in module.modules():
@@ -80,9 +86,7 @@ def _explicit_packed_states(module: Any) -> Iterator[None]:
         yield
 
 
-def _export_problem(module: Any, cause: Exception) -> str:
-    if any(getattr(part, "proj_size", 0) for part in module.modules()):
-        return NO_PROJECTION
+def _export_problem(cause: Exception) -> str:
     reason = str(cause).partition("\n")[0].partition("[Caused by")[0].strip()  # the rest is a listing of the graph
     return f"PyTorch can't export it ({reason})"
 

@@ -6,17 +6,17 @@ and the reader follows that length or refuses. What neither export can show is w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from lstmext.errors import ModelError
 from lstmext.ir.checks import prepare
-from lstmext.ir.spec import Node, Spec
-from lstmext.ir.stages import Input
+from lstmext.ir.spec import Spec
 from lstmext.pytorch.calling import is_script
 from lstmext.pytorch.checking import BY_ROWS, BY_VALUES, Example
 from lstmext.pytorch.exporting import NotExported, spec_of
 from lstmext.pytorch.watching import INDEX, TRUTH, NotTraced, Place, Watch, is_harmless, watch
+from lstmext.runtime.agreement import with_steps
 from lstmext.runtime.model import model_of
 
 _TRIED: tuple[Callable[[int], int], ...] = (lambda n: max(1, n // 2), lambda n: n + 1, lambda n: 2 * n + 1)
@@ -95,12 +95,4 @@ def _without_loops(fixed: Spec, example: Example, pools_by_length: bool) -> list
         return [fixed]
     except ModelError:
         return []
-    return [_with_steps(free, {one.name: one.steps for one in fixed.inputs}), fixed]
-
-
-def _with_steps(spec: Spec, steps: Mapping[str, int | None]) -> Spec:
-    nodes = (
-        Node(replace(stage, steps=steps.get(stage.name)) if isinstance(stage, Input) else stage, reads)
-        for stage, reads in spec.nodes
-    )
-    return replace(spec, nodes=tuple(nodes))
+    return [with_steps(free, {one.name: one.steps for one in fixed.inputs}), fixed]

@@ -19,7 +19,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lstmext.errors import ModelError
-from lstmext.pytorch.calling import restoring, tensors_in, traced_len, with_tensors
+from lstmext.pytorch.calling import Flattened, restoring, tensors_in, traced_len
 
 _SIZES = ("size", "shape", "numel")
 TRUTH, INDEX = "__bool__", "__index__"
@@ -76,17 +76,14 @@ def watch(module: Any, arguments: tuple[Any, ...], data: Sequence[int], altered:
     """Trace one call, and note what it takes into Python. `data` gives the places of x among the arguments' tensors."""
     watcher = _Watcher(altered)
 
-    class Watched(torch.nn.Module):  # type: ignore[misc]
-        def forward(self, *tensors: Any) -> Any:
-            watcher.data = {id(tensors[at]): tensors[at] for at in data}
-            with watcher:
-                return tuple(tensors_in(self.inner(*with_tensors(arguments, iter(tensors)))))
+    def watching(tensors: Sequence[Any]) -> _Watcher:
+        watcher.data = {id(tensors[at]): tensors[at] for at in data}
+        return watcher
 
-    watched = Watched()
-    watched.inner = module
     with restoring(module), traced_len(module), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
+            watched = Flattened(module, arguments, watching)
             graph, outputs = torch.jit._get_trace_graph(watched, tuple(tensors_in(arguments)), strict=False)
         except Exception as cause:
             raise NotTraced(f"PyTorch can't trace it ({type(cause).__name__}: {cause})") from cause

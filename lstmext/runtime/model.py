@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -18,7 +18,7 @@ from lstmext.arrays import Array
 from lstmext.backends import choose_backend
 from lstmext.backends.cpu import Workspace
 from lstmext.backends.layouts import ArrayShape
-from lstmext.errors import InputError, located
+from lstmext.errors import InputError, located, printable
 from lstmext.io.files import FilePath
 from lstmext.io.sources import Given, Source, source_of_model
 from lstmext.ir.checks import prepare
@@ -35,8 +35,30 @@ from lstmext.state import State
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from typing_extensions import Unpack
+
 Inputs = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
-Lengths = ArrayLike | Sequence[ArrayLike | None] | None
+Lengths = ArrayLike | Sequence[ArrayLike | None] | Mapping[str, ArrayLike | None] | None
+
+
+class Frame(Protocol):
+    """A table of pandas, Polars or Arrow."""
+
+    @property
+    def columns(self) -> object: ...
+
+
+class PredictOptions(TypedDict, total=False):
+    window: int | None
+    hop: int | None
+    columns: str | Sequence[Any] | None
+    state: Sequence[ArrayLike] | None
+    lengths: Lengths
+    batch_first: bool | None
+    out: Array | Sequence[Array] | None
+    workspace: Workspace | None
+    threads: int | None
+
 
 copyreg.pickle(Workspace, lambda workspace: (_unpickle_workspace, ()))  # its own __reduce__ would name the back end
 
@@ -175,6 +197,15 @@ class LSTM:
         )
         return results[1]
 
+    @overload
+    def predict(self, x: Array, **options: Unpack[PredictOptions]) -> Array: ...
+
+    @overload
+    def predict(self, x: list[Array], **options: Unpack[PredictOptions]) -> list[Array]: ...
+
+    @overload
+    def predict(self, x: Inputs | Frame, **options: Unpack[PredictOptions]) -> Array: ...
+
     def predict(
         self,
         x: Any,
@@ -182,9 +213,14 @@ class LSTM:
         window: int | None = None,
         hop: int | None = None,
         columns: str | Sequence[Any] | None = None,
-        **options: Any,
+        state: Sequence[ArrayLike] | None = None,
+        lengths: Lengths = None,
+        batch_first: bool | None = None,
+        out: Array | Sequence[Array] | None = None,
+        workspace: Workspace | None = None,
+        threads: int | None = None,
     ) -> Any:
-        """Return y alone. The `options` are those of the call.
+        """Return y alone, which is a tuple if the model has several outputs. The last six options are the call's.
 
         x may also be a Series, a DataFrame, whose features `columns` names, or a list of sequences, which gives a
         list. For a model of one feature it may be 1-D, or (N, T). With `window`, each stretch of that many steps,
@@ -193,7 +229,19 @@ class LSTM:
         """
         from lstmext.runtime.predicting import predict
 
-        return predict(self._core, x, window, hop, columns, options)
+        return predict(
+            self._core,
+            x,
+            window,
+            hop,
+            columns,
+            state=state,
+            lengths=lengths,
+            batch_first=batch_first,
+            out=out,
+            workspace=workspace,
+            threads=threads,
+        )
 
     def forecast(
         self, history: Any, steps: int, *, window: int | None = None, columns: str | Sequence[Any] | None = None
@@ -264,8 +312,14 @@ class LSTM:
         return _unpickle, self._core.pickled()
 
     def __repr__(self) -> str:
+        from lstmext.ir.summary import stage_lines
+
         names = ("input_size", "output_size", "batch_first", "dtype", "backend", *["precision"] * bool(self.precision))
-        return f"<lstmext.LSTM {' '.join(f'{name}={getattr(self, name)}' for name in names)}>"
+        lines = [
+            " ".join(f"{name}={getattr(self, name)}" for name in names),
+            *stage_lines(self._core.spec, self._core.program),
+        ]
+        return "<lstmext.LSTM " + "\n  ".join(map(printable, lines)) + ">"
 
 
 def model_of(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -20,21 +20,20 @@ from lstmext.runtime.ragged import of_each
 from lstmext.runtime.series import Columns, arrays_of, check_is_one_sequence, is_frame
 from lstmext.runtime.windows import SlidingWindows
 
-OPTIONS = ("state", "lengths", "batch_first", "out", "workspace", "threads")
 MOST_CHANNELS = 8
 MOST_SHAPES = 256  # that a model remembers
 _UNCHECKED = frozenset({"out", "workspace", "threads"})  # These options play no part in the checks here.
 
 
-def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Columns, options: dict[str, Any]) -> Any:
+def predict(core: Core, x: Any, window: int | None, hop: int | None, columns: Columns, **given: Any) -> Any:
+    options = {name: value for name, value in given.items() if value is not None}
     is_plain = (
         type(x) is np.ndarray and window is None and hop is None and columns is None and _UNCHECKED.issuperset(options)
     )
     if is_plain and (x.shape, x.dtype) in core.checked_arrays:
         return core.run(x, wants_state=False, **options)[0]
-    if unknown := options.keys() - OPTIONS:
-        raise TypeError(f"predict() takes no {listed(sorted(unknown))}; its other options are {listed(OPTIONS)}")
-    options = {name: value for name, value in options.items() if value is not None}
+    if isinstance(x, Mapping) and len(core.program.inputs) == 1:
+        (x,) = core.signature.each_input(x)
     is_list = _is_list_of_sequences(core, x)
     window, hop = _window_and_hop(core, window, hop, all(map(is_frame, x if is_list else [x])))
 

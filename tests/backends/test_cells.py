@@ -91,20 +91,16 @@ def test_one_workspace_serves_models_in_turn_and_then_stops_growing():
     assert len(set(sizes[2:])) == 1
 
 
-@pytest.mark.parametrize("shared", ["Workspace", "Stream"])
-def test_use_from_two_threads_at_once_is_an_error_and_spoils_nothing(shared):
+def test_a_workspace_in_two_threads_at_once_is_an_error_and_spoils_nothing():
     model, x, refused = torch_model(hidden=64), normal(4000, 1, 5), threading.Event()
-    want, workspace, stream = model(x)[0], lstmext.Workspace(), model.stream()
+    want, workspace = model(x)[0], lstmext.Workspace()
 
     def keep_calling(mine):
         for _ in range(2000):
             try:
-                if shared == "Workspace":
-                    np.testing.assert_array_equal(model(x, workspace=workspace)[0], want)
-                else:
-                    stream.feed(x)
+                np.testing.assert_array_equal(model(x, workspace=workspace)[0], want)
             except lstmext.InputError as error:
-                assert f"this {shared} is in use" in str(error)
+                assert "this Workspace is in use" in str(error)
                 refused.set()
             if refused.is_set():
                 return
@@ -112,5 +108,3 @@ def test_use_from_two_threads_at_once_is_an_error_and_spoils_nothing(shared):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(keep_calling, range(2)))
     assert refused.is_set()
-    stream.reset()
-    np.testing.assert_array_equal(stream.feed(x), want)

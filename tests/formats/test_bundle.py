@@ -227,7 +227,7 @@ def narrow_peepholes(document, arrays):
         ("int16", starting_with("values", *[16383] * 64), "a row of length 131,064"),
         ("int16", with_inputs(MOST_INPUTS["int16"] + 1), "inputs of input_weights in int16 is 4,097"),
         ("int8", changing("values", lambda a: a.astype(np.uint8)), "holds uint8, but the model's precision is int8"),
-        ("int8", changing("values", lambda a: a.astype(np.int16)), "holds int16, but"),
+        ("int16", changing("values", lambda a: a.astype(np.int8)), "holds int8, but"),
         ("int8", changing("values", lambda a: a.astype(np.float32)), "holds float32, but"),
         ("int8", changing("values", np.ravel), "input_weights has shape"),
         ("int8", changing("scales", lambda a: a[1:]), "the scales of input_weights has shape"),

@@ -97,6 +97,6 @@ def test_a_converted_model_needs_no_extra(tmp_path):
 
 
 def test_an_unknown_kind_of_file(tmp_path):
-    (tmp_path / "model.xml").write_text("{}")
-    with pytest.raises(ModelError, match=r"not supported; a model's name ends in \.npz, \.onnx"):
+    (tmp_path / "model.xml").write_text("<net/>")
+    with pytest.raises(ModelError, match=r"not supported; its contents are those of none of \.npz, \.onnx"):
         lstmext.load(tmp_path / "model.xml")

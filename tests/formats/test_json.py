@@ -165,7 +165,7 @@ def test_refused(load, change, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"class_name": "Sequential", "config": []}', "no weights: it is a Keras model's architecture"),
+        ('{"class_name": "Sequential", "config": []}', "a Keras model's architecture, and no file of weights"),
         ('{"hidden": 4}', "nor a state dict: it has hidden"),
         ("[1, 2]", "no JSON object"),
         ('{"layers": [1,', "not JSON, or is cut short"),

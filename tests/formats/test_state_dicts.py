@@ -229,9 +229,9 @@ def test_numpy_opens_no_way_to_run_code_and_the_programs_allowances_stay(torch, 
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_checkpoint_that_is_called_npz_is_named(torch, tmp_path):
+def test_a_checkpoint_that_is_called_npz_is_known_by_its_contents(torch, tmp_path):
     torch.save(as_tensors(torch, NET), tmp_path / "m.npz")
-    with pytest.raises(ModelError, match="the file is from PyTorch"):
+    with pytest.raises(ModelError, match="named weights don't say how their parts connect"):
         lstmext.load(tmp_path / "m.npz")
 
 

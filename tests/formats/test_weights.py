@@ -81,7 +81,7 @@ def test_widening_adds_the_two_biases_exactly():
 
 def test_auto_backend(family):
     assert time_major(torch_weights()).backend == ("blas" if family == "generic" else "simd")
-    assert time_major(torch_weights(), dtype="float64").backend == "blas"
+    assert time_major(torch_weights(), dtype="float64").backend == ("blas" if family == "generic" else "simd")
 
 
 def test_unknown_family(monkeypatch):
@@ -146,7 +146,7 @@ def test_bad_tensor(change, message):
     [
         (lambda file: None, "the file is empty"),
         (lambda file: (np.savez(file, **torch_weights()), file.truncate(900)), "truncated or damaged"),
-        (lambda file: pickle.dump(torch_weights(), file), "pickled"),
+        (lambda file: pickle.dump(torch_weights(), file), "a plain pickle"),
         (lambda file: np.savez(file, torch_weights()), "pickled"),
         (lambda file: np.save(file, X), r"one array of shape \(4, 2, 5\)"),
         (lambda file: np.savez(file), "there are no tensors"),
@@ -164,7 +164,7 @@ def test_bad_file(tmp_path, write, message):
 def test_missing_file_and_folder(tmp_path):
     with pytest.raises(ModelError, match=r"absent\.npz: No such file"):
         lstmext.load(tmp_path / "absent.npz")
-    with pytest.raises(ModelError, match="Is a directory"):
+    with pytest.raises(ModelError, match="it is a folder, but not a Keras model's"):
         lstmext.load(tmp_path)
 
 

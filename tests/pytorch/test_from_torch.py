@@ -134,19 +134,69 @@ def with_a_state(keep):
     return net
 
 
-def test_a_state_kept_on_the_module_is_told_and_left_alone():
-    net = with_a_state(lambda net, h: setattr(net, "h", h))
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda net, h: setattr(net, "h", h),
+        lambda net, h: net.h.copy_(h),
+        lambda net, h: net.h.__setitem__(slice(None), h),
+        lambda net, h: net.h.__setitem__(..., h.detach()),
+        lambda net, h: net.h.__setitem__(0, h[1]),
+    ],
+)
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_state_kept_on_the_module_is_told_and_left_alone(keep, is_buffer):
+    net, start = with_a_state(keep), torch.from_numpy(normal(2, 2, 8))
+    del net.h
+    net.register_buffer("h", start.clone()) if is_buffer else setattr(net, "h", start.clone())
     with pytest.warns(UserWarning, match="keeps a state between calls"):
         model = lstmext.from_torch(net, X)
-    assert not net.h.any()
+    assert torch.equal(net.h, start)
     assert_close(model.predict(X), net(X))
 
 
-def test_a_state_that_is_overwritten_during_the_export_is_refused_and_left_alone():
-    net = with_a_state(lambda net, h: net.h.copy_(h))
-    with pytest.raises(ModelError, match="differs from it"):
-        lstmext.from_torch(net, X)
-    assert not net.h.any()
+def test_a_state_in_a_list_that_is_read_after_it_is_written():
+    def forward(net, x):
+        _, (net.state[0][:], net.state[1]) = net.lstm(x, tuple(net.state))
+        return net.fc(net.state[0][-1])
+
+    net = Net(forward).eval()
+    net.state = [torch.zeros(2, 2, 8), torch.zeros(2, 2, 8)]
+    with pytest.warns(UserWarning, match="keeps a state between calls"):
+        model = lstmext.from_torch(net, X)
+    assert not any(part.any() for part in net.state)
+    assert_close(model.predict(X), net(X))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True}, {"num_layers": 2, "bias": False}])
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_projection_inside_a_module(options, packs):
+    def forward(net, x, lengths=None):
+        y, (_, c) = net.lstm(rnn.pack_padded_sequence(x, lengths, True, False) if packs else x)
+        return (rnn.pad_packed_sequence(y, True)[0] if packs else y).tanh(), net.fc(c[-1])
+
+    net = Net(forward).eval()
+    net.lstm = nn.LSTM(5, 8, proj_size=3, batch_first=True, **options)
+    model = lstmext.from_torch(net, (X, torch.tensor([4, 6])) if packs else X)
+    lengths = torch.tensor([9, 2, 5]) if packs else None
+    for got, wanted in zip(model.predict(OTHER, lengths=lengths), net(OTHER, lengths), strict=True):
+        assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("what", ["whole", "a part", "in place", "forward"])
+def test_a_compiled_module(what):
+    net = Net(lambda net, x: net.fc(net.lstm(x)[0])).eval()
+    wanted = net(OTHER)
+    if what == "a part":
+        net.fc = torch.compile(net.fc, backend="eager")
+    elif what == "in place":
+        net.compile(backend="eager")
+    elif what == "forward":
+        net.forward = torch.compile(net.forward, backend="eager")
+    before = dict(vars(net)), net.fc
+    assert_close(lstmext.from_torch(torch.compile(net) if what == "whole" else net, X).predict(OTHER), wanted)
+    assert (vars(net), net.fc) == before
 
 
 def test_other_refusals():
@@ -156,12 +206,7 @@ def test_other_refusals():
         lstmext.from_torch(nn.LSTM(4, 3), X)
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_a_failed_export_names_its_cause_in_one_line():
-    net = Net(lambda net, x: net.lstm(x)[0])
-    net.lstm = nn.LSTM(5, 8, proj_size=3)
-    with pytest.raises(ModelError, match=r"^Net: ONNX has no projection.* from its state dict; .*accelerate"):
-        lstmext.from_torch(net, X)
     with pytest.raises(ModelError, match=r"^Net: PyTorch can't export it \(.*lgamma.{,200}accelerate[^\n]*$"):
         lstmext.from_torch(Net(lambda net, x: net.lstm(x)[0].lgamma()), X)
 
@@ -314,8 +359,16 @@ def test_a_scripted_module_that_keeps_a_state_is_refused_and_left_alone():
 @pytest.mark.parametrize("unwrap", [lambda program: program, lambda program: program.module()])
 def test_an_exported_program(unwrap):
     net = nn.LSTM(5, 8, batch_first=True).eval()
-    with pytest.raises(InputError, match="pass the module that it was made from"):
-        lstmext.from_torch(unwrap(torch.export.export(net, (X,))), X)
+    model = lstmext.from_torch(unwrap(torch.export.export(net, (X,))), X)
+    assert_close(model.predict(OTHER[:, :6]), net(OTHER[:, :6])[0])
+    with pytest.raises(InputError, match="6 steps"):  # The program may have made constants of its length.
+        model(OTHER)
+
+
+def test_a_program_that_was_exported_for_training():
+    net = nn.Sequential(nn.Dropout(0.5), nn.LSTM(5, 8))
+    with pytest.raises(ModelError, match=r"exported for training.*eval\(\)"):
+        lstmext.from_torch(torch.export.export(net, (X,)), X)
 
 
 def test_a_failed_export_prints_nothing(capfd):

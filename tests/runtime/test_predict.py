@@ -84,7 +84,7 @@ def test_refusals(x, options, words):
 
 
 def test_an_unknown_option_is_a_type_error():
-    with pytest.raises(TypeError, match="takes no stride"):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'stride'"):
         headed_model().predict(X, window=3, stride=2)
 
 
@@ -264,3 +264,19 @@ def test_a_file_of_one_step_may_be_stateful():
 def test_forecasts_that_are_refused(model, arguments, words):
     with pytest.raises(InputError, match=words):
         model.forecast(*arguments)
+
+
+def test_a_lone_input_may_be_given_by_name():
+    model, x, lengths = torch_model(), normal(4, 2, 5), [4, 1]
+    wanted, named = model(x, lengths=lengths)[0], {model.inputs[0].name: x}
+    np.testing.assert_array_equal(model(named, lengths={"x": lengths})[0], wanted)
+    np.testing.assert_array_equal(model.predict(named, lengths=lengths), wanted)
+    np.testing.assert_array_equal(model.stream(2).step({"x": x[0]}), wanted[0])
+    with pytest.raises(InputError, match="x names series, but this model's one input is x"):
+        model.predict({"series": x})
+
+
+def test_a_model_shows_its_stages():
+    first, *stages = repr(headed_model(inputs=3, outputs=2)).splitlines()
+    assert first.startswith("<lstmext.LSTM input_size=3 output_size=2")
+    assert [line.split()[0] for line in stages] == ["lstm", "last", "dense"]

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from lstmext import InputError
 from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import Convolution, Input, Mask, Total, Window
 
-from builders import each, lengths_of, model_of, normal, random_call, rows_of, steps_of, torch_layer
+from builders import each, lengths_of, model_of, normal, random_call, rows_of, steps_of, torch_layer, torch_model
 from networks import random_network
 
 
@@ -161,3 +162,26 @@ def test_a_branch_carries_everything_and_goes_its_own_way(backend, branch, rows)
 def test_streams_that_are_pickled_together_hold_the_weights_once():
     model = remembering()
     assert len(pickle.dumps([model.stream() for _ in range(5)])) < 1.5 * len(pickle.dumps(model.stream()))
+
+
+def test_threads_that_step_different_rows_take_turns(backend):
+    model, x = torch_model(backend, hidden=64), normal(6, 40, 30, 5)
+    stream = model.stream(6)
+
+    def serve(row):
+        stream.reset([row])
+        ys = [stream.feed(chunk[:, None], rows=[row])[:, 0] for chunk in x[row]]
+        return np.concatenate([*ys, stream.step(x[row, 0, :1], rows=[row])])
+
+    with ThreadPoolExecutor(6) as pool:
+        for row, y in enumerate(pool.map(serve, range(6))):
+            np.testing.assert_allclose(y, model(np.concatenate([*x[row], x[row, 0, :1]]))[0], atol=1e-5)
+
+
+def test_an_observer_that_uses_the_stream_gets_an_error_and_not_a_deadlock():
+    model = torch_model()
+    stream, handle = model.stream(), model.add_observer(lambda event: stream.reset())
+    with pytest.raises(InputError, match="in the middle of a call"):
+        stream.feed(normal(3, 5))
+    handle.remove()
+    assert stream.feed(normal(3, 5)).shape == (3, 7)

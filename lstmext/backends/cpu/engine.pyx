@@ -14,6 +14,7 @@ from libc.string cimport memcpy, memset
 
 from lstmext.backends.cpu.api cimport *
 
+import os
 import threading
 
 import numpy as np
@@ -41,6 +42,7 @@ cdef enum:
 
 cdef size_t default_threads = 1
 cdef unsigned long main_thread
+cdef unsigned long process  # its id, which a fork changes
 cdef size_t LARGEST_SPARE = 64 << 20  # bytes of scratch worth keeping between calls
 cdef double LONG_CALL_FLOPS = 1 << 26  # about a millisecond, beside which a copy of the state costs little
 cdef double FLOPS_PER_CELL = 2000  # what a row costs in even the smallest cell
@@ -73,8 +75,8 @@ def core_count():
 
 def set_threads(default, budget, polite=True):
     """Set the thread counts and note the main thread. This runs at import, and again in a forked child."""
-    global default_threads, main_thread
-    main_thread = threading.main_thread().ident
+    global default_threads, main_thread, process
+    main_thread, process = threading.main_thread().ident, os.getpid()
     default_threads = min(default, budget)
     lstmext_set_thread_budget(budget, polite)
 

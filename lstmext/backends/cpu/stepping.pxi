@@ -2,20 +2,55 @@
 
 @cython.final
 cdef class Guard:
-    """A `with` block that only one thread may be in. The GIL makes it atomic, even under Ctrl-C."""
+    """A lock that threads get in the order in which they ask, so that a busy one can't keep the others out.
+
+    The GIL makes it atomic, even under Ctrl-C, so a thread that need not wait makes no system call.
+    """
 
     cdef bint busy
+    cdef unsigned long owner, process
+    cdef list waiting  # a held lock for each thread that waits
 
-    cdef take(self):
+    def __cinit__(self):
+        self.waiting = []
+
+    cdef inline take(self):
         if self.busy:
-            raise InputError("this Stream is in use by another thread; give each thread its own")
-        self.busy = True
+            self.wait()
+        self.busy, self.owner, self.process = True, PyThread_get_thread_ident(), process
+
+    cdef wait(self):
+        if self.owner == <unsigned long> PyThread_get_thread_ident() and self.process == process:
+            raise InputError("this Stream is in the middle of a call, so an observer or a signal handler can't use it")
+        if self.process != process:
+            raise InputError("another thread was using this Stream when the process forked, so its state is not whole")
+        turn = threading.Lock()
+        turn.acquire()
+        self.waiting.append(turn)
+        if not self.busy:  # Making the lock may have run the collector, and so let the owner finish.
+            self.waiting.remove(turn)
+            return
+        try:
+            turn.acquire()
+        except BaseException:
+            if turn in self.waiting:
+                self.waiting.remove(turn)
+            else:
+                self.release()
+            raise
+
+    cdef inline release(self):
+        self.owner = 0
+        if self.waiting:
+            self.waiting.pop(0).release()
+        else:
+            self.busy = False
 
     def __enter__(self):
         self.take()
 
     def __exit__(self, *error):
-        self.busy = False
+        self.release()
 
 
 cdef class Stepper:
@@ -42,7 +77,7 @@ cdef class Stepper:
                 return (<Engine> self._engine).advance(self, x_t, False, rows, None, None, out)
             return self._step_as_a_run(x_t, rows, out)
         finally:
-            self._guard.busy = False
+            self._guard.release()
 
     def feed(self, chunk, *, rows=None, lengths=None, batch_first=None, out=None):
         """Advance over a chunk, shaped as for the model's call, and return its y.
@@ -55,7 +90,7 @@ cdef class Stepper:
                 return (<Engine> self._engine).advance(self, chunk, True, rows, lengths, batch_first, out)
             return self._feed_as_a_run(chunk, rows, lengths, batch_first, out)
         finally:
-            self._guard.busy = False
+            self._guard.release()
 
     def _put(self, rows, parts):
         """Write rows of a state that is on the host. No Python runs here, so Ctrl-C can't leave that half done."""

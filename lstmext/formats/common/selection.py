@@ -109,6 +109,7 @@ class SelectNeeded(ModelError):
     suggestion: str
     first_advice: str = ""  # This is a surer way than the suggestion, for a file that records no connections.
     notes: Sequence[str] = ()  # These say how to complete such a suggestion.
+    way_out: str = ""  # This says how to run the whole file after all.
 
     def __post_init__(self) -> None:
         select = f"select={self.suggestion!r} or --select {shlex.quote(self.suggestion)}"
@@ -117,7 +118,9 @@ class SelectNeeded(ModelError):
             way = f"{self.first_advice}. Or else name the parts in order; the file holds {held}. The likely chain is"
         else:
             way = f"The file holds {contents(self.parts)}. To run part of it, name the parts in order, as in"
-        self.args = ("\n  ".join([f"{self.reason}. {way} {select}", *self.notes]),)
+        self.args = (
+            "\n  ".join([f"{self.reason}. {way} {select}", *self.notes, *[self.way_out] * bool(self.way_out)]),
+        )
 
     def __reduce__(self) -> tuple[type[ModelError], tuple[object, ...]]:
         return ModelError, self.args

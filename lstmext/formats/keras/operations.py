@@ -167,6 +167,12 @@ def _matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool =
     return as_tensor(matmul.matmul(a, b))
 
 
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    if b.ndim not in (1, 2) or not a.ndim:
+        raise unsupported("dot with anything but a matrix or a vector")
+    return _matmul(a, b)
+
+
 # A key is the names of one operation, in lower case and without underscores.
 _BY_NAMES: dict[str, Callable[..., OpResult]] = {
     **{name.replace("_", ""): partial(applied, function) for name, function in activations.FUNCTIONS.items()},
@@ -192,6 +198,7 @@ _BY_NAMES: dict[str, Callable[..., OpResult]] = {
     "maximum": partial(combine, "maximum"),
     "minimum": partial(combine, "minimum"),
     "matmul batchmatmul batchmatmulv2": _matmul,
+    "dot": _dot,
     "einsum": lambda *x, equation: matmul.einsum(equation, x),
     "sum reducesum": _reducing(partial(reduction.reduce, "sum")),
     "mean reducemean": _reducing(partial(reduction.reduce, "mean")),

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from lstmext.errors import ModelError
 from lstmext.formats.common import selection
+from lstmext.formats.keras import own_code
 from lstmext.formats.keras.files.config import RECURRENT, Layer, Ref, refs_in, release
 from lstmext.formats.keras.layers.core import WITHOUT_EFFECT
 from lstmext.formats.keras.select import MOST_SUGGESTED, Selection
@@ -42,6 +43,7 @@ def refusal(model: Layer, walker: Walker, reason: str) -> ModelError:
     problems = {name: list(walker.problems(layer)) for name, layer in model.parts.items()}
     if unsupported := [problem for each in problems.values() for problem in each]:
         reason += f". In all, these are not supported: {selection.counted(unsupported)}"
+    way_out = own_code.advice_for(model, unsupported)
     usable = [name for name in problems if not problems[name]]
     alone = (f"{name}:mask=False" for name in usable if _is_recurrent(model.parts[name]))  # Lengths can stand in.
     candidates = itertools.chain(_candidates(model, usable, walker), alone)
@@ -49,7 +51,9 @@ def refusal(model: Layer, walker: Walker, reason: str) -> ModelError:
         lambda text: Selection(model, selection.split(text), walker).spec(), candidates
     )
     parts = {name: layer.kind for name, layer in model.parts.items() if layer.kind != "InputLayer"}
-    return selection.SelectNeeded(reason, parts, suggestion) if suggestion else ModelError(reason)
+    if suggestion:
+        return selection.SelectNeeded(reason, parts, suggestion, way_out=way_out)
+    return ModelError(f"{reason}. {way_out}" if way_out else reason)
 
 
 def _is_recurrent(layer: Layer) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lstmext.errors import ModelError, listed, located
 from lstmext.formats.common import selection
 from lstmext.formats.common.selection import ACTIVATION, POOLING, Word
+from lstmext.formats.keras import own_code
 from lstmext.formats.keras.defaults import cell_in, with_defaults, with_settings
 from lstmext.formats.keras.files.config import RECURRENT, Layer
 from lstmext.formats.keras.files.containers import Saved
@@ -20,7 +21,8 @@ from lstmext.ir.spec import Spec
 
 _WITHOUT_EFFECT = re.compile("input|dropout|noise")  # Keras's name for such a layer has one of these.
 _MASKING = "masking"
-_FULL_FILE = "If you can build the model, load these weights into it and save it as a .keras file, which records that"
+_FULL_FILE = "If you can build the model, load these weights into it, and use lstmext.from_keras or save a .keras file"
+_OWN_CLASS = "The model is a subclass, whose code lstmext.from_keras can follow"
 _NOTES = {
     POOLING: [
         f"Replace {POOLING} by what follows the last recurrent layer:",
@@ -136,6 +138,9 @@ def _refusal(saved: Saved, held: list[str]) -> ModelError:
     )
     if left_out:
         notes.append(f"It leaves out {listed(left_out, 8)}. Name each in its place, with POOLING and ACTIVATION.")
+    if saved.own_class:
+        way_out = own_code.advice([saved.own_class]).replace("from_keras(model)", "from_keras(model, example)")
+        return selection.SelectNeeded(reason, parts, ",".join(words), _OWN_CLASS, notes, way_out)
     return selection.SelectNeeded(reason, parts, ",".join(words), _FULL_FILE, notes)
 
 

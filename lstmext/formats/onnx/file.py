@@ -36,7 +36,7 @@ _IGNORED = {"momentum", "ratio", "round_mode", "saturate", "seed", "spatial", "s
 _QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 _KINDS: dict[str, NodeKind] = {
     **dict.fromkeys(ARRAY_OPS, "move"),
-    **dict.fromkeys((*recurrent_weights.GATES, _QUANTISED_LSTM), "recurrent"),
+    **dict.fromkeys((*recurrent_weights.GATES, recurrent_weights.PROJECTED_LSTM, _QUANTISED_LSTM), "recurrent"),
     **dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "ordering"),
     **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SplitToSequence"), "move"),
     **dict.fromkeys(("Concat", "SequenceConstruct", "SequenceInsert"), "join"),

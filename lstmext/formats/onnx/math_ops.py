@@ -17,7 +17,7 @@ from lstmext.formats.trace.ops.deferred import OpResult, RecurrentOp, StageOp, a
 from lstmext.formats.trace.ops.elementwise import LARGEST, activate, combine
 from lstmext.formats.trace.tensors import Operand, Tensor, broadcast_to, constant, fold, is_constant, is_data, known
 from lstmext.ir.fields import weight
-from lstmext.ir.stages import Activation, Dense, Operation, Scale, Softmax, Window
+from lstmext.ir.stages import Activation, Dense, Operation, Recurrent, Scale, Softmax, Window
 from lstmext.ir.stages.windows import Padding
 
 _SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
@@ -47,7 +47,25 @@ def _recurrent(
         raise ModelError("it has more than six operands")
     bias, peepholes = (None if value is None else value.stored(name) for name, value in (("B", b), ("P", p)))
     stage = recurrent_weights.read_layer(w.stored("W"), r.stored("R"), bias, peepholes, attributes, op)
-    batch_first, count = recurrent_weights.read_flag(attributes, "layout"), len(stage.cells)
+    return _layer(stage, x, h, c, lengths, recurrent_weights.read_flag(attributes, "layout"))
+
+
+def _projected(
+    x: Operand, h: Operand, c: Operand, _: None, lengths: Operand | None, /, *weights: Operand
+) -> RecurrentOp:
+    """Its lengths have the place that they have in ONNX's own operators."""
+    return _layer(recurrent_weights.read_projected([one.stored("its weights") for one in weights]), x, h, c, lengths)
+
+
+def _layer(
+    stage: Recurrent,
+    x: Operand,
+    h: Operand | None,
+    c: Operand | None,
+    lengths: Operand | None,
+    batch_first: bool = False,
+) -> RecurrentOp:
+    count = len(stage.cells)
 
     def of_cell(state: Operand | None, index: int) -> Operand | None:
         return array.index_axis(state, int(batch_first), index) if isinstance(state, Tensor) else state
@@ -216,6 +234,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 MATH_OPS: dict[str, Callable[..., OpResult]] = {
     **{op: partial(_recurrent, op) for op in recurrent_weights.GATES},
+    recurrent_weights.PROJECTED_LSTM: _projected,
     **{
         op: _activation(*entry)
         for op, entry in recurrent_weights.ACTIVATIONS.items()

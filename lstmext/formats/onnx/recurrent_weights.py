@@ -1,6 +1,6 @@
 """The weights and attributes of ONNX's LSTM, GRU and RNN operators. Needs no `onnx` package."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -23,7 +23,10 @@ _DEFAULT_ACTIVATIONS = {
     "GRU": {"gate_activation": "Sigmoid", "candidate_activation": "Tanh"},
     "RNN": {"candidate_activation": "Tanh"},
 }
-NO_PROJECTION = "ONNX has no projection, so load a PyTorch model that has proj_size from its state dict"
+NO_PROJECTION = (
+    "ONNX has no projection, so use from_torch, or load a PyTorch model that has proj_size from its state dict"
+)
+PROJECTED_LSTM = "lstmext.ProjectedLSTM"  # from_torch exports such a layer as this operator.
 _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 # Our function, and the defaults of the parameters that it takes. Implementations disagree where there is None.
@@ -99,6 +102,19 @@ def read_layer(w: Any, r: Any, b: Any, p: Any, attributes: Mapping[str, Any], op
     )
     pairs = zip(cells, halves, strict=True)
     return Recurrent(tuple(resetting_after(cell, *both) if kind == "gru" else cell for cell, both in pairs))
+
+
+def read_projected(weights: Sequence[Array]) -> Recurrent:
+    """Read PyTorch's weights for one layer. Each direction has two matrices, any two biases, and its projection."""
+    if len(weights) not in (3, 5, 6, 10):
+        raise ModelError(f"it has {len(weights)} weights, which are not those of one layer")
+    each, cells = 3 if len(weights) % 5 else 5, list[Cell]()
+    for first in range(0, len(weights), each):
+        w, r, *biases, projection = weights[first : first + each]
+        w = weight("W", w, ("4 * hidden_size", "inputs"))
+        bias = sum((weight("B", one, (len(w),)) for one in biases), np.zeros(len(w)))
+        cells.append(Cell(w, r, bias, backward=bool(first), projection=projection))
+    return Recurrent(tuple(cells))
 
 
 def _text(value: object) -> str:

@@ -6,7 +6,7 @@ import io
 import re
 import zipfile
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,9 @@ from lstmext.io.files import check_archive
 from lstmext.io.sources import Source
 
 _INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
-_SAVED_MODEL = """it is a TensorFlow SavedModel, which only TensorFlow can read. With pip install tf_keras tf2onnx, run:
-    model = tf_keras.models.load_model({!r})
-    lstmext.from_keras(model).save("model.npz")  # This file runs without Keras."""
+_SAVED_MODEL = """it is a SavedModel, which only TensorFlow can read. Convert it once, after pip install {packages}:
+    model = {loading}
+    lstmext.from_keras(model{example}).save("model.npz")  # this file runs without TensorFlow"""
 _MASKING = re.compile(r"(?:^|/)masking(?:_\d+)?$")
 
 
@@ -44,6 +44,7 @@ class Saved:
     weights: dict[str, LayerWeights]  # They are in the model's order, unless there are `groups`.
     groups: dict[str, Group] = field(default_factory=dict)  # If there are any, `weights` goes by their names.
     has_masking: bool = False  # A layer without weights is a Masking, going by its name.
+    own_class: str = ""  # The model is of this subclass, and so has only its weights to show.
     model: Layer | None = None  # It is None if the file has weights alone, or a subclassed model.
 
 
@@ -134,10 +135,10 @@ def read_folder(path: Path) -> Saved:
     folder = path if path.is_dir() else path.parent
     names = sorted(one.name for one in folder.iterdir() if one.is_file())
     if "saved_model.pb" in names:
-        raise ModelError(_SAVED_MODEL.format(str(folder)))
+        raise ModelError(_saved_model_advice(str(folder), "keras_metadata.pb" in names))
     if not {"config.json", "metadata.json"} <= {*names}:
         raise ModelError(
-            f"it is a folder, but not a Keras model's; name the model's file. It holds {listed(names, 6) or 'none'}"
+            f"it is a folder, but not a Keras model's; name the model's file. It holds {listed(names, 6) or 'no file'}"
         )
 
     def checked(name: str) -> Path:
@@ -148,6 +149,15 @@ def read_folder(path: Path) -> Saved:
     return _read_members(
         names, lambda name: checked(name).read_bytes(), lambda name, most: hdf5.read_apart(checked(name), most)
     )
+
+
+def _saved_model_advice(path: str, is_from_keras_2: bool) -> str:
+    if is_from_keras_2:
+        return _SAVED_MODEL.format(
+            packages="tf_keras tf2onnx", loading=f"tf_keras.models.load_model({path!r})", example=""
+        )
+    loading = f"keras.layers.TFSMLayer({path!r}, call_endpoint='serving_default')"
+    return _SAVED_MODEL.format(packages="tensorflow tf2onnx", loading=loading, example=", example")
 
 
 def _read_members(
@@ -161,7 +171,11 @@ def _read_members(
     else:
         raise ModelError(f"it has no model.weights.h5, and no map of shards; it holds {listed(names)}")
     version, model = entry(metadata, "keras_version", str), layer_of(config)
-    return _numbered(model, version, contents) if model.is_model else _by_group(version, contents)
+    return (
+        _numbered(model, version, contents)
+        if model.is_model
+        else replace(_by_group(version, contents), own_class=model.kind)
+    )
 
 
 def _numbered(model: Layer, version: str, contents: hdf5.Hdf5Contents) -> Saved:
