@@ -327,9 +327,11 @@ def test_the_keras_page():
     layers = [L.Embedding(9, 5, name="embedding"), L.Bidirectional(L.LSTM(4), name="bidirectional")]
     net = build([*layers, L.Dense(3, "softmax", name="dense")], functional=False)
     net.save_weights("model.weights.h5")
-    whole, weights_alone = blocks_of("docs/keras.md")
+    whole, live, weights_alone = blocks_of("docs/keras.md")
     y = net(TOKENS).detach().numpy()
     assert_allclose(run_code(whole, net=net, x=TOKENS)["y"], y, atol=1e-6)
+    run_code(live, net=net)
+    assert_allclose(lstmext.load("model.npz")(TOKENS)[0], y, atol=1e-6)
     assert_allclose(run_code(weights_alone)["model"](TOKENS)[0], y, atol=1e-6)
 
 

@@ -23,6 +23,7 @@ from lstmext.onnxruntime.binding import Binding, Plan, Types
 
 MOST_PLANS = 16  # Each packs the weights for itself.
 MOST_BINDINGS = 4096
+_ANY_SIZE = 32  # This stands for the open sizes, to find whether a graph runs once they are known.
 
 Sizes = Mapping[str, tuple[int | None, ...]]
 
@@ -48,9 +49,10 @@ class Planner:
     def _check(self) -> None:
         """Refuse the file now if it can't run at all, so that a program can still turn to another runtime."""
         graph, numbers = self._graph, steering_scalars(self._graph, floats=True)
-        if not self.fixed:
+        closed = {name: [size or _ANY_SIZE for size in shape or ()] for name, shape in graph.inputs.items()}
+        for sizes in () if self.fixed else ({}, closed):
             with suppress(ModelError):
-                declared.read(graph.specialised({}, {}))
+                declared.read(graph.specialised(sizes, {}))
                 return
         if numbers:  # No more can be known before a call gives these.
             self.fixed = self.fixed or numbers

@@ -144,7 +144,7 @@ def test_several_files_that_fit_need_a_choice():
         lstmext.load("relu.json")
     assert_matches("relu.json", model, weights="last.weights.h5")
     assert_matches(Path("relu.json").read_bytes(), model, weights=Path("last.weights.h5").read_bytes())
-    assert "relu" in lstmext_command("inspect relu.json --weights best.weights.h5")
+    assert "relu" in lstmext_command("inspect relu.json --weights best.weights.h5").output
     with pytest.raises(InputError, match="weights are for the JSON"):
         lstmext.load("best.weights.h5", weights="relu.json")
 

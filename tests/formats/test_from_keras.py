@@ -136,7 +136,8 @@ def test_a_stateful_model_keeps_its_state():
 
 def test_a_reading_that_differs_is_refused(monkeypatch):
     net, other = (build([L.LSTM(4, activation=name)], False) for name in ("tanh", "relu"))
-    wrong = saving.as_saved(keras.Sequential([keras.Input((6, 4), name=net.inputs[0].name), *other.layers]))
+    wrong = saving.as_saved(keras.Sequential([keras.Input((6, 4), name="x"), *other.layers]))
+    net = keras.Sequential([keras.Input((6, 4), name="x"), *net.layers])
     for way in ("as_saved", "as_exported"):
         monkeypatch.setattr(saving, way, lambda *_: wrong)
     with pytest.raises(ModelError, match="on random inputs, the model that was read differs from it"):

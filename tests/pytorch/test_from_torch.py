@@ -194,8 +194,8 @@ def test_a_compiled_module(what):
         net.compile(backend="eager")
     elif what == "forward":
         net.forward = torch.compile(net.forward, backend="eager")
-    before = dict(vars(net)), net.fc
-    assert_close(lstmext.from_torch(torch.compile(net) if what == "whole" else net, X).predict(OTHER), wanted)
+    given, before = torch.compile(net) if what == "whole" else net, (dict(vars(net)), net.fc)
+    assert_close(lstmext.from_torch(given, X).predict(OTHER), wanted)
     assert (vars(net), net.fc) == before
 
 

@@ -28,6 +28,7 @@ from builders import (
     spec_of,
     steps_of,
     torch_layer,
+    torch_model,
 )
 from networks import STEPS
 from strategies import networks

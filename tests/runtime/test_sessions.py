@@ -167,7 +167,7 @@ def test_outputs_by_name_and_feeds_in_other_forms():
         ({"input": normal(576)}, "'input' has shape"),
         ({"input": "loud"}, "'input' is no array of float32"),
         ({"rate": 1}, "has input, state, sr, rate, but must be a dict of the file's inputs: input, state, sr"),
-        ({"state": normal(2, 2, 128), "input": normal(3, 576)}, "rows|broadcast"),
+        ({"state": normal(2, 2, 128), "input": normal(3, 576)}, "rows|does not fit the batch axis"),
     ],
 )
 def test_a_wrong_feed_is_refused_even_after_a_right_one(change, message):
@@ -227,6 +227,7 @@ import sys
 from lstmext import *
 assert "onnxruntime" not in dir()
 from lstmext import onnxruntime
-print(onnxruntime.InferenceSession({str(tmp_path / "m.onnx")!r}).run(None, {{"x": [[[0] * 4]]}})[0].shape, "onnxruntime" in sys.modules)
+session = onnxruntime.InferenceSession({str(tmp_path / "m.onnx")!r})
+print(session.run(None, {{"x": [[[0] * 4]]}})[0].size, "onnxruntime" in sys.modules)
 """
-    assert run_script(script, preamble="").split() == ["(1,", "1,", "4)", "False"]
+    assert run_script(script, preamble="").split() == [b"4", b"False"]

@@ -29,7 +29,7 @@ from lstmext.ir.spec import Node, Output, Spec
 from lstmext.ir.stages import Input, LengthMask, Recurrent
 
 _MOST_TRIES = 12
-_LITERAL = Dialect(is_literal=True)
+_LITERAL = Dialect(holds_length=True, is_literal=True)
 
 
 class OutputAxes(NamedTuple):

@@ -11,11 +11,14 @@ from pathlib import Path
 from lstmext.errors import ModelError, listed, located
 from lstmext.formats import HDF5, KERAS_JSON, checked_start
 from lstmext.formats.keras.files import architecture, containers, shards
+from lstmext.formats.keras.files.config import Layer, layer_of
 from lstmext.formats.keras.files.containers import Saved
 from lstmext.formats.keras.files.hdf5 import Hdf5Contents
+from lstmext.formats.keras.layers import READERS
 from lstmext.formats.keras.walk import Walker
 from lstmext.io.sources import Source
 
+_GATES = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
 _HDF5 = re.compile(re.escape(HDF5))
 _LATER_SHARD = re.compile(r".*_(?!00000)\d{5}\.weights\.h5")
 
@@ -30,6 +33,8 @@ def with_weights(json: Source, weights: Source | None) -> Saved:
                 raise ModelError("the file is not HDF5, as those of model.save_weights are")
             if not (saved := containers.paired(described, shards.read_whole(weights), by_order=True)):
                 raise ModelError("they are for other layers than the model has")
+            if name := _of_another_size(saved.model or model):
+                raise ModelError(f"those of the layer {name!r} have other shapes than the model's")
         return saved
     paths = [path for path in architecture.files_beside(json, _HDF5) if not _is_later_shard(path)]
 
@@ -73,4 +78,18 @@ def _is_later_shard(path: Path) -> bool:
 def _fits(saved: Saved) -> bool:
     """Return whether each layer that we know has arrays of the shapes that its settings need."""
     assert saved.model
-    return not any(problem.startswith("unreadable") for problem in Walker(saved.version).problems(saved.model))
+    problems = Walker(saved.version).problems(saved.model)
+    return not _of_another_size(saved.model) and not any(problem.startswith("unreadable") for problem in problems)
+
+
+def _of_another_size(model: Layer) -> str | None:
+    """Return the name of a layer whose arrays have another width than its settings. Its reader goes by the arrays."""
+    for layer in model.walk():
+        inner = layer_of(layer.config["layer"]) if layer.kind == "Bidirectional" and "layer" in layer.config else layer
+        size = next((inner.config[key] for key in ("units", "filters", "output_dim") if key in inner.config), None)
+        shapes = [array.shape for array in layer.weights.arrays.values()]
+        if isinstance(size, int) and shapes and inner.kind in READERS:
+            gates = next((count for kind, count in _GATES.items() if kind in inner.kind), None)
+            if (size, gates * size) not in shapes if gates else all(shape[-1:] != (size,) for shape in shapes):
+                return str(layer.config.get("name", layer.kind))
+    return None
