@@ -15,7 +15,7 @@ C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/backends/opencl/kernels/
 C_PROGRAMS := $(filter-out %/generated_driver.c,$(filter %.c,$(C_FILES)))
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
 
-.PHONY: demo test test-builds frameworks lint format dist wheel clean
+.PHONY: demo test test-builds frameworks lint format dist wheel wheel-windows clean
 
 demo: $(VENV)/built
 	$(BIN)/lstm-run examples/weights.npz examples/input.npy
@@ -34,6 +34,7 @@ lint: $(VENV)/built $(VENV)/group-test $(VENV)/group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir /dev/null lstmext/system.py
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(CYTHON)
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	for file in $(C_PROGRAMS); do $(CC) $(C_WARNINGS) $(OPENMP) -Isrc_c -c $$file -o /dev/null || exit 1; done
@@ -50,6 +51,10 @@ dist: $(VENV)/group-dist
 # For other Linux machines: it carries its own OpenMP runtime.
 wheel: dist
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir wheelhouse dist/*.whl
+
+# For Windows on x86-64. It needs micromamba and Debian's gcc-mingw-w64-x86-64-win32.
+wheel-windows: $(VENV)/group-dist
+	.ci/windows wheel
 
 clean:
 	rm -rf $(VENV) build dist wheelhouse *.egg-info lstmext/backends/cpu/*.so

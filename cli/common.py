@@ -1,5 +1,6 @@
 """What the commands share: messages, progress bars, and turning a failure into one line."""
 
+import errno
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 
 import click
 
-from lstmext import InputError, ModelError
+from lstmext import InputError, ModelError, system
 from lstmext.errors import errors_go_to_a_terminal, printable
 from lstmext.options import SPEECH
 
@@ -92,8 +93,8 @@ class Command(click.Command):
                 return super().invoke(ctx)
         except (ModelError, InputError, MemoryError) as error:
             raise click.ClickException(str(error) or "out of memory") from error
-        except BrokenPipeError:
-            raise  # click ends quietly, as other filters do
         except OSError as error:
+            if system.is_broken_pipe(error):  # click ends quietly on this, as other filters do
+                raise BrokenPipeError(errno.EPIPE, error.strerror) from error
             problem = f"{error.filename}: {error.strerror}" if error.filename else error
             raise click.ClickException(printable(problem)) from error

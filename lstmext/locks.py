@@ -1,13 +1,14 @@
 """A lock for a whole process, which a forked child does not inherit held."""
 
-import os
 import threading
+
+from lstmext import system
 
 
 class ForkSafeLock:
     def __init__(self) -> None:
         self._renew()
-        os.register_at_fork(after_in_child=self._renew)  # the thread that held it does not exist there
+        system.after_fork(self._renew)  # the thread that held it does not exist there
 
     def _renew(self) -> None:
         self._lock = threading.Lock()

@@ -7,7 +7,6 @@ import faulthandler
 import io
 import json
 import random
-import resource
 import shutil
 import sys
 import warnings
@@ -179,6 +178,8 @@ def load_copies(folder, copies, originals):
             run_briefly(lstmext.load(original, select=select))  # imports come before the limit
         path, data = Path(shutil.copy(original, folder)), Path(original).read_bytes()
         if sys.platform == "linux":
+            import resource
+
             mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (mapped + MOST_BYTES, resource.RLIM_INFINITY))
         for seed in range(len(data), len(data) + copies):

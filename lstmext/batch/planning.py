@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from stat import S_ISDIR, S_ISREG
 
+from lstmext import system
 from lstmext.batch.chunks import CHUNK_BYTES
 from lstmext.batch.ledger import Ledger, job_digest, origin_of
 from lstmext.batch.sounds import gives_sound
@@ -77,7 +77,7 @@ def _output_suffix(core: Core, options: Options | None, suffix: str) -> str:
 def _file_key(path: str, may_exist: bool) -> str:
     """Two outputs are one file if a link joins them, or if only their case differs and the system ignores that."""
     path = os.path.realpath(path) if may_exist and os.path.islink(path) else path
-    return path.casefold() if sys.platform == "darwin" else path
+    return path.casefold() if system.IGNORES_CASE else path
 
 
 def was_written(item: Item) -> bool:

@@ -6,7 +6,6 @@ the first that is free, so leftovers are found without listing a folder that may
 """
 
 import errno
-import fcntl
 import os
 import re
 import stat
@@ -14,6 +13,8 @@ import time
 import zlib
 from contextlib import suppress
 from itertools import count
+
+from lstmext import system
 
 _NUMBERS_SEARCHED = 8  # More killed writers of one target than this leave files that only a sweep finds.
 _SECONDS_TO_EXPIRE = 24 * 60 * 60  # Where there are no locks, age is the only sign of a leftover.
@@ -28,9 +29,9 @@ class Partial:
     def __init__(self, target: str, is_swept: bool = False) -> None:
         """`is_swept` says that the folder has just been cleared of leftovers, so that none need be looked for."""
         self._target = target
-        folder, separator, name = target.rpartition(os.sep)
+        folder, name = os.path.split(target)
         # The checksum keeps apart long names that begin alike.
-        stem = f"{folder}{separator}.{name[:40]}.{zlib.crc32(os.fsencode(name)):08x}"
+        stem = os.path.join(folder, f".{name[:40]}.{zlib.crc32(os.fsencode(name)):08x}")
         for number in range(0 if is_swept else _NUMBERS_SEARCHED):
             _remove_if_left_over(f"{stem}.{number}.partial")
         try:
@@ -42,15 +43,15 @@ class Partial:
         except OSError as cause:
             raise OSError(cause.errno, cause.strerror, target) from None
         if old:
-            _take_over(self._file, old)
+            system.copy_permissions(target, old, self.path, self._file)
 
     def _create(self, mode: int) -> bool:
         """Create and lock the file at `path`. Return False if that name is another writer's."""
         try:
-            self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+            self._file = system.create(self.path, mode)
         except FileExistsError:
             return _remove_if_left_over(self.path) and self._create(mode)
-        if _lock(self._file) is False or not _is_at(self._file, self.path):
+        if system.lock(self._file) is False or not _is_at(self._file, self.path):
             self._close()  # Another writer took it for a leftover before we could lock it.
         return self._file >= 0
 
@@ -58,8 +59,7 @@ class Partial:
         return self._file
 
     def admit_readers(self) -> None:
-        """Share the lock, since on SMB a writer's lock keeps readers out."""
-        _lock(self._file, fcntl.LOCK_SH)
+        system.admit_readers(self._file)
 
     def commit(self) -> None:
         try:
@@ -68,7 +68,7 @@ class Partial:
             os.close(os.dup(self._file))  # NFS reports a failed write at a close. The original keeps the lock.
             if not _is_at(self._file, self.path):  # It was removed, and the name may now be another writer's.
                 raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
-            os.replace(self.path, self._target)
+            system.replace(self.path, self._target)
         except OSError as cause:
             raise OSError(cause.errno, cause.strerror, self._target) from None
         self._close()
@@ -94,17 +94,10 @@ class Partial:
 def write_small(target: str, contents: bytes) -> bool:
     """Write one of many files in a folder that has just been swept, and return whether that worked.
 
-    Each system call hands the GIL to another thread, and a Partial makes a dozen. Linux needs only four for a new file,
-    since it can fill one that has no name, and so can leave nothing over.
+    Each system call hands the GIL to another thread, and a Partial makes a dozen. Linux needs only four for a new file.
     """
-    with suppress(OSError):
-        file = os.open(os.path.dirname(target) or ".", os.O_WRONLY | getattr(os, "O_TMPFILE", 0), 0o666)
-        try:
-            if os.write(file, contents) == len(contents):
-                os.link(f"/proc/self/fd/{file}", target, src_dir_fd=file)  # Any dir_fd makes it follow that link.
-                return True
-        finally:
-            os.close(file)
+    if system.write_unnamed(target, contents):
+        return True
     with suppress(OSError), Partial(target, is_swept=True) as partial:
         if os.write(partial.fileno(), contents) == len(contents):
             partial.commit()
@@ -132,17 +125,6 @@ def _check_replaceable(target: str) -> os.stat_result | None:
     return old
 
 
-def _take_over(file: int, old: os.stat_result) -> None:
-    """Give a file the old one's owner and mode. Only the superuser may give it away, but others may keep its group."""
-    mode = old.st_mode & 0o707 | (old.st_mode & 0o7) << 3  # If the group changes, it gets only what anyone had.
-    for owner in (old.st_uid, -1):
-        with suppress(OSError):
-            os.fchown(file, owner, old.st_gid)
-            mode = old.st_mode
-    with suppress(OSError):
-        os.fchmod(file, mode)
-
-
 def _flush(file: int) -> None:
     """After a power cut, a rename may have reached the disk before the contents, and then both versions are lost."""
     try:
@@ -150,15 +132,6 @@ def _flush(file: int) -> None:
     except OSError as error:
         if error.errno != errno.EINVAL:  # This file system has no fsync.
             raise
-
-
-def _lock(file: int, kind: int = fcntl.LOCK_EX) -> bool | None:
-    """Return whether the lock was free, or None where the file system has no locks."""
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if error.errno == errno.EAGAIN else None
-    return True
 
 
 def _is_at(file: int, path: str) -> bool:
@@ -170,10 +143,9 @@ def _is_at(file: int, path: str) -> bool:
 
 def _remove_if_left_over(path: str) -> bool:
     with suppress(OSError):
-        access = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY  # NFS locks only what is open for writing.
-        file = os.open(path, access | os.O_NOFOLLOW | os.O_NONBLOCK)
+        file = system.open_to_lock(path)
         try:
-            is_free = _lock(file)
+            is_free = system.lock(file)
             is_expired = is_free is None and time.time() - os.fstat(file).st_mtime > _SECONDS_TO_EXPIRE
             if (is_free or is_expired) and _is_at(file, path):
                 os.unlink(path)

@@ -47,7 +47,8 @@ def _opened(path: str) -> Iterator[Any]:
             return False
 
     with open(path, "rb", buffering=0) as file:
-        check_start(os.pread(file.fileno(), 64, 0), InputError)
+        check_start(file.read(64), InputError)
+        file.seek(0)
         try:
             sound = Forwards(os.dup(file.fileno()))  # libsndfile closes it on a failure, whatever it is told
         except soundfile.LibsndfileError as cause:

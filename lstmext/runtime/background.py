@@ -1,11 +1,11 @@
 """Runs calls on a shared pool of threads. A call that waits for another holds no thread."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
+from lstmext import system
 from lstmext.backends.cpu import threads
 
 Result = TypeVar("Result")
@@ -16,7 +16,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads.default_count(), "lstmext")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of its threads
+system.after_fork(_pool.cache_clear)  # a child has none of its threads
 
 
 def submit(call: Callable[[Any], Result], x: Any) -> Future[Result]:

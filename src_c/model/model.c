@@ -37,7 +37,7 @@ lstmext_model *lstmext_model_new(const lstmext_kernels *kernels, const lstmext_i
 
 void lstmext_model_free(lstmext_model *model) {
     if (!model) return;
-    for (size_t at = 0; at < model->block_count; at++) free(model->blocks[at]);
+    for (size_t at = 0; at < model->block_count; at++) lstmext_free_lines(model->blocks[at]);
     void *const tables[] = {model->clocks, model->constants, model->outputs,       model->passes,
                             model->ops,    model->run_slots, model->between_slots, model->blocks};
     for (size_t at = 0; at < sizeof tables / sizeof *tables; at++) free(tables[at]);

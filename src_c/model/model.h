@@ -3,8 +3,8 @@
 #define LSTMEXT_MODEL_H
 
 #include "include/sizes.h"
+#include "include/system.h"
 #include "kernels/table.h"
-#include "model/caches.h"
 
 enum { VECTOR_CLOCK = 0 };
 

@@ -1,13 +1,12 @@
 #include "model/pack.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "model/matrix.h"
 
 /* Allocates, zeroed, what `measured` has counted, and rewinds it. */
 static bool allocate(lstmext_model *model, lstmext_packer *measured) {
-    char *block = aligned_alloc(CACHE_LINE, round_up(measured->bytes, CACHE_LINE));
+    char *block = lstmext_allocate_lines(measured->bytes);
     if (!block) return false;
     memset(block, 0, measured->bytes);
     model->blocks[model->block_count++] = block;

@@ -116,7 +116,7 @@ bool lstmext_lay_out(lstmext_scratch *scratch, lstmext_workspace *workspace, con
     const size_t bytes = carve(scratch, workspace, model, call, plan);
     if (bytes <= workspace->bytes) return true;
     lstmext_workspace_release(workspace);
-    workspace->memory = bytes < SIZE_MAX ? aligned_alloc(CACHE_LINE, bytes) : NULL;
+    workspace->memory = bytes < SIZE_MAX - CACHE_LINE ? lstmext_allocate_lines(bytes) : NULL;
     if (!workspace->memory) return false;
     workspace->bytes = bytes;
     carve(scratch, workspace, model, call, plan);
@@ -124,6 +124,6 @@ bool lstmext_lay_out(lstmext_scratch *scratch, lstmext_workspace *workspace, con
 }
 
 void lstmext_workspace_release(lstmext_workspace *workspace) {
-    free(workspace->memory);
+    lstmext_free_lines(workspace->memory);
     *workspace = (lstmext_workspace){0};
 }

@@ -1,13 +1,12 @@
-#define _DEFAULT_SOURCE
 #include "threads/budget.h"
 
 #include <stdatomic.h>
-#include <time.h>
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
 #include "include/sizes.h"
+#include "include/system.h"
 
 enum { MOST_SLOW_CALLS = 4 };
 
@@ -47,16 +46,6 @@ size_t lstmext_claim_threads(size_t wanted) {
 }
 
 void lstmext_return_threads(size_t claimed) { in_use -= claimed; }
-
-static double seconds_on(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
-double lstmext_wall_seconds(void) { return seconds_on(CLOCK_MONOTONIC); }
-
-double lstmext_thread_seconds(void) { return seconds_on(CLOCK_THREAD_CPUTIME_ID); }
 
 /* One slow call proves nothing: a core that has slept can take milliseconds to wake. Holding back for many
  * times the loss bounds what trying again can cost. */

@@ -10,9 +10,6 @@ enum { MOST_THREADS = 256 };
 size_t lstmext_claim_threads(size_t wanted);
 void lstmext_return_threads(size_t claimed);
 
-double lstmext_wall_seconds(void);
-double lstmext_thread_seconds(void);
-
 /* Reports how long a team took, and the least time for which any of its threads had a core. */
 void lstmext_report_running(double wall_seconds, double least_thread_seconds);
 

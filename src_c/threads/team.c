@@ -1,9 +1,6 @@
-#define _DEFAULT_SOURCE
 #include "threads/team.h"
 
 #include <math.h>
-#include <pthread.h>
-#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #ifdef _OPENMP
@@ -11,6 +8,7 @@
 #endif
 
 #include "include/sizes.h"
+#include "include/system.h"
 #include "threads/budget.h"
 #include "threads/float_mode.h"
 
@@ -33,7 +31,7 @@ struct lstmext_team {
     mailbox *mailboxes;  /* by thread */
     mailbox *assistants; /* by the task that they assist; NULL on one thread */
     const lstmext_call *call;
-    pthread_t leader;
+    uintptr_t leader;
     lstmext_float_mode callers_mode;
     double next_poll;
     atomic_bool stopped, assisted;
@@ -43,7 +41,7 @@ struct lstmext_team {
 
 bool lstmext_should_stop(lstmext_team *team) {
     if (team->stopped) return true;
-    if (!team->call->interrupted || !pthread_equal(pthread_self(), team->leader)) return false;
+    if (!team->call->interrupted || lstmext_thread_id() != team->leader) return false;
     const double now = lstmext_wall_seconds();
     if (now < team->next_poll) return false;
     if (team->next_poll > 0) {
@@ -61,7 +59,7 @@ bool lstmext_should_stop(lstmext_team *team) {
 static void wait_a_moment(lstmext_team *team, size_t *spins) {
     if (++*spins % SPINS_BEFORE_YIELD == 0) {
         lstmext_should_stop(team);
-        sched_yield();
+        lstmext_yield_core();
     }
 #if defined(__x86_64__)
     _mm_pause();
@@ -194,7 +192,7 @@ static void lead_helpers(lstmext_team *team, size_t size, void (*lead)(lstmext_t
 lstmext_status lstmext_with_team(size_t size, const lstmext_call *call,
                                  void (*lead)(lstmext_team *team, void *context), void *context) {
     lstmext_team team = {
-        .call = call, .leader = pthread_self(), .callers_mode = lstmext_enter_float_mode(true)};
+        .call = call, .leader = lstmext_thread_id(), .callers_mode = lstmext_enter_float_mode(true)};
     if (size == 1) lead(&team, context);
 #ifdef _OPENMP
     else

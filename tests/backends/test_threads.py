@@ -21,7 +21,7 @@ def test_a_build_without_openmp_counts_the_real_cores(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(threads, "has_openmp", lambda: False)
     monkeypatch.setattr(threads, "core_count", lambda: 1)
-    monkeypatch.setattr(threads, "cgroup_quotas", lambda *_: [])
+    monkeypatch.setattr(system, "core_quotas", lambda *_: [])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 5}, raising=False)
     assert threads.default_count() == 3
 
@@ -39,7 +39,7 @@ def test_cgroup_quotas(tmp_path, memberships, files, quotas):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert threads.cgroup_quotas(memberships, tmp_path) == quotas
+    assert system.cgroup_quotas(memberships, tmp_path) == quotas
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not cpu.has_openmp(), reason="counts OpenMP's threads in /proc")

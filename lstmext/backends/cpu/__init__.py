@@ -2,6 +2,7 @@
 
 import os
 
+from lstmext import system
 from lstmext.backends.signature import Signature
 from lstmext.errors import InputError, listed
 from lstmext.ir.program import Program
@@ -17,7 +18,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Engine", "Workspace", "families", "family", "has_openmp", "integer_set", "integer_sets", "make_engine"]
 
 set_threads(threads.default_count(), threads.budget())
-os.register_at_fork(after_in_child=lambda: set_threads(1, 1))
+system.after_fork(lambda: set_threads(1, 1))
 
 
 def family() -> str:

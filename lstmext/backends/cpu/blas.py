@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import scipy
 from scipy.linalg import cython_blas
 
+from lstmext import system
+
 _THREAD_COUNTERS = (
     "scipy_openblas_get_num_threads",
     "scipy_openblas_get_num_threads64_",
@@ -33,5 +35,5 @@ def describe() -> str:
 
 
 def _thread_counter() -> Any:
-    library = ctypes.CDLL(cython_blas.__file__)  # a look-up here also searches the BLAS that it links to
-    return next((library[name] for name in _THREAD_COUNTERS if hasattr(library, name)), None)
+    libraries = map(ctypes.CDLL, system.libraries_behind(cython_blas.__file__))
+    return next((one[name] for one in libraries for name in _THREAD_COUNTERS if hasattr(one, name)), None)

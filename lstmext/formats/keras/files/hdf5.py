@@ -1,4 +1,4 @@
-"""Reads all of an HDF5 file into plain values. Also runs as a script, so it imports nothing of ours."""
+"""Reads all of an HDF5 file into plain values. Also runs as a script, so it imports little of ours."""
 
 import io
 import pickle
@@ -64,10 +64,10 @@ def read_apart(source: "Source", most_bytes: int) -> Hdf5Contents:
 
 
 if __name__ == "__main__":
-    import signal
-
     import h5py  # noqa: F401  # It is imported before the clock starts.
 
+    from lstmext import system
+
     data = sys.stdin.buffer.read()
-    signal.setitimer(signal.ITIMER_PROF, 2 + len(data) / 5e6)  # After so much CPU time, the signal kills us.
+    system.end_process_after(2 + len(data) / 5e6)
     pickle.dump(tuple(read(io.BytesIO(data), int(sys.argv[2]))), sys.stdout.buffer)
