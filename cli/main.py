@@ -128,8 +128,9 @@ def _in_precision(spec: Spec, precision: Request | None) -> Spec:
     type=flags.COUNT,
     default=1024,
     metavar="N",
-    help="The longest sequence, for a model that reads time backwards; by default, 1024.",
+    help="The longest sequence, for a model that looks ahead; by default, 1024. Fewer make any session smaller.",
 )
+@click.option("--target", type=click.Choice(["c", "js"]), default="c", help="js adds an ES module, for WebAssembly.")
 @click.option("--weights-file", is_flag=True, help="Put the weights in NAME.weights, which the code loads at run time.")
 @click.option("--weights-only", is_flag=True, help="Write only NAME.weights, for the code of a model of this shape.")
 def codegen(folder: str, **given: Any) -> None:
@@ -138,10 +139,19 @@ def codegen(folder: str, **given: Any) -> None:
     \b
     Example:
       lstmext codegen weights.npz -o src/ --name tracker
+      lstmext codegen amp.nam -o web/ --name amp --target js
     """
     model = take(ModelFile, given)._replace(backend="simd").load()
-    for path in lstmext.generate_c(model, folder, **given):
+    from lstmext.backends.codegen.javascript import build_command
+    from lstmext.runtime.generating import generate
+
+    paths, footprint = generate(model, folder, **given)
+    for path in paths:
         echo(path)
+    if given["target"] == "js":
+        echo(f"Build it, in that folder, with: {build_command(given['name'])}", err=True)
+    elif not given["weights_only"]:
+        echo(footprint, err=True)
 
 
 @main.command(cls=Command)

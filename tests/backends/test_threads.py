@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from lstmext import system
 from lstmext.backends import cpu
 from lstmext.backends.cpu import threads
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import textwrap
+from typing import NamedTuple
+
 from lstmext import __version__, limits
 from lstmext.backends.codegen.interface import Interface, using_all
+from lstmext.backends.codegen.javascript import with_module
 from lstmext.backends.codegen.literals import quoted
 from lstmext.backends.codegen.operations import Functions, PassWriter
 from lstmext.backends.codegen.placement import Placement, Rows
 from lstmext.backends.codegen.rendering import helpers_for, indented, mentions, render, template
-from lstmext.backends.codegen.weights import PANEL, TILE, WeightArrays
+from lstmext.backends.codegen.weights import PANEL, TILE
 from lstmext.backends.codegen.weights_file import WeightsFile
 from lstmext.errors import InputError
 from lstmext.ir.program import Pass, Program
@@ -16,34 +20,67 @@ from lstmext.ir.program import Pass, Program
 FEW_WEIGHTS = 2048  # in a model this small, with narrow cells, the widest vectors only slow each division
 
 
-def write_program(
-    program: Program, name: str, max_steps: int, file_name: str | None, weights_file: bool
-) -> dict[str, bytes]:
+class CodeOptions(NamedTuple):
+    name: str
+    max_steps: int
+    weights_file: bool
+    with_javascript: bool
+
+
+class Provenance(NamedTuple):
+    """What a header tells of the model besides its program."""
+
+    file_name: str | None
+    rate: float | None
+    frame: int | None
+    hop: int | None
+
+
+class Footprint(NamedTuple):
+    """Both are in bytes, on a target with vectors and then on a small one."""
+
+    weights: tuple[int, int]
+    session: tuple[int, int]
+
+    def __str__(self) -> str:
+        weights, session = ([f"{size / 1000:,.1f} KB" for size in sizes] for sizes in self)
+        return (
+            f"On a microcontroller, the weights take {weights[1]} of flash and a session takes {session[1]} of RAM.\n"
+            f"On a CPU with vectors, they take {weights[0]} and {session[0]}. The code itself is not counted."
+        )
+
+
+def write_program(program: Program, options: CodeOptions, origin: Provenance) -> tuple[dict[str, bytes], Footprint]:
     """Return the files of a program in float32, by their suffixes."""
-    values, sections, weights = _write_code(program, name, max_steps, weights_file)
-    values["source"] = quoted(file_name) if file_name else "weights in memory"
+    interface = Interface(program, options.name, options.max_steps)
+    values, sections, places = _write_code(program, interface, options.name, options.weights_file)
+    footprint = Footprint(*((size(False), size(True)) for size in (places.weights.size, places.session.size)))
+    values |= origin._asdict() | {"footprint": textwrap.indent(str(footprint), " * ")}
+    values["source"] = quoted(origin.file_name) if origin.file_name else "weights in memory"
+    values["rate"] = origin.rate and (int(origin.rate) if origin.rate % 1 == 0 else origin.rate)
     files = {}
-    if weights_file:
+    if options.weights_file:
         # The fingerprint hashes code with a fixed name, so that a weights file suits code of any name.
-        facts, code, _ = _write_code(program, "model", max_steps, True)
+        facts, code, _ = _write_code(program, Interface(program, "model", options.max_steps), "model", True)
         sizes = [str(facts[fact]) for fact in ("port_sizes", "cells", "h_width", "c_width", "stored_rows", "panel")]
-        file = WeightsFile(weights.floats(), [*sizes, *code.values(), template("loader.c")])
+        file = WeightsFile(places.weights.floats(), [*sizes, *code.values(), template("loader.c")])
         values |= file.values()
         sections["loader"], files[".weights"] = render(template("loader.c"), values), file.contents
     sections["target"] = render(template("target.c"), values)
     texts = {".h": render(template("header.h"), values), ".c": render(template("source.c"), values | sections)}
-    return {suffix: f"{text}\n".encode("ascii") for suffix, text in texts.items()} | files
+    if options.with_javascript:
+        texts = with_module(texts, program, interface, values)
+    return {suffix: f"{text}\n".encode("ascii") for suffix, text in texts.items()} | files, footprint
 
 
 def _write_code(
-    program: Program, name: str, max_steps: int, weights_file: bool
-) -> tuple[dict[str, object], dict[str, str], WeightArrays]:
-    """Return the templates' values, the sections of the source that depend on the model, and its weights."""
-    interface = Interface(program, name, max_steps)
+    program: Program, interface: Interface, name: str, weights_file: bool
+) -> tuple[dict[str, object], dict[str, str], Placement]:
+    """Return the templates' values, the sections of the source that depend on the model, and where all lies."""
     places = Placement(program, interface, weights_file)
     if places.spoils_x():
         places = Placement(program, interface, weights_file, holds_y=True)
-    values = _facts(program) | interface.values() | {"name": name, "NAME": name.upper(), "max_steps": max_steps}
+    values = _facts(program) | interface.values() | {"name": name, "NAME": name.upper()}
     values |= {"piece": places.piece} | _weights_values(name, weights_file)
 
     functions = Functions(program, values)
@@ -51,8 +88,8 @@ def _write_code(
         _write_pass(number, one, interface, places, functions) for number, one in enumerate(program.passes, 1)
     )
     session, weights = places.session, places.weights
-    what = f"with max_steps={max_steps}, a session's size in bytes"
-    limits.check(what, session.size, limits.MOST_SESSION_BYTES, InputError)
+    what = f"with max_steps={interface.max_steps}, a session's size in bytes"
+    limits.check(what, session.size(False), limits.MOST_SESSION_BYTES, InputError)
     if program.initial_h is not None and program.initial_c is not None:
         for part, state in (("initial_h", program.initial_h), ("initial_c", program.initial_c)):
             values[part] = weights.add(part, state.swapaxes(0, 1))
@@ -61,8 +98,7 @@ def _write_code(
     body = [*interface.checks(), *afresh, *passes, *_finish_outputs(program, interface, places)]
     values |= {
         "body": indented(using_all(list(interface.parameters), body)),
-        "size": f"{-(-session.size // 1024):,} KiB",
-        "scratch": indented(session.scratch, 2),
+        "scratch": indented(session.scratch(name.upper()), 2),
         "memory": indented(session.memory, 2),
         "memory_fills": indented(session.fills),
     }
@@ -71,7 +107,7 @@ def _write_code(
     sections |= {"helpers": helpers_for("\n".join(sections.values())), "weights": weights.definitions()}
     for fact, macro in (("has_infinities", "UNBOUNDED"), ("has_long_sums", "AS_WRITTEN")):
         values[fact] = any(macro in text for text in sections.values())
-    return values, sections, weights
+    return values, sections, places
 
 
 def _weights_values(name: str, weights_file: bool) -> dict[str, object]:

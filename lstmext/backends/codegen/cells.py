@@ -7,12 +7,11 @@ import numpy as np
 from lstmext.arrays import Array
 from lstmext.backends.codegen.literals import applied, clipped, literal
 from lstmext.backends.codegen.session import Session
-from lstmext.backends.codegen.weights import PANEL, WeightArrays, padded, round_up
+from lstmext.backends.codegen.weights import PANEL, UNIT_GRAIN, WeightArrays, by_gate, round_up
 from lstmext.ir.program import Recur
 from lstmext.ir.stages import Activation
 from lstmext.ir.stages.cell import NORM_EPSILON, Cell
 
-UNIT_GRAIN = 8  # a gate padded to this ends with a whole vector, or with half of the widest
 SMALL_UNITS = 48  # with no more units, a step's sums fit in the registers of AVX-512
 _LONE_GATES = ("input", "forget", "update", "reset")  # `_gated` writes the output gate, with what it scales
 
@@ -21,7 +20,7 @@ def cell_values(op: Recur, owner: str, weights: WeightArrays, session: Session, 
     """Add a cell's weights and scratch, and return its templates' values. It takes at most `steps` steps at once."""
     cell, units = op.cell, round_up(op.cell.hidden_size, UNIT_GRAIN)
     columns, output_columns = round_up(cell.gates * units, PANEL), round_up(cell.output_size, PANEL)
-    session.reserve("sums", steps * columns)
+    session.reserve("sums", columns, rows=steps)
     if cell.projection is not None:
         session.reserve("h", output_columns)
     if cell.family == "gru" or cell.projection is not None:
@@ -47,29 +46,32 @@ def cell_values(op: Recur, owner: str, weights: WeightArrays, session: Session, 
 
 
 def _add_weights(cell: Cell, owner: str, weights: WeightArrays, is_projected: bool) -> dict[str, str | None]:
-    def by_gate(blocks: Array) -> Array:
-        gates = np.split(blocks, len(blocks) // cell.hidden_size)
-        return np.concatenate([padded(block, UNIT_GRAIN) for block in gates])
-
-    bias = by_gate(cell.bias)
-    matrices = {"input": by_gate(cell.input_weights), "recurrent": by_gate(cell.recurrent_weights)}
+    units = cell.hidden_size
+    bias = by_gate(cell.bias, units)
+    matrices = {"input": cell.input_weights, "recurrent": cell.recurrent_weights}
     biases: dict[str, tuple[Array | None, int]] = {"bias": (bias, len(bias))}
-    vectors = {} if cell.peepholes is None else {"peepholes": by_gate(cell.peepholes)}
+    vectors = {} if cell.peepholes is None else {"peepholes": by_gate(cell.peepholes, units)}
     if cell.norm_weights is not None:  # the bias is added after the norm
         biases["bias"] = None, len(bias)
-        vectors |= {"norm_weights": by_gate(cell.norm_weights), "norm_bias": bias}
+        vectors |= {"norm_weights": by_gate(cell.norm_weights, units), "norm_bias": bias}
     if cell.projection is not None:
         matrices["projection"], biases["projection_bias"] = cell.projection, (cell.projection_bias, cell.output_size)
     if cell.kind == "gru":
-        shift = None if cell.reset_bias is None else by_gate(np.pad(cell.reset_bias, (2 * cell.hidden_size, 0)))
+        shift = None if cell.reset_bias is None else by_gate(np.pad(cell.reset_bias, (2 * units, 0)), units)
         biases["recurrent_bias"] = shift, len(bias)
     if cell.kind == "gru_reset_before":
-        matrices["recurrent"], matrices["after_reset"] = np.split(matrices["recurrent"], [2 * len(bias) // 3])
+        matrices["recurrent"], matrices["after_reset"] = (
+            cell.recurrent_weights[: 2 * units],
+            cell.recurrent_weights[2 * units :],
+        )
     if is_projected:
         del matrices["input"], biases["bias"]
     return {
         **dict.fromkeys(("peepholes", "norm_weights", "projection")),
-        **{part: weights.add_matrix(f"{owner}_{part}", matrix) for part, matrix in matrices.items()},
+        **{
+            part: weights.add_matrix(f"{owner}_{part}", matrix, None if part == "projection" else units)
+            for part, matrix in matrices.items()
+        },
         **{part: weights.add_bias(f"{owner}_{part}", *shift) for part, shift in biases.items()},
         **{part: weights.add(f"{owner}_{part}", vector) for part, vector in vectors.items()},
     }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from lstmext.backends.codegen.literals import quoted
 from lstmext.backends.codegen.rendering import indented, mentions
 from lstmext.backends.layouts import label
@@ -16,6 +18,7 @@ class Interface:
         self._sequences = [number for number, one in enumerate(program.inputs) if one.port.kind != "vector"]
         self.forward = not program.looks_ahead
         self.parameters = self._parameters(("steps", "length") if program.takes_lengths else ("steps",))
+        self._longest = {number: min([max_steps, *self._fixed_lengths(number)]) for number in self._sequences}
         self._check_max_steps()
 
     def of_input(self, word: str, number: int) -> str:
@@ -37,11 +40,21 @@ class Interface:
 
     def room(self, clock: Clock) -> int:
         """Return the most steps that a clock can have, in a model that looks ahead."""
-        return int(clock.steps(self.max_steps))
+        return int(clock.steps(self._longest.get(clock.input or 0, self.max_steps)))
+
+    def _fixed_lengths(self, number: int) -> Iterator[int]:
+        """Yield the most steps of an input that each stage of a fixed length can take."""
+        for first, second, _ in self._program.agreements:
+            for clock, fixed in ((first, second), (second, first)):
+                counts_steps = clock.most is None and (clock.padded or not self._program.takes_lengths)
+                if clock.input == number and fixed.input is None and counts_steps:
+                    yield (fixed.offset + 1) * clock.stride - clock.offset - 1
 
     def checks(self) -> list[str]:
         """Return the statements that make a call fail. Tokens come last, since their check trusts the steps."""
-        failures: dict[str, str] = {}
+        unequal = [(a, b) for a, b, _ in self._program.agreements if self.count(a) != self.count(b)]
+        fixed = [(a, b) for a, b in unequal if None in (a.input, b.input)]  # These say more than a count's bounds do.
+        failures = {f"{self.count(a)} != {self.count(b)}": "MISMATCHED_STEPS" for a, b in fixed}
         for number in self._sequences:
             steps, fewest = self.of_input("steps", number), self._program.inputs[number].fewest_steps
             if not self.forward:
@@ -50,9 +63,7 @@ class Interface:
                 failures[f"{steps} > 0 && {steps} < {fewest}"] = "TOO_FEW_STEPS"
             if self._program.takes_lengths:
                 failures[f"{self.of_input('length', number)} > {steps}"] = "MISMATCHED_STEPS"
-        for first, second, _ in self._program.agreements:
-            if self.count(first) != self.count(second):
-                failures[f"{self.count(first)} != {self.count(second)}"] = "MISMATCHED_STEPS"
+        failures |= {f"{self.count(a)} != {self.count(b)}": "MISMATCHED_STEPS" for a, b in unequal}
         for number in self._sequences:
             if self._program.inputs[number].tokens:
                 x, steps, tokens = (self.of_input(word, number) for word in ("x", "steps", f"{self._prefix}_TOKENS"))
@@ -70,6 +81,8 @@ class Interface:
         return {
             "port_sizes": "\n".join(self._sizes()),
             "padded_parameters": ", ".join(self.parameters.values()),
+            "most_steps": max(self._longest.values(), default=self.max_steps),
+            "run_arguments": ", ".join(run),
             "run_parameters": ", ".join(run.values()),
             "step_parameters": ", ".join(step.values()),
             "unpadded_arguments": ", ".join(self.parameters).replace("length", "steps"),

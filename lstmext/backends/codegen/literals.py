@@ -28,8 +28,9 @@ def literal(value: float) -> str:
 
 def initialiser(array: Array) -> str:
     values, form = array.ravel().tolist(), " % .8ef," if array.dtype.kind == "f" else " %d,"
-    lines, rest = divmod(len(values), PER_LINE)
-    layout = ["   " + form * PER_LINE] * lines + ["   " + form * rest] * bool(rest)
+    per_line = PER_LINE * (4 if array.itemsize < 4 else 1)
+    lines, rest = divmod(len(values), per_line)
+    layout = ["   " + form * per_line] * lines + ["   " + form * rest] * bool(rest)
     return ("\n".join(layout) % tuple(values)).replace("inff", "UNBOUNDED")
 
 

@@ -13,7 +13,7 @@ from lstmext.backends.codegen.interface import Interface
 from lstmext.backends.codegen.literals import FROM_LIBM, applied, initialiser, literal
 from lstmext.backends.codegen.placement import Placement, Rows
 from lstmext.backends.codegen.rendering import indented, parts, render
-from lstmext.backends.codegen.weights import PANEL, TILE, is_dots, round_up
+from lstmext.backends.codegen.weights import PANEL, TILE, floats_of, is_dots, round_up
 from lstmext.ir import program as ir
 from lstmext.ir.clocks import ONCE
 from lstmext.ir.stages import Operation, PadMode
@@ -180,9 +180,11 @@ class PassWriter:
     def _product(self, op: ir.Product) -> None:
         name, (outputs, inputs) = self._functions.name(op, "product"), op.weights.shape
         columns = round_up(outputs, PANEL)
-        add_matrix = self._weights.add if is_dots(op) else self._weights.add_matrix
+        add_matrix, matrix = (
+            (self._weights.add, floats_of(op.weights)) if is_dots(op) else (self._weights.add_matrix, op.weights)
+        )
         values = {
-            "matrix": add_matrix(f"{name}_matrix", op.weights),
+            "matrix": add_matrix(f"{name}_matrix", matrix),
             "bias": self._weights.add_bias(f"{name}_bias", op.bias, outputs),
             **{"inputs": inputs, "outputs": outputs, "columns": columns},
         }
@@ -192,9 +194,14 @@ class PassWriter:
             )
         else:
             together, runs = min(op.count, 4 * TILE), op.windows.runs()
-            self._session.reserve("windows", together * inputs)
-            self._session.reserve("sums", together * columns)
-            values |= {"windows": op.count, "together": together, "runs": indented([initialiser(runs)])}
+            self._session.reserve("windows", inputs, rows=together)
+            self._session.reserve("sums", columns, rows=together)
+            values |= {
+                "windows": op.count,
+                "together": together,
+                "tile": min(together, TILE),
+                "runs": indented([initialiser(runs)]),
+            }
             self._add("products", op, name, ["session", self._at(op.source)], **values)
 
     def _channelwise(self, op: ir.Channelwise) -> None:

@@ -34,7 +34,7 @@ class Placement:
     def __init__(self, program: Program, interface: Interface, weights_file: bool, holds_y: bool = False) -> None:
         self._program, self._interface = program, interface
         self.session, self.weights = Session(program), WeightArrays(weights_file)
-        self.piece = TILE * (1 if program.parameter_count <= CACHED_WEIGHTS else 8)
+        self.piece = min(TILE * (1 if program.parameter_count <= CACHED_WEIGHTS else 8), interface.max_steps)
         self.held_y = self._hold_y() if holds_y else None
         self._rows: dict[Buffer, Rows] = {}
         self._place_between()
@@ -76,8 +76,8 @@ class Placement:
     def _hold_y(self) -> Rows:
         port, clock, _ = self._program.outputs[0]
         whole = clock == ONCE or not self._interface.forward
-        steps = self._interface.room(clock) if whole else self.piece
-        return Rows(self.session.reserve("y", steps * port.width), _stride(port.width, clock), stored=whole)
+        floats, rows = (self._interface.room(clock) * port.width, 1) if whole else (port.width, self.piece)
+        return Rows(self.session.reserve("y", floats, rows), _stride(port.width, clock), stored=whole)
 
     def _outside(self, buffer: Buffer) -> Rows:
         if buffer.values is not None:
@@ -122,7 +122,7 @@ class Placement:
                 self._rows[buffer] = self[writes[buffer.whole]]
             else:
                 member = f"piece{slots.setdefault(buffer.number, len(slots))}"
-                array = self.session.reserve(member, self.steps_at_once(one.clock) * stride)
+                array = self.session.reserve(member, stride, rows=self.steps_at_once(one.clock))
                 self._rows[buffer] = Rows(array, stride, stored=False)
 
     def _mirrored(self, op: Primitive, one: Pass) -> Rows | None:

@@ -11,14 +11,18 @@ _COUNTER_BYTES = 8
 class Session:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._scratch: dict[str, int] = {}
+        self._scratch: dict[str, tuple[int, int]] = {}  # floats, usually and on a small target
         self._memory_bytes = 0
         self.memory: list[str] = []  # declarations
         self.fills: list[str] = []  # statements, for the memory that does not start at zero
 
-    def reserve(self, member: str, floats: int) -> str:
-        """Return the C for a scratch array, which grows to the size that its largest user needs."""
-        self._scratch[member] = max(self._scratch.get(member, 1), floats)
+    def reserve(self, member: str, floats: int, rows: int = 1) -> str:
+        """Return the C for a scratch array, which grows to the size that its largest user needs.
+
+        That is `floats` for each of the `rows` that go together. A small target takes one row at a time.
+        """
+        usual, small = self._scratch.get(member, (1, 1))
+        self._scratch[member] = max(usual, rows * floats), max(small, floats)
         return f"session->scratch.{member}"
 
     def remember(self, member: str, place: int, floats: int) -> str:
@@ -35,12 +39,13 @@ class Session:
         self._memory_bytes += _COUNTER_BYTES
         return f"session->memory.{member}"
 
-    @property
-    def scratch(self) -> list[str]:
-        return [f"float {member}[{floats}];" for member, floats in self._scratch.items()]
+    def scratch(self, prefix: str) -> list[str]:
+        return [
+            f"float {member}[{usual if usual == small else f'{prefix}_SMALL ? {small} : {usual}'}];"
+            for member, (usual, small) in self._scratch.items()
+        ]
 
-    @property
-    def size(self) -> int:
+    def size(self, is_small: bool) -> int:
         """Return the session's size in bytes, without the compiler's padding."""
         state = self._program.cells * sum(self._program.state_widths)
-        return 4 * (state + sum(self._scratch.values())) + self._memory_bytes
+        return 4 * (state + sum(sizes[is_small] for sizes in self._scratch.values())) + self._memory_bytes
