@@ -63,8 +63,9 @@ def read(source: Source, select: str | None, constants: Constants | None = None,
         raise InputError(f"weights are for the JSON of a Keras model's architecture, which {source} is not")
     _require(chosen)
     reader = import_module(f"{__name__}.{chosen.module}")
+    options = {"constants": constants} if chosen.is_graph else {} if weights is None else {"weights": weights}
     with blaming(chosen):
-        spec: Spec = reader.read(source, select, *[constants] * chosen.is_graph, *[weights] * (chosen is KERAS))
+        spec: Spec = reader.read(source, select, **options)
     rates = [float(value) for name, value in constants.items() if name in RATE_INPUTS and 1 <= value < np.inf]
     return replace(spec, sample_rate=rates[0]) if rates else spec
 

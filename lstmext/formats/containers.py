@@ -35,6 +35,7 @@ def keras_archive_in(source: Source) -> InMemory:
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
             names += opcode.name.endswith("GLOBAL") and argument != "_codecs encode"
+            names += _NAMES_IN_A_MODEL * isinstance(argument, float)  # Such a number may be a scaler's.
             if isinstance(argument, str) and argument.startswith("PK\x03\x04"):  # Protocol 2 has no bytes.
                 argument = argument.encode("latin-1")
             if isinstance(argument, bytes | bytearray) and argument.startswith(b"PK\x03\x04"):
@@ -48,14 +49,16 @@ def keras_archive_in(source: Source) -> InMemory:
         raise ModelError(f"the file is damaged or cut short: it begins as a pickle, but {cause}") from cause
     if b"_unpickle_model" in data or b"deserialize_model_from_bytecode" in data:
         raise ModelError(
-            f"the pickle holds more than one Keras model alone, such as a scaler or a pipeline around it; {_WAY_OUT}"
+            f"the pickle holds other things beside a Keras model, which may change its results, "
+            f"as a scaler does; {_WAY_OUT}"
         )
     if b"keras" in data:
         raise ModelError(
             f"the file is a pickle that holds no .keras archive, as those of older Keras don't; {_WAY_OUT}"
         )
     raise ModelError(
-        f"the file is a plain pickle, not one from torch.save or of a Keras model; {torch_archive.WAY_OUT}"
+        f"the file is a plain pickle, not one from torch.save or of a Keras model. "
+        f"In Keras, call model.save; in PyTorch, {torch_archive.WAY_OUT}"
     )
 
 

@@ -15,7 +15,7 @@ from lstmext.io.extras import require
 from lstmext.ir.checks import prepare
 from lstmext.ir.spec import Spec
 from lstmext.keras import inlining, saving
-from lstmext.keras.checking import Original
+from lstmext.keras.checking import Original, restoring
 from lstmext.runtime.agreement import with_steps
 from lstmext.runtime.model import LSTM, model_of
 from lstmext.runtime.precisions import Request
@@ -36,11 +36,14 @@ def from_keras(
     Keras gives, on that and on random inputs, or ModelError is raised. The options are those of `load`.
     """
     if not any(kind.__name__ == "Layer" and "keras" in kind.__module__ for kind in type(model).__mro__):
-        raise InputError(f"model must be a Keras model, not a {type(model).__name__}; lstmext.load opens a file")
+        advice = "wrap a SavedModel in a TFSMLayer" if hasattr(model, "signatures") else "lstmext.load opens a file"
+        raise InputError(f"model must be a Keras model, not a {type(model).__name__}; {advice}")
     require("from_keras", "keras", "h5py")
     with located(model.name), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="keras|tf_keras|torch")  # Each call would repeat them.
-        spec = _checked_spec(Original(model, example))
+        original = Original(model, example)
+        with restoring(model.non_trainable_weights):
+            spec = _checked_spec(original)
     return model_of(prepare(spec, dtype, batch_first), backend, precision)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -38,20 +38,30 @@ class Original:
         self.model = model
         self._nests = import_module("keras").tree if is_keras_3(model) else import_module("tensorflow").nest
         self._nest = example  # It shows how the model takes its inputs: alone, in a list or by name.
-        self._example = [] if example is None else list(map(_array, self._nests.flatten(example)))
+        self._example = [] if example is None else list(map(_array, self._flat(example)))
         if self._example:
             self._try_the_example()  # This builds a model that has not been called yet.
         given = getattr(model, "inputs", None)
         self.has_inputs = bool(given)
         if given:
-            self._nest = model.input if len(given) > 1 else given[0]
-            self.inputs = list(map(_input, self._nests.flatten(self._nest)))
+            nest = model.input if len(given) > 1 or isinstance(getattr(model, "input", None), dict) else given[0]
+            if _is_by_name(nest) and _is_by_name(example):
+                self._example = [_array(example[name]) for name in nest]
+            self._nest, self.inputs = nest, list(map(_input, self._flat(nest)))
         elif self._example:
             self.inputs = [_like(f"x{at}", x) for at, x in enumerate(self._example)]
         else:
             raise InputError(f"{model.name} has no Input, so from_keras needs an example: a batch that it takes")
+        if _is_by_name(self._nest):
+            self.inputs = [one._replace(name=name) for one, name in zip(self.inputs, self._nest, strict=True)]
+
+    def _flat(self, nest: Any) -> list[Any]:
+        """Keras would sort a dict's keys, and a tuple in the user's order would then be misread."""
+        return list(nest.values() if _is_by_name(nest) else self._nests.flatten(nest))
 
     def arranged(self, xs: Sequence[Any]) -> Any:
+        if _is_by_name(self._nest):
+            return dict(zip(self._nest, xs, strict=True))
         return self._nests.pack_sequence_as(self._nest, list(xs))
 
     def may_be_timed(self, one: KerasInput) -> bool:
@@ -112,7 +122,8 @@ class Original:
         tokens = inlet.tokens if inlet else 0
         x = rng.integers(0, tokens, shape) if tokens else rng.uniform(trial.lowest, 2, shape)
         for column, count in inlet.categories if inlet else ():
-            x[..., column] = rng.integers(0, count, shape[:-1])
+            values = x if inlet and inlet.port.width == 1 else x[..., column]  # One feature may have no axis.
+            values[...] = rng.integers(0, count, values.shape)
         if time == 1 and shape[1] > 2 and trial.is_padded:
             masked = (layer.mask_value for layer in layers_in(self.model) if hasattr(layer, "mask_value"))
             x[0, -(shape[1] // 3) :] = x[-1, : shape[1] // 3] = 0 if tokens else next(masked, 0)
@@ -127,17 +138,28 @@ class Original:
             raise ModelError("it gives another result at each call, as a Dropout with training=True does")
 
     def _results(self, xs: Sequence[Array]) -> list[Array]:
-        """Call the model from a state of zeros. A stateful layer then gets back the state that it had."""
+        """Call the model from a state of zeros. Whatever the call assigns then gets back the value that it had."""
         stateful = [layer for layer in layers_in(self.model) if getattr(layer, "stateful", False)]
         states = [state for layer in stateful for state in self._nests.flatten(getattr(layer, "states", None) or [])]
-        kept = [(state, np.array(state.numpy())) for state in states if state is not None]
-        try:
-            for state, value in kept:
-                state.assign(np.zeros_like(value))
+        states = [state for state in states if state is not None]
+        with restoring([*states, *self.model.non_trainable_weights]):
+            for state in states:
+                state.assign(np.zeros_like(state.numpy()))
             return list(map(_array, self._nests.flatten(self.model(self.arranged(xs), training=False))))
-        finally:
-            for state, value in kept:
-                state.assign(value)
+
+
+@contextmanager
+def restoring(variables: Sequence[Any]) -> Iterator[None]:
+    kept = [(variable, np.array(variable.numpy())) for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in kept:
+            variable.assign(value)
+
+
+def _is_by_name(nest: Any) -> bool:
+    return isinstance(nest, dict) and not any(isinstance(part, dict | tuple) for part in nest.values())
 
 
 def _array(x: Any) -> Array:

@@ -7,6 +7,7 @@ are shared with the user's model, and keep their masks and loops, which an expor
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import itemgetter
@@ -63,7 +64,7 @@ def inlined(model: Any, inputs: Sequence[KerasInput], arrange: Arrange) -> Any:
 
 
 def summary(error: Exception) -> str:
-    lines = [line.strip() for line in str(error).replace("\x1b[1m", "").splitlines() if line.strip()]
+    lines = [line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines() if line.strip()]
     told = next((line for line in lines if not line.startswith("Exception encountered")), "")
     return f"{type(error).__name__}: {told.partition('. ')[0][:200]}"
 

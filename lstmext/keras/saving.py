@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,7 +16,10 @@ from typing import Any
 from lstmext import formats
 from lstmext.errors import ModelError
 from lstmext.ir.spec import Node, Spec
-from lstmext.keras.inlining import Arrange, KerasInput, is_keras_3, summary
+from lstmext.keras.inlining import Arrange, KerasInput, is_keras_3, layers_in, summary
+
+_READS_A_VALUE = re.compile("Converting a tensor to a (Python (boolean|float|number|list)|NumPy)")  # PyTorch warns so.
+_LIBRARY = re.compile(r"[/\\](keras[/\\]src|torch|optree)[/\\]")
 
 
 def as_saved(model: Any) -> Spec:
@@ -27,7 +31,18 @@ def as_exported(model: Any, inputs: Sequence[KerasInput], arrange: Arrange) -> S
         import keras
 
         specs = [keras.InputSpec(one.dtype, one.shape, name=one.name) for one in inputs]
-        keras.Model.export(model, path, "onnx", verbose=False, input_signature=[arrange(specs)])
+        modes = [(layer, layer.training) for layer in layers_in(model) if hasattr(layer, "training")]
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                keras.Model.export(model, path, "onnx", verbose=False, input_signature=[arrange(specs)])
+        finally:
+            for layer, mode in modes:  # PyTorch's exporter leaves its modules evaluating.
+                layer.training = mode
+        for one in caught:
+            if _READS_A_VALUE.search(str(one.message)) and not _LIBRARY.search(one.filename):
+                place = f"line {one.lineno} of {one.filename}"
+                raise ModelError(f"its code reads a tensor in Python, which an export can't keep ({place})")
 
     def by_tf2onnx(path: str) -> None:
         tensorflow, tf2onnx = import_module("tensorflow"), import_module("tf2onnx")
@@ -54,8 +69,11 @@ def _through(name: str, write: Callable[[str], object], verb: str) -> Spec:
             with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
                 warnings.simplefilter("ignore")
                 write(str(path))
+        except ModelError:
+            raise
         except ModuleNotFoundError as cause:
             raise ModelError(f"to {verb} it, Keras needs another package: pip install {cause.name}") from cause
         except Exception as cause:  # It runs the user's code, which can fail in any way.
-            raise ModelError(f"Keras can't {verb} it ({summary(cause)})") from cause
+            advice = "; give its Input a fixed length" * ("dynamic time" in str(cause))
+            raise ModelError(f"Keras can't {verb} it ({summary(cause)}){advice}") from cause
         return formats.read(path, None)

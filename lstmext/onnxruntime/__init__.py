@@ -9,9 +9,12 @@ from lstmext.onnxruntime.settings import (
     RunOptions,
     SessionOptions,
     disable_telemetry_events,
+    get_all_providers,
     get_available_providers,
     get_device,
+    preload_dlls,
     set_default_logger_severity,
+    set_default_logger_verbosity,
 )
 
 __all__ = [
@@ -23,7 +26,10 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "disable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
+    "preload_dlls",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
 ]

@@ -74,7 +74,7 @@ def _inward(axes: InputAxes, shape: ArrayShape, rows: int, batch_first: bool) ->
     """Return the function that gives an input the engine's layout, and the shape that it then has."""
     batch, time = (len(shape) + new if at is None else at for new, at in enumerate((axes.batch, axes.time)))
     sizes = (*shape, 1, 1)  # These two stand for the axes that the file lacks.
-    leading = [batch] if axes.is_vector else [batch, time] if batch_first else [time, batch]
+    leading = [batch] if axes.is_vector and not axes.tokens else [batch, time] if batch_first else [time, batch]
     order = [*leading, *(axis for axis in range(len(sizes)) if axis not in leading)]
     features = () if axes.tokens else (math.prod(axes.features),)
     move = _move(sizes, order, (*(sizes[axis] for axis in leading), *features))

@@ -41,25 +41,35 @@ class Planner:
         self._plans: dict[object, Plan | str] = {}  # A string says why there is none.
         self._lock = Lock()
         self.bindings: dict[object, Binding] = {}
-        self.fixed = steering_scalars(graph)  # The graph is read again for each value of these.
         self._rate = silero.rate_of(graph, {})
         with reading(source):
-            self._check()
+            self.fixed = self._steering()  # The graph is read again for each value of these.
 
-    def _check(self) -> None:
-        """Refuse the file now if it can't run at all, so that a program can still turn to another runtime."""
-        graph, numbers = self._graph, steering_scalars(self._graph, floats=True)
-        closed = {name: [size or _ANY_SIZE for size in shape or ()] for name, shape in graph.inputs.items()}
-        for sizes in () if self.fixed else ({}, closed):
+    def _steering(self) -> list[str]:
+        """Return the scalars that must be constants, or refuse the file now, so that a program can still fall back."""
+        graph = self._graph
+        try:
+            if not (fixed := steering_scalars(graph)):
+                self._check_it_reads()
+        except ModelError:
+            if not (fixed := steering_scalars(graph, floats=True)):
+                raise
+        if fixed:  # No more can be known before a call gives these.
+            declared.check_operators(graph)
+        return fixed
+
+    def _check_it_reads(self) -> None:
+        graph = self._graph
+        closed = {name: [size or _ANY_SIZE for size in shape] for name, shape in graph.inputs.items() if shape}
+        if all(graph.inputs[name] == shape for name, shape in closed.items()):
+            declared.read(graph.specialised({}, {}))
+            return
+        for sizes in ({}, closed):
             with suppress(ModelError):
                 declared.read(graph.specialised(sizes, {}))
                 return
-        if numbers:  # No more can be known before a call gives these.
-            self.fixed = self.fixed or numbers
-            declared.check_operators(graph)
-            return
         try:
-            importer.read(graph, None, {})  # It can work out some sizes that the file leaves open.
+            importer.read(graph, None, {})  # It can work out a size that only one value suits.
         except ModelError as error:
             raise ModelError(getattr(error, "reason", error)) from None
 

@@ -104,6 +104,12 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         return [PROVIDER]
 
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {PROVIDER: {}}
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back on."""
+
     def set_providers(self, providers: Providers | None = None, provider_options: object = None) -> None:
         """Warn of any provider but the CPU's, as ONNX Runtime does of one that it lacks."""
         names = [one if isinstance(one, str) else one[0] for one in providers or ()]

@@ -59,12 +59,22 @@ def get_available_providers() -> list[str]:
     return [PROVIDER]
 
 
+get_all_providers = get_available_providers
+
+
+def preload_dlls(*libraries: object, **options: object) -> None:
+    """lstmext needs no library of CUDA's, so there is nothing to load."""
+
+
 def get_device() -> str:
     return "CPU"
 
 
 def set_default_logger_severity(severity: int) -> None:
     """lstmext keeps no log, so there is nothing to set."""
+
+
+set_default_logger_verbosity = set_default_logger_severity
 
 
 def disable_telemetry_events() -> None:

@@ -58,57 +58,70 @@ class Flattened(torch.nn.Module):  # type: ignore[misc]
         return self
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        holders, copies = _holders(self.inner), dict[int, Any]()
-        entries = [dict(holder) for holder in holders]
+        copies: dict[int, Any] = {}
 
         def copied(value: Any) -> Any:
-            if type(value) in (list, tuple) and any(id(one) in self._changed for one in tensors_in(value)):
-                return type(value)(map(copied, value))
+            if type(value) is tuple and any(id(one) in self._changed for one in tensors_in(value)):
+                return tuple(map(copied, value))
             return copies.setdefault(id(value), value.clone()) if id(value) in self._changed else value
 
-        try:
-            for holder in holders:
-                holder.update({name: copied(value) for name, value in holder.items()})
+        with _restoring_containers(self.inner) as containers:
+            for container in containers:
+                for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
+                    container[key] = copied(value)
             with self._hook(tensors):
                 return tuple(tensors_in(self.inner(*with_tensors(self._arguments, iter(tensors)))))
-        finally:
-            for holder, before in zip(holders, entries, strict=True):
-                holder.clear()
-                holder.update(before)
 
 
-def _holders(module: Any) -> list[dict[str, Any]]:
-    return [one for part in module.modules() for one in (vars(part), part._buffers) if isinstance(one, dict)]
+def _containers_in(module: Any) -> list[Any]:
+    """Return the attributes of the module and of its parts, and every plain list and dict that those hold."""
+    found: dict[int, Any] = {}
+    waiting: list[Any] = [vars(part) for part in module.modules()]
+    waiting += [part._buffers for part in module.modules() if isinstance(part._buffers, dict)]
+    while waiting:
+        if id(container := waiting.pop()) not in found:
+            found[id(container)] = container
+            values = container.values() if isinstance(container, dict) else container
+            waiting += [value for value in values if type(value) in (list, tuple, dict)]
+    return [container for container in found.values() if not isinstance(container, tuple)]
+
+
+def _tensors_of(containers: list[Any]) -> list[Any]:
+    values = (value for one in containers for value in (one.values() if isinstance(one, dict) else one))
+    held = (tensors_in(value) for value in values if type(value) not in (list, dict))
+    return list({id(tensor): tensor for tensors in held for tensor in tensors}.values())
 
 
 def _changed_in_place(module: Any, arguments: tuple[Any, ...]) -> set[int]:
     """Return the ids of the module's own tensors that a call writes to."""
-    kept = [one for one in tensors_in(_holders(module)) if not isinstance(one, torch.nn.Parameter)]
-    before = [one.clone() for one in kept]
-    with restoring(module):
+    with restoring(module) as kept:
         module(*arguments)
-        return {id(one) for one, old in zip(kept, before, strict=True) if not torch.equal(one, old)}
+        return {id(tensor) for tensor, before in kept if not torch.equal(tensor, before)}
 
 
 @contextmanager
-def restoring(module: Any) -> Iterator[None]:
-    """Undo what a `forward` does to attributes and buffers, such as keeping its last state in one."""
-    holders = _holders(module)
-    entries = [dict(holder) for holder in holders]
-    lists = [(one, list(one)) for holder in holders for one in holder.values() if type(one) is list and tensors_in(one)]
-    tensors = {id(one): one for one in tensors_in(holders) if not isinstance(one, torch.nn.Parameter)}.values()
-    contents = [tensor.clone() for tensor in tensors]
+def _restoring_containers(module: Any) -> Iterator[list[Any]]:
+    containers = _containers_in(module)
+    copies = [container.copy() for container in containers]
     try:
-        yield
+        yield containers
     finally:
-        for holder, before in zip(holders, entries, strict=True):
-            holder.clear()
-            holder.update(before)
-        for changed, items in lists:
-            changed[:] = items
-        for tensor, before in zip(tensors, contents, strict=True):
-            if not torch.equal(tensor, before):
-                tensor.copy_(before)
+        for container, before in zip(containers, copies, strict=True):
+            container.clear()
+            container.update(before) if isinstance(container, dict) else container.extend(before)
+
+
+@contextmanager
+def restoring(module: Any) -> Iterator[list[tuple[Any, Any]]]:
+    """Undo what a `forward` does to the module, such as keeping its last state. Yield each tensor with its copy."""
+    with _restoring_containers(module) as containers:
+        kept = [(tensor, tensor.detach().clone()) for tensor in _tensors_of(containers)]
+        try:
+            yield kept
+        finally:
+            for tensor, before in kept:
+                if not torch.equal(tensor, before):
+                    tensor.data.copy_(before)
 
 
 @contextmanager

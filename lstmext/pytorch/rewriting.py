@@ -21,7 +21,8 @@ class Rewriter(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         name = getattr(function, "__name__", "").partition(".")[0]
         if name == "__setitem__" and _is_everything(arguments[1]) and isinstance(arguments[2], torch.Tensor):
-            return arguments[0].copy_(arguments[2])  # The exporter would scatter it, element by element.
+            target, _, value = arguments  # The exporter would scatter it, element by element.
+            return target.copy_(value[(0,) * (value.ndim - target.ndim)] if value.ndim > target.ndim else value)
         if name == "lstm" and not options:
             is_packed = isinstance(arguments[1], torch.Tensor)
             h, c = arguments[1 + is_packed]

@@ -105,9 +105,9 @@ def test_a_pickled_keras_model(how):
 @pytest.mark.parametrize("dump", [joblib.dump, lambda value, name: Path(name).write_bytes(pickle.dumps(value))])
 def test_a_pickle_of_more_than_a_model_is_refused(dump):
     model, scaler = net(), StandardScaler().fit(X[0])
-    for value in ([scaler, model], [model, scaler], [model, net(3)]):
+    for value in ([scaler, model], [model, scaler], [model, net(3)], {"model": model, "mean": 3.0}):
         dump(value, "m.pkl")
-        with pytest.raises(ModelError, match="holds more than one Keras model"):
+        with pytest.raises(ModelError, match="holds other things beside a Keras model"):
             lstmext.load("m.pkl")
 
 
@@ -147,6 +147,16 @@ def test_several_files_that_fit_need_a_choice():
     assert "relu" in lstmext_command("inspect relu.json --weights best.weights.h5").output
     with pytest.raises(InputError, match="weights are for the JSON"):
         lstmext.load("best.weights.h5", weights="relu.json")
+
+
+def test_weights_of_layers_with_other_names_do_not_fit():
+    for name, activation in (("classifier", "softmax"), ("forecaster", None)):
+        model = build([L.LSTM(4, name="lstm"), L.Dense(2, activation, name=name)], True)
+        Path(f"{name}.json").write_text(model.to_json())
+    model.save_weights("m.weights.h5")
+    assert_matches("m.weights.h5", model)
+    with pytest.raises(ModelError, match="no file of weights beside it fits it"):
+        lstmext.load("classifier.json")
 
 
 def test_named_weights_may_be_of_the_same_model_built_again():

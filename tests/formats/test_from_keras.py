@@ -124,6 +124,32 @@ def test_several_inputs_and_outputs():
         np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
+def test_inputs_keep_their_keys_and_their_order():
+    class Pair(Subclass):
+        def call(self, x):
+            return self.head(self.inner(x["query"])) - 2 * self.head(self.inner(x["doc"]))
+
+    query, doc = keras.Input((6, 4)), keras.Input((6, 4))
+    functional = keras.Model({"query": query, "doc": doc}, L.LSTM(3)(query) - 2 * L.LSTM(3)(doc))
+    given = {"query": X, "doc": normal(3, 6, 4, seed=5)}
+    assert_gives(lstmext.from_keras(functional), functional, given)
+    assert_gives(model := lstmext.from_keras(net := Pair(), given), net, given)
+    np.testing.assert_array_equal(model(tuple(given.values()))[0], model(given)[0])
+
+
+def test_a_branch_on_the_data_is_refused():
+    class Damper(L.Layer):
+        def call(self, x):
+            return x / 100 if float(x.abs().max()) > 50 else x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    with pytest.raises(ModelError, match=r"reads a tensor in Python.*test_from_keras\.py"):
+        lstmext.from_keras(net := build([Damper(), L.LSTM(4)], False))
+    assert net.training
+
+
 def test_a_stateful_model_keeps_its_state():
     layer = L.LSTM(4, stateful=True)
     net = randomised(keras.Sequential([keras.Input((1, 4), batch_size=1), layer, L.Lambda(lambda y: y + 1)]))

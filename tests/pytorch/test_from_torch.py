@@ -168,6 +168,22 @@ def test_a_state_in_a_list_that_is_read_after_it_is_written():
     assert_close(model.predict(X), net(X))
 
 
+@pytest.mark.parametrize("empty", [lambda: [None], lambda: {0: None}])
+def test_a_state_in_a_container_that_starts_empty_is_left_alone(empty):
+    def forward(net, x):
+        y, net.kept[0][0] = net.lstm(x, net.kept[0][0])
+        net.last[:] = y[None, :, -1]
+        return y
+
+    net = Net(forward).eval()
+    net.kept, net.last = [empty()], nn.Parameter(torch.zeros(2, 8), requires_grad=False)
+    with pytest.warns(UserWarning, match="keeps a state between calls"):
+        model = lstmext.from_torch(net, X)
+    assert net.kept == [empty()] and not net.last.any()
+    with torch.no_grad():
+        assert_close(model.predict(X), net(X))
+
+
 @pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True}, {"num_layers": 2, "bias": False}])
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

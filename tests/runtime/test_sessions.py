@@ -68,6 +68,8 @@ def test_the_saved_cases():
         "y = Add(h, h0)",
         "y = Identity(c0)",
         "y = Identity(b)",
+        "n = Shape(h) p = Expand(b, n) y = MatMul(p, M)",
+        "n = Shape(h) p = Expand(b, n) q = MatMul(p, M) t = ReduceSum(q, one) y = Add(s, t)",
         "shape = Shape(s) y = Cast<to=1>(shape)",
         "n = Shape<end=1>(s) half = Div(n, two) y = Slice(s, zero, half)",
         "y = Flatten<axis=0>(h)",
@@ -123,6 +125,26 @@ def test_tokens_in_and_classes_out():
     body = f"x = Gather(M, words) {LSTM} y = Softmax(s) best = ArgMax<axis=2, keepdims=0>(s) is = Greater(s, b)"
     assert_agrees(
         file_of(body, "int64[T,B] words", best="INT64", **{"is": "BOOL"}), {"words": np.arange(12).reshape(6, 2) % 4}
+    )
+
+
+@pytest.mark.parametrize("sizes", ["T,B", "1,B", "1,1"])
+def test_one_token_and_a_state(sizes):
+    rows = sizes[-1]
+    inputs = f"int64[{sizes}] words, float[1,{rows},4] h0, float[1,{rows},4] c0"
+    file = file_of(f"x = Gather(M, words) {WITH_STATE} y = MatMul(s, M)", inputs, h="FLOAT", c="FLOAT")
+    for count in (1, 3) if rows == "B" else (1,):
+        feeds = stateful_feeds(1, count) | {"words": np.arange(count)[None] + 1}
+        del feeds["x"]
+        assert_agrees(file, feeds)
+
+
+def test_a_cache_that_is_joined_to_x_in_time():
+    body = 'x = Concat<axis=0>(cache, new) full, h = LSTM<hidden_size=4>(x, W, R, "", "", h0) y = Squeeze(full, one)'
+    file = file_of(body, "float[T,B,4] new, float[2,B,4] cache, float[1,B,4] h0", h="FLOAT")
+    sizes = [(3, 2), (2, 2), (4, 1)]
+    assert_agrees(
+        file, *({"new": normal(t, b, 4), "cache": normal(2, b, 4, seed=4), "h0": normal(1, b, 4)} for t, b in sizes)
     )
 
 

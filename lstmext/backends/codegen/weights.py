@@ -111,7 +111,7 @@ class _Compact(NamedTuple):
 
 
 def _compact(matrix: Array | Quantised, width: int) -> _Compact:
-    """Each block of `width` outputs is (panel, inputs, PANEL), and its last panel has only the columns that are left."""
+    """Each block of `width` outputs is (panel, inputs, PANEL), but its last panel has only the columns left."""
     values = matrix.values if isinstance(matrix, Quantised) else matrix
     blocks = np.split(values, len(values) // width)
     packed = np.concatenate([block[at : at + PANEL].T.ravel() for block in blocks for at in range(0, width, PANEL)])

@@ -9,10 +9,10 @@ cdef class Guard:
 
     cdef bint busy
     cdef unsigned long owner, process
-    cdef list waiting  # a held lock for each thread that waits
+    cdef dict waiting  # a held lock for each thread that waits, in their order
 
     def __cinit__(self):
-        self.waiting = []
+        self.waiting = {}
 
     cdef inline take(self):
         if self.busy:
@@ -20,29 +20,32 @@ cdef class Guard:
         self.busy, self.owner, self.process = True, PyThread_get_thread_ident(), process
 
     cdef wait(self):
-        if self.owner == <unsigned long> PyThread_get_thread_ident() and self.process == process:
+        thread = <unsigned long> PyThread_get_thread_ident()
+        if (self.owner == thread or thread in self.waiting) and self.process == process:
             raise InputError("this Stream is in the middle of a call, so an observer or a signal handler can't use it")
         if self.process != process:
             raise InputError("another thread was using this Stream when the process forked, so its state is not whole")
         turn = threading.Lock()
         turn.acquire()
-        self.waiting.append(turn)
+        self.waiting[thread] = turn
         if not self.busy:  # Making the lock may have run the collector, and so let the owner finish.
-            self.waiting.remove(turn)
+            del self.waiting[thread]
             return
         try:
             turn.acquire()
         except BaseException:
-            if turn in self.waiting:
-                self.waiting.remove(turn)
-            else:
+            if self.waiting.pop(thread) is None:  # Its turn has just come.
                 self.release()
             raise
+        del self.waiting[thread]
 
     cdef inline release(self):
         self.owner = 0
         if self.waiting:
-            self.waiting.pop(0).release()
+            for thread in self.waiting:
+                break
+            turn, self.waiting[thread] = self.waiting[thread], None
+            turn.release()
         else:
             self.busy = False
 

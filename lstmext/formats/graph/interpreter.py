@@ -237,7 +237,9 @@ class Trace:
         if is_first and is_data(operator.source):
             x = recurrent.time_major(operator)
             # An x that is not in the file's own shape must have its steps taken as such.
-            loose = Fit.LOOSE if all(axes.features_last for axes in self.layout.values()) else Fit.WRONG
+            moved = (axes for axes in self.layout.values() if not axes.features_last)
+            is_moved = any(not (axes.is_vector and self.network.dialect.is_literal) for axes in moved)
+            loose = Fit.WRONG if is_moved else Fit.LOOSE
             is_exact = fits and x.values.shape[0] == 1 and not self.network.is_vector(x.node())
             is_exact = is_exact and self.network.builder.values[x.node()].clock.input is not None
             if self._guesses_width and self._has_windows_inside(x):

@@ -9,7 +9,7 @@ from pathlib import Path
 from lstmext.errors import ModelError
 from lstmext.formats import KERAS_JSON, START, is_folder
 from lstmext.formats.keras.files import containers, shards
-from lstmext.formats.keras.files.config import Layer, layer_of, leaves
+from lstmext.formats.keras.files.config import Layer, leaves, unwrapped
 from lstmext.formats.keras.model import read_model
 from lstmext.formats.keras.walk import Walker
 from lstmext.formats.trace.fuse.reroll import alike
@@ -51,7 +51,7 @@ def _of_saved(saved: containers.Saved, select: str | None) -> Spec:
 
         return weights_only.read(saved, select)
     spec = _in_any_release(model, select) if saved.version == "3" else _of_model(model, Walker(saved.version), select)
-    return replace(spec, stateful=any(map(_is_stateful, model.walk())))
+    return replace(spec, stateful=any(unwrapped(layer).config.get("stateful") is True for layer in model.walk()))
 
 
 def _in_any_release(model: Layer, select: str | None) -> Spec:
@@ -92,8 +92,3 @@ def _of_model(model: Layer, walker: Walker, select: str | None) -> Spec:
         from lstmext.formats.keras.suggestion import refusal
 
         raise refusal(model, walker, str(error)) from None
-
-
-def _is_stateful(layer: Layer) -> bool:
-    inner = layer_of(layer.config["layer"]) if layer.kind == "Bidirectional" and "layer" in layer.config else layer
-    return inner.config.get("stateful") is True

@@ -21,9 +21,8 @@ def advice_for(model: Layer, problems: Iterable[str]) -> str:
 def advice(kinds: Iterable[str]) -> str:
     names = dict.fromkeys(re.split(r"[.>]", kind)[-1] for kind in kinds)
     classes = ", ".join(f'"{name}": {name}' for name in names if name != "Lambda")
-    options = f", custom_objects={{{classes}}}" * (bool(classes) or not names) + ", safe_mode=False" * (
-        "Lambda" in names
-    )
+    options = "" if list(names) == ["Lambda"] else f", custom_objects={{{classes}}}"
+    options += ", safe_mode=False" if "Lambda" in names else ""
     return (
         "To run all of it, convert it once where Keras and your own code are at hand:\n"
         f"    model = keras.models.load_model(path{options})\n"

@@ -11,11 +11,11 @@ from pathlib import Path
 from lstmext.errors import ModelError, listed, located
 from lstmext.formats import HDF5, KERAS_JSON, checked_start
 from lstmext.formats.keras.files import architecture, containers, shards
-from lstmext.formats.keras.files.config import Layer, layer_of
+from lstmext.formats.keras.files.config import Layer, unwrapped
 from lstmext.formats.keras.files.containers import Saved
 from lstmext.formats.keras.files.hdf5 import Hdf5Contents
 from lstmext.formats.keras.layers import READERS
-from lstmext.formats.keras.walk import Walker
+from lstmext.formats.keras.walk import UNREADABLE, Walker
 from lstmext.io.sources import Source
 
 _GATES = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
@@ -79,13 +79,13 @@ def _fits(saved: Saved) -> bool:
     """Return whether each layer that we know has arrays of the shapes that its settings need."""
     assert saved.model
     problems = Walker(saved.version).problems(saved.model)
-    return not _of_another_size(saved.model) and not any(problem.startswith("unreadable") for problem in problems)
+    return not _of_another_size(saved.model) and not any(problem.startswith(UNREADABLE) for problem in problems)
 
 
 def _of_another_size(model: Layer) -> str | None:
     """Return the name of a layer whose arrays have another width than its settings. Its reader goes by the arrays."""
     for layer in model.walk():
-        inner = layer_of(layer.config["layer"]) if layer.kind == "Bidirectional" and "layer" in layer.config else layer
+        inner = unwrapped(layer)
         size = next((inner.config[key] for key in ("units", "filters", "output_dim") if key in inner.config), None)
         shapes = [array.shape for array in layer.weights.arrays.values()]
         if isinstance(size, int) and shapes and inner.kind in READERS:

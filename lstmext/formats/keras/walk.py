@@ -27,6 +27,7 @@ from lstmext.formats.trace.ops.elementwise import is_tokens
 from lstmext.formats.trace.sizes import Axis
 from lstmext.formats.trace.tensors import Tensor, distinct
 
+UNREADABLE = "unreadable"  # This begins the problem of a layer whose settings or weights are damaged.
 Values = dict[Ref, KerasTensor]
 
 
@@ -59,7 +60,7 @@ class Walker:
             elif layer.kind != "InputLayer":
                 self.runnable(layer)
         except ModelError as error:
-            yield error.what if isinstance(error, Unsupported) else f"unreadable {layer.kind}"
+            yield error.what if isinstance(error, Unsupported) else f"{UNREADABLE} {layer.kind}"
 
     def evaluate(self, context: Context, model: Layer, values: Values, wanted: list[Ref]) -> list[KerasTensor]:
         """Make the calls that lead to `wanted`, in the file's order as far as it allows, and add them to `values`."""

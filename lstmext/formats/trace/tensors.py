@@ -289,7 +289,14 @@ def fold_any(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor
     """Apply any other NumPy function to constants. The origins of the result are lost."""
     values = np.asarray(function(*(x.values for x in operands)))
     origins = _everywhere(Lost(), values.shape) if any(x.from_sizes for x in operands) else None
-    return _made_of(values, origins, operands)
+    return replace(_made_of(values, origins, operands), stretched=any(x.stretched for x in operands))
+
+
+def fold_stored(function: Callable[..., Any], operands: Sequence[Tensor]) -> Tensor:
+    """Do the same for a function that can't take numbers which come from sizes."""
+    for x in operands:
+        x.stored("its operand")
+    return fold_any(function, operands)
 
 
 def fold(function: Callable[..., Any], *operands: Operand, rule: Rule | None = None) -> Tensor:
@@ -301,7 +308,7 @@ def fold(function: Callable[..., Any], *operands: Operand, rule: Rule | None = N
     if result.origins is not None and math.prod(part) <= _MOST_FOLLOWED:
         follow = np.frompyfunc(partial(symbolic.origin_of, rule or symbolic.RULES.get(function)), len(tensors), 1)
         result = replace(result, origins=np.broadcast_to(np.array(follow(*map(_terms, tensors)), object), shape))
-    return replace(result, stretched=stretched)
+    return result
 
 
 def _terms(x: Tensor) -> Array:

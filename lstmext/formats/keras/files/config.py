@@ -105,6 +105,11 @@ def _kind(saved: dict[str, Any]) -> str:
     return name if is_built_in else f"{module}.{name}"
 
 
+def unwrapped(layer: Layer) -> Layer:
+    """Return the forward layer of a Bidirectional, and any other layer as it is."""
+    return layer_of(layer.config["layer"]) if layer.kind == "Bidirectional" and "layer" in layer.config else layer
+
+
 def input_shape(layer: Layer) -> list[int | None] | None:
     """Return the shape that the layer, or the first one inside it, was told to expect."""
     shapes = (part.config.get("batch_shape") or part.config.get("batch_input_shape") for part in _firsts(layer))

@@ -68,6 +68,11 @@ def paired(described: Architecture, contents: hdf5.Hdf5Contents, by_order: bool 
     if (root := _legacy_root(contents)) is None:
         if not (model := described.model()).is_model:
             return None
+        recorded = {
+            _text(one["name"]) for path, one in contents.attributes.items() if _is_of_a_layer(path) and "name" in one
+        }
+        if not (by_order or recorded <= model.parts.keys()):
+            return None
         saved = _numbered(model, _text(contents.attributes[""].get("keras_version", described.version)), contents)
         stored = [model.weights]
     else:
@@ -82,6 +87,11 @@ def paired(described: Architecture, contents: hdf5.Hdf5Contents, by_order: bool 
         _hand_out(model, saved)
         stored = list(saved.weights.values())
     return saved if weight_owners.owns_all(model, stored) else None
+
+
+def _is_of_a_layer(path: str) -> bool:
+    """Return whether a group holds the variables of one of the model's own layers, other than an input."""
+    return bool(re.fullmatch(r"layers/(?!input_layer)[^/]+/vars", path))
 
 
 def _legacy_root(contents: hdf5.Hdf5Contents) -> str | None:

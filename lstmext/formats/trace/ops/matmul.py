@@ -12,7 +12,7 @@ from lstmext.formats.trace.ops.deferred import OpResult, StageOp
 from lstmext.formats.trace.ops.elementwise import check_exact, combine
 from lstmext.formats.trace.ops.stagewise import apply_stages
 from lstmext.formats.trace.sizes import NOT_FOLLOWED
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold_any, is_constant, is_uniform, known
+from lstmext.formats.trace.tensors import Operand, Tensor, fold_stored, is_constant, is_uniform, known
 from lstmext.ir.fields import weight
 from lstmext.ir.stages import Dense
 
@@ -30,7 +30,7 @@ def einsum(equation: str, operands: Sequence[Operand]) -> Tensor:
     if all(map(is_constant, tensors)):
         if any(x.stretched for x in tensors):
             raise ModelError(NOT_FOLLOWED)
-        return fold_any(lambda *arrays: np.einsum(equation, *arrays), [constant(x.stored("it")) for x in tensors])
+        return fold_stored(lambda *arrays: np.einsum(equation, *arrays), tensors)
     terms, result = _letters(equation, [x.ndim for x in tensors])
     summed = sorted(set("".join(terms)) - set(result))
     letters = [*result, *summed]

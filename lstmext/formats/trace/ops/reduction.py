@@ -17,7 +17,7 @@ from lstmext.formats.trace.ops import array, attention
 from lstmext.formats.trace.ops.elementwise import activate, check_exact, combine
 from lstmext.formats.trace.sizes import Axis, across, check_size
 from lstmext.formats.trace.symbolic import Lost
-from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold_any, known
+from lstmext.formats.trace.tensors import Operand, Tensor, constant, fold_any, fold_stored, known
 from lstmext.ir.stages import Activation, ArgMax, Operation, Reduce, Reduction, Total
 
 Reducer = Reduction | Literal["min", "prod"]
@@ -95,7 +95,7 @@ def arg_extreme(value: Operand, axis: int, keep: bool, largest: bool = True, las
         ids = x.network.ids(x.network.add(ArgMax(len(groups)), x.node(groups)))
         indices = replace(x, values=ids.reshape(x.values.take([0], axis).shape))
     else:
-        indices = fold_any(lambda values: values.argmax(axis, keepdims=True), [constant(x.stored("its operand"))])
+        indices = fold_stored(lambda values: values.argmax(axis, keepdims=True), [x])
     indices = combine("subtract", constant(size - 1), indices) if last else indices
     return replace(indices if keep else indices.squeeze([axis]), is_integer=x.is_data)
 
