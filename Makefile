@@ -11,11 +11,11 @@ C_SOURCES := $(wildcard src_c/*/*.c)
 C_HEADERS := $(wildcard src_c/*/*.h)
 CYTHON := $(wildcard lstmext/backends/cpu/*.pyx lstmext/backends/cpu/*.pxd lstmext/backends/cpu/*.pxi)
 C_FILES := $(C_SOURCES) $(C_HEADERS) $(wildcard lstmext/backends/opencl/kernels/*.cl tests/c/*.c benchmarks/*.c)
-# The driver of generated code needs a model; the tests compile it with these warnings.
-C_PROGRAMS := $(filter-out %/generated_driver.c,$(filter %.c,$(C_FILES)))
+# The driver of generated code needs a model, and the board's start an Arm compiler. The tests compile both with warnings.
+C_PROGRAMS := $(filter-out %/generated_driver.c %/board.c,$(filter %.c,$(C_FILES)))
 C_WARNINGS := -std=c11 -O2 -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
 
-.PHONY: demo test test-builds frameworks lint format dist wheel wheel-windows clean
+.PHONY: demo test test-builds test-targets frameworks lint format dist wheel wheel-windows clean
 
 demo: $(VENV)/built
 	$(BIN)/lstm-run examples/weights.npz examples/input.npy
@@ -26,6 +26,9 @@ test: $(VENV)/built $(VENV)/group-test
 
 test-builds: $(VENV)/built $(VENV)/group-test
 	$(PYTEST) -m builds tests/backends
+
+test-targets: $(VENV)/built $(VENV)/group-test $(VENV)/group-targets
+	$(PYTEST) -m targets tests/backends/test_targets.py
 
 # PyTorch, Keras and LiteRT, for the tests that compare with them. Without these, those tests skip.
 frameworks: $(VENV)/group-frameworks

@@ -30,6 +30,7 @@ TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
 # Rounding leaves each value within half a step, of 127 in int8, and of about 4,000 for 128 like values in int16.
 QUANTISED_TOLERANCE = {"int8": 0.06, "int16": 1e-3}
 
+on_posix = pytest.mark.skipif(os.name != "posix", reason="Windows has no fork, FIFO, signal or mode of that kind")
 on_the_cpu = pytest.mark.parametrize("backend", ["simd", "blas"])
 in_each_precision = pytest.mark.parametrize("precision", ["int16", "int8"])
 

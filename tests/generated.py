@@ -53,13 +53,19 @@ def calls_header(program, header):
     return "".join(f"#define {name} {value}\n" for name, value in macros.items())
 
 
+# This is how the tests build for a Cortex-M4, whose emulator lets the program use our files.
+CORTEX_M4 = "arm-none-eabi-gcc -std=c99 -Os -mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"
+ON_THE_BOARD = f"{CORTEX_M4} --specs=rdimon.specs -Wl,--section-start=.vectors=0 {Path(__file__).parent}/c/board.c"
+BOARD = ["qemu-system-arm", "-M", "mps2-an386", "-semihosting", "-display", "none", "-kernel"]
+
+
 class Generated:
     def __init__(self, model, folder, compiler="cc -std=c99 -O1", **options):
         self.core, self.executable = core_of(model), folder / "program"
         header, source, *self.weights = lstmext.generate_c(model, folder, name="model", **options)
-        self.emulator = ["qemu-aarch64"] * compiler.startswith("aarch64")
-        if not all(map(shutil.which, self.emulator)):
-            pytest.skip("needs qemu-aarch64")
+        self.emulator = BOARD if compiler == ON_THE_BOARD else ["qemu-aarch64"] * compiler.startswith("aarch64")
+        if self.emulator and not shutil.which(self.emulator[0]):
+            pytest.skip(f"needs {self.emulator[0]}")
         (folder / "calls.h").write_text(calls_header(self.core.program, header.read_text()))
         driver = Path(__file__).parent / "c" / "generated_driver.c"
         build(compiler, f"-I{folder}", source, driver, "-o", self.executable, "-lm")
@@ -76,8 +82,7 @@ class Generated:
             for call in calls:
                 for (x, length), one in zip(call, program.inputs, strict=True):
                     given += [np.int32([len(x), length]), x.astype(np.int32 if one.tokens else np.float32)]
-        command = [*self.emulator, self.executable, *self.weights]
-        printed = io.BytesIO(subprocess.check_output(command, input=b"".join(x.tobytes() for x in given)))
+        printed = io.BytesIO(self._execute(b"".join(x.tobytes() for x in given)))
 
         def take(count, dtype=np.float32):
             return np.frombuffer(printed.read(4 * int(count)), dtype)
@@ -89,6 +94,14 @@ class Generated:
                 part[...] = take(part.size).reshape(part.shape)
         assert not printed.read()
         return results, (h, c)
+
+    def _execute(self, given):
+        command, folder = [*self.emulator, self.executable, *self.weights], self.executable.parent
+        if self.emulator != BOARD:
+            return subprocess.check_output(command, input=given)
+        (folder / "given").write_bytes(given)
+        subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, check=True, timeout=300)
+        return (folder / "printed").read_bytes()
 
     def __call__(self, x, state=None, lengths=None, chunk=2**30, in_place=False):
         """Time-major x to y, (h, c), a row at a time and `chunk` steps to a call. Each row's code is in `statuses`."""

@@ -309,7 +309,7 @@ def test_lengths_that_do_not_fit_change_nothing(tmp_path):
 )
 def test_a_plain_lstm_stores_only_what_lies_between_its_layers(tmp_path, sizes, floats):
     header, source = lstmext.generate_c(torch_model(**sizes), tmp_path, name="model", max_steps=100)
-    members = dict(re.findall(r"float (\w+)\[(\d+)\];", header.read_text()))
+    members = dict(re.findall(r"float (\w+)\[(?:.* : )?(\d+)\];", header.read_text()))
     assert sum(int(size) for name, size in members.items() if name not in ("sums", "h", "c")) == floats
     assert "copy_rows" not in source.read_text()
 
@@ -441,3 +441,52 @@ def test_the_manuals_command_and_program(tmp_path):
     text = subprocess.check_output(tmp_path / "track", input="\n".join(f"{a} {b}" for a, b in x), text=True)
     want = lstmext.load(ROOT / "examples" / "weights.npz")(x)[0]
     np.testing.assert_allclose(np.loadtxt(text.splitlines()), want, atol=2e-5)
+
+
+SMALL = "cc -std=c99 -O1 -DLSTMEXT_SMALL"
+
+
+@some
+@given(spec=networks(), steps=st.integers(1, 12), seed=st.integers(0, 999))
+def test_a_small_target_runs_any_network(spec, steps, seed, tmp_path):
+    assert_matches_on_a_random_call(model_of(spec, "simd"), tmp_path, SMALL, steps, seed)
+
+
+@pytest.mark.parametrize("compiler", [SMALL, PLAIN_C, "cc -std=c99 -O1"])
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+def test_a_narrow_bundle_gives_what_its_dequantised_weights_do(compiler, precision, tmp_path):
+    parts = Embedding(normal(9, 70)), layer(inputs=70, hidden=50), Dense(normal(67, 50) / 7, normal(67))
+    model_of(chain_of([*parts, layer(inputs=67, hidden=64)], False), "simd", precision=precision).save(
+        tmp_path / "m.npz"
+    )
+    x, wide = np.arange(12).reshape(6, 2) % 9, lstmext.load(tmp_path / "m.npz", precision="full")
+    assert_close(Generated(lstmext.load(tmp_path / "m.npz"), tmp_path, compiler)(x), wide(x), TOLERANCE["float32"])
+
+
+def sizes_in_c(model, folder, *flags, **options):
+    """Returns the bytes of a session, and of all the constants."""
+    _, source = lstmext.generate_c(model, folder, name="m", **options)
+    (folder / "size.c").write_text('#include "m.c"\nm_session session;\n')
+    build("cc -std=c99 -Os -fno-common -c", *flags, folder / "size.c", "-o", folder / "size.o")
+    sizes = dict(
+        line.split()[:2]
+        for line in subprocess.check_output(["size", "-A", folder / "size.o"], text=True).splitlines()
+        if line[:1] == "."
+    )
+    return int(sizes[".bss"]), int(sizes[".rodata"]), source.with_suffix(".h").read_text()
+
+
+def test_a_small_target_pads_no_matrix_and_the_header_tells_the_truth(tmp_path):
+    model = chain(layer(inputs=40, hidden=50), stages.Flatten(30), Dense(normal(3, 1500)), sample_rate=16000.0)
+    session, constants, header = sizes_in_c(model, tmp_path, "-DLSTMEXT_SMALL")
+    told = [1000 * float(size) for size in re.findall(r"([\d.]+) KB", header)]
+    np.testing.assert_allclose([constants, session], told[:2], atol=200)
+    np.testing.assert_allclose(sizes_in_c(model, tmp_path)[1::-1], told[2:], atol=500)
+    assert constants < 4 * spec_of(model).parameter_count + 400
+    assert "#define M_MAX_STEPS 30\n" in header and "#define M_SAMPLE_RATE 16000 " in header
+
+
+def test_few_steps_make_a_streams_session_smaller_and_it_still_takes_any_number(tmp_path):
+    model, x = torch_model(hidden=100), normal(50, 1, 5)
+    assert 10 * sizes_in_c(model, tmp_path, max_steps=1)[0] < sizes_in_c(model, tmp_path)[0]
+    assert_close(Generated(model, tmp_path, max_steps=1)(x), model(x), TOLERANCE["float32"])

@@ -7,6 +7,8 @@ from lstmext.ir.fourier import fourier_of
 from lstmext.ir.program import Product
 
 from builders import (
+    TOLERANCE,
+    assert_close,
     assert_matches_reference,
     assert_same_bits,
     fourier_basis,
@@ -17,6 +19,7 @@ from builders import (
     random_call,
     spectrum_network,
 )
+from generated import Generated
 
 
 def transforms(model):
@@ -41,6 +44,23 @@ def test_on_each_back_end_over_time_and_inside_a_step(backend, positions):
     model = model_of(spectrum_network(fourier_basis(64), positions), backend)
     assert transforms(model)[0]
     assert_matches_reference(model, *random_call(model, 3 if positions else 200, 2))
+
+
+@pytest.mark.parametrize(
+    ("basis", "positions", "flags"),
+    [
+        ((256, 256, 1, -1), 300, "-march=native"),
+        ((64, 51, 1, 1), None, "-march=native"),
+        ((32, 32, 0, -1), None, "-DLSTMEXT_SMALL"),
+        ((128, 100, 1, 0), 400, ""),
+        ((84, 84, 1, -1), None, ""),
+    ],
+)
+def test_in_generated_c(basis, positions, flags, tmp_path):
+    model = model_of(spectrum_network(fourier_basis(*basis), positions), "simd")
+    x = random_call(model, 3 if positions else 300, 2)[0]
+    assert_close(Generated(model, tmp_path, f"cc -std=c99 -O2 {flags}")(x), model(x), TOLERANCE["float32"])
+    assert ("transform_rows" in (tmp_path / "model.c").read_text()) == (basis[0] != 84)
 
 
 def test_threads_share_it(many_threads):

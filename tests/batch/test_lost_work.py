@@ -17,13 +17,12 @@ from builders import normal, outputs_in, torch_model, torch_weights, wait_until
 NAMES = [f"{number}.npy" for number in range(40)]
 
 SCHEDULER = """
-import asyncio, signal
+import asyncio, sys
 from distributed import Scheduler
 async def serve():
     async with Scheduler(port=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as scheduler:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: asyncio.create_task(scheduler.close()))
         print(scheduler.address, flush=True)
-        await scheduler.finished()
+        await asyncio.to_thread(sys.stdin.readline)
 asyncio.run(serve())
 """
 
@@ -86,10 +85,10 @@ def started(*command, **options):
             process.kill()
 
 
-@pytest.mark.parametrize("signal", [9, 15])
-def test_the_command_reports_a_lost_dask_scheduler_once(signal):
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_the_command_reports_a_lost_dask_scheduler_once(is_killed):
     np.savez("slow.npz", **torch_weights(hidden=400))
-    with started(sys.executable, "-c", SCHEDULER) as scheduler:
+    with started(sys.executable, "-c", SCHEDULER, stdin=subprocess.PIPE) as scheduler:
         address = scheduler.stdout.readline().strip()
         command = Path(sys.executable).with_name("lstm-run"), "slow.npz", *NAMES, "-o", "out", "--time-major"
         with (
@@ -97,7 +96,7 @@ def test_the_command_reports_a_lost_dask_scheduler_once(signal):
             started(*command, "--scheduler", address, stderr=subprocess.PIPE) as job,
         ):
             wait_until(lambda: any(Path("out").glob("[0-9]*.npy")))
-            scheduler.send_signal(signal)
+            scheduler.kill() if is_killed else scheduler.stdin.close()
             counts, errors = job.communicate(timeout=60)
     written = len(list(Path("out").glob("[0-9]*.npy")))
     assert 0 < written < 40 and (job.returncode, counts) == (

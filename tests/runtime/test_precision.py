@@ -225,12 +225,12 @@ def test_narrow_arrays_are_copied(bundle):
     assert all(array.flags.writeable for array in arrays.values())
 
 
-def test_generated_c_refuses_a_request_and_widens_a_bundle(bundle, tmp_path):
+def test_generated_c_refuses_a_request_and_keeps_a_bundles_integers(bundle, tmp_path):
     with pytest.raises(InputError, match="generated C has no int8 kernels"):
         lstmext.generate_c(lstmext.load(bundle, precision="int8"), tmp_path, name="m")
     models = lstmext.load(bundle), lstmext.load(bundle, precision="full")
-    first, second = (lstmext.generate_c(model, tmp_path, name="m")[1].read_bytes() for model in models)
-    assert first == second
+    first, second = (lstmext.generate_c(model, tmp_path, name="m")[1].read_text() for model in models)
+    assert "const int8_t weights_" in first and "const int8_t weights_" not in second
 
 
 @pytest.mark.parametrize(("forget_bias", "kept"), [(0, "int8"), (4, "int16")])

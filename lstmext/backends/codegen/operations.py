@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import get_args
 
+import numpy as np
+
 from lstmext.backends.codegen.cells import cell_values
 from lstmext.backends.codegen.interface import Interface
 from lstmext.backends.codegen.literals import FROM_LIBM, applied, initialiser, literal
@@ -16,6 +18,7 @@ from lstmext.backends.codegen.rendering import indented, parts, render
 from lstmext.backends.codegen.weights import PANEL, TILE, floats_of, is_dots, round_up
 from lstmext.ir import program as ir
 from lstmext.ir.clocks import ONCE
+from lstmext.ir.fourier import Fourier
 from lstmext.ir.stages import Operation, PadMode
 from lstmext.ir.unreachable import assert_never
 
@@ -180,18 +183,16 @@ class PassWriter:
     def _product(self, op: ir.Product) -> None:
         name, (outputs, inputs) = self._functions.name(op, "product"), op.weights.shape
         columns = round_up(outputs, PANEL)
-        add_matrix, matrix = (
-            (self._weights.add, floats_of(op.weights)) if is_dots(op) else (self._weights.add_matrix, op.weights)
-        )
-        values = {
-            "matrix": add_matrix(f"{name}_matrix", matrix),
-            "bias": self._weights.add_bias(f"{name}_bias", op.bias, outputs),
-            **{"inputs": inputs, "outputs": outputs, "columns": columns},
-        }
+        transform = self._transform(name, op.fourier)
+        values: dict[str, object] = {"inputs": inputs, "outputs": outputs, "columns": columns, "transform": transform}
+        if is_dots(op):
+            values["matrix"] = self._weights.add(f"{name}_matrix", floats_of(op.weights))
+        elif not transform:
+            values["matrix"] = self._weights.add_matrix(f"{name}_matrix", op.weights)
+        values["bias"] = self._weights.add_bias(f"{name}_bias", op.bias, outputs)
         if not op.windows:
-            self._add(
-                "dots" if is_dots(op) else "product", op, name, [*self._for_weights, self._at(op.source)], **values
-            )
+            sources = [*(["session"] if transform else self._for_weights), self._at(op.source)]
+            self._add("dots" if is_dots(op) else "product", op, name, sources, **values)
         else:
             together, runs = min(op.count, 4 * TILE), op.windows.runs()
             self._session.reserve("windows", inputs, rows=together)
@@ -203,6 +204,16 @@ class PassWriter:
                 "runs": indented([initialiser(runs)]),
             }
             self._add("products", op, name, ["session", self._at(op.source)], **values)
+
+    def _transform(self, name: str, fourier: Fourier | None) -> str | None:
+        """Return the first arguments of an FFT. A weights file may hold any filters, so it gets none."""
+        if not fourier or fourier.size.bit_count() > 1 or self._weights.in_file:
+            return None
+        window = self._weights.add(f"{name}_window", (fourier.window / 2).astype(np.float32))
+        roots = self._weights.add(f"{name}_roots", fourier.roots()[: fourier.size // 2 + 1].astype(np.float32))
+        points = self._session.reserve("points", fourier.size, rows=PANEL)
+        sizes = len(fourier.window), fourier.size, int(fourier.cosines), fourier.sines
+        return ", ".join([window, roots, *map(str, sizes), points])
 
     def _channelwise(self, op: ir.Channelwise) -> None:
         name, (starts, channels) = self._functions.name(op, op.operation), op.windows

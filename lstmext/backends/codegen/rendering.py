@@ -12,7 +12,7 @@ from importlib import resources
 from string import Template
 
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
-_HELPERS = ("vectors.c", "products.c", "activations.c", "helpers.c")  # each calls only those before it
+_HELPERS = ("vectors.c", "products.c", "fourier.c", "activations.c", "helpers.c")  # each calls only those before it
 
 
 @cache
