@@ -59,7 +59,7 @@ if sys.platform == "win32":
     _kernel, _security = (ctypes.WinDLL(name, use_last_error=True) for name in ("kernel32", "advapi32"))
     _kernel.CreateFileW.restype = wintypes.HANDLE
     _READ_AND_WRITE, _SHARE_ALL, _CREATE_NEW, _OPEN_EXISTING, _NO_LINK = 0xC000_0000, 7, 1, 3, 0x20_0000
-    _EXCLUSIVE_AT_ONCE, _LOCK_VIOLATION, _ACCESS_LIST = 3, 33, 4
+    _EXCLUSIVE_AT_ONCE, _LOCK_VIOLATION, _ACCESS_LIST, _READ_ATTRIBUTES = 3, 33, 4, 0x80
 
     class _Overlapped(ctypes.Structure):
         _fields_ = (("internal", ctypes.c_size_t * 2), ("offset", ctypes.c_uint64), ("event", wintypes.HANDLE))
@@ -67,9 +67,9 @@ if sys.platform == "win32":
     def after_fork(function: Callable[[], object]) -> None:
         """Windows has no fork."""
 
-    def _open(path: str, disposition: int) -> int:
+    def _open(path: str, disposition: int, access: int = _READ_AND_WRITE, flags: int = _NO_LINK) -> int:
         """Unlike os.open, this lets the file be renamed or removed while it is open, and so while it is locked."""
-        handle = _kernel.CreateFileW(path, _READ_AND_WRITE, _SHARE_ALL, None, disposition, _NO_LINK, None)
+        handle = _kernel.CreateFileW(path, access, _SHARE_ALL, None, disposition, flags, None)
         if handle == wintypes.HANDLE(-1).value:
             raise OSError(None, ctypes.FormatError(code := ctypes.get_last_error()), path, code)
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
@@ -86,6 +86,14 @@ if sys.platform == "win32":
         if _kernel.LockFileEx(handle, _EXCLUSIVE_AT_ONCE, 0, 1, 0, ctypes.byref(place)):
             return True
         return False if ctypes.get_last_error() == _LOCK_VIOLATION else None
+
+    def changed_at(path: str, status: os.stat_result) -> int:
+        """Here st_ctime is when the file was made. The time of its last change is the fourth of FILE_BASIC_INFO."""
+        facts = (ctypes.c_int64 * 5)()
+        with suppress(OSError), os.fdopen(_open(path, _OPEN_EXISTING, _READ_ATTRIBUTES, 0), "rb", 0) as file:
+            handle = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno()))
+            _kernel.GetFileInformationByHandleEx(handle, 0, facts, ctypes.sizeof(facts))
+        return int(facts[3]) or status.st_ctime_ns
 
     def admit_readers(file: int) -> None:
         """The lock keeps no reader out."""
@@ -111,6 +119,13 @@ if sys.platform == "win32":
     def write_unnamed(target: str, contents: bytes) -> bool:
         return False
 
+    def for_a_library(file: int) -> int | str:
+        """A DLL with a C library of its own does not know our descriptors, so it gets the file's path."""
+        path, handle = ctypes.create_unicode_buffer(1 << 15), wintypes.HANDLE(msvcrt.get_osfhandle(file))
+        if not _kernel.GetFinalPathNameByHandleW(handle, path, len(path), 0):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return path.value
+
     def is_broken_pipe(error: OSError) -> bool:
         return error.errno in (errno.EPIPE, errno.EINVAL) and error.filename is None
 
@@ -129,10 +144,15 @@ if sys.platform == "win32":
         )
 
     def end_process_after(seconds: float) -> None:
-        """There is no timer of a process's own time, so this leaves room for a busy machine."""
-        import faulthandler
+        """There is no timer of a process's own time, so this leaves room for a busy machine.
 
-        faulthandler.dump_traceback_later(5 * seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
+        The timer calls TerminateProcess itself. That needs no GIL, and unlike _exit it waits for no DLL to clean up.
+        """
+        timer, this_process, milliseconds = wintypes.HANDLE(), wintypes.HANDLE(-1), round(5000 * seconds)
+        if not _kernel.CreateTimerQueueTimer(
+            ctypes.byref(timer), None, _kernel.TerminateProcess, this_process, milliseconds, 0, 0
+        ):
+            raise ctypes.WinError(ctypes.get_last_error())
 
 else:
     import fcntl
@@ -155,6 +175,10 @@ else:
         except OSError as error:
             return False if error.errno == errno.EAGAIN else None
         return True
+
+    def changed_at(path: str, status: os.stat_result) -> int:
+        """Return when a file or its attributes last changed."""
+        return status.st_ctime_ns
 
     def admit_readers(file: int) -> None:
         """Share the lock, since on SMB a writer's lock keeps readers out."""
@@ -184,6 +208,10 @@ else:
             finally:
                 os.close(file)
         return False
+
+    def for_a_library(file: int) -> int | str:
+        """Return what a C library can open the file by. It gets a descriptor of its own, which it closes."""
+        return os.dup(file)
 
     def is_broken_pipe(error: OSError) -> bool:
         return error.errno == errno.EPIPE

@@ -1,8 +1,10 @@
 """Seeded weights and inputs, and the comparisons that tests share."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
 from contextlib import contextmanager, suppress
@@ -30,7 +32,9 @@ TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
 # Rounding leaves each value within half a step, of 127 in int8, and of about 4,000 for 128 like values in int16.
 QUANTISED_TOLERANCE = {"int8": 0.06, "int16": 1e-3}
 
-on_posix = pytest.mark.skipif(os.name != "posix", reason="Windows has no fork, FIFO, signal or mode of that kind")
+on_posix = pytest.mark.skipif(
+    os.name != "posix", reason="Windows has no fork, terminal, owner, limit or sparse file of that kind"
+)
 on_the_cpu = pytest.mark.parametrize("backend", ["simd", "blas"])
 in_each_precision = pytest.mark.parametrize("precision", ["int16", "int8"])
 
@@ -250,6 +254,36 @@ def insist_on_threads():
     engine.set_threads(3, 3, polite=False)
 
 
+def interrupt_when(condition):
+    """Has this process get Ctrl-C. On Windows, only a console can send that from outside."""
+
+    def interrupt():
+        wait_until(condition)
+        os.kill(os.getpid(), signal.SIGINT) if os.name == "posix" else signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+
+
+def interrupt_after(seconds):
+    deadline = time.monotonic() + seconds
+    interrupt_when(lambda: time.monotonic() > deadline)
+
+
+def interruptible(*arguments):
+    """The command for an lstm-run that gets Ctrl-C once there is a file called `stop`."""
+    script = f"""import sys; sys.path.append({str(Path(__file__).parent)!r})
+from builders import *; from lstmext.cli.start import lstm_run
+interrupt_when(Path("stop").exists); lstm_run()"""
+    return [sys.executable, "-c", script, *arguments]
+
+
+def limiting(name, most):
+    """A preexec_fn that sets one of POSIX's limits."""
+    import resource
+
+    return lambda: resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -272,4 +306,5 @@ def run_script(script, preamble="from builders import *\n", **environment):
     tests = str(Path(__file__).parent)
     environment = os.environ | {"OMP_NUM_THREADS": "3", "PYTHONPATH": tests} | environment
     command = [sys.executable, "-c", preamble + script]
-    return subprocess.run(command, env=environment, cwd=tests, stdout=subprocess.PIPE, check=True, timeout=120).stdout
+    done = subprocess.run(command, env=environment, cwd=tests, stdout=subprocess.PIPE, check=True, timeout=120)
+    return done.stdout.replace(os.linesep.encode(), b"\n")

@@ -14,7 +14,7 @@ import pytest
 import lstmext
 from lstmext import InputError, ModelError, limits
 
-from builders import assert_same_bits, normal, on_the_cpu, run_script, torch_model, torch_weights
+from builders import assert_same_bits, normal, on_posix, on_the_cpu, run_script, torch_model, torch_weights
 from peer_models import onnx_lstm_model
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -28,12 +28,10 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ctrl_c_stops_an_endless_call_and_leaves_the_model_usable(backend, sizes, batch):
     """The calls would take days, so ending at all shows it. benchmarks/costs.py times how soon."""
     script = f"""
-import signal
 model = torch_model("{backend}", {sizes})
 endless, short = np.broadcast_to(normal(5), (10**12, {batch}, 5)), normal(9, {batch}, 5)
 want = model(short)
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.setitimer(signal.ITIMER_REAL, 0.1)
+interrupt_after(0.1)
 try:
     model.final_state(endless)
 except KeyboardInterrupt:
@@ -46,14 +44,13 @@ except KeyboardInterrupt:
 def test_ctrl_c_is_heard_while_the_calling_thread_assists_another():
     """It has the forward cell, which ends at once. The backward one would take many minutes."""
     script = """
-import dataclasses, signal
+import dataclasses
 from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import Recurrent
 insist_on_threads()
 small, large = (torch_layer(hidden=hidden).cells[0] for hidden in (1, 500))
 model = model_of(chain_of([Recurrent((small, dataclasses.replace(large, backward=True)))], False), "simd")
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.setitimer(signal.ITIMER_REAL, 1.5)
+interrupt_after(1.5)
 try:
     model.final_state(np.broadcast_to(normal(5), (10**7, 1, 5)), threads=2)
 except KeyboardInterrupt:
@@ -64,12 +61,10 @@ except KeyboardInterrupt:
 
 def test_an_interrupted_stream_keeps_its_state_and_is_free():
     script = """
-import signal
 stream = time_major(torch_weights(), select=".,last").stream()
 stream.step(normal(5))
 before = stream.state
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.setitimer(signal.ITIMER_REAL, 0.1)
+interrupt_after(0.1)
 try:
     stream.feed(np.broadcast_to(normal(5), (10**12, 5)))
 except KeyboardInterrupt:
@@ -81,12 +76,10 @@ except KeyboardInterrupt:
 def test_an_interrupted_feed_gives_its_rows_their_state_back():
     """The first blocks of rows have finished by then."""
     script = """
-import signal
 stream = time_major(torch_weights(layers=2), select=".,mean", batch_first=False).stream(50_000, threads=1)
 stream.step(normal(50_000, 5))
 before = stream.take(range(50_000))
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.setitimer(signal.ITIMER_REAL, 0.1)
+interrupt_after(0.1)
 try:
     stream.feed(np.broadcast_to(normal(5), (5000, 40_000, 5)), rows=-1 - np.arange(40_000))
 except KeyboardInterrupt:
@@ -99,13 +92,11 @@ except KeyboardInterrupt:
 def test_ctrl_c_stops_a_very_large_step_which_has_not_advanced(backend):
     """The last row of `out` shows that the step was cut short."""
     script = f"""
-import signal
 weights = torch_weights(inputs=16384, hidden=128)
 stream = time_major(weights, backend="{backend}").stream(50_000, threads=1)
 out = np.full((50_000, 128), np.nan, np.float32)
 x = np.broadcast_to(normal(16384), (50_000, 16384))
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.setitimer(signal.ITIMER_REAL, 0.2)
+interrupt_after(0.2)
 try:
     stream.step(x, out=out)
 except KeyboardInterrupt:
@@ -137,6 +128,7 @@ print(1024 * (kibibytes("VmHWM") - before))
     assert int(run_script(script, OPENBLAS_NUM_THREADS="1")) < most
 
 
+@on_posix
 def test_offsets_past_32_bits(tmp_path, backend):
     holes = np.memmap(tmp_path / "holes", np.float32, "w+", shape=(2, 2, (1 << 31) + 64))
     model, x, out = torch_model(backend), holes[..., :5], holes[..., 8:15]
@@ -146,21 +138,22 @@ def test_offsets_past_32_bits(tmp_path, backend):
         assert_same_bits(model(np.asarray(x), out=target), model(normal(2, 2, 5)))
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86's constant for rounding upwards")
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="uses x86's constant for rounding upwards")
 @on_the_cpu
 def test_the_callers_floating_point_mode_is_neither_used_nor_changed(backend):
     script = f"""
 import ctypes, ctypes.util
-libm, tiny = ctypes.CDLL(ctypes.util.find_library("m")), np.float32(1e-37)
+libm, tiny = ctypes.CDLL(ctypes.util.find_library("m") or "ucrtbase"), np.float32(1e-37)
 model, x = torch_model("{backend}", hidden=64), normal(40, 50, 5)
 want = model(x)
-libm.fesetround(0x800)
+libm.fesetround(0x800 if os.name == "posix" else 0x200)
 assert_same_bits(model(x), want)
 print(np.float32(1) + tiny > 1, tiny / np.float32(100) > 0)
 """
     assert run_script(script, OPENBLAS_NUM_THREADS="1") == b"True True\n"
 
 
+@on_posix
 def test_blas_threads_started_in_our_call_do_not_keep_our_mode():
     script = """
 from scipy.linalg.blas import sgemm
@@ -211,7 +204,8 @@ def test_other_formats_are_refused_by_what_they_declare(tmp_path):
     model.graph.initializer[0].dims[2] = 10**12
     onnx.save(model, tmp_path / "model.onnx")
     with (tmp_path / "model.tflite").open("wb") as file:
-        file.truncate(limits.MOST_BYTES + 1)
+        file.seek(limits.MOST_BYTES)
+        file.write(b"0")
     for name in ("model.h5", "model.onnx", "model.tflite"):
         with pytest.raises(ModelError, match="past the limit of 4,294,967,296"):
             lstmext.load(tmp_path / name)

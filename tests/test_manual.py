@@ -209,6 +209,7 @@ def test_precisions():
 def test_generating_c():
     for name in ("clean", "crunch"):
         shutil.copy("examples/weights.npz", f"{name}.npz")
+    copy_case("tflite_converted_stacked_head", "keyword.tflite")
     run_commands_of("docs/codegen.md")
     assert Path("src/amp.weights").read_bytes() == Path("models/crunch.weights").read_bytes()
 

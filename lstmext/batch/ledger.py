@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from lstmext import __version__
+from lstmext import __version__, system
 from lstmext.formats import bundle
 from lstmext.io.files import replacing
 from lstmext.options import Options
@@ -31,9 +31,9 @@ def job_digest(core: Core, options: Options) -> str:
     return digest.hexdigest()[:24]
 
 
-def origin_of(job: str, source: os.stat_result) -> str:
-    """Identify a job and its input. The ctime is included because, unlike the mtime, no program can set it back."""
-    return f"{job} {source.st_size} {source.st_mtime_ns} {source.st_ctime_ns}"
+def origin_of(job: str, source: str, status: os.stat_result) -> str:
+    """Identify a job and its input. Unlike the mtime, the time of the last change is not one that a copy sets back."""
+    return f"{job} {status.st_size} {status.st_mtime_ns} {system.changed_at(source, status)}"
 
 
 def _version(output: os.stat_result) -> str:

@@ -57,7 +57,9 @@ def plan(
         key = _file_key(real_folder + name, name.casefold() in existing)
         if key in items:
             raise InputError(f"{items[key].source} and {source} would both be written to {output}; rename one")
-        size, origin = (status.st_size, origin_of(job, status)) if status and S_ISREG(status.st_mode) else (0, "")
+        size, origin = 0, ""
+        if status and S_ISREG(status.st_mode):
+            size, origin = status.st_size, origin_of(job, source, status)
         items[key] = Item(
             source, output, size, origin, bool(origin) and made_from == origin, _version(written), own_options
         )

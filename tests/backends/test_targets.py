@@ -151,6 +151,15 @@ def test_the_example_page_on_a_sound_that_is_picked(name, page):
     assert page.get_by_text("Save it as CSV").is_hidden()
 
 
+def test_the_manuals_commands_and_script():
+    manual = (ROOT / "docs/codegen.md").read_text()
+    prepared("amplifier")
+    to_webassembly()
+    Path("main.mjs").write_text(re.search(r"```js\n(.*?)```", manual, re.DOTALL)[1])
+    assert build_command("model") in manual
+    assert subprocess.check_output(["node", "main.mjs"], text=True) == "48000 128\n"
+
+
 def test_streams_keep_their_own_states_while_the_memory_grows():
     x, wanted = prepared("speech")
     to_webassembly()

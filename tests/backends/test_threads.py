@@ -9,7 +9,7 @@ from lstmext import system
 from lstmext.backends import cpu
 from lstmext.backends.cpu import threads
 
-from builders import run_script
+from builders import on_posix, run_script
 
 
 @pytest.mark.parametrize(("value", "count"), [("3", 3), ("5,2", 5), ("", None), ("0", None), ("many", None)])
@@ -61,6 +61,7 @@ print(len(os.listdir("/proc/self/task")) - before)
     assert int(run_script(script, OPENBLAS_NUM_THREADS=blas_threads)) == started
 
 
+@on_posix
 def test_a_forked_child_runs_after_the_parent_used_threads():
     script = """
 import signal
@@ -78,6 +79,7 @@ print(os.wait()[1])
     assert int(run_script(script)) == 0
 
 
+@on_posix
 def test_a_child_that_first_uses_us_after_torch_used_threads_in_its_parent():
     pytest.importorskip("torch", reason="needs PyTorch's threads; make frameworks installs it")
     script = """

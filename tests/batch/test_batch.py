@@ -2,8 +2,6 @@
 
 import multiprocessing
 import os
-import pty
-import resource
 import shlex
 import subprocess
 import sys
@@ -27,7 +25,19 @@ from lstmext.errors import OUR_FAULT
 from lstmext.io import npy
 from lstmext.runtime import ragged
 
-from builders import model_of, named, normal, outputs_in, random_call, torch_model, torch_weights, wait_until
+from builders import (
+    interruptible,
+    limiting,
+    model_of,
+    named,
+    normal,
+    on_posix,
+    outputs_in,
+    random_call,
+    torch_model,
+    torch_weights,
+    wait_until,
+)
 from strategies import chains, networks
 
 MODEL = torch_model("simd")
@@ -232,10 +242,11 @@ def test_usage(line, status, message):
     assert result.exit_code == status and message in result.output
 
 
+@on_posix
 def test_a_progress_bar_shows_on_a_terminal_only():
     command = [LSTM_RUN, "w.npz", "in", "-o", "out", "--time-major"]
     assert subprocess.run(command, capture_output=True).stderr == b""
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     subprocess.run(command, stderr=theirs, check=True)
     os.set_blocking(ours, False)
     assert b"40/40" in os.read(ours, 1 << 16)
@@ -244,6 +255,7 @@ def test_a_progress_bar_shows_on_a_terminal_only():
 
 
 @pytest.mark.parametrize("line", ["in -o out", "in/39.é.npy -o out/39.é.npy"])
+@on_posix
 def test_a_full_disk_leaves_the_old_file(line):
     Path("out").mkdir()
     Path("out/39.é.npy").write_bytes(b"old")
@@ -251,7 +263,7 @@ def test_a_full_disk_leaves_the_old_file(line):
         [LSTM_RUN, "w.npz", *line.split()],
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+        preexec_fn=limiting("FSIZE", 1000),
     )
     assert done.returncode == 1 and "out/39.é.npy" in done.stderr and "File too large" in done.stderr
     assert Path("out/39.é.npy").read_bytes() == b"old" and not list(Path("out").glob(".*.partial"))
@@ -264,9 +276,9 @@ def test_a_stopped_job_leaves_the_old_file(stop):
         np.lib.format.open_memmap(f"{name}.npy", "w+", np.float32, (10**6, 5))
     Path("out").mkdir()
     Path("out/a.npy").write_bytes(b"old")
-    with subprocess.Popen([LSTM_RUN, "slow.npz", "a.npy", "b.npy", "-o", "out", "--jobs", "2"]) as job:
+    with subprocess.Popen(interruptible("slow.npz", "a.npy", "b.npy", "-o", "out", "--jobs", "2")) as job:
         wait_until(lambda: len(outputs_in("out")) == 3)
-        job.send_signal({"kill": 9, "interrupt": 2}[stop])
+        job.kill() if stop == "kill" else Path("stop").touch()
         assert job.wait(60) != 0
     assert Path("out/a.npy").read_bytes() == b"old" and not Path("out/b.npy").exists()
     assert stop == "kill" or outputs_in("out") == ["a.npy"]
@@ -305,13 +317,14 @@ def test_a_job_on_any_network_gives_what_each_file_gives_alone(spec):
 
 
 @pytest.mark.parametrize("output", ["y.npy", "out/"])
+@on_posix
 def test_an_input_larger_than_memory(output):
     np.savez("wide.npz", **torch_weights(inputs=4096, hidden=1))
     np.lib.format.open_memmap("x.npy", "w+", np.float32, (1 << 16, 4096))  # a gibibyte, of holes
     subprocess.run(
         [LSTM_RUN, "wide.npz", "x.npy", "-o", output, "--threads", "1"],
         check=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (700 << 20, 700 << 20)),
+        preexec_fn=limiting("AS", 700 << 20),
     )
     y = np.load("y.npy" if output == "y.npy" else "out/x.npy")
     assert y.shape == (1 << 16, 1)

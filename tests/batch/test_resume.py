@@ -2,9 +2,7 @@
 
 import json
 import os
-import signal
 import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -15,7 +13,7 @@ import pytest
 from lstmext import run_files
 from lstmext.batch import ledger
 
-from builders import headed_model, lstmext_command, normal, outputs_in, wait_until
+from builders import headed_model, interruptible, lstmext_command, normal, outputs_in, wait_until
 
 MODEL = headed_model(pooled=False)
 
@@ -116,11 +114,11 @@ def test_a_workers_warning_reaches_the_user():
 @pytest.mark.parametrize("window", [[], ["--window", "9"]])
 def test_ctrl_c_stops_a_forecast(window):
     headed_model(pooled=False, hidden=700).save("slow.npz")
-    command = [Path(sys.executable).with_name("lstm-run"), "slow.npz", "in", "-o", "out", "--forecast", "16000000"]
+    command = interruptible("slow.npz", "in", "-o", "out", "--forecast", "16000000")
     with subprocess.Popen([*command, *window, "--jobs", "2"], stderr=subprocess.DEVNULL) as job:
         try:
             wait_until(lambda: Path("out").exists() and outputs_in("out"))
-            job.send_signal(signal.SIGINT)
+            Path("stop").touch()
             assert job.wait(30) == 1 and not outputs_in("out")
         finally:
             job.kill()

@@ -9,7 +9,7 @@ import pytest
 
 import lstmext
 
-from builders import lstmext_command, normal, program_of, random_call, torch_model, torch_weights
+from builders import lstmext_command, normal, on_posix, program_of, random_call, torch_model, torch_weights
 
 X = normal(6, 3, 5)
 MODEL = torch_model()
@@ -71,6 +71,7 @@ def with_a_bad_stream(line, number, fault):
     return subprocess.run(command, capture_output=True, preexec_fn=spoil, env=environment)
 
 
+@on_posix
 @pytest.mark.parametrize(
     ("line", "number", "fault", "status", "message"),
     [

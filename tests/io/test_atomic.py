@@ -41,7 +41,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def kill(script, *arguments):
-    assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode == -9
+    assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode in (-9, 9)
     assert outputs_in("out")
 
 

@@ -1,7 +1,6 @@
 """Files that are replaced, or must not be."""
 
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import soundfile
 import lstmext
 from lstmext import InputError
 
-from builders import headed_model, lstmext_command, normal, run_script
+from builders import headed_model, limiting, lstmext_command, normal, on_posix, run_script
 
 MODEL = headed_model(pooled=False).with_scaling(y=(0, 0.2))
 LSTM_RUN = Path(sys.executable).with_name("lstm-run")
@@ -31,6 +30,7 @@ def folder(tmp_path, monkeypatch):
     Path("out/x.npy").write_bytes(b"old")
 
 
+@on_posix
 @pytest.mark.parametrize("name", ["o.flac", "o.wav"])
 @pytest.mark.parametrize("missing", [1, 300])
 def test_a_sound_whose_end_cannot_be_written_replaces_nothing(name, missing):
@@ -40,7 +40,7 @@ def test_a_sound_whose_end_cannot_be_written_replaces_nothing(name, missing):
 
     def limit():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) - missing,) * 2)
+        limiting("FSIZE", len(good) - missing)()
 
     done = subprocess.run([LSTM_RUN, "m.npz", "in.wav", "-o", name], capture_output=True, text=True, preexec_fn=limit)
     assert (done.returncode, Path(name).read_bytes()) == (1, good) and done.stderr.startswith(f"Error: {name}: it")
@@ -53,7 +53,7 @@ def test_a_read_only_file_is_left_alone(writer):
     assert Path("out/x.npy").read_bytes() == b"old"
 
 
-@pytest.mark.skipif(os.getuid() != 0, reason="only the superuser can give a file away")
+@pytest.mark.skipif(os.name != "posix" or os.getuid() != 0, reason="only the superuser can give a file away")
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_replaced_file_keeps_its_owner(writer):
     os.chown("out/x.npy", 1234, 4321)
