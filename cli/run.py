@@ -78,7 +78,7 @@ def run(output: str | None, threads: int | None, profile: bool, **given: Any) ->
         raise click.UsageError(f"{'-o' if output == '' else '--scheduler'} is empty")
     files = take(Files, given)._replace(output=Path(output) if output else None)
     options = options_of(given)
-    to_folder = output is not None and (output.endswith(os.sep) or Path(output).is_dir())
+    to_folder = output is not None and (output.endswith(("/", os.sep)) or Path(output).is_dir())
     is_job = to_folder or len(files.sources) > 1 or files.source.is_dir() or job.resume or bool(job.scheduler)
     if is_job:
         _check_many(files, to_folder, profile and bool(job.scheduler))

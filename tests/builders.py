@@ -1,6 +1,7 @@
 """Seeded weights and inputs, and the comparisons that tests share."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -33,7 +34,7 @@ TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
 QUANTISED_TOLERANCE = {"int8": 0.06, "int16": 1e-3}
 
 on_posix = pytest.mark.skipif(
-    os.name != "posix", reason="Windows has no fork, terminal, owner, limit or sparse file of that kind"
+    os.name != "posix", reason="it needs a fork, terminal, limit, file name or the like that Windows lacks"
 )
 on_the_cpu = pytest.mark.parametrize("backend", ["simd", "blas"])
 in_each_precision = pytest.mark.parametrize("precision", ["int16", "int8"])
@@ -275,6 +276,19 @@ def interruptible(*arguments):
 from builders import *; from lstmext.cli.start import lstm_run
 interrupt_when(Path("stop").exists); lstm_run()"""
     return [sys.executable, "-c", script, *arguments]
+
+
+def link(path, target):
+    """Windows lets only some users make a symbolic link, and Wine only pretends to."""
+    with suppress(OSError):
+        Path(path).symlink_to(target)
+    if not Path(path).is_symlink():
+        pytest.skip("needs symbolic links")
+
+
+def as_on_posix(message):
+    """Windows has its own separator, and its own words for a missing file."""
+    return re.sub("(File|Path) not found", "No such file", message.replace(os.sep, "/"))
 
 
 def limiting(name, most):

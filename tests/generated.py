@@ -18,10 +18,10 @@ SANITIZE = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recov
 
 
 def build(compiler, *arguments):
-    """`compiler` is a command with its flags."""
+    """`compiler` is a command with its flags. Returns what it prints."""
     if not shutil.which(compiler.split()[0]):
         pytest.skip(f"needs {compiler.split()[0]}")
-    subprocess.run([*compiler.split(), *WARNINGS.split(), *arguments], check=True)
+    return subprocess.check_output([*compiler.split(), *WARNINGS.split(), *arguments], text=True)
 
 
 def calls_header(program, header):
@@ -57,13 +57,15 @@ def calls_header(program, header):
 CORTEX_M4 = "arm-none-eabi-gcc -std=c99 -Os -mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"
 ON_THE_BOARD = f"{CORTEX_M4} --specs=rdimon.specs -Wl,--section-start=.vectors=0 {Path(__file__).parent}/c/board.c"
 BOARD = ["qemu-system-arm", "-M", "mps2-an386", "-semihosting", "-display", "none", "-kernel"]
+FOR_WINDOWS = "x86_64-w64-mingw32-gcc -std=c99 -O3 -march=haswell"
+EMULATORS = {"arm": BOARD, "aarch64": ["qemu-aarch64"], "x86_64": ["wine"]}  # These go by the compiler's first word.
 
 
 class Generated:
     def __init__(self, model, folder, compiler="cc -std=c99 -O1", **options):
-        self.core, self.executable = core_of(model), folder / "program"
+        self.core, self.executable = core_of(model), folder / "program.exe"
         header, source, *self.weights = lstmext.generate_c(model, folder, name="model", **options)
-        self.emulator = BOARD if compiler == ON_THE_BOARD else ["qemu-aarch64"] * compiler.startswith("aarch64")
+        self.emulator = EMULATORS.get(compiler.partition("-")[0], [])
         if self.emulator and not shutil.which(self.emulator[0]):
             pytest.skip(f"needs {self.emulator[0]}")
         (folder / "calls.h").write_text(calls_header(self.core.program, header.read_text()))

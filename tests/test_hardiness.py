@@ -226,6 +226,7 @@ def test_sizes_past_the_limits(weights, message):
         lstmext.validate(weights())
 
 
+@on_posix
 def test_a_child_loads_a_model_though_a_thread_was_loading_one_at_the_fork():
     script = """
 import signal, threading

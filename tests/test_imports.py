@@ -13,7 +13,9 @@ from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "lstmext"
+import lstmext.cli
+
+PACKAGE = Path(lstmext.__file__).parent
 CORE = {"ir", "io", "formats", "backends"}
 TRACER = {"ir", "formats.trace", "formats.trace.fuse", "formats.trace.ops"}
 IMPORTER = {"io", "formats", "formats.common", "formats.operators", *TRACER}
@@ -46,7 +48,7 @@ MAY_USE = {
 }
 FILES = {
     ".".join(("lstmext", *path.relative_to(root).with_suffix("").parts)).removesuffix(".__init__"): path
-    for root, folder in ((PACKAGE, "*"), (PACKAGE.parent, "cli"))
+    for root, folder in ((PACKAGE, "*"), (Path(lstmext.cli.__file__).parents[1], "cli"))
     for path in root.glob(f"{folder}/**/*.py")
 }
 
@@ -95,7 +97,9 @@ def test_there_is_no_circle():
 
 
 def test_the_wheel_has_every_package():
-    listed = re.findall(r'^    "(lstmext[\w.]*)",$', (PACKAGE.parent / "pyproject.toml").read_text("utf-8"), re.M)
+    listed = re.findall(
+        r'^    "(lstmext[\w.]*)",$', (Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"), re.M
+    )
     assert {module for module, path in FILES.items() if path.name == "__init__.py"} <= set(listed)
 
 
@@ -104,7 +108,7 @@ def test_the_extras_ask_for_releases_that_are_safe_and_work():
 
 
 def test_a_clone_that_is_not_built_says_so(tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "lstmext", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    shutil.copytree(PACKAGE, tmp_path / "lstmext", ignore=shutil.ignore_patterns("*.so", "*.pyd", "__pycache__"))
     command = [sys.executable, "-S", "-c", "import lstmext; lstmext.load"]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert f"imported from {tmp_path / 'lstmext'}, which is not built" in ended.stderr

@@ -39,7 +39,7 @@ def beside_examples(tmp_path, monkeypatch):
 
 
 def blocks_of(page, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def run_code(*blocks, **given):
@@ -53,7 +53,7 @@ def run_code(*blocks, **given):
 
 def run_commands_of(page, pattern="", swaps=None):
     """What our commands print, for each line of a page that matches."""
-    text = (ROOT / page).read_text().replace("\\\n", "")
+    text = (ROOT / page).read_text("utf-8").replace("\\\n", "")
     for printed, ours in (swaps or {}).items():
         text = text.replace(printed, ours)
     lines = re.findall(
@@ -74,11 +74,11 @@ def copy_case(name, model):
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w-]", "", one.replace(" ", "-")) for one in headings], (page.name, anchor)
 
 

@@ -28,6 +28,7 @@ from builders import (
     each,
     model_of,
     normal,
+    on_posix,
     program_of,
     random_call,
     rows_of,
@@ -167,7 +168,7 @@ def test_sizes_around_each_vector(tmp_path, compiler):
 
 def test_the_plain_path_has_no_extension(tmp_path):
     _, source = lstmext.generate_c(seams(), tmp_path, name="model")
-    vectors, plain = (subprocess.check_output([*cc.split(), "-E", source], text=True) for cc in ("cc", PLAIN_C))
+    vectors, plain = (build(cc, "-E", source) for cc in ("cc", PLAIN_C))
     assert "loose_vec" in vectors and "loose_vec" not in plain and "typedef float vec;" in plain
 
 
@@ -374,6 +375,7 @@ def test_a_program_for_the_first_release_still_runs(tmp_path):
     subprocess.run(tmp_path / "main", check=True)
 
 
+@on_posix
 def test_a_files_name_stays_in_its_comment(tmp_path):
     path = tmp_path / 'é*??\\\n#error "$name".npz'
     np.savez(path, **torch_weights())
@@ -429,7 +431,7 @@ def test_other_refusals_and_warnings(tmp_path, monkeypatch):
 
 
 def test_the_manuals_command_and_program(tmp_path):
-    page = (ROOT / "docs" / "codegen.md").read_text()
+    page = (ROOT / "docs" / "codegen.md").read_text("utf-8")
     command = re.search(r"^lstmext (codegen .*) -o \S+ (.*)$", page, re.MULTILINE)
     arguments = command[1].replace("examples", str(ROOT / "examples")).split()
     printed = CliRunner().invoke(main, [*arguments, "-o", str(tmp_path / "new"), *command[2].split()]).stdout

@@ -16,7 +16,17 @@ from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import Activation, Dense, Embedding, Recurrent, Select
 
 import reference
-from builders import assert_close, assert_same_bits, model_of, normal, random_call, spec_of, torch_model, torch_weights
+from builders import (
+    as_on_posix,
+    assert_close,
+    assert_same_bits,
+    model_of,
+    normal,
+    random_call,
+    spec_of,
+    torch_model,
+    torch_weights,
+)
 from generated import SANITIZE, Generated, build
 
 ROOT = Path(__file__).parents[2]
@@ -166,11 +176,11 @@ int main(int count, char **paths) {
 
 def test_the_manuals_commands_and_function(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names, page = ("clean", "crunch"), (ROOT / "docs" / "codegen.md").read_text()
+    names, page = ("clean", "crunch"), (ROOT / "docs" / "codegen.md").read_text("utf-8")
     for seed, name in enumerate(names):
         np.savez(name, **torch_weights(inputs=1, seed=seed))
     commands = re.findall(r"^lstmext (codegen .*--weights-\w+)", page, re.MULTILINE)
-    printed = [CliRunner().invoke(main, command.split()).stdout.split() for command in commands]
+    printed = [as_on_posix(CliRunner().invoke(main, command.split()).stdout).split() for command in commands]
     assert printed == [["src/amp.h", "src/amp.c", "src/amp.weights"], ["models/crunch.weights"]]
 
     Path("src/main.c").write_text(re.search(r'```c\n(#include "amp.h".*?)```', page, re.DOTALL)[1] + TWO_MODELS)

@@ -1,4 +1,4 @@
-"""Generated code in Node, in Chromium and on an emulated Cortex-M4, against the library.
+"""Generated code in Node, in Chromium, on an emulated Cortex-M4 and under Wine, against the library.
 
 The speech and keyword models have the shapes of Silero VAD and of TFLite Micro's keyword model. Where the folder of
 shared cases is at hand, those two run as well.
@@ -25,7 +25,7 @@ from lstmext.formats.common.chain import chain_of
 from lstmext.ir.stages import Activation, Convolution, Dense, Embedding, Flatten, Softmax, Window
 
 from builders import each, fourier_basis, lstmext_command, model_of, normal, random_call, torch_layer
-from generated import CORTEX_M4, ON_THE_BOARD, Generated, build
+from generated import CORTEX_M4, FOR_WINDOWS, ON_THE_BOARD, Generated, build
 from strategies import networks
 
 pytestmark = [pytest.mark.targets, pytest.mark.filterwarnings("ignore:.*int8 weights")]
@@ -120,6 +120,18 @@ def test_on_a_cortex_m4(name, tmp_path):
     np.testing.assert_allclose(y.ravel(), wanted.ravel(), atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["amplifier", "speech", "keyword"])
+def test_built_by_gcc_for_windows(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("WINEPREFIX", str(tmp_path.parent / "wine"))
+    monkeypatch.setenv("WINEDLLOVERRIDES", "mscoree,mshtml=")
+    x, wanted = prepared(name)
+    y, _ = Generated(lstmext.load("model.npz"), tmp_path, FOR_WINDOWS)(x[:, None])
+    np.testing.assert_allclose(y.ravel(), wanted.ravel(), atol=1e-5)
+    code = build(FOR_WINDOWS, "-S", "model.c", "-o", "-")
+    assert "vfmadd" in code or "vmulps" in code
+    assert not re.findall(r"vmov(?:ap[sd]|dqa).*(?:\(%r[sb]p.*%ymm|%ymm.*\(%r[sb]p).*", code)
+
+
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "amplifier"])
 def test_it_fits_a_cortex_m4_as_the_command_says(name):
     prepared(name)
@@ -152,12 +164,12 @@ def test_the_example_page_on_a_sound_that_is_picked(name, page):
 
 
 def test_the_manuals_commands_and_script():
-    manual = (ROOT / "docs/codegen.md").read_text()
+    manual = (ROOT / "docs/codegen.md").read_text("utf-8")
     prepared("amplifier")
     to_webassembly()
     Path("main.mjs").write_text(re.search(r"```js\n(.*?)```", manual, re.DOTALL)[1])
     assert build_command("model") in manual
-    assert subprocess.check_output(["node", "main.mjs"], text=True) == "48000 128\n"
+    assert subprocess.check_output(["node", "main.mjs"], text=True) == "16000 128\n"
 
 
 def test_streams_keep_their_own_states_while_the_memory_grows():

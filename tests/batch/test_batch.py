@@ -28,6 +28,7 @@ from lstmext.runtime import ragged
 from builders import (
     interruptible,
     limiting,
+    link,
     model_of,
     named,
     normal,
@@ -120,13 +121,13 @@ def test_resume_skips_what_is_finished_and_a_rerun_replaces_it(inputs):
     run_files(MODEL, "in", "out")
     Path("out/3.é.npy").rename("out/.3.é.npy.0123abcd.0.partial")  # as a kill leaves it
     Path("out/4.é.npy").chmod(0o600)
-    kept = Path("out/4.é.npy").stat().st_ino
+    kept = Path("out/4.é.npy").stat()
     report = run_files(MODEL, "in", "out", resume=True)
     assert (report.written, len(report.skipped)) == ([Path("out/3.é.npy")], 39)
-    assert Path("out/4.é.npy").stat().st_ino == kept
+    assert Path("out/4.é.npy").stat().st_ino == kept.st_ino
     run_files(MODEL, "in", "out")
     assert_written(inputs)
-    assert Path("out/4.é.npy").stat().st_mode & 0o777 == 0o600
+    assert Path("out/4.é.npy").stat().st_mode == kept.st_mode
 
 
 def test_resume_trusts_neither_an_empty_output_nor_one_without_an_input():
@@ -205,22 +206,27 @@ def test_many_short_rows_take_little_memory():
 
 
 def test_what_would_lose_a_file_is_refused_before_any_work():
-    Path("link").symlink_to("in")
     np.savez("3.é.npz", x=normal(2, 5))
     Path("models").mkdir()
     MODEL.save("models/5.é.npy")
-    Path("joined").mkdir()
-    Path("joined/1.é.npy").symlink_to("2.é.npy")
     for model, sources, folder, message in [
-        (MODEL, "in", "joined", "would both be written"),
         (MODEL, "in", "w.npz", "need a folder"),
-        (MODEL, ["in", "3.é.npz"], "out", r"in/3\.é\.npy and 3\.é\.npz would both be written"),
-        (MODEL, "in", "link", "would replace in/"),
-        (lstmext.load("models/5.é.npy"), "in", "models", "would replace .*models/5"),
+        (MODEL, ["in", "3.é.npz"], "out", r"in.3\.é\.npy and 3\.é\.npz would both be written"),
+        (MODEL, "in", "in", "would replace in."),
+        (lstmext.load("models/5.é.npy"), "in", "models", "would replace .*models.5"),
     ]:
         with pytest.raises(InputError, match=message):
             run_files(model, sources, folder)
     assert not Path("out").exists() and os.listdir("models") == ["5.é.npy"]
+
+
+def test_what_would_lose_a_file_through_a_link_is_refused():
+    Path("joined").mkdir()
+    link("joined/1.é.npy", "2.é.npy")
+    link("link", "in")
+    for folder, message in [("joined", "would both be written"), ("link", "would replace in.")]:
+        with pytest.raises(InputError, match=message):
+            run_files(MODEL, "in", folder)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +238,7 @@ def test_what_would_lose_a_file_is_refused_before_any_work():
         ("in -o out --state s.npz", 2, "--state goes with one input"),
         ("in - -o out", 2, "- goes with one input"),
         (". -o out", 1, "holds no .npy"),
-        ("in -o w.npz/out", 1, "Not a directory"),
+        ("in -o w.npz/out", 1, "Not a directory" if os.name == "posix" else "Path not found"),
         ("in/1.é.npy -o out/", 0, "1 written"),
         ("in -o out --scheduler nonsense://address", 1, "can't reach a Dask scheduler"),
     ],

@@ -13,7 +13,7 @@ import pytest
 from lstmext import run_files
 from lstmext.batch import ledger
 
-from builders import headed_model, interruptible, lstmext_command, normal, outputs_in, wait_until
+from builders import as_on_posix, headed_model, interruptible, link, lstmext_command, normal, outputs_in, wait_until
 
 MODEL = headed_model(pooled=False)
 
@@ -84,7 +84,7 @@ def test_a_folder_runs_its_arrays_and_tables_and_counts_the_rest():
     Path("in/more").mkdir()
     result = lstmext_command("run m.npz in -o out")
     assert outputs_in("out") == ["a.npy", "b.npy", "c.npy", "d.csv"]
-    assert result.stdout.endswith("0 failed, 2 ignored\n") and "in/e.pdf, in/more" in result.stderr
+    assert result.stdout.endswith("0 failed, 2 ignored\n") and "in/e.pdf, in/more" in as_on_posix(result.stderr)
     assert run_files(MODEL, "in", "out").ignored == [Path("in/e.pdf"), Path("in/more")]
 
 
@@ -101,7 +101,7 @@ def test_a_scaler_is_neither_run_nor_replaced():
     np.savez("in/scaler.npz", offset=1, scale=2)
     assert counts("--scale-x in/scaler.npz") == "3 written, 0 skipped, 0 failed"
     Path("out/a.npy").unlink()
-    Path("out/a.npy").symlink_to("../s.json")
+    link("out/a.npy", "../s.json")
     assert "would replace s.json" in lstmext_command("run m.npz in -o out --scale-y s.json", 1).stderr
 
 

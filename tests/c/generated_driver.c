@@ -8,6 +8,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 #include "model.h"
 
@@ -75,6 +79,10 @@ static void load_weights(const char *path) {
 #endif
 
 int main(int count, char **arguments) {
+#ifdef _WIN32
+    _setmode(0, _O_BINARY);
+    _setmode(1, _O_BINARY);
+#endif
     load_weights(arguments[count - 1]);
     int32_t head[3];
     for (size_t row = 0; fread(head, sizeof head, 1, stdin) == 1; row++) {

@@ -1,15 +1,17 @@
 import io
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 import lstmext
 
-from builders import lstmext_command, normal, on_posix, program_of, random_call, torch_model, torch_weights
+from builders import as_on_posix, lstmext_command, normal, on_posix, program_of, random_call, torch_model, torch_weights
 
 X = normal(6, 3, 5)
 MODEL = torch_model()
@@ -107,6 +109,32 @@ def test_pipes_through_the_installed_command():
     np.testing.assert_array_equal(np.load(io.BytesIO(done.stdout)), MODEL(X)[0])
 
 
+def test_every_byte_passes_through_the_pipes():
+    """In text mode, Windows would stop at 0x1A and change line ends."""
+    x = np.frombuffer(b"\x1a\r\n?\n\n\r?" * 500, np.float32).reshape(-1, 5)
+    np.save("bytes.npy", x)
+    command = [Path(sys.executable).with_name("lstm-run"), "w.npz", "-", "-o", "-"]
+    done = subprocess.run(command, input=Path("bytes.npy").read_bytes(), capture_output=True, check=True)
+    np.testing.assert_array_equal(np.load(io.BytesIO(done.stdout)), MODEL(x)[0])
+
+
+def test_paths_and_text_in_any_script(tmp_path):
+    (folder := tmp_path / "モデル ж").mkdir()
+    shutil.copy(Path(__file__).parents[1] / "data/cases/keras2_hard_sigmoid/model.h5", folder / "模型.h5")
+    torch_model(inputs=1, hidden=1).with_options(rate=8000).save(folder / "音.npz")
+    (folder / "表.csv").write_text("Нагрузка\n1\n2\n", "utf-8")
+    soundfile.write(folder / "音.wav", normal(100) / 9, 8000)
+
+    def printed(line):
+        command = [Path(sys.executable).with_name("lstmext"), *line.split()]
+        return subprocess.check_output(command, cwd=folder, stdin=subprocess.DEVNULL).decode()
+
+    printed("convert 模型.h5 模型.npz")
+    assert "Нагрузка" in printed("run 音.npz 表.csv --target Нагрузка -o -")
+    assert "2 written" in printed("run 音.npz 表.csv 音.wav -o 結果/")
+    assert len(soundfile.read(folder / "結果/音.wav")[0]) == 100 and lstmext.load(folder / "模型.npz").inputs
+
+
 def test_simd_does_not_import_scipy():
     script = "import sys; sys.modules['scipy'] = None; from lstmext.cli.run import run; run()"
     subprocess.run([sys.executable, "-c", script, "w.npz", "x.npy", "-o", "y.npy", "--backend", "simd"], check=True)
@@ -146,7 +174,7 @@ def test_failure_is_one_message(line, status, message):
     np.savez("ragged.npz", x=X, lengths=[1, 2, 3])
     np.savez("half.npz", x=X, h0=np.zeros((1, 3, 7)))
     result = lstmext_command(line, status)
-    assert message in result.stderr and result.stdout == ""
+    assert message in as_on_posix(result.stderr) and result.stdout == ""
     assert status == 2 or len(result.stderr.splitlines()) == 1
 
 

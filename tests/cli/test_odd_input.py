@@ -14,7 +14,7 @@ import soundfile
 import lstmext
 from lstmext import ModelError, limits
 
-from builders import headed_model, lstmext_command, normal, torch_weights, within_megabytes
+from builders import headed_model, lstmext_command, normal, on_posix, torch_weights, within_megabytes
 
 ESCAPES = "\x1b]0;title\x07\x9b2J"
 
@@ -70,9 +70,10 @@ def assert_is_text(text):
     assert not set(text) & set("\x1b\x07\x9b") and r"\x1b]0;title\x07\x9b2J" in text
 
 
+@on_posix
 def test_no_escape_code_reaches_the_terminal():
     np.savez("w.npz", **{f"{ESCAPES}.{name}": value for name, value in torch_weights().items()}, other=normal(3, 3))
-    Path("named.csv").write_text(f"Date,Load{ESCAPES}\n2024-01-01,1\n2024-01-02,2\n2024-01-03,3\n")
+    Path("named.csv").write_text(f"Date,Load{ESCAPES}\n2024-01-01,1\n2024-01-02,2\n2024-01-03,3\n", "utf-8")
     Path("in").mkdir()
     Path(f"in/{ESCAPES}.npy").touch()
     lines = {"inspect w.npz": 0, "run w.npz t.csv": 1, "run m.npz named.csv": 0, "run m.npz in -o out": 1}
@@ -84,6 +85,7 @@ def test_no_escape_code_reaches_the_terminal():
     assert_is_text(str(refusal.value))
 
 
+@on_posix
 def test_a_plot_shows_any_name_as_text():
     name = os.fsdecode(b"caf\xe9") + ESCAPES + ".csv"
     Path(name).write_text(f"Date,Load{ESCAPES}\n2024-01-01,1\n2024-01-02,2\n2024-01-03,3\n")

@@ -19,7 +19,7 @@ from lstmext.batch.segments import segments_of
 from lstmext.formats.common.chain import chain_of
 from lstmext.ir import stages
 
-from builders import headed_model, lstmext_command, model_of, normal, spec_of, torch_layer, torch_weights
+from builders import headed_model, link, lstmext_command, model_of, normal, spec_of, torch_layer, torch_weights
 
 SOUND = normal(1000, 2) / 5
 AMP = model_of(replace(spec_of(headed_model(pooled=False).with_scaling(y=(0, 0.2))), sample_rate=16000.0))
@@ -195,7 +195,7 @@ def test_refusals(contents, options, words):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_disk():
-    Path("o.wav").symlink_to("/dev/full")
+    link("o.wav", "/dev/full")
     assert "o.wav: it can't be written" in lstmext_command("run m.npz in.wav -o o.wav", 1).stderr
 
 

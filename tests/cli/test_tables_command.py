@@ -21,7 +21,7 @@ from lstmext.io import extras
 from lstmext.ir import stages
 from lstmext.runtime import windows
 
-from builders import headed_model, lstmext_command, model_of, normal, torch_layer
+from builders import as_on_posix, headed_model, lstmext_command, model_of, normal, torch_layer
 
 PRICES = pd.DataFrame({"Date": pd.bdate_range("2024-01-01", periods=25).astype(str), "Open": 1.5})
 PRICES["Close"] = CLOSE = 100 + 5 * normal(25).astype(float)
@@ -150,7 +150,7 @@ def test_scalers_in_each_kind_of_file():
 )
 def test_a_refusal_leaves_the_old_output(options, status, words):
     Path("out.csv").write_text("old")
-    assert words in lstmext_command(f"run m.npz p.csv -o out.csv {options}", status).stderr
+    assert words in as_on_posix(lstmext_command(f"run m.npz p.csv -o out.csv {options}", status).stderr)
     assert Path("out.csv").read_text() == "old"
 
 

@@ -8,7 +8,7 @@ from onnx_graphs import CONSTANTS, LSTM, X, graph, load, oracle
 import lstmext
 from lstmext import ModelError
 
-from builders import normal
+from builders import link, normal
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,8 @@ def test_external_data_comes_only_from_the_models_folder(tmp_path, way):
     np.testing.assert_array_equal(lstmext.load(folder / "m.onnx")(X)[0], want)
 
     (folder / "data").rename(tmp_path / "data")
-    (folder / "link").symlink_to(tmp_path / "data")
+    if way == "link":
+        link(folder / "link", tmp_path / "data")
     for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
         if entry.key == "location":
             entry.value = {"parent": "../data", "absolute": str(tmp_path / "data"), "link": "link"}[way]

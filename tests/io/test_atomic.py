@@ -14,7 +14,7 @@ from lstmext import run_files
 from lstmext.io import atomic
 from lstmext.io.files import replacing
 
-from builders import normal, outputs_in, run_script, torch_model
+from builders import normal, on_posix, outputs_in, run_script, torch_model
 
 MODEL, X = torch_model("simd"), normal(4, 5)
 
@@ -82,6 +82,7 @@ def test_a_job_removes_every_leftover_and_nothing_else(script):
     assert outputs_in("out") == [".download.partial", "x.npy"]
 
 
+@on_posix
 def test_a_writer_whose_file_was_removed_does_not_publish_anothers():
     first, second = replacing("out/y"), replacing("out/y")
     first.__enter__()
