@@ -15,6 +15,7 @@ import click
 
 from lstmext import InputError, ModelError, system
 from lstmext.errors import errors_go_to_a_terminal, printable
+from lstmext.io.files import identity
 from lstmext.options import SPEECH
 
 SECONDS_WITHOUT_A_BAR = 0.5
@@ -24,9 +25,15 @@ STANDARD_STREAM = Path("-")
 def refuse_to_replace(output: Path, sources: list[Path | None]) -> None:
     for source in filter(None, sources):
         with suppress(OSError):  # a file that is not there can't be lost
-            if os.path.samestat(output.stat(), os.fstat(0) if source == STANDARD_STREAM else source.stat()):
+            status = os.fstat(0) if source == STANDARD_STREAM else source.stat()
+            if identity(output, output.stat()) == identity(source, status):
                 name = "the file on standard input" if source == STANDARD_STREAM else source
                 raise InputError(f"the output would replace {name}; choose another name")
+
+
+def in_words(error: Exception) -> str:
+    """Python would give an OSError's number, and its file's name in quotes."""
+    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
@@ -96,5 +103,4 @@ class Command(click.Command):
         except OSError as error:
             if system.is_broken_pipe(error):  # click ends quietly on this, as other filters do
                 raise BrokenPipeError(errno.EPIPE, error.strerror) from error
-            problem = f"{error.filename}: {error.strerror}" if error.filename else error
-            raise click.ClickException(printable(problem)) from error
+            raise click.ClickException(printable(in_words(error))) from error

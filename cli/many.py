@@ -16,7 +16,7 @@ from lstmext.errors import listed
 from lstmext.io.extras import require
 from lstmext.options import Options
 
-from .common import echo, note
+from .common import echo, in_words, note
 from .settings import Files, JobSettings
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _print_failures(failed: dict[str, Exception]) -> None:
         by_cause.setdefault(id(error), []).append(source)
     for sources in by_cause.values():
         error = failed[sources[0]]
-        echo(f"Error: {listed(sources, 3)}: {str(error) or type(error).__name__}", err=True)
+        echo(f"Error: {listed(sources, 3)}: {in_words(error) or type(error).__name__}", err=True)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import lstmext
+from lstmext import system
 from lstmext.errors import printable
 from lstmext.io.kinds import ARRAY_SUFFIXES, WRITTEN_SOUNDS, source_of
 from lstmext.io.tables import WRITTEN_SUFFIXES
@@ -76,7 +77,9 @@ def run(output: str | None, threads: int | None, profile: bool, **given: Any) ->
     model_file, scalers, job = take(ModelFile, given), take(Scalers, given), take(JobSettings, given)
     if "" in (output, job.scheduler):
         raise click.UsageError(f"{'-o' if output == '' else '--scheduler'} is empty")
-    files = take(Files, given)._replace(output=Path(output) if output else None)
+    files = take(Files, given)
+    sources = tuple(path for pattern in files.sources for path in system.matching(pattern))
+    files = files._replace(sources=sources, output=Path(output) if output else None)
     options = options_of(given)
     to_folder = output is not None and (output.endswith(("/", os.sep)) or Path(output).is_dir())
     is_job = to_folder or len(files.sources) > 1 or files.source.is_dir() or job.resume or bool(job.scheduler)

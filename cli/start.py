@@ -26,7 +26,7 @@ def _start(name: str) -> None:
         gc.set_threshold(OBJECTS_PER_COLLECTION)
         gc.enable()
         try:
-            command()
+            command(windows_expand_args=False)  # click would take `take[1].npy` for take1.npy, even after -o.
         finally:
             gc.freeze()
 

@@ -13,7 +13,7 @@ from lstmext.batch.ledger import Ledger, job_digest, origin_of
 from lstmext.batch.sounds import gives_sound
 from lstmext.batch.tasks import Item
 from lstmext.errors import InputError
-from lstmext.io.files import FilePath
+from lstmext.io.files import FilePath, Identity, identity
 from lstmext.io.kinds import ARRAY_SUFFIXES, WRITTEN_SOUNDS, holds_numbers, source_of
 from lstmext.io.tables import SPACED_SUFFIXES
 from lstmext.options import Options
@@ -34,9 +34,9 @@ def plan(
     also_read: Sequence[FilePath],
 ) -> tuple[list[Item], list[str]]:
     """Return the files to run, and the other things that the folders hold."""
-    read = {_identity(status): path for path in (core.path, *also_read) if path and (status := _status(path))}
+    read = {identity(path, status): path for path in (core.path, *also_read) if path and (status := _status(path))}
     sources, ignored = _expand(inputs, read, options, out_dir, ledger)
-    protected = read | {_identity(status): path for path, status in sources if status}
+    protected = read | {identity(path, status): path for path, status in sources if status}
     # Beside the inputs, any file that no job made is the user's.
     among_inputs = any(_is_same(home, out_dir) for home in {os.path.dirname(path) or "." for path, _ in sources})
     job = job_digest(core, options)
@@ -51,8 +51,8 @@ def plan(
         output = folder + name
         written = _status(output) if name.casefold() in existing else None
         made_from = ledger.origin(name, written)
-        if written and ((among_inputs and not made_from) or _identity(written) in protected):
-            lost = protected.get(_identity(written), "a file among the inputs")
+        if written and ((among_inputs and not made_from) or identity(output, written) in protected):
+            lost = protected.get(identity(output, written), "a file among the inputs")
             raise InputError(f"the output {output} would replace {lost}; choose another folder")
         key = _file_key(real_folder + name, name.casefold() in existing)
         if key in items:
@@ -108,16 +108,13 @@ def _status(path: FilePath) -> os.stat_result | None:
         return None
 
 
-def _identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
-
-
 def _version(status: os.stat_result | None) -> tuple[int, int] | None:
     return (status.st_ino, status.st_mtime_ns) if status else None
 
 
 def _is_same(folder: str, other: str) -> bool:
-    return os.path.isdir(folder) and os.path.isdir(other) and os.path.samefile(folder, other)
+    are_folders = os.path.isdir(folder) and os.path.isdir(other)
+    return are_folders and identity(folder, os.stat(folder)) == identity(other, os.stat(other))
 
 
 def first_table(inputs: Iterable[Path]) -> str | None:
@@ -140,7 +137,7 @@ def _is_table(name: str) -> bool:
 
 def _expand(
     inputs: FilePath | Iterable[FilePath],
-    read: Container[tuple[int, int]],
+    read: Container[Identity],
     options: Options,
     out_dir: str,
     ledger: Ledger,
@@ -166,11 +163,12 @@ def _expand(
     return sources, ignored
 
 
-def _inside(path: str, read: Container[tuple[int, int]], out_dir: str, ledger: Ledger) -> Iterator[ListedFile]:
+def _inside(path: str, read: Container[Identity], out_dir: str, ledger: Ledger) -> Iterator[ListedFile]:
     """Yield a folder's entries, except hidden files, the model and its scalers, and the job's own outputs."""
     folder, is_out_dir, out_status = os.path.join(path, ""), _is_same(path, out_dir), _status(out_dir)
+    results = out_status and identity(out_dir, out_status)
     for name in _visible(path):
         status = _status(folder + name)
-        is_ours = status and (_identity(status) in read or (out_status and os.path.samestat(status, out_status)))
+        is_ours = status and ((entry := identity(folder + name, status)) in read or entry == results)
         if not (is_ours or (is_out_dir and ledger.origin(name, status))):
             yield folder + name, status

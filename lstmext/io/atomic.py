@@ -17,6 +17,7 @@ from itertools import count
 from lstmext import system
 
 _NUMBERS_SEARCHED = 8  # More killed writers of one target than this leave files that only a sweep finds.
+_MOST_LOSSES = 20  # No race is lost so often.
 _SECONDS_TO_EXPIRE = 24 * 60 * 60  # Where there are no locks, age is the only sign of a leftover.
 _PARTIAL_NAME = re.compile(r"\..*\.[0-9a-f]{8}\.[0-9a-f]+\.partial", re.DOTALL)
 
@@ -25,6 +26,7 @@ class Partial:
     """A locked file beside `target`. Unless it is committed, it is removed at the end of its `with` block."""
 
     _file = -1
+    _losses = 0
 
     def __init__(self, target: str, is_swept: bool = False) -> None:
         """`is_swept` says that the folder has just been cleared of leftovers, so that none need be looked for."""
@@ -53,6 +55,9 @@ class Partial:
             return _remove_if_left_over(self.path) and self._create(mode)
         if system.lock(self._file) is False or not _is_at(self._file, self.path):
             self._close()  # Another writer took it for a leftover before we could lock it.
+            self._losses += 1
+            if self._losses > _MOST_LOSSES:
+                raise OSError(errno.EIO, "this file system does not say which file is which, so no write is safe")
         return self._file >= 0
 
     def fileno(self) -> int:
@@ -136,7 +141,7 @@ def _flush(file: int) -> None:
 
 def _is_at(file: int, path: str) -> bool:
     try:
-        return os.path.samestat(os.fstat(file), os.lstat(path))
+        return system.is_at(file, path)
     except OSError:
         return False
 

@@ -1,17 +1,19 @@
 """Opening files with clear errors, and writing them whole or not at all."""
 
+import io
 import os
 import stat
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, cast
 
 from lstmext import limits
 from lstmext.errors import InputError
 from lstmext.io.atomic import Partial
 
 FilePath = str | os.PathLike[str]
+Identity = tuple[int, int] | str
 
 
 def check_start(start: bytes, error: type[ValueError]) -> None:
@@ -47,6 +49,11 @@ def blaming_the_file(error: type[ValueError], message: str) -> Iterator[None]:
         raise error(message.format(cause)) from cause
 
 
+def identity(path: FilePath, status: os.stat_result) -> Identity:
+    """Return what is equal only for one file, by whatever name. Some network drives give every file the number 0."""
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.normcase(os.path.realpath(path))
+
+
 def check_folder(out_dir: object) -> None:
     if not isinstance(out_dir, str | os.PathLike) or not os.fspath(out_dir) or os.path.isfile(out_dir):
         raise InputError(f"the results need a folder, which {str(out_dir)!r} is not")
@@ -57,6 +64,7 @@ def writing(partial: Partial, shown: FilePath) -> Iterator[BinaryIO]:
     """Open a partial file for writing. Errors name `shown`, since users never see the partial file's name."""
     try:
         with open(partial.fileno(), "wb", closefd=False) as file:
+            cast(io.FileIO, file.raw).name = partial.path
             yield file
     except OSError as cause:
         if cause.filename is not None:

@@ -50,7 +50,7 @@ def _opened(path: str) -> Iterator[Any]:
         check_start(file.read(64), InputError)
         file.seek(0)
         try:
-            sound = Forwards(system.for_a_library(file.fileno()))
+            sound = Forwards(system.for_a_library(file))
         except soundfile.LibsndfileError as cause:
             raise InputError(f"it can't be read as sound: {cause.error_string}") from cause
     with sound:
@@ -126,7 +126,7 @@ def _write(file: IO[bytes], name: str, container: str, blocks: Iterator[Array], 
     peak, frames = 0.0, 0
     try:
         with soundfile.SoundFile(
-            system.for_a_library(file.fileno()), "w", header.rate, header.channels, header.subtype, format=container
+            system.for_a_library(file), "w", header.rate, header.channels, header.subtype, format=container
         ) as sound:
             for block in blocks:
                 if not np.isfinite(largest := np.abs(block).max(initial=0)):
@@ -150,7 +150,7 @@ def _ends_at(file: IO[bytes], frames: int) -> bool:
 
     os.lseek(file.fileno(), 0, os.SEEK_SET)
     try:
-        with soundfile.SoundFile(system.for_a_library(file.fileno())) as sound:
+        with soundfile.SoundFile(system.for_a_library(file)) as sound:
             sound.seek(max(frames - 1, 0))
             return bool(sound.frames == frames and len(sound.read(1)) == min(frames, 1))
     except soundfile.LibsndfileError:

@@ -25,12 +25,10 @@ class SharedFront(NamedTuple):
     flops: int  # of one step of the front
 
 
-def program_of(spec: Spec, room_for_tokens: int | None = ROOM_FOR_TOKENS) -> Program:
-    """With no `room_for_tokens` at all, there is not even a table that would save room."""
+def program_of(spec: Spec, room_for_tokens: int = ROOM_FOR_TOKENS, token_tables: bool = True) -> Program:
+    """`room_for_tokens` is how much larger the tables of tokens may make the model."""
     stages = with_scalings_folded(spec)
-    return lower(
-        spec, stages if room_for_tokens is None else with_token_tables(spec, stages, room_for_tokens, _evaluate)
-    )
+    return lower(spec, with_token_tables(spec, stages, room_for_tokens, _evaluate) if token_tables else stages)
 
 
 def shared_front_of(spec: Spec, backend: str) -> SharedFront | None:

@@ -86,7 +86,8 @@ def generate(
             )
         spec = prepare(spec, "float32")
         warn("the model computes in float64, but generated code is float32; its weights were rounded")
-    program = program_of(spec, room_for_tokens=None if has_quantised_matrices(spec) else 0)
+    # A table of tokens would hold floats in place of a matrix's integers.
+    program = program_of(spec, room_for_tokens=0, token_tables=not has_quantised_matrices(spec))
     if program.initial_h is not None and (rows := program.initial_h.shape[1]) > 1:
         warn(f"the model stores a state for each of {rows} rows; {name}_reset takes the first, {name}_reset_to_row any")
 
@@ -118,5 +119,7 @@ def _check_name(name: object) -> None:
         raise InputError(f"name must be a C identifier, such as 'amp_model', not {name!r}")
     if name in _KEYWORDS.split():
         raise InputError(f"name must be a C identifier, but {name} is a keyword")
+    if re.fullmatch(r"con|prn|aux|nul|(com|lpt)[1-9]", name.lower()):
+        raise InputError(f"Windows keeps the name {name} for a device, so {name}.c can't exist there; choose another")
     if name.lower() in _HEADERS.split():
         raise InputError(f"{name}.h would hide a header of the C library; choose another name")

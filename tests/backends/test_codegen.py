@@ -375,6 +375,28 @@ def test_a_program_for_the_first_release_still_runs(tmp_path):
     subprocess.run(tmp_path / "main", check=True)
 
 
+def test_files_that_disagree_on_a_session_do_not_build(tmp_path, capfd):
+    _, source = lstmext.generate_c(torch_model(), tmp_path, name="model")
+    (main := tmp_path / "main.c").write_text(
+        '#include "model.h"\nmodel_session s;\nint main(void) { model_reset(&s); }'
+    )
+    build("cc -DLSTMEXT_SMALL -c", source, "-o", tmp_path / "small.o")
+    build("cc -DLSTMEXT_SMALL", main, tmp_path / "small.o", "-o", tmp_path / "main", "-lm")
+    with pytest.raises(subprocess.CalledProcessError):
+        build("cc -DLSTMEXT_SMALL=0", main, tmp_path / "small.o", "-o", tmp_path / "main", "-lm")
+    older = source.read_bytes()
+    lstmext.generate_c(torch_model(hidden=9), tmp_path, name="model")
+    source.write_bytes(older)
+    with pytest.raises(subprocess.CalledProcessError):
+        build("cc -fsyntax-only", source)
+    assert "generate both again" in capfd.readouterr().err
+
+
+def test_a_devices_name_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Windows keeps the name Aux"):
+        lstmext.generate_c(torch_model(), tmp_path, name="Aux")
+
+
 @on_posix
 def test_a_files_name_stays_in_its_comment(tmp_path):
     path = tmp_path / 'é*??\\\n#error "$name".npz'

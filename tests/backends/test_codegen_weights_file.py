@@ -188,3 +188,8 @@ def test_the_manuals_commands_and_function(tmp_path, monkeypatch):
     got = np.loadtxt(subprocess.check_output(["./main", printed[0][2], printed[1][0]], text=True).splitlines())
     want = [lstmext.load(f"{name}.npz")(np.float32([[0], [1], [2]]))[0][:, 0] for name in names]
     np.testing.assert_allclose(got.reshape(3, 2).T, want, atol=1e-6)
+
+
+def test_loaded_weights_are_said_to_take_ram(tmp_path):
+    header, *_ = lstmext.generate_c(torch_model(), tmp_path, name="model", weights_file=True)
+    assert "of RAM once loaded" in header.read_text() and "flash" not in header.read_text()

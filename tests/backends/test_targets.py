@@ -30,6 +30,7 @@ from strategies import networks
 
 pytestmark = [pytest.mark.targets, pytest.mark.filterwarnings("ignore:.*int8 weights")]
 ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/codegen.md").read_text("utf-8")
 PUBLISHED = ROOT.parent / "shared" / "networks" / "published"
 
 
@@ -164,11 +165,10 @@ def test_the_example_page_on_a_sound_that_is_picked(name, page):
 
 
 def test_the_manuals_commands_and_script():
-    manual = (ROOT / "docs/codegen.md").read_text("utf-8")
     prepared("amplifier")
     to_webassembly()
-    Path("main.mjs").write_text(re.search(r"```js\n(.*?)```", manual, re.DOTALL)[1])
-    assert build_command("model") in manual
+    Path("main.mjs").write_text(re.search(r"```js\n(.*?)```", MANUAL, re.DOTALL)[1])
+    assert build_command("model") in MANUAL
     assert subprocess.check_output(["node", "main.mjs"], text=True) == "16000 128\n"
 
 
@@ -189,13 +189,63 @@ def test_streams_keep_their_own_states_while_the_memory_grows():
     np.testing.assert_allclose(found[0], wanted.ravel(), atol=1e-5)
 
 
+def test_samples_in_blocks_of_any_size_are_framed():
+    prepared("speech")
+    to_webassembly()
+    sound = normal(512 * 9) / 8
+    script = """const stream = model.stream(), sound = new Float32Array(given.sound);
+        const ends = [0, 0, 1, 511, 512, 2000, 4608];
+        stream.feedSamples(sound.subarray(0, 700));
+        stream.reset();
+        return ends.slice(1).map((end, at) => stream.feedSamples(sound.subarray(ends[at], end)));"""
+    found = in_node(script, sound=sound.tolist())
+    assert list(map(len, found)) == [0, 0, 0, 1, 2, 6]
+    soundfile.write("sound.wav", sound, 16000, "FLOAT")
+    lstmext_command("run model.npz sound.wav -o wanted.npy")
+    np.testing.assert_allclose(np.concatenate(found), np.load("wanted.npy").ravel(), atol=1e-5)
+
+
+def test_the_manuals_audio_worklet(page):
+    prepared("amplifier")
+    to_webassembly()
+    Path("worklet.mjs").write_text(re.findall(r"```js\n(.*?)```", MANUAL, re.DOTALL)[1])
+    script = """async (x) => {
+        const context = new OfflineAudioContext(1, x.length, 16000), buffer = context.createBuffer(1, x.length, 16000);
+        await context.audioWorklet.addModule("worklet.mjs");
+        const bytes = await (await fetch("model.wasm")).arrayBuffer();
+        const node = new AudioWorkletNode(context, "model", { processorOptions: { bytes } });
+        buffer.copyToChannel(new Float32Array(x), 0);
+        const source = new AudioBufferSourceNode(context, { buffer });
+        source.connect(node).connect(context.destination);
+        source.start();
+        await new Promise((resolve) => setTimeout(resolve, 500));
+        return [...(await context.startRendering()).getChannelData(0)];
+    }"""
+    x, y = normal(1280, 1) / 8, []
+    for _ in range(20):  # The worklet is silent until it has loaded, and a busy machine may render before that.
+        if (y := page.evaluate(script, x.ravel().tolist()))[0]:
+            break
+    np.testing.assert_allclose(y, lstmext.load("model.npz")(x)[0].ravel(), atol=1e-5)
+
+
+def test_a_closed_stream_gives_its_memory_back():
+    prepared("speech")
+    to_webassembly()
+    script = """let stream;
+        for (let count = 0; count < 20000; count++) (stream = model.stream()).close(); // Open, they would pass 4 GB.
+        stream.close();
+        try { stream.reset(); } catch (error) { return error.message; }"""
+    assert in_node(script) == "the stream is closed"
+
+
 def test_bad_calls_in_javascript():
     to_webassembly(model_of(chain_of([Embedding(normal(9, 5)), torch_layer(), Flatten(3)], False)))
     calls = {
         "model.run(new Float32Array(3))": "x must be of the type Int32Array",
-        "model.run(Int32Array.of(1, 9, 2))": "a token or a category is outside its table",
-        "model.run(new Int32Array(4))": "does not have the number of steps",
-        "model.run()": "takes 1 arrays",
+        "model.run(Int32Array.of(1, 9, 2))": "outside its table; x has 9, but takes 0 to 8",
+        "model.run(new Int32Array(4))": "at most 3; the steps given were 4",
+        "model.run()": "the model takes x",
+        "module.load({})": "load takes a URL",
         "model.stream()": "can't stream; use run",
         "module.load(Uint8Array.of(0, 97, 115, 109, 1, 0, 0, 0))": "build it again",
     }

@@ -1,3 +1,4 @@
+import errno
 import io
 import os
 import shutil
@@ -109,6 +110,23 @@ def test_pipes_through_the_installed_command():
     np.testing.assert_array_equal(np.load(io.BytesIO(done.stdout)), MODEL(X)[0])
 
 
+def test_a_reader_that_stops_early_ends_the_command_quietly():
+    np.save("long.npy", normal(100_000, 5))
+    command = [Path(sys.executable).with_name("lstm-run"), "w.npz", "long.npy", "-o", "-"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(10)
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)
+
+
+def test_a_failure_without_a_files_name_is_still_reported(monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EINVAL, "The network name is gone")
+
+    monkeypatch.setattr("lstmext.cli.run.refuse_to_replace", fail)
+    assert "The network name is gone" in lstmext_command("run w.npz x.npy -o y.npy", 1).stderr
+
+
 def test_every_byte_passes_through_the_pipes():
     """In text mode, Windows would stop at 0x1A and change line ends."""
     x = np.frombuffer(b"\x1a\r\n?\n\n\r?" * 500, np.float32).reshape(-1, 5)
@@ -116,6 +134,25 @@ def test_every_byte_passes_through_the_pipes():
     command = [Path(sys.executable).with_name("lstm-run"), "w.npz", "-", "-o", "-"]
     done = subprocess.run(command, input=Path("bytes.npy").read_bytes(), capture_output=True, check=True)
     np.testing.assert_array_equal(np.load(io.BytesIO(done.stdout)), MODEL(x)[0])
+
+
+def test_brackets_and_variables_in_a_name_are_only_letters():
+    for name, steps in {"take[1].npy": 3, "take1.npy": 7, "$PATH~.npy": 4, "y1.npy": 9}.items():
+        np.save(name, normal(steps, 5))
+    for name, steps in {"take[1].npy": 3, "$PATH~.npy": 4}.items():
+        subprocess.run([Path(sys.executable).with_name("lstm-run"), "w.npz", name, "-o", "y[1].npy"], check=True)
+        assert (len(np.load("y[1].npy")), len(np.load("y1.npy"))) == (steps, 9)
+
+
+def test_wildcards_are_expanded_where_the_shell_does_not():
+    Path("in[1]").mkdir()
+    for name in "ab":
+        np.save(f"in[1]/{name}.npy", normal(3, 5))
+    if os.name == "nt":
+        assert lstmext_command("run w.npz in[1]/*.npy -o out").stdout.startswith("2 written")
+        assert "no file matches" in lstmext_command("run w.npz in[1]/*.npz -o out", 1).stderr
+    else:
+        assert "No such file" in lstmext_command("run w.npz in[1]/*.npy", 1).stderr
 
 
 def test_paths_and_text_in_any_script(tmp_path):

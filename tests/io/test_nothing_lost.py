@@ -1,5 +1,6 @@
 """Files that are replaced, or must not be."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import soundfile
 import lstmext
 from lstmext import InputError
 
-from builders import headed_model, limiting, lstmext_command, normal, on_posix, run_script
+from builders import headed_model, limiting, lstmext_command, normal, on_posix, run_script, torch_model
 
 MODEL = headed_model(pooled=False).with_scaling(y=(0, 0.2))
 LSTM_RUN = Path(sys.executable).with_name("lstm-run")
@@ -90,3 +91,39 @@ def test_codegen_replaces_no_file_that_only_mentions_lstmext(suffix, text):
     with pytest.raises(InputError, match="lstmext did not write it"):
         lstmext.generate_c(MODEL, "src", name="m", weights_file=True)
     assert Path(f"src/m{suffix}").read_text() == text
+
+
+def renumber(monkeypatch, number):
+    """Has each look at a file give it the number that a network drive might."""
+
+    def numbered(look):
+        def status(*arguments, **options):
+            found = look(*arguments, **options)
+            times = {name: getattr(found, name) for name in ("st_mtime", "st_mtime_ns", "st_ctime_ns")}
+            return os.stat_result((found.st_mode, number(), *found[2:]), times)
+
+        return status
+
+    for name in ("stat", "lstat", "fstat"):
+        monkeypatch.setattr(os, name, numbered(getattr(os, name)))
+
+
+def test_a_drive_that_gives_every_file_one_number(monkeypatch):
+    with monkeypatch.context() as patches:
+        renumber(patches, lambda: 0)
+        for line in WRITERS.values():
+            lstmext_command(line)
+        assert "would replace" in lstmext_command("run m.npz out/x.npy -o out/x.npy", 1).stderr
+        assert "would replace" in lstmext_command("run m.npz x.npy -o ./", 1).stderr
+    assert np.load("out/x.npy").shape == (9, 1)
+
+
+def test_a_drive_that_gives_a_file_a_new_number_each_time(monkeypatch):
+    with monkeypatch.context() as patches:
+        renumber(patches, itertools.count(1).__next__)
+        try:
+            torch_model().save("out/m.npz")
+        except OSError as error:
+            assert os.name == "posix" and "which file is which" in str(error)
+        else:
+            assert lstmext.load("out/m.npz").inputs

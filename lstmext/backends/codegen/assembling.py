@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+import zlib
 from typing import NamedTuple
 
 from lstmext import __version__, limits
@@ -37,24 +38,35 @@ class Provenance(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """Both are in bytes, on a target with vectors and then on a small one."""
+    """These are in bytes."""
 
-    weights: tuple[int, int]
-    session: tuple[int, int]
+    weights: int
+    session: int
+    small_weights: int
+    small_session: int
+    is_loaded: bool  # The weights come from a file, and so are copied to RAM.
+    most_steps: int | None  # This is given if it sets a session's size.
 
     def __str__(self) -> str:
-        weights, session = ([f"{size / 1000:,.1f} KB" for size in sizes] for sizes in self)
-        return (
-            f"On a microcontroller, the weights take {weights[1]} of flash and a session takes {session[1]} of RAM.\n"
-            f"On a CPU with vectors, they take {weights[0]} and {session[0]}. The code itself is not counted."
-        )
+        weights, session, small_weights, small_session = (f"{size / 1000:,.1f} KB" for size in self[:4])
+        memory = "RAM once loaded," if self.is_loaded else "flash"
+        lines = [
+            f"On a microcontroller, the weights take {small_weights} of {memory} and a session {small_session} of RAM.",
+            f"On a CPU with vectors, they take {weights} and {session}. The code and its stack are not counted.",
+        ]
+        if self.most_steps:
+            lines.append(f"A session has room for {self.most_steps:,} steps, as --max-steps says.")
+        return "\n".join(lines)
 
 
 def write_program(program: Program, options: CodeOptions, origin: Provenance) -> tuple[dict[str, bytes], Footprint]:
     """Return the files of a program in float32, by their suffixes."""
     interface = Interface(program, options.name, options.max_steps)
     values, sections, places = _write_code(program, interface, options.name, options.weights_file)
-    footprint = Footprint(*((size(False), size(True)) for size in (places.weights.size, places.session.size)))
+    weights, session = places.weights, places.session
+    sizes_in_bytes = weights.size(False), session.size(False), weights.size(True), session.size(True)
+    is_capped = not interface.forward and values["most_steps"] == options.max_steps
+    footprint = Footprint(*sizes_in_bytes, options.weights_file, options.max_steps if is_capped else None)
     values |= origin._asdict() | {"footprint": textwrap.indent(str(footprint), " * ")}
     values["source"] = quoted(origin.file_name) if origin.file_name else "weights in memory"
     values["rate"] = origin.rate and (int(origin.rate) if origin.rate % 1 == 0 else origin.rate)
@@ -67,6 +79,7 @@ def write_program(program: Program, options: CodeOptions, origin: Provenance) ->
         values |= file.values()
         sections["loader"], files[".weights"] = render(template("loader.c"), values), file.contents
     sections["target"] = render(template("target.c"), values)
+    values["header_hash"] = zlib.crc32(render(template("header.h"), values | {"header_hash": 0}).encode())
     texts = {".h": render(template("header.h"), values), ".c": render(template("source.c"), values | sections)}
     if options.with_javascript:
         texts = with_module(texts, program, interface, values)

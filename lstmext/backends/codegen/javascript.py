@@ -30,8 +30,11 @@ def with_module(
         for at, one in enumerate(program.outputs)
         if one.port.kind != "vector"
     ]
+    first, frame, hop = inputs[0], facts["frame"], facts["hop"]
     values = {
         **facts,
+        "frames_samples": len(inputs) == 1 and first.width == frame and isinstance(hop, int) and hop <= first.width,
+        "js_tokens": json.dumps([one.tokens for one in program.inputs]),
         "command": build_command(str(facts["name"])),
         "inputs": _described(inputs),
         "outputs": _described(outputs),
@@ -39,7 +42,7 @@ def with_module(
         "js_looks_ahead": json.dumps(f"this model {program.looks_ahead}, so it can't stream; use run"),
         "js_fingerprint": zlib.crc32("".join(texts.values()).encode()) >> 1,
         "typed_parameters": ", ".join(parameters),
-        "typed_result": "Float32Array" if len(outputs) == 1 else f"[{', '.join(['Float32Array'] * len(outputs))}]",
+        "typed_result": "Floats" if len(outputs) == 1 else f"[{', '.join(['Floats'] * len(outputs))}]",
         "count_parameters": ", ".join(f"size_t {name}" for name in ("output", *steps)),
         "count_body": indented(using_all(["output", *steps], [*counts, "return 1;"])),
     }

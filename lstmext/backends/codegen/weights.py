@@ -17,6 +17,7 @@ PANEL = 16  # the widest vector, so that one layout serves every CPU
 TILE = 5  # rows, whose sums for two vectors fill the registers of AVX2
 MOST_DOTS = 2
 UNIT_GRAIN = 8  # a gate padded to this ends with a whole vector, or with half of the widest
+# The C's `matrix` starts with these, in this order.
 _FIELDS = ("floats", "int8s", "int16s", "scales", "input_scales")
 
 
@@ -97,7 +98,7 @@ class WeightArrays:
         fields = [f"weights_{name}_{field}" if field in compact.parts else "NULL" for field in _FIELDS]
         fields += map(str, (compact.blocks, compact.width, round_up(compact.width, UNIT_GRAIN)))
         described = f"static const matrix weights_{name}[1] = {{{{\n    {', '.join(fields)}\n}}}};"
-        if np.size(compact.parts.get("floats", ())) == array.size:  # The two forms are the same.
+        if np.size(compact.parts.get("floats", ())) == array.size:  # Without padding, the two forms are one.
             lines = [_definition(f"{name}_floats", array), "#if COMPACT", described, "#else"]
             return "\n".join([*lines, f"#define weights_{name} weights_{name}_floats", "#endif"])
         parts = [_definition(f"{name}_{field}", part) for field, part in compact.parts.items()]
