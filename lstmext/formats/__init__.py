@@ -125,13 +125,14 @@ def _by_contents(source: Source, start: bytes) -> Format | None:
         return SAFETENSORS
     if not start.startswith((b"PK", b"\x80")):
         return None
-    from lstmext.formats.state_dict import torch_archive
-
     members = _members(source) if start.startswith(b"PK") else []
+    if {"config.json", "metadata.json"} <= {*members}:
+        return KERAS
+    from lstmext.formats.state_dict import torch_archive  # Its package is slow to import.
+
     if torch_archive.is_legacy(start) or torch_archive.is_checkpoint(members):
         return TORCH
-    is_npz = members and all(name.endswith(".npy") for name in members)
-    return KERAS if {"config.json", "metadata.json"} <= {*members} else NPZ if is_npz else None
+    return NPZ if members and all(name.endswith(".npy") for name in members) else None
 
 
 def _members(source: Source) -> list[str]:

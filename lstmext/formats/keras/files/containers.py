@@ -22,6 +22,7 @@ from lstmext.formats.keras.files.weights import LayerWeights
 from lstmext.io import json_text
 from lstmext.io.files import check_archive
 from lstmext.io.sources import Source
+from lstmext.records import record
 
 _INSIDE_A_LAYER = re.compile(r"(?:^|/)((?:layer/)?(?:forward_layer/|backward_layer/)?(?:cell/)?vars/\d+)$")
 _SAVED_MODEL = """it is a SavedModel, which only TensorFlow can read. Convert it once, after pip install {packages}:
@@ -30,7 +31,7 @@ _SAVED_MODEL = """it is a SavedModel, which only TensorFlow can read. Convert it
 _MASKING = re.compile(r"(?:^|/)masking(?:_\d+)?$")
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Group:
     """What a file says of a layer apart from any config. `.keras` and `.weights.h5` files have these."""
 

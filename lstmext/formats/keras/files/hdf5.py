@@ -30,7 +30,8 @@ def read(file: IO[bytes], most_bytes: int) -> Hdf5Contents:
         name = name.replace("\\", "/")  # Keras 2 on Windows writes backslashes.
         if not is_wanted(name):
             return
-        attributes[name] = {key: np.asarray(value).tolist() for key, value in item.attrs.items()}
+        found = item.attrs  # Most have none, and counting them is much faster than listing them.
+        attributes[name] = {key: np.asarray(value).tolist() for key, value in found.items()} if len(found) else {}
         if isinstance(item, h5py.Dataset):
             if item.external or item.is_virtual:
                 raise OSError(f"{name} is stored in another file")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from lstmext.arrays import Array
 from lstmext.errors import ModelError, listed
+from lstmext.records import record
 
 _NAME = re.compile(r"[A-Za-z_]*[A-Za-z]|")  # This matches "kernel" in kernel_1:0.
 _NAMELESS = {"param", "Variable"}  # Old back ends gave these names. Their Keras froze only whole layers.
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class LayerWeights:
     """A legacy .h5 names its arrays, and stores the trainable ones first. Later files number them as they were made."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 from lstmext.errors import ModelError, listed
@@ -22,11 +22,12 @@ from lstmext.formats.trace.ops.elementwise import combine
 from lstmext.formats.trace.sizes import Axis
 from lstmext.formats.trace.tensors import Tensor, output_of
 from lstmext.ir.stages import FINAL, Cell, Final, Join, Merge, Recurrent, Reverse, Stage, Step, Total
+from lstmext.records import record
 
 _MERGES: dict[str, Merge] = {"concat": "concat", "sum": "sum", "mul": "multiply", "ave": "average"}
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class _Loop:
     stacks: list[list[Cell]]  # Each direction has a stack, and an entry in `unrolled`.
     version: str
